@@ -1,0 +1,122 @@
+"""A memory that stops LLM agents from repeating their mistakes."""
+
+# Names load on first use, so that importing the package costs a hook next to nothing.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from taskmem._backends.chroma.store import ChromaDB
+    from taskmem._backends.local_chat import LocalChat
+    from taskmem._backends.openai_chat import OpenAIChatClient
+    from taskmem._backends.openai_embed import OpenAIEmbed
+    from taskmem._backends.sentence_embed import SentenceTransformerEmbed
+    from taskmem._core.errors import (
+        InputError,
+        ModelError,
+        NotFoundError,
+        StoreError,
+        TaskMemError,
+        TaskMemWarning,
+    )
+    from taskmem._core.memory import TaskMem
+    from taskmem._core.messages import (
+        AssistantMessage,
+        LLMChatResponse,
+        StateMessage,
+        SystemMessage,
+        ToolCall,
+        ToolMessage,
+        UserMessage,
+    )
+    from taskmem._core.policy import Policy
+    from taskmem._core.protocols import ChatClient, Embedder, Row, Store
+    from taskmem._core.records import Episode, Note, Provenance, Recall, Recorded, Rule, Step
+    from taskmem._core.verdict import Verdict
+    from taskmem.prompts import TASK_SUMMARY_PROMPT_EN, TASK_SUMMARY_PROMPT_ZH
+
+__all__ = [
+    "TASK_SUMMARY_PROMPT_EN",
+    "TASK_SUMMARY_PROMPT_ZH",
+    "AssistantMessage",
+    "ChatClient",
+    "ChromaDB",
+    "Embedder",
+    "Episode",
+    "InputError",
+    "LLMChatResponse",
+    "LocalChat",
+    "ModelError",
+    "NotFoundError",
+    "Note",
+    "OpenAIChatClient",
+    "OpenAIEmbed",
+    "Policy",
+    "Provenance",
+    "Recall",
+    "Recorded",
+    "Row",
+    "Rule",
+    "SentenceTransformerEmbed",
+    "StateMessage",
+    "Step",
+    "Store",
+    "StoreError",
+    "SystemMessage",
+    "TaskMem",
+    "TaskMemError",
+    "TaskMemWarning",
+    "ToolCall",
+    "ToolMessage",
+    "UserMessage",
+    "Verdict",
+]
+
+_HOMES = {
+    "AssistantMessage": "_core.messages",
+    "ChatClient": "_core.protocols",
+    "ChromaDB": "_backends.chroma.store",
+    "Embedder": "_core.protocols",
+    "Episode": "_core.records",
+    "InputError": "_core.errors",
+    "LLMChatResponse": "_core.messages",
+    "LocalChat": "_backends.local_chat",
+    "ModelError": "_core.errors",
+    "NotFoundError": "_core.errors",
+    "Note": "_core.records",
+    "OpenAIChatClient": "_backends.openai_chat",
+    "OpenAIEmbed": "_backends.openai_embed",
+    "Policy": "_core.policy",
+    "Provenance": "_core.records",
+    "Recall": "_core.records",
+    "Recorded": "_core.records",
+    "Row": "_core.protocols",
+    "Rule": "_core.records",
+    "SentenceTransformerEmbed": "_backends.sentence_embed",
+    "StateMessage": "_core.messages",
+    "Step": "_core.records",
+    "Store": "_core.protocols",
+    "StoreError": "_core.errors",
+    "SystemMessage": "_core.messages",
+    "TASK_SUMMARY_PROMPT_EN": "prompts",
+    "TASK_SUMMARY_PROMPT_ZH": "prompts",
+    "TaskMem": "_core.memory",
+    "TaskMemError": "_core.errors",
+    "TaskMemWarning": "_core.errors",
+    "ToolCall": "_core.messages",
+    "ToolMessage": "_core.messages",
+    "UserMessage": "_core.messages",
+    "Verdict": "_core.verdict",
+}
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+if not TYPE_CHECKING:  # Type checkers would otherwise accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name not in _HOMES:
+            raise AttributeError(f"module 'taskmem' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"taskmem.{_HOMES[name]}"), name)
+        return value

@@ -1,0 +1,1 @@
+"""Chroma, embedders and chat clients, behind the protocols of the core."""

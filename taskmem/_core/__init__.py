@@ -1,0 +1,1 @@
+"""Records, stages and the memory itself. Nothing here imports an edge."""

@@ -1,0 +1,32 @@
+"""What the library raises and warns with."""
+
+
+class TaskMemError(Exception):
+    """The root of every error that taskmem raises."""
+
+
+class InputError(TaskMemError, ValueError):
+    """An argument, a file or a setting cannot be used. Nothing was stored."""
+
+
+class NotFoundError(TaskMemError, LookupError):
+    """No record or episode that this view may use has the given id."""
+
+
+class StoreError(TaskMemError):
+    """The store cannot be opened, read or written."""
+
+
+class ModelError(TaskMemError):
+    """An embedder or a chat model cannot be loaded or gave no usable answer."""
+
+
+class TaskMemWarning(UserWarning):
+    """Memory carried on with less than it should have, such as a step left unjudged."""
+
+
+def missing_extra(extra: str, feature: str) -> InputError:
+    """The error for a feature whose optional packages are not installed."""
+    return InputError(
+        f"{feature} needs the '{extra}' extra. In the taskmem checkout, run: pip install \".[{extra}]\""
+    )

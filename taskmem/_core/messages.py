@@ -1,0 +1,90 @@
+"""The one message model. Every accepted shape is read into these classes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A request to run the tool `name`. `arguments` is text, usually a JSON object."""
+
+    name: str
+    arguments: str = "{}"
+    id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class StateMessage:
+    """The base of the four message classes; `role` tells them apart."""
+
+    content: str = ""
+    role: Literal["system", "user", "assistant", "tool"] = field(init=False, repr=False, default="user")
+
+
+@dataclass(frozen=True, slots=True)
+class SystemMessage(StateMessage):
+    """Instructions for the agent."""
+
+    role: Literal["system"] = field(init=False, repr=False, default="system")
+
+
+@dataclass(frozen=True, slots=True)
+class UserMessage(StateMessage):
+    """What the user said."""
+
+    role: Literal["user"] = field(init=False, repr=False, default="user")
+
+
+@dataclass(frozen=True, slots=True)
+class AssistantMessage(StateMessage):
+    """One turn of the agent: words, tool calls or both."""
+
+    role: Literal["assistant"] = field(init=False, repr=False, default="assistant")
+    tool_calls: Sequence[ToolCall] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ToolMessage(StateMessage):
+    """The result of a tool call. `is_error` is set where the source format marks failures."""
+
+    role: Literal["tool"] = field(init=False, repr=False, default="tool")
+    tool_call_id: str = ""
+    name: str = ""
+    is_error: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class LLMChatResponse:
+    """A chat model's whole answer, without its reasoning. Token counts are None if it gave none."""
+
+    content: str
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+def calls_of(message: StateMessage) -> Sequence[ToolCall]:
+    """The tool calls in a message of any role."""
+    return message.tool_calls if isinstance(message, AssistantMessage) else ()
+
+
+def render(message: StateMessage) -> str:
+    """A message as plain text: its words, then each call as `name(arguments)`."""
+    lines = [message.content, *(f"{call.name}({call.arguments})" for call in calls_of(message))]
+    return "\n".join(line for line in lines if line)
+
+
+def pair_results(calls: Sequence[ToolCall], results: Sequence[ToolMessage]) -> list[int | None]:
+    """For each result, the position of the call that it answers, or None.
+
+    Real logs reuse and omit ids, so a result takes the first unanswered call with its id, and those
+    left over are paired in order.
+    """
+    waiting: dict[str, list[int]] = {}
+    for position in reversed(range(len(calls))):
+        if calls[position].id:
+            waiting.setdefault(calls[position].id, []).append(position)
+    by_id = [same.pop() if (same := waiting.get(result.tool_call_id)) else None for result in results]
+    rest = iter(sorted(set(range(len(calls))) - set(by_id)))
+    return [next(rest, None) if position is None else position for position in by_id]

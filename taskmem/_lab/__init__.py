@@ -1,0 +1,1 @@
+"""Measuring a memory, and searching for a better policy."""

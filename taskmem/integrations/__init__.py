@@ -1,0 +1,1 @@
+"""Ways to attach a memory to an agent that already exists."""

@@ -1,0 +1,1 @@
+"""Memory for coding agents, through their hook events."""
