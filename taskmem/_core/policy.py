@@ -27,6 +27,7 @@ class Encode:
     """How steps are judged and distilled."""
 
     judge: str = _choice("last", "each")
+    form: str = _choice("lessons", "skills", "tools", "abstractions")
     critic_timeout: float = _number(60.0, 0.001, 86_400)
     distill_timeout: float = _number(60.0, 0.001, 86_400)
 

@@ -1,0 +1,67 @@
+"""What recalled steps show, in the words that the distiller and the quoted rules share."""
+
+import functools
+from collections.abc import Sequence
+from string import Template
+from typing import Literal, TypeAlias
+
+from taskmem._core.defuse import defuse
+from taskmem._core.records import Step
+from taskmem._core.text import clip
+from taskmem._core.verdict import Verdict, succeeded
+from taskmem.prompts import _read
+
+Standing: TypeAlias = Literal["right", "wrong", "commented", "run_succeeded", "run_failed", "unjudged"]
+
+
+def standing(step: Step, steps: Sequence[Step]) -> Standing:
+    """How a step was judged. Its own verdict outranks the outcome of its episode."""
+    own = _success(step.verdict, [other.verdict for other in steps])
+    if own is not None:
+        return "right" if own else "wrong"
+    if step.verdict is not None:
+        return "commented"
+    run = _success(step.outcome, [other.outcome for other in steps])
+    return "unjudged" if run is None else "run_succeeded" if run else "run_failed"
+
+
+def _success(verdict: Verdict | None, peers: Sequence[Verdict | None]) -> bool | None:
+    """A score on an unknown scale says something only beside the other scores."""
+    scores = [peer.score for peer in peers if peer and peer.score is not None]
+    if verdict is None or verdict.score is None or verdict.correctness is not None:
+        return succeeded(verdict)
+    if all(0 <= score <= 1 for score in scores):
+        return succeeded(verdict)
+    low, high = min(scores), max(scores)
+    # 8 beside 9 is no failure: only a gap of a third of the scale seen sets one against the other.
+    if high - low < max(abs(low), abs(high)) / 3 or low < verdict.score < high:
+        return None
+    return verdict.score == high
+
+
+def comment_of(step: Step) -> str:
+    """What the critic said of the step or, if it has no verdict of its own, of its episode."""
+    verdict = step.verdict or step.outcome
+    return (verdict and verdict.comment) or ""
+
+
+def excerpt(text: str, limit: int) -> str:
+    """Stored text as one harmless line of at most `limit` characters."""
+    line = defuse(text[: 4 * limit + 200])
+    return line if len(line) <= limit else line[: limit - 1].rstrip() + "…"
+
+
+def long_excerpt(text: str, limit: int) -> str:
+    """The same, keeping the end too: that is where a critic concludes and an error is named."""
+    return clip(defuse(clip(text, 4 * limit + 200)), limit)
+
+
+def phrase(name: str, zh: bool, /, **values: object) -> str:
+    """One line of phrases.txt with its `$variables` filled in."""
+    return _phrases(zh)[name].substitute(values)
+
+
+@functools.cache
+def _phrases(zh: bool) -> dict[str, Template]:
+    lines = (line.partition(" = ") for line in _read("phrases", "zh" if zh else "en").splitlines())
+    return {name: Template(text) for name, _, text in lines if text}
