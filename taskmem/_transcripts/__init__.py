@@ -1,1 +1,1 @@
-"""One reader for each format of agent log."""
+"""Readers for the files that agents and benchmarks write. Each format is recognised by its content."""

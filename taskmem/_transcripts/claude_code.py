@@ -1,0 +1,107 @@
+"""Claude Code's transcripts and its `stream-json` output: one entry a line."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from taskmem._core.errors import InputError
+from taskmem._core.messages import AssistantMessage, StateMessage, UserMessage
+from taskmem._core.parse import parse_item
+from taskmem._transcripts.fields import word
+from taskmem._transcripts.found import Run
+from taskmem._transcripts.harness import own_words
+
+_MARKS = ("sessionId", "session_id", "parentUuid", "leafUuid", "messageId", "isSidechain")
+_NOT_SPOKEN = ("isMeta", "isCompactSummary", "isVisibleInTranscriptOnly", "isApiErrorMessage", "isSynthetic")
+_SKILL = re.compile(r"<command-(?:name|args)>([^<]*)</command-")
+
+
+def recognises(entry: Mapping[str, Any]) -> bool:
+    if entry.get("type") in ("user", "assistant") and isinstance(entry.get("message"), dict):
+        return True
+    listing = any(name in entry for name in ("role", "messages", "steps"))
+    return bool(word(entry, "type")) and not listing and any(name in entry for name in _MARKS)
+
+
+def sidechain_of(entry: Mapping[str, Any]) -> str:
+    """The subagent that an entry belongs to; empty for the main conversation."""
+    if _flag(entry, "isSidechain"):
+        return word(entry, "agentId") or "sidechain"
+    return word(entry, "parent_tool_use_id")
+
+
+class Conversation:
+    """Joins entries into messages. A reply is logged as one entry for each of its blocks."""
+
+    def __init__(self) -> None:
+        self.messages: list[StateMessage] = []
+        self._seen: set[str] = set()
+        self._reply = ("", 0)
+
+    def feed(self, entry: Mapping[str, Any]) -> None:
+        if not _spoken(entry) or word(entry, "uuid") in self._seen:
+            return
+        message = entry.get("message")
+        if not isinstance(message, dict):
+            raise InputError("this Claude Code entry has no message.")
+        for found in parse_item({**message, "role": entry["type"]}):
+            if isinstance(found, AssistantMessage):
+                self._add_reply(word(message, "id"), found)
+            elif not isinstance(found, UserMessage):
+                self.messages.append(found)
+            elif words := _typed(found.content):
+                self.messages.append(UserMessage(words))
+        if uuid := word(entry, "uuid"):
+            self._seen.add(uuid)
+
+    def _add_reply(self, reply_id: str, part: AssistantMessage) -> None:
+        if not part.content.strip() and not part.tool_calls:
+            return
+        last_id, position = self._reply
+        if reply_id and reply_id == last_id and isinstance(turn := self.messages[position], AssistantMessage):
+            words = "\n".join(filter(None, (turn.content, part.content)))
+            self.messages[position] = replace(
+                turn, content=words, tool_calls=(*turn.tool_calls, *part.tool_calls)
+            )
+        else:
+            self._reply = (reply_id, len(self.messages))
+            self.messages.append(part)
+
+
+class Log:
+    """The conversations of one file: each session's own, and each of its subagents'."""
+
+    def __init__(self) -> None:
+        self._conversations: dict[tuple[str, str], tuple[int, Conversation]] = {}
+        self._session = ""
+
+    def feed(self, line: int, entry: Mapping[str, Any]) -> None:
+        if _spoken(entry):
+            self._session = word(entry, "sessionId") or word(entry, "session_id") or self._session
+            key = (self._session, sidechain_of(entry))
+            self._conversations.setdefault(key, (line, Conversation()))[1].feed(entry)
+
+    def runs(self) -> Iterator[tuple[int, Run]]:
+        for (session, agent), (line, conversation) in self._conversations.items():
+            name = f"{session}/{agent}" if agent else session
+            yield line, Run(conversation.messages, name if session else None)
+
+
+def _spoken(entry: Mapping[str, Any]) -> bool:
+    """Whether the user, the model or a tool wrote this, rather than the program around them."""
+    injected = word(entry.get("origin"), "kind") not in ("", "human", "user")
+    made_up = word(entry.get("message"), "model") == "<synthetic>"
+    hidden = injected or made_up or any(_flag(entry, name) for name in _NOT_SPOKEN)
+    return entry.get("type") in ("user", "assistant") and not hidden
+
+
+def _typed(text: str) -> str:
+    # A skill's call opens with this tag and is the task. Built-in commands, which open otherwise, are not.
+    if text.startswith("<command-message>"):
+        return " ".join(_SKILL.findall(text)).strip()
+    return own_words(text)
+
+
+def _flag(entry: Mapping[str, Any], name: str) -> bool:
+    return str(entry.get(name)).lower() in ("true", "1")

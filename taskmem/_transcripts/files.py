@@ -1,0 +1,85 @@
+"""Finds files and streams their text, however it was compressed and encoded."""
+
+import codecs
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from taskmem._core.errors import InputError
+
+UNDECODED = "\udfff"
+"""Stands for bytes that the encoding does not allow. No decoder gives this character otherwise."""
+
+_CHUNK = 1 << 16
+_SUFFIXES = {".json", ".jsonl", ".ndjson", ".traj"}
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_UNMARKED = {"x000": "utf-32-le", "000x": "utf-32-be", "x0x0": "utf-16-le", "0x0x": "utf-16-be"}
+_PACKED = {b"PK\3\4": "zip", b"BZh": "bzip2", b"\xfd7zX": "xz", b"(\xb5/\xfd": "zstd", b"PAR1": "Parquet"}
+
+codecs.register_error("taskmem", lambda error: (UNDECODED, getattr(error, "end", 0)))
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """The files in a folder and below it, in a fixed order, without hidden ones."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        yield from (path for path in paths if path.is_file())
+
+
+def named_like_json(path: Path) -> bool:
+    return not _SUFFIXES.isdisjoint(suffix.lower() for suffix in path.suffixes)
+
+
+def text_of(
+    stream: IO[bytes], encoding: str | None = None, on_read: Callable[[int], object] | None = None
+) -> Iterator[str]:
+    """The text in pieces, with `\\n` for every kind of line end. `on_read` gets the counts of bytes read."""
+    source = io.BufferedReader(_Counted(stream, on_read), _CHUNK)
+    try:
+        data = gzip.GzipFile(fileobj=source) if source.peek(2)[:2] == b"\x1f\x8b" else source
+        piece = data.read(4)
+        for magic, name in _PACKED.items():
+            if piece.startswith(magic):
+                raise InputError(f"this is a {name} file. Unpack it to JSON or JSON Lines first.")
+        decoder = codecs.getincrementaldecoder(_encoding(piece) or encoding or "utf-8")("taskmem")
+        lines = io.IncrementalNewlineDecoder(decoder, translate=True)
+        while piece:
+            yield lines.decode(piece)
+            piece = data.read1(_CHUNK)  # Unlike read, this hands over all that precedes a break in a gzip.
+        yield lines.decode(b"", final=True)
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise InputError("the gzip data is cut off or damaged here. Copy the file again.") from None
+    except OSError as error:
+        raise InputError(f"it cannot be read: {error.strerror or error}.") from None
+
+
+def _encoding(start: bytes) -> str | None:
+    """JSON starts with ASCII, so its NUL bytes show a wide encoding that has no byte order mark."""
+    marked = next((name for mark, name in _MARKS if start.startswith(mark)), None)
+    return marked or _UNMARKED.get("".join("x" if byte else "0" for byte in start))
+
+
+class _Counted(io.RawIOBase):
+    def __init__(self, stream: IO[bytes], on_read: Callable[[int], object] | None) -> None:
+        self._stream, self._on_read = stream, on_read
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "bytearray | memoryview") -> int:  # type: ignore[override]
+        data = self._stream.read(len(buffer))
+        buffer[: len(data)] = data
+        if self._on_read:
+            self._on_read(len(data))
+        return len(data)

@@ -1,0 +1,32 @@
+"""What reading a file gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from taskmem._core.messages import StateMessage
+from taskmem._core.verdict import Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One conversation, with the id and the outcome that its file gave it."""
+
+    messages: Sequence[StateMessage]
+    id: str | None = None
+    outcome: Verdict | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Exported:
+    """One line of a file that `taskmem export` wrote."""
+
+    record: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """Something that was left out. `bad` marks a fault, as opposed to there being nothing to store."""
+
+    reason: str
+    bad: bool = True
