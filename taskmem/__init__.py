@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from taskmem._core.memory import TaskMem
     from taskmem._core.messages import (
         AssistantMessage,
+        ChatStreamChunk,
         LLMChatResponse,
         StateMessage,
         SystemMessage,
@@ -37,6 +38,7 @@ __all__ = [
     "TASK_SUMMARY_PROMPT_ZH",
     "AssistantMessage",
     "ChatClient",
+    "ChatStreamChunk",
     "ChromaDB",
     "Embedder",
     "Episode",
@@ -72,6 +74,7 @@ __all__ = [
 _HOMES = {
     "AssistantMessage": "_core.messages",
     "ChatClient": "_core.protocols",
+    "ChatStreamChunk": "_core.messages",
     "ChromaDB": "_backends.chroma.store",
     "Embedder": "_core.protocols",
     "Episode": "_core.records",

@@ -64,6 +64,13 @@ class LLMChatResponse:
     completion_tokens: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class ChatStreamChunk:
+    """A piece of an answer that is still being written."""
+
+    content: str
+
+
 def calls_of(message: StateMessage) -> Sequence[ToolCall]:
     """The tool calls in a message of any role."""
     return message.tool_calls if isinstance(message, AssistantMessage) else ()

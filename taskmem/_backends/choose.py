@@ -1,0 +1,28 @@
+"""The embedder for a store that was opened without one."""
+
+from taskmem._backends import hub
+from taskmem._backends.sentence_embed import DEFAULT_MODEL, MULTILINGUAL_MODEL, SentenceTransformerEmbed
+from taskmem._core.errors import InputError
+from taskmem._core.protocols import Embedder
+
+
+def embedder_for(model: str | None, zh: bool) -> Embedder:
+    """The embedder that a store's remembered name stands for; with None, the default for a new store."""
+    if model is None:
+        return SentenceTransformerEmbed(MULTILINGUAL_MODEL if zh and hub.has_local_extra() else DEFAULT_MODEL)
+    kind, _, rest = model.partition(":")
+    if kind == "instant" and rest.isdecimal():
+        from taskmem.testing import InstantEmbed
+
+        return InstantEmbed(int(rest))
+    if kind == "openai":
+        from taskmem._backends.openai_embed import reopen
+
+        return reopen(rest)
+    # SentenceTransformerEmbed remembers only `owner/name` or a path, so any other name is the user's own.
+    if "/" in model or "\\" in model:
+        return SentenceTransformerEmbed(model)
+    raise InputError(
+        f"taskmem cannot load the embedder {model!r} by its name. Pass your own as ChromaDB(embedding=...), "
+        f"or name a Hugging Face model in full, such as {DEFAULT_MODEL}."
+    )

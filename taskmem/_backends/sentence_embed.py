@@ -1,0 +1,97 @@
+"""Sentence embeddings computed in this process."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import anyio.to_thread
+import numpy as np
+from numpy.typing import NDArray
+
+from taskmem._backends import hub
+from taskmem._backends.encoders import OnnxMiniLM, TorchModel
+from taskmem._core.errors import InputError, missing_extra
+from taskmem._core.text import clean
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+_CHARS_PER_TOKEN = 16  # Well above any real text's average, so clipping drops only what is never read.
+_TEXTS_PER_CALL = 128  # A cancelled call's thread stops after this many.
+_LOADING = threading.Lock()
+
+
+class SentenceTransformerEmbed:
+    """A sentence-transformers model, named as on Hugging Face or by its folder, and loaded on first use.
+
+    With `backend="auto"` the default model runs on onnxruntime, and any other model or device on torch,
+    which needs the extra `local`. Both give the same vectors, so a store may be opened with either.
+    """
+
+    def __init__(
+        self,
+        model: str = DEFAULT_MODEL,
+        device: str | None = None,
+        backend: Literal["auto", "onnx", "torch"] = "auto",
+    ) -> None:
+        if not isinstance(model, str | Path) or not str(model).strip():
+            raise InputError(f"model must be a model's name or folder, such as {DEFAULT_MODEL!r}.")
+        if backend not in ("auto", "onnx", "torch"):
+            raise InputError(f"backend must be 'auto', 'onnx' or 'torch', not {backend!r}.")
+        self.model = _canonical(str(model))
+        self.device = None if device is None else str(device)
+        fits_onnx = self.model == DEFAULT_MODEL and self.device in (None, "cpu")
+        if backend == "onnx" and not fits_onnx:
+            raise InputError(f"backend='onnx' runs only {DEFAULT_MODEL} on the CPU. Use backend='auto'.")
+        self.backend = "onnx" if fits_onnx and backend != "torch" else "torch"
+        if self.backend == "torch" and not hub.has_local_extra():
+            raise missing_extra("local", f"Running {self.model} on torch")
+        self._encoder: OnnxMiniLM | TorchModel | None = None
+
+    async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        """One unit vector for each text. The model reads only a text's start: 256 tokens by default."""
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise InputError("embed takes a list of strings.")
+        parts = [
+            await anyio.to_thread.run_sync(
+                self._encode, texts[start : start + _TEXTS_PER_CALL], abandon_on_cancel=True
+            )
+            for start in range(0, len(texts), _TEXTS_PER_CALL)
+        ]
+        return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
+
+    def readable(self, text: str) -> float:
+        """The share of the text's opening tokens that the model knows; 1 until `embed` has loaded it."""
+        return self._encoder.readable(clean(text[:400])) if self._encoder else 1.0
+
+    def _encode(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        if self._encoder is None:
+            with _LOADING:
+                self._encoder = _onnx() if self.backend == "onnx" else _torch(self.model, self.device)
+        limit = self._encoder.max_tokens * _CHARS_PER_TOKEN
+        return self._encoder.encode([_opening(text, limit) for text in texts])
+
+
+# Embedders share what they load, so a process with many memories holds one copy of the weights.
+_onnx = functools.cache(OnnxMiniLM)
+_torch = functools.lru_cache(maxsize=2)(TorchModel)
+
+
+def _opening(text: str, limit: int) -> str:
+    """The part of a text that the model can reach. Padding makes no tokens, so it doesn't count."""
+    if len(text) > limit:
+        text = " ".join(text[: limit * 16].split())[:limit]
+    return clean(text)
+
+
+def _canonical(model: str) -> str:
+    """One name for a model, however it was spelt: a folder's absolute path, or its full name on the hub."""
+    folder = Path(model).expanduser()
+    if folder.is_absolute() or model.startswith(".") or (folder / "config.json").is_file():
+        return str(folder.resolve())
+    name = model if "/" in model else f"sentence-transformers/{model}"
+    return next(
+        (known for known in (DEFAULT_MODEL, MULTILINGUAL_MODEL) if known.lower() == name.lower()), name
+    )
