@@ -1,11 +1,64 @@
-"""A token count that needs no vocabulary and errs on the high side."""
+"""A token count that needs no vocabulary and errs on the high side.
 
-import math
-import re
+Each byte is replaced by its class, and patterns of classes are counted, all at the speed of C. The
+weights were fitted as an upper bound on GPT-2 and SmolLM2, then rounded. Those two have small
+vocabularies, so most current models make fewer tokens of the same text.
+"""
 
-_PIECE = re.compile(rb"[A-Z]?[a-z]{1,7}|[A-Z]{1,2}|[^ ]| (?![A-Za-z])")
+import string
+
+
+def _classes(other: str, **members: str) -> bytes:
+    by_byte = {ord(member): name for name, group in members.items() for member in group}
+    return "".join(by_byte.get(byte, other) for byte in range(256)).encode()
+
+
+_SHAPES = _classes(
+    "n",
+    a=string.ascii_lowercase,
+    A=string.ascii_uppercase,
+    p=string.punctuation,
+    _=" ",
+    d=string.digits,
+    H="\xe4\xe5\xe6\xe7\xe8\xe9",  # The first of a Chinese character's three bytes.
+)
+_SOUNDS = _classes("_", r="jqxzJQXZ", c="hlnrstHLNRST", k="bcdfgkmpvwBCDFGKMPVW")
+
+# In hundredths of a token. Every byte costs one token unless it is a letter or a space.
+_BY_SHAPE = (
+    (b"a", -98),
+    (b"A", -98),
+    (b"_", -100),
+    (b"H", -45),
+    # A word starts, and takes a single space with it.
+    (b"_a", 85),
+    (b"_A", 95),
+    (b"pa", 135),
+    (b"pA", 90),
+    (b"na", 150),
+    (b"nA", 150),
+    (b"da", 125),
+    (b"dA", 40),
+    (b"aA", 100),
+    (b"AA", 65),
+    (b"a" * 12, 380),
+    # Spaces that join no word.
+    (b"__", 200),
+    (b"_d", 100),
+    (b"_n", 50),
+    (b"_H", 50),
+)
+# Rare letters and heaps of consonants tell an id or a name from a word in the vocabulary.
+_BY_SOUND = ((b"r", 210), (b"kk", 70), (b"ccc", 35), (b"ck", 32), (b"kc", 12))
 
 
 def estimate_tokens(text: str) -> int:
-    """About as many tokens as a byte-level tokenizer makes of the text, and seldom fewer."""
-    return math.ceil(1.1 * _PIECE.subn(b"", text.encode("utf-8", "surrogatepass"))[1])
+    """A little more than the tokens that a model makes of the text."""
+    if not text:
+        return 0
+    data = b" " + text.encode("utf-8", "surrogatepass")
+    shapes, sounds = data.translate(_SHAPES), data.translate(_SOUNDS)
+    hundredths = 100 * len(data)
+    hundredths += sum(weight * shapes.count(pattern) for pattern, weight in _BY_SHAPE)
+    hundredths += sum(weight * sounds.count(pattern) for pattern, weight in _BY_SOUND)
+    return hundredths // 100 + 1
