@@ -16,7 +16,6 @@ if TYPE_CHECKING:
         TaskMemError,
         TaskMemWarning,
     )
-    from taskmem._core.memory import TaskMem
     from taskmem._core.messages import (
         AssistantMessage,
         ChatStreamChunk,
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from taskmem._core.protocols import ChatClient, Embedder, Row, Store
     from taskmem._core.records import Episode, Note, Provenance, Recall, Recorded, Rule, Step
     from taskmem._core.verdict import Verdict
+    from taskmem._memory import TaskMem
     from taskmem.prompts import TASK_SUMMARY_PROMPT_EN, TASK_SUMMARY_PROMPT_ZH
 
 __all__ = [
@@ -100,7 +100,7 @@ _HOMES = {
     "SystemMessage": "_core.messages",
     "TASK_SUMMARY_PROMPT_EN": "prompts",
     "TASK_SUMMARY_PROMPT_ZH": "prompts",
-    "TaskMem": "_core.memory",
+    "TaskMem": "_memory",
     "TaskMemError": "_core.errors",
     "TaskMemWarning": "_core.errors",
     "ToolCall": "_core.messages",

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from fixtures import make_memory, memory  # noqa: F401
 from loopback import Loopback
 
 from taskmem import SentenceTransformerEmbed

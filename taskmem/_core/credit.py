@@ -1,0 +1,110 @@
+"""Which items an episode was served, and what its outcome says about them."""
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from taskmem._core.errors import InputError
+from taskmem._core.history import History
+from taskmem._core.memo import Memo
+from taskmem._core.policy import Manage
+from taskmem._core.records import Recall
+from taskmem._core.scope import Scope
+from taskmem._core.stored import Credited, StoredEpisode, StoredNote, StoredRule, StoredStep
+from taskmem._core.text import ID_PATTERN
+from taskmem._core.transaction import Transaction
+from taskmem._core.verdict import succeeded
+
+BY_PREFIX: dict[str, type[Credited]] = {"s": StoredStep, "n": StoredNote, "r": StoredRule}
+
+_ID = re.compile(rf"\b{ID_PATTERN}\b")
+_RECENT_SECONDS = 3600
+_RETIRE_WIN_RATE = 0.2
+
+
+class Served(NamedTuple):
+    ids: list[str]
+    held_out: bool | None = None
+    at: float = 0.0
+
+
+class RecentRecalls:
+    """What this process served for which history, so that recall itself need not write."""
+
+    def __init__(self) -> None:
+        self._served: Memo[tuple[str, str | None], Served] = Memo(20_000)
+
+    def note(self, history: History, episode_id: str | None, ids: list[str], held_out: bool | None) -> None:
+        key = (history.digests[history.position(history.upcoming)], episode_id)
+        self._served.put(key, Served(ids, held_out, time.monotonic()))
+
+    def served_to(self, history: History, episode_id: str | None) -> Served:
+        """Everything recalled ahead of one of the history's steps."""
+        oldest = time.monotonic() - _RECENT_SECONDS
+        before = (history.digests[position] for position in history.actions)
+        found = (self._served.get((key, episode_id)) or self._served.get((key, None)) for key in before)
+        recent = [served for served in found if served and served.at > oldest]
+        return Served(
+            [item for served in recent for item in served.ids], recent[0].held_out if recent else None
+        )
+
+
+def ids_of(served: Recall | Iterable[str], argument: str = "served") -> list[str]:
+    """The ids of what a recall's block held, or the given ids once checked."""
+    if isinstance(served, Recall):
+        return [*(rule.id for rule in served.rules), *(note.id for note in served.notes)]
+    ids = [served] if isinstance(served, str) or not isinstance(served, Iterable) else list(served)
+    if not all(isinstance(item, str) and _ID.fullmatch(item) for item in ids):
+        raise InputError(f"{argument} must name records by their ids, such as 'n4kq2xw7abcde'.")
+    return ids
+
+
+def cited_in(text: str) -> list[str]:
+    """Words shaped like ids. Those that name no record are dropped when the episode is settled."""
+    return _ID.findall(text)
+
+
+def settle(tx: Transaction, episode: StoredEpisode) -> StoredEpisode:
+    """Give each item one trial for this episode. A citation is a win until an outcome says otherwise."""
+    result = succeeded(episode.outcome)
+    due = episode.cited if result is None else (*episode.served, *episode.cited)
+    won = result is not False
+    if all(episode.credited.get(item) == won for item in due):
+        return episode
+    items = _load(tx, due)
+    sources = [step for item in items.values() if isinstance(item, StoredRule) for step in item.source_ids]
+    credited = dict(episode.credited)
+    for item in (items | _load(tx, sources)).values():
+        before = credited.get(item.id)
+        if before != won and may_change(episode.scope, item):
+            tx.put(replace(item, trials=item.trials + (before is None), wins=item.wins + won - bool(before)))
+        credited[item.id] = won
+    return replace(episode, credited=credited, cited=tuple(item for item in episode.cited if item in items))
+
+
+def may_change(scope: Scope, item: Credited) -> bool:
+    """A view's own records, and its user's preferences, which it stores a level up."""
+    preference = isinstance(item, StoredNote) and item.kind == "preference"
+    return scope.owns(item.scope) or (
+        preference and scope.user is not None and item.scope == Scope(scope.user)
+    )
+
+
+def usefulness(item: Credited) -> float:
+    """From -1 to 1: the share of wins, drawn towards 0 while there are few trials."""
+    return (2 * item.wins - item.trials) / (item.trials + 2)
+
+
+def is_retired(item: Credited, settings: Manage) -> bool:
+    return item.trials >= settings.retire_after and item.wins <= _RETIRE_WIN_RATE * item.trials
+
+
+def _load(tx: Transaction, ids: Iterable[str]) -> dict[str, Credited]:
+    wanted = list(ids)
+    return {
+        item_id: item
+        for prefix, kind in BY_PREFIX.items()
+        for item_id, item in tx.get(kind, [each for each in wanted if each[0] == prefix]).items()
+    }

@@ -1,0 +1,104 @@
+"""Finds the episode that a history or an id belongs to."""
+
+import hashlib
+import re
+import secrets
+
+from taskmem._core.errors import InputError, NotFoundError
+from taskmem._core.history import History
+from taskmem._core.scope import Scope
+from taskmem._core.stored import StoredEpisode, StoredResponse, StoredStep, episode_row, response_row
+from taskmem._core.text import digest
+from taskmem._core.transaction import Transaction
+
+# An id that we make starts with its opening's hash, so the holdout is the same with and without it.
+_OWN_ID = re.compile(r"e([a-z2-7]{6})[a-z2-7]{12}")
+
+
+def is_held_out(share: float, history: History, episode_id: str | None) -> bool:
+    """Whether the episode falls in the share that gets no memory."""
+    if episode_id is None:
+        key = history.opening[:6]
+    else:
+        key = own[1] if (own := _OWN_ID.fullmatch(episode_id)) else episode_id
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=4).digest()) < share * 2**32
+
+
+def episode_for(
+    tx: Transaction, scope: Scope, history: History, episode_id: str | None, now: float
+) -> StoredEpisode:
+    """The episode that an add goes to, which is new and not stored yet if there is none."""
+    if episode_id is None:
+        if continued := _continued(tx, scope, history):
+            return continued
+        episode_id = _own_id(history, history.digests[-1])
+        if tx.one(StoredEpisode, episode_row(scope, episode_id)):  # Another run began this way and moved on.
+            episode_id = _own_id(history, secrets.token_hex())
+    row = episode_row(scope, episode_id)
+    return tx.one(StoredEpisode, row) or StoredEpisode(
+        id=row, scope=scope, episode_id=episode_id, created=now
+    )
+
+
+def find_episode(tx: Transaction, scope: Scope, name: str) -> StoredEpisode | None:
+    """The episode with this id or response id, among those that the view lists."""
+    scopes = dict.fromkeys((scope, Scope(scope.user), Scope(project=scope.project), Scope()))
+    for episode in tx.get(StoredEpisode, [episode_row(each, name) for each in scopes]).values():
+        return episode
+    responses = list(tx.get(StoredResponse, [response_row(each, name) for each in scopes]).values())[:1]
+    rows = []
+    if scope.is_root and not responses:
+        rows = tx.ids(StoredEpisode, {"name": [digest(name)]})
+        responses = list(tx.all(StoredResponse, {"name": [digest(name)]}))
+    found = tx.get(StoredEpisode, rows or [episode_row(each.scope, each.episode_id) for each in responses])
+    if len(found) > 1:
+        raise InputError(
+            f"{len(found)} users or projects have an episode {name!r}. Name the user or project."
+        )
+    return next(iter(found.values()), None)
+
+
+def own_episode(tx: Transaction, scope: Scope, name: str) -> StoredEpisode:
+    """An episode that the view may change."""
+    episode = find_episode(tx, scope, name)
+    if episode is None or not scope.owns(episode.scope):
+        raise NotFoundError(
+            f"This view has no episode {name!r}. Use the episode_id of the latest add, "
+            "through the same user and project."
+        )
+    return episode
+
+
+def _own_id(history: History, salt: str) -> str:
+    return f"e{history.opening[:6]}{digest(salt, history.opening)[:12]}"
+
+
+def _continued(tx: Transaction, scope: Scope, history: History) -> StoredEpisode | None:
+    """The longest episode whose whole stored history this one extends."""
+    lengths = {value: length for length, value in enumerate(history.digests)}
+    step_ids = set(history.step_ids)
+    # An id follows from the history that began the episode. That finds those that no step points at.
+    whole, stepless = (_own_id(history, history.digests[at]) for at in (-1, history.position(0)))
+    # A history that grows by a turn is found through its last two steps, however long it is.
+    for window, guess in ((history.step_ids[-2:], whole), (history.step_ids[:-2], stepless)):
+        steps = tx.get(StoredStep, window)
+        names = [*(name for step in steps.values() for name in reversed(step.ends)), guess]
+        extended = [
+            episode
+            for episode in tx.get(StoredEpisode, [episode_row(scope, name) for name in names]).values()
+            if episode.digest in lengths and (not episode.steps or episode.steps[-1] in step_ids)
+        ]
+        if extended:
+            longest = max(extended, key=lambda episode: lengths[episode.digest])
+            if longest.digest == history.digests[-1]:
+                tx.delete(StoredEpisode, [e.id for e in extended if e is not longest and _is_echo(e, steps)])
+            return longest
+    return None
+
+
+def _is_echo(episode: StoredEpisode, steps: dict[str, StoredStep]) -> bool:
+    """Whether the episode only stood for a run that was being resent turn by turn, and has now caught up."""
+    last = steps.get(episode.steps[-1]) if episode.steps else None
+    borrowed = last is not None and last.episode_id != episode.episode_id
+    kept = episode.outcomes or episode.has_responses or not _OWN_ID.fullmatch(episode.episode_id)
+    return borrowed and not kept

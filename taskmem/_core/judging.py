@@ -1,0 +1,96 @@
+"""Asks the critic about stored steps. A critic that fails leaves its step unjudged."""
+
+import functools
+import inspect
+import threading
+import time
+from collections.abc import Mapping
+
+import anyio
+
+from taskmem._core.database import Database
+from taskmem._core.history import History, name_results
+from taskmem._core.log import warn
+from taskmem._core.messages import StateMessage
+from taskmem._core.protocols import Critic
+from taskmem._core.recording import with_verdict
+from taskmem._core.scope import Scope
+from taskmem._core.stored import StoredStep
+from taskmem._core.transaction import Transaction
+from taskmem._core.verdict import Verdict, as_verdict
+from taskmem._core.views import messages_through
+
+_AT_ONCE = 4
+
+
+async def call_critic(critic: Critic, messages: list[StateMessage]) -> Verdict | None:
+    """A critic's answer as a verdict. A plain function runs in a thread, off the event loop."""
+    if inspect.iscoroutinefunction(critic) or inspect.iscoroutinefunction(type(critic).__call__):
+        answer = critic(messages)
+    else:  # With a limiter of its own, slow critics cannot take every thread from the store.
+        limiter = anyio.CapacityLimiter(1)
+        answer = await anyio.to_thread.run_sync(critic, messages, abandon_on_cancel=True, limiter=limiter)
+    return as_verdict(await answer if inspect.isawaitable(answer) else answer)
+
+
+class Judge:
+    """Steps are stored before they are judged, and stay marked as pending until the verdict is."""
+
+    def __init__(self, db: Database, critic: Critic, timeout: float) -> None:
+        self._db = db
+        self._critic = critic
+        self._timeout = timeout
+        self._busy: set[tuple[str, int]] = set()
+        self._claiming = threading.Lock()
+
+    async def judge(self, history: History, due: list[int]) -> None:
+        await self._judge_all({history.step_ids[n]: history.through(n) for n in due})
+
+    async def resume(self, scope: Scope) -> int:
+        """Judge the steps whose critic was cut short, and count them."""
+
+        def load(tx: Transaction, step_id: str) -> dict[str, list[StateMessage]]:
+            step = tx.one(StoredStep, step_id)
+            return {step_id: name_results(messages_through(tx, step))} if step and step.pending else {}
+
+        pending = await self._db.read(lambda tx: tx.ids(StoredStep, {**scope.owned, "pending": ["1"]}))
+        judged = 0
+        for step_id in pending:
+            judged += await self._judge_all(await self._db.read(functools.partial(load, step_id=step_id)))
+        return judged
+
+    async def _judge_all(self, histories: Mapping[str, list[StateMessage]]) -> int:
+        with self._claiming:  # The same history added twice at once is judged once.
+            claimed = {(step_id, len(messages)) for step_id, messages in histories.items()} - self._busy
+            self._busy |= claimed
+        verdicts: dict[str, Verdict | None] = {}
+        faults: list[Exception] = []
+        limiter = anyio.CapacityLimiter(_AT_ONCE)
+
+        async def ask(step_id: str) -> None:
+            async with limiter:
+                verdicts[step_id] = None
+                try:
+                    with anyio.move_on_after(self._timeout) as deadline:
+                        verdicts[step_id] = await call_critic(self._critic, histories[step_id])
+                    if deadline.cancelled_caught:
+                        raise TimeoutError(f"no verdict within encode.critic_timeout, {self._timeout:g} s")
+                except Exception as error:  # noqa: BLE001 - a critic is the user's code
+                    faults.append(error)
+
+        def store(tx: Transaction) -> None:
+            for step in tx.get(StoredStep, verdicts).values():
+                tx.put(with_verdict(step, verdicts[step.id], time.time()))
+
+        try:
+            async with anyio.create_task_group() as group:
+                for step_id, _ in claimed:
+                    group.start_soon(ask, step_id)
+            if verdicts:
+                await self._db.write(store)
+        finally:
+            with self._claiming:
+                self._busy -= claimed
+        for fault in faults:
+            warn("The critic failed, so the step is stored unjudged.", fault)
+        return len(claimed)

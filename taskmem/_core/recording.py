@@ -1,0 +1,190 @@
+"""Writes what an add or a feedback brings: steps, their episode, verdicts and outcomes."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from taskmem._core.credit import cited_in, settle
+from taskmem._core.episodes import episode_for
+from taskmem._core.errors import InputError
+from taskmem._core.history import History, safe
+from taskmem._core.protocols import Vector
+from taskmem._core.scope import Scope
+from taskmem._core.stored import (
+    Judgement,
+    StoredEpisode,
+    StoredPrompt,
+    StoredResponse,
+    StoredStep,
+    response_row,
+)
+from taskmem._core.text import clip, digest
+from taskmem._core.transaction import Transaction
+from taskmem._core.verdict import Verdict
+
+# An opening such as "Hi" is shared by any number of episodes; its record remembers the latest.
+_EPISODES_A_STEP = 16
+_COMMENT_CHARS = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Add:
+    """One call of `add_messages`. `judge` says which steps are due to the critic: none, last or each."""
+
+    scope: Scope
+    history: History
+    episode_id: str | None
+    verdict: Verdict | None
+    outcome: Verdict | None
+    served: Sequence[str]
+    served_is_guess: bool
+    held_out: bool | None
+    response_id: str | None
+    judge: str
+
+
+@dataclass
+class Added:
+    """Steps are given by their number in the history. With any `unembedded`, nothing was written."""
+
+    episode_id: str = ""
+    new_ids: list[str] = field(default_factory=list)
+    due: list[int] = field(default_factory=list)
+    unembedded: list[int] = field(default_factory=list)
+
+
+def record(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added:
+    """Store an add, or say which steps need a vector first."""
+    history, now = add.history, time.time()
+    episode = episode_for(tx, add.scope, history, add.episode_id, now)
+    joining = _joining(episode, history)
+    last = len(history.step_ids) - 1
+    # The step before a joining one may just have got its result.
+    touched = sorted({n for joined in (*joining, last + 1) for n in (joined - 1, joined) if 0 <= n <= last})
+    stored = tx.get(StoredStep, [history.step_ids[n] for n in touched])
+    touched = [n for n in touched if n in joining or n == last or history.step_ids[n] in stored]
+    if unembedded := [n for n in touched if history.step_ids[n] not in stored and n not in vectors]:
+        return Added(unembedded=unembedded)
+
+    added = Added(episode.episode_id)
+    for n in touched:
+        known = stored.get(history.step_ids[n])
+        step = known or _new_step(add, episode, n, now)
+        if len(results := history.results(n)) > len(step.results):
+            step = replace(step, results=results)
+        if n == last and episode.episode_id not in step.ends:
+            step = replace(step, ends=(*step.ends, episode.episode_id)[-_EPISODES_A_STEP:])
+        fresh = known is None or step.results != known.results or known.pending
+        if n == last and add.verdict:
+            step = with_verdict(step, add.verdict, now)
+        elif fresh and (add.judge == "each" or (add.judge == "last" and n == last)):
+            step = replace(step, pending=True)
+            added.due.append(n)
+        tx.put(step, None if known else vectors[n])
+        added.new_ids += [] if known else [step.id]
+
+    changed = _extended(tx, episode, add, joining)
+    if add.response_id and history.step_ids:
+        changed = _with_response(tx, changed, add.response_id, history.step_ids[-1], now)
+    if add.outcome or (changed.outcome and joining):
+        changed = with_outcome(tx, changed, add.outcome, now)
+    changed = settle(tx, changed)
+    tx.put(changed if changed == episode and episode.updated else replace(changed, updated=now))
+    return added
+
+
+def with_verdict(step: StoredStep, verdict: Verdict | None, now: float) -> StoredStep:
+    """The step once it has been judged, even if the critic said nothing."""
+    return replace(step, verdicts=_appended(step.verdicts, verdict, now), pending=False)
+
+
+def with_outcome(
+    tx: Transaction, episode: StoredEpisode, outcome: Verdict | None, now: float
+) -> StoredEpisode:
+    """The episode with one more outcome. Its steps get a copy of the newest."""
+    episode = replace(episode, outcomes=_appended(episode.outcomes, outcome, now))
+    if newest := episode.outcome:
+        for step in tx.get(StoredStep, episode.steps).values():
+            outcomes = {**step.outcomes, episode.episode_id: newest}
+            tx.put(replace(step, outcomes=dict(list(outcomes.items())[-_EPISODES_A_STEP:])))
+    return episode
+
+
+def _appended(known: tuple[Judgement, ...], verdict: Verdict | None, now: float) -> tuple[Judgement, ...]:
+    if verdict is None:
+        return known
+    if verdict.comment:
+        verdict = replace(verdict, comment=clip(safe(verdict.comment), _COMMENT_CHARS))
+    return known if known and known[-1].verdict == verdict else (*known, Judgement(now, verdict))
+
+
+def _joining(episode: StoredEpisode, history: History) -> dict[int, str]:
+    """The steps of the history that the episode does not list yet."""
+    listed = set(episode.steps)
+    # The id of a greeting depends on the system prompt, whose clock may have moved since it was listed.
+    greeted = bool(listed) and history.first_user < len(history.messages)
+    return {
+        n: step_id
+        for n, step_id in enumerate(history.step_ids)
+        if step_id not in listed and not (greeted and history.actions[n] < history.first_user)
+    }
+
+
+def _new_step(add: Add, episode: StoredEpisode, n: int, now: float) -> StoredStep:
+    history = add.history
+    return StoredStep(
+        id=history.step_ids[n],
+        scope=add.scope,
+        created=now,
+        episode_id=episode.episode_id,
+        parent=history.step_ids[n - 1] if n else "",
+        context=history.context(n),
+        lead=history.lead(n),
+        action=history.messages[history.actions[n]],
+    )
+
+
+def _extended(tx: Transaction, episode: StoredEpisode, add: Add, joining: Mapping[int, str]) -> StoredEpisode:
+    history = add.history
+    if episode.steps and not history.step_ids and any(message.role == "tool" for message in history.tail):
+        raise InputError("These tool results come without their call. Pass the whole history at each add.")
+    # A history that is not the whole episode, such as a sliding window, adds its steps at the end.
+    whole = set(episode.steps) <= set(history.step_ids)
+    steps = tuple(history.step_ids) if whole else (*episode.steps, *joining.values())
+    if not episode.updated:
+        episode = replace(episode, held_out=add.held_out)
+    if not episode.prompt and history.prompt:
+        prompt_id = "p" + digest(add.scope.key, *(message.content for message in history.prompt))
+        if not tx.one(StoredPrompt, prompt_id):
+            tx.put(StoredPrompt(id=prompt_id, scope=add.scope, messages=tuple(history.prompt)))
+        episode = replace(episode, prompt=prompt_id)
+    at_end = steps[-1:] == tuple(history.step_ids[-1:])
+    if at_end and (joining or len(history.tail) >= episode.tail_results + len(episode.tail)):
+        tail = tuple(history.tail)
+        results = step.results if steps and (step := tx.one(StoredStep, steps[-1])) else ()
+        shared = len(results) if tail[: len(results)] == results else 0
+        episode = replace(episode, digest=history.digests[-1], tail_results=shared, tail=tail[shared:])
+    # A recall made after the run was stored, on the same words, was not served to it.
+    served = add.served if joining or not add.served_is_guess else ()
+    cited = [item for n in joining for item in cited_in(history.messages[history.actions[n]].content)]
+    return replace(
+        episode,
+        steps=steps,
+        served=tuple(dict.fromkeys((*episode.served, *served))),
+        cited=tuple(dict.fromkeys((*episode.cited, *cited))),
+    )
+
+
+def _with_response(
+    tx: Transaction, episode: StoredEpisode, response_id: str, step_id: str, now: float
+) -> StoredEpisode:
+    response = StoredResponse(
+        id=response_row(episode.scope, response_id),
+        scope=episode.scope,
+        created=now,
+        episode_id=episode.episode_id,
+        response_id=response_id,
+        step_id=step_id,
+    )
+    tx.put(response)
+    return replace(episode, has_responses=True)

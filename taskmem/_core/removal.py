@@ -1,0 +1,108 @@
+"""Removes records together with whatever depends on them."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+
+from taskmem._core.credit import BY_PREFIX, may_change
+from taskmem._core.episodes import find_episode
+from taskmem._core.errors import NotFoundError
+from taskmem._core.notes import index_note
+from taskmem._core.scope import Scope
+from taskmem._core.stored import (
+    KINDS,
+    Credited,
+    StoredEpisode,
+    StoredNote,
+    StoredPrompt,
+    StoredResponse,
+    StoredRule,
+    StoredState,
+    StoredStep,
+)
+from taskmem._core.text import ID_PATTERN
+from taskmem._core.transaction import Transaction
+
+
+def find_item(tx: Transaction, scope: Scope, item_id: str) -> Credited | None:
+    """The step, note or rule with this id, if the view lists it."""
+    item = tx.one(BY_PREFIX[item_id[0]], item_id) if re.fullmatch(ID_PATTERN, item_id) else None
+    return item if item and scope.sees(item.scope) else None
+
+
+def forget(tx: Transaction, scope: Scope, name: str) -> None:
+    target = find_item(tx, scope, name) or find_episode(tx, scope, name)
+    if target is None:
+        raise NotFoundError(f"There is no record or episode {name!r} in this view. See: taskmem list")
+    if not (may_change(scope, target) if isinstance(target, Credited) else scope.owns(target.scope)):
+        raise NotFoundError(f"{name!r} belongs to a wider scope than this view. Forget it from there.")
+    if isinstance(target, StoredEpisode):
+        remove_episodes(tx, [target])
+    elif isinstance(target, StoredStep):
+        remove_steps(tx, [target])
+    elif isinstance(target, StoredNote):
+        remove_note(tx, target)
+    else:
+        tx.delete(StoredRule, [target.id])
+
+
+def clear(tx: Transaction, scope: Scope) -> None:
+    _remove_rules_from(tx, set(tx.ids(StoredStep, scope.owned)))
+    for kind in KINDS.values():
+        tx.delete(kind, tx.ids(kind, scope.owned))
+
+
+def remove_note(tx: Transaction, note: StoredNote) -> None:
+    index_note(tx, note, present=False)
+    tx.delete(StoredNote, [note.id])
+
+
+def remove_steps(tx: Transaction, steps: Collection[StoredStep]) -> None:
+    """Remove steps and their rules. An episode left without steps goes too."""
+    gone = {step.id for step in steps}
+    emptied = []
+    for episode in (
+        tx.all(StoredEpisode, {"scope": sorted({step.scope.key for step in steps})}) if gone else ()
+    ):
+        kept = tuple(step_id for step_id in episode.steps if step_id not in gone)
+        if episode.steps and not kept:
+            emptied.append(episode)
+        elif kept != episode.steps:
+            if episode.steps[-1] in gone:  # What followed the last step goes with it.
+                episode = replace(episode, tail=(), tail_results=0)
+            tx.put(replace(episode, steps=kept))
+    tx.delete(StoredStep, gone)
+    _remove_rules_from(tx, gone)
+    remove_episodes(tx, emptied)
+
+
+def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> None:
+    """Remove episodes, and the steps and prompts that no other episode shares."""
+    if not episodes:
+        return
+    rows = [episode.id for episode in episodes]
+    tx.delete(StoredEpisode, rows)
+    for kind in (StoredResponse, StoredState):
+        tx.delete(kind, tx.ids(kind, {"episode": rows}))
+    steps = tx.get(StoredStep, [step_id for episode in episodes for step_id in episode.steps])
+    prompts = {episode.prompt for episode in episodes if episode.prompt}
+    heirs: dict[str, list[StoredEpisode]] = {}
+    for other in tx.all(StoredEpisode, {"scope": sorted({episode.scope.key for episode in episodes})}):
+        prompts.discard(other.prompt)
+        for step_id in steps.keys() & other.steps:
+            heirs.setdefault(step_id, []).append(other)
+    for step_id, sharing in heirs.items():
+        step, names = steps[step_id], [other.episode_id for other in sharing]
+        owner = step.episode_id if step.episode_id in names else names[0]
+        outcomes = {name: outcome for name, outcome in step.outcomes.items() if name in names}
+        ends = tuple(name for name in step.ends if name in names)
+        tx.put(replace(step, episode_id=owner, outcomes=outcomes, ends=ends))
+    tx.delete(StoredPrompt, prompts)
+    tx.delete(StoredStep, steps.keys() - heirs.keys())
+    _remove_rules_from(tx, steps.keys() - heirs.keys())
+
+
+def _remove_rules_from(tx: Transaction, step_ids: set[str]) -> None:
+    if step_ids:
+        rules = tx.all(StoredRule, {})
+        tx.delete(StoredRule, [rule.id for rule in rules if not step_ids.isdisjoint(rule.evidence)])

@@ -1,0 +1,138 @@
+"""Rules for a set of steps: from the cache, from one LLM call, or quoted when there is no LLM to be had."""
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import anyio
+
+from taskmem._core.credit import is_retired
+from taskmem._core.database import Database, T, Work
+from taskmem._core.distill import read_rules, request_for
+from taskmem._core.errors import ModelError
+from taskmem._core.history import safe
+from taskmem._core.log import logger, warn
+from taskmem._core.messages import StateMessage
+from taskmem._core.policy import Policy
+from taskmem._core.protocols import ChatClient
+from taskmem._core.quote import quote
+from taskmem._core.records import Rule, Step
+from taskmem._core.scope import Scope, narrowest
+from taskmem._core.stored import StoredRule, StoredStep
+from taskmem._core.text import digest, make_id
+from taskmem._core.transaction import Transaction
+from taskmem._core.views import rule_view
+
+_MOST_RULES = 8
+_MOST_UNSAVED = 4096
+
+
+@dataclass
+class _Call:
+    """An LLM call that other recalls can wait for. `rules` stays None if its caller was cancelled."""
+
+    done: anyio.Event = field(default_factory=anyio.Event)
+    rules: list[StoredRule] | None = None
+
+
+class RuleBook:
+    """The request holds no live query, so its hash is a cache key that never needs invalidating."""
+
+    def __init__(
+        self, db: Database, chat: ChatClient | None, guidance: str, zh: bool, policy: Policy
+    ) -> None:
+        self._db = db
+        self._chat = chat
+        self._guidance = guidance
+        self._zh = zh
+        self._policy = policy
+        self._calls: dict[tuple[int, str], _Call] = {}
+        self._unsaved: dict[str, list[StoredRule]] = {}
+
+    async def rules_for(self, steps: Sequence[Step]) -> tuple[list[Rule], Literal["distilled", "quoted"]]:
+        """Rules in the order of the steps that they come from."""
+        distilled = await self._distilled(self._chat, steps) if self._chat and steps else []
+        rules = [rule_view(rule) for rule in distilled if not is_retired(rule, self._policy.manage)]
+        if not rules:
+            return quote(steps, self._zh), "quoted"
+        rank = {step.id: position for position, step in enumerate(steps)}
+        return sorted(rules, key=lambda rule: min(rank[source] for source in rule.source_ids)), "distilled"
+
+    async def write(self, work: Work[T]) -> T:
+        """A write that also saves the rules distilled since the last, so that recall need not."""
+        unsaved = dict(self._unsaved)
+
+        def both(tx: Transaction) -> T:
+            rules = [rule for cached in unsaved.values() for rule in cached]
+            saved = tx.get(StoredRule, [rule.id for rule in rules])
+            alive = tx.get(StoredStep, [step for rule in rules for step in rule.evidence])
+            for rule in rules:
+                if rule.id not in saved and all(step in alive for step in rule.evidence):
+                    tx.put(rule)
+            return work(tx)
+
+        result = await self._db.write(both)
+        for key in unsaved:
+            self._unsaved.pop(key, None)
+        return result
+
+    async def save(self) -> None:
+        if self._unsaved:
+            await self.write(lambda _: None)
+
+    async def _distilled(self, chat: ChatClient, steps: Sequence[Step]) -> list[StoredRule]:
+        evidence = sorted(steps, key=lambda step: step.id)
+        request = request_for(evidence, self._guidance, self._zh, self._policy.encode)
+        model = str(getattr(chat, "model", type(chat).__qualname__))
+        key = digest(model, *(step.id for step in evidence), *(message.content for message in request))
+        slot = (threading.get_ident(), key)  # An event can only be awaited on the loop that made it.
+        while running := self._calls.get(slot):
+            await running.done.wait()
+            if running.rules is not None:
+                return running.rules
+        call = self._calls[slot] = _Call()
+        try:
+            call.rules = await self._cached(key) or await self._ask(chat, key, request, evidence)
+            return call.rules
+        finally:
+            del self._calls[slot]
+            call.done.set()
+
+    async def _cached(self, key: str) -> list[StoredRule]:
+        ids = [make_id("r", key, str(n)) for n in range(_MOST_RULES)]
+        return self._unsaved.get(key) or await self._db.read(
+            lambda tx: list(tx.get(StoredRule, ids).values())
+        )
+
+    async def _ask(
+        self, chat: ChatClient, key: str, request: Sequence[StateMessage], evidence: Sequence[Step]
+    ) -> list[StoredRule]:
+        timeout = self._policy.encode.distill_timeout
+        try:
+            with anyio.move_on_after(timeout) as deadline:
+                found = read_rules(await chat.create(request), evidence)
+            if deadline.cancelled_caught:
+                raise TimeoutError(f"no answer within encode.distill_timeout, {timeout:g} s")
+            if not found:
+                raise ModelError("its answer held no rule that the steps support")
+        except Exception as error:  # noqa: BLE001 - memory never takes the agent down
+            warn("The distiller failed, so verdicts are quoted instead.", error)
+            return []
+        logger.debug("Distilled {} rules from {} steps", len(found), len(evidence))
+        rules = [
+            StoredRule(
+                id=make_id("r", key, str(n)),
+                scope=narrowest(Scope(step.user, step.project) for step in evidence),
+                created=time.time(),
+                text=safe(text),
+                source_ids=sources,
+                evidence=tuple(step.id for step in evidence),
+            )
+            for n, (text, sources) in enumerate(found[:_MOST_RULES])
+        ]
+        if len(self._unsaved) >= _MOST_UNSAVED:
+            self._unsaved.clear()
+        self._unsaved[key] = rules
+        return rules
