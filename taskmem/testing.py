@@ -31,8 +31,9 @@ class ScriptedChat:
     """
 
     def __init__(self, replies: _Reply | Iterable[_Reply], *, model: str = "scripted") -> None:
-        many = isinstance(replies, Iterable) and not isinstance(replies, str)
-        self._replies: list[Any] = list(replies) if many and isinstance(replies, Iterable) else [replies]
+        self._replies: list[Any] = (
+            list(replies) if isinstance(replies, Iterable) and not isinstance(replies, str) else [replies]
+        )
         if not self._replies:
             raise InputError("ScriptedChat needs at least one reply.")
         self.model = model

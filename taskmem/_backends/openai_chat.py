@@ -15,8 +15,8 @@ from taskmem._core.text import clip
 class OpenAIChatClient:
     """A model at any Chat Completions endpoint. A failed, refused or empty answer raises ModelError.
 
-    `client_kwargs` go to `openai.AsyncOpenAI` and `inference_kwargs` into each request. Nothing else is
-    sent, since models differ in which settings they accept.
+    `client_kwargs` go to `openai.AsyncOpenAI`, `http_client_kwargs` to its HTTP client, and
+    `inference_kwargs` into each request. Nothing else is sent, since models differ in what they accept.
     """
 
     def __init__(
@@ -25,13 +25,14 @@ class OpenAIChatClient:
         stream: bool = False,
         client_kwargs: Mapping[str, Any] | None = None,
         inference_kwargs: Mapping[str, Any] | None = None,
+        http_client_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(model, str) or not model.strip():
             raise InputError(f"model must be the name of a chat model, not {model!r}.")
         self.model = model
         self.stream = stream
         self._inference = settings("inference_kwargs", inference_kwargs)
-        self._clients = Clients(client_kwargs)
+        self._clients = Clients(client_kwargs, http_client_kwargs)
 
     async def create(self, messages: Iterable[Any] | str, **options: Any) -> LLMChatResponse:
         """The whole answer. `options` override `inference_kwargs` for this call."""

@@ -27,8 +27,9 @@ _SERVER_CURE = (
 class Clients:
     """SDK clients by event loop, as a pooled connection works only on the loop that opened it."""
 
-    def __init__(self, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, options: Mapping[str, Any] | None, http: Mapping[str, Any] | None = None) -> None:
         self._options = settings("client_kwargs", options)
+        self._http = settings("http_client_kwargs", http)
         self._by_loop: dict[Any, Any] = {}
         self._lock = threading.Lock()
 
@@ -65,13 +66,13 @@ class Clients:
                     "There is no API key. Set OPENAI_API_KEY, or OPENAI_BASE_URL for a local server."
                 )
             options["api_key"] = "unused"  # Local servers need no key, but the SDK insists on one.
-        # The SDK's default HTTP client closes itself, when collected, on whichever loop is then running.
-        if "http_client" not in options:
-            options["http_client"] = openai.DefaultAsyncHttpxClient()
         try:
+            # The SDK's own HTTP client closes itself, when collected, on whichever loop is then running.
+            if "http_client" not in options:
+                options["http_client"] = openai.DefaultAsyncHttpxClient(**self._http)
             client = openai.AsyncOpenAI(**options)
         except (TypeError, ValueError, openai.OpenAIError) as error:
-            raise InputError(f"client_kwargs must suit openai.AsyncOpenAI ({describe(error)}).") from error
+            raise InputError(f"openai.AsyncOpenAI refuses these settings ({describe(error)}).") from error
         _ = client.chat.completions, client.embeddings  # The SDK imports these on first use.
         return client
 
