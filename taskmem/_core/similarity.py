@@ -1,4 +1,8 @@
-"""Judges the candidates that the index found: is each relevant at all, and which fits best?"""
+"""Judges the candidates that the index found: is each relevant at all, and which fits best?
+
+Relevance asks only whether two situations are about the same thing. The score adds what one summed
+vector blurs: the words of each part, the latest calls, and whether a candidate's call suits the query.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,13 +15,19 @@ from taskmem._core.situation import Situation, ends
 from taskmem._core.vectors import content_cosine, weighted_texts
 
 _TERM_CHARS = 400
-_PREVIOUS_WEIGHT = 0.5
-_OPENING_KEYWORDS = 0.125
-_CUE_BASELINE = 0.75
-_NAME_WEIGHT = 0.75
-_NAME_RELEVANCE = 0.25
+_LENGTH_WEIGHT = 0.2
+# A lone message is embedded whole and unmixed, which leaves its words less to add.
+_OPENING_WORDS = 0.25
+_OPENING_NAME = 0.5
+# A call that fits the query this well ties with a reply in words, which has no fit to measure.
+_NEUTRAL_FIT = 1.05
+_VOTE_TEMPERATURE = 0.1
+
+_MOST_LIFT = 1.3
+_ECHO_DISCOUNT = 0.75
+_NAME_RELEVANCE = 0.3
+# Two wordings of one Chinese request share about 0.4 of their keywords, and would have a cosine near 0.6.
 _UNSPACED_SCALE = 1.5
-_VOTE_TEMPERATURE = 0.06
 
 
 class Candidate(NamedTuple):
@@ -26,13 +36,14 @@ class Candidate(NamedTuple):
     """The inner product of its vector with the query's."""
     tools: tuple[str, ...] = ()
     action: str = ""
+    """What the agent did, as text."""
 
 
 class Match(NamedTuple):
     relevance: float
     """From 0 to 1, like a cosine. The floors for steps and for notes apply to it."""
     score: float
-    """What candidates are ordered by, on about the same scale."""
+    """What candidates are ordered by: their nearness, with bonuses on the same scale."""
 
 
 class _Profile(NamedTuple):
@@ -41,11 +52,14 @@ class _Profile(NamedTuple):
     task: frozenset[str]
     request: frozenset[str]
     observation: frozenset[str]
-    previous: frozenset[str]
+    talk: frozenset[str]
+    """The terms of the request and of the agent's previous turn."""
     unspaced: frozenset[str]
-    """The keywords of the task and request that are in a script without spaces."""
+    """Those of the request that are in a script without spaces."""
     calls: tuple[str, ...]
     """The last two turns that called tools."""
+    size: float
+    """The logarithm of the observation's length: an error, a record and a listing differ in it."""
     opening: bool
     """One text is all there is: a first message, a plain query or a note."""
     observed: float
@@ -55,78 +69,102 @@ class _Profile(NamedTuple):
 def match(query: Situation, candidates: Sequence[Candidate], settings: Retrieve) -> list[Match]:
     """One match for each candidate, in their order."""
     ours = _profile(query)
-    said = ours.request | ours.previous
     undone = ours.request - keywords(" ".join(query.trail))
-    keyword_weight = settings.keyword_weight * (_OPENING_KEYWORDS if ours.opening else 1)
-    scale = 1 + settings.keyword_weight * (2 + _PREVIOUS_WEIGHT) + settings.trail_weight
     relevances, scores = [], []
-    for candidate in candidates:
-        theirs = _profile(candidate.situation)
-        content = content_cosine(candidate.nearness, query.trail, candidate.situation.trail)
-        score = candidate.nearness + keyword_weight * _shared_words(ours, theirs)
-        score += settings.trail_weight * (ours.calls == theirs.calls)
-        asked = 0.0
-        if candidate.tools:
-            name = keywords(candidate.tools[0])
-            asked = len(name & undone) / max(len(name), 1)
-            score += settings.action_weight * (_cued(candidate, said) + _NAME_WEIGHT * asked)
-        relevances.append(_relevance(ours, theirs, content, asked))
-        scores.append(score / scale)
-    support = _support([candidate.tools[:1] for candidate in candidates], scores)
+    for situation, nearness, tools, action in candidates:
+        theirs = _profile(situation)
+        score = nearness + settings.keyword_weight * _wording(ours, theirs)
+        score += settings.trail_weight * _same_calls(ours.calls, theirs.calls)
+        named = 0.0
+        if tools:
+            name = keywords(tools[0])
+            named = len(name & undone) / max(len(name), 1)
+            score += settings.action_weight * _fit(ours, theirs, _terms(action), named)
+        content = content_cosine(nearness, query.trail, situation.trail)
+        relevances.append(_relevance(ours, theirs, content, named))
+        scores.append(score)
+    votes = _votes([candidate.tools[:1] for candidate in candidates], scores)
     return [
-        Match(relevance, score + settings.vote_weight * backing)
-        for relevance, score, backing in zip(relevances, scores, support, strict=True)
+        Match(relevance, score + settings.vote_weight * vote)
+        for relevance, score, vote in zip(relevances, scores, votes, strict=True)
     ]
 
 
-def _relevance(ours: _Profile, theirs: _Profile, content: float, asked: float) -> float:
+def _relevance(ours: _Profile, theirs: _Profile, content: float, named: float) -> float:
     """The cosine of what two situations say, corrected to mean the same at any point of an episode."""
     if ours.opening != theirs.opening:
-        content /= max(1 - (theirs if ours.opening else ours).observed ** 2, 0.36) ** 0.25
-    elif not ours.opening and ours.calls[-1:] != theirs.calls[-1:] and ours.task.isdisjoint(theirs.task) and ours.request.isdisjoint(theirs.request):
-        content -= ours.observed * theirs.observed * overlap(ours.observation, theirs.observation) * 0.75
-    content += _NAME_RELEVANCE * asked * (1 - content)
+        # A lone message cannot match the observation that dilutes the other vector.
+        observed = theirs.observed if ours.opening else ours.observed
+        content *= 1 / max(1 - observed**2, _MOST_LIFT**-4) ** 0.25
+    elif not ours.opening and _are_strangers(ours, theirs):
+        echo = ours.observed * theirs.observed * overlap(ours.observation, theirs.observation)
+        content -= _ECHO_DISCOUNT * echo
+    content += _NAME_RELEVANCE * named * (1 - content)
     return min(1.0, max(0.0, content, _UNSPACED_SCALE * overlap(ours.unspaced, theirs.unspaced)))
 
 
-def _shared_words(ours: _Profile, theirs: _Profile) -> float:
+def _are_strangers(ours: _Profile, theirs: _Profile) -> bool:
+    """With no tool and no word of the user's in common, a like observation is probably boilerplate."""
     return (
-        overlap(ours.observation, theirs.observation)
-        + overlap(ours.request, theirs.request)
-        + _PREVIOUS_WEIGHT * overlap(ours.previous, theirs.previous)
+        ours.calls[-1:] != theirs.calls[-1:]
+        and ours.task.isdisjoint(theirs.task)
+        and ours.request.isdisjoint(theirs.request)
     )
 
 
-def _cued(candidate: Candidate, said: frozenset[str]) -> float:
-    """A call echoes some words of the talk that led to it. Are those words here too? Below 0 if few are."""
-    theirs, action = _profile(candidate.situation), _terms(candidate.action)
-    cues = (action & theirs.request) | (action & theirs.previous)
-    return (len(cues & said) + 0.5) / (len(cues) + 1) - _CUE_BASELINE
+def _wording(ours: _Profile, theirs: _Profile) -> float:
+    requests = overlap(ours.request, theirs.request)
+    if ours.opening:
+        return _OPENING_WORDS * requests
+    observations = overlap(ours.observation, theirs.observation)
+    return requests + observations - _LENGTH_WEIGHT * abs(ours.size - theirs.size)
 
 
-def _support(kinds: Sequence[tuple[str, ...]], scores: Sequence[float]) -> list[float]:
-    """A soft vote: 0 for a lone kind of action, more the more candidates nearly as good as its best share it."""
-    groups: dict[tuple[str, ...], list[float]] = {}
+def _same_calls(ours: tuple[str, ...], theirs: tuple[str, ...]) -> float:
+    return ((ours[-1:] == theirs[-1:]) + (ours == theirs)) / 2
+
+
+def _fit(ours: _Profile, theirs: _Profile, action: frozenset[str], named: float) -> float:
+    """A call echoes the words that prompted it. It fits where those words recur, or its tool is asked for."""
+    talk = _share(action & theirs.talk, ours.talk)
+    observation = _share(action & theirs.observation, ours.observation)
+    return talk + observation / 2 + named * (_OPENING_NAME if ours.opening else 1) - _NEUTRAL_FIT
+
+
+def _share(cues: frozenset[str], words: frozenset[str]) -> float:
+    """The share of the cues that are among the words, drawn towards a half while there are few."""
+    return (len(cues & words) + 0.5) / (len(cues) + 1)
+
+
+def _votes(kinds: Sequence[tuple[str, ...]], scores: Sequence[float]) -> list[float]:
+    """Raises the best of each kind of action to the soft maximum of its kind's scores.
+
+    The bonus fades for the rest of the kind, so that a common action cannot crowd out a nearer, rarer one.
+    """
+    best: dict[tuple[str, ...], float] = {}
     for kind, score in zip(kinds, scores, strict=True):
-        groups.setdefault(kind, []).append(score / _VOTE_TEMPERATURE)
-    votes = {}
-    for kind, group in groups.items():
-        best = max(group)
-        votes[kind] = _VOTE_TEMPERATURE * log(sum([exp(score - best) for score in group]))
-    return [votes[kind] for kind in kinds]
+        best[kind] = max(score, best.get(kind, score))
+    shares = [
+        exp((score - best[kind]) / _VOTE_TEMPERATURE) for kind, score in zip(kinds, scores, strict=True)
+    ]
+    totals = dict.fromkeys(best, 0.0)
+    for kind, share in zip(kinds, shares, strict=True):
+        totals[kind] += share
+    return [share * _VOTE_TEMPERATURE * log(totals[kind]) for kind, share in zip(kinds, shares, strict=True)]
 
 
 @lru_cache(maxsize=1024)
 def _profile(situation: Situation) -> _Profile:
     weights = list(weighted_texts(situation).values())
-    task, request = _terms(situation.task), _terms(situation.request)
+    request = _terms(situation.request)
     return _Profile(
-        task=task,
+        task=_terms(situation.task),
         request=request,
         observation=_terms(situation.observation),
-        previous=_terms(situation.previous),
+        talk=request | _terms(situation.previous),
         unspaced=frozenset() if situation.request.isascii() else unspaced(request),
         calls=tuple(filter(None, situation.trail))[-2:],
+        size=log(20 + len(situation.observation)),
         opening=len(weights) == 1,
         observed=weights[0] / hypot(*weights),
     )

@@ -69,3 +69,11 @@ def situation_of(context: Context, lead: Sequence[StateMessage]) -> Situation:
         trail=context.trail,
         after_tool=any(message.role == "tool" for message in lead),
     )
+
+
+def ends(text: str, limit: int) -> str:
+    """The start and the end of a text. It has no mark, which would make all clipped texts look alike."""
+    if len(text) <= limit:
+        return text
+    tail = limit // 3
+    return f"{text[: limit - tail - 1]} {text[-tail:]}"

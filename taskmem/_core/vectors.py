@@ -28,6 +28,7 @@ _TASK_WEIGHT = 0.25
 _RESULT_CHARS = 256
 # Keywords take over from the embedding as the share of a text that the model knows falls between these.
 _READABLE, _UNREADABLE = 0.9, 0.6
+_COURTESY_CHARS = 100
 _COURTESIES = keywords(
     "yes yeah yep ok okay sure fine good great right correct sounds thanks thank much go ahead proceed "
     "continue confirm done hi hello hey help need status result success successful true false null none "
@@ -47,7 +48,9 @@ async def vectorise(
     for situation, weights in zip(situations, parts, strict=True):
         content = _unit(np.sum([weight * embedded[text] for text, weight in weights.items()], axis=0))
         trail = _trail_vector(situation.trail)
-        vectors.append(_unit(np.concatenate([(1 - _TRAIL_SHARE) ** 0.5 * content, _TRAIL_SHARE**0.5 * trail])))
+        vectors.append(
+            _unit(np.concatenate([(1 - _TRAIL_SHARE) ** 0.5 * content, _TRAIL_SHARE**0.5 * trail]))
+        )
     return vectors
 
 
@@ -57,7 +60,11 @@ def weighted_texts(situation: Situation) -> dict[str, float]:
     if situation.after_tool:
         observation = ends(observation, _RESULT_CHARS)
     weights: dict[str, float] = {}
-    for text, weight in (observation, 1.0), (situation.request, _REQUEST_WEIGHT), (situation.task, _TASK_WEIGHT):
+    for text, weight in (
+        (observation, 1.0),
+        (situation.request, _REQUEST_WEIGHT),
+        (situation.task, _TASK_WEIGHT),
+    ):
         weights[text] = weights.get(text, 0.0) + weight * _substance(text)
     return weights
 
@@ -69,6 +76,8 @@ def content_cosine(nearness: float, one: tuple[str, ...], other: tuple[str, ...]
 
 def _substance(text: str) -> float:
     """A bare "yes, thanks" or "ok" turns up in every conversation, so it must not make two alike."""
+    if len(text) > _COURTESY_CHARS:
+        return 1.0
     return min(1.0, max(0.1, len(keywords(text) - _COURTESIES) / 2))
 
 
