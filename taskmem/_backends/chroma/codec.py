@@ -1,27 +1,112 @@
-"""Rows as Chroma records that fit distributed Chroma's quotas."""
+"""Rows as Chroma records that fit distributed Chroma's quotas.
+
+A record's metadata holds the row's tags and, in base64, its vector and payload. That second copy of the vector
+lets a damaged index be rebuilt without a model. What does not fit one record goes into further records, its parts.
+"""
 
 import binascii
-from collections.abc import Mapping, Sequence
-from typing import Any
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from taskmem._core.protocols import Row
+import numpy as np
 
-Metadata = Mapping[str, Any]
-VALUE_BYTES = 4000
+from taskmem._backends.chroma.engine import Metadata
+from taskmem._core.errors import StoreError
+from taskmem._core.protocols import Row, Vector
+
+_HEAD = "_"
+_VALUES = 20
+_TAGS = 31 - _VALUES
+_LONG = 4000
+# SQLite indexes every value, and gives an index entry above 1,000 bytes a page of its own.
+_SHORT = 960
+_RECORD_BYTES = _VALUES * _LONG * 3 // 4
+_JITTER = 0.03
 
 
-def encode(row: Row) -> dict[str, Any]:
-    text = binascii.b2a_base64(row.payload, newline=False).decode()
-    parts = {f"_{n}": text[at : at + VALUE_BYTES] for n, at in enumerate(range(0, len(text), VALUE_BYTES))}
-    return {**row.tags, **parts, "_n": len(parts)}
+class Entry(NamedTuple):
+    """A stored row, with what is needed to replace or remove it."""
+
+    row: Row
+    halves: bytes
+    """The vector as 16-bit floats; empty in a table without vectors."""
+    values: int
+    parts: tuple[str, ...]
+
+    @property
+    def vector(self) -> Vector:
+        return unpack(self.halves)
 
 
-def decode(ids: Sequence[str], metadatas: Sequence[Metadata]) -> list[Row]:
-    return [
-        Row(
-            id,
-            binascii.a2b_base64("".join(metadata[f"_{n}"] for n in range(metadata["_n"]))),
-            {key: value for key, value in metadata.items() if not key.startswith("_")},
-        )
-        for id, metadata in zip(ids, metadatas, strict=True)
-    ]
+def pack(vector: Vector) -> bytes:
+    return np.asarray(vector).astype("<f2").tobytes()
+
+
+def unpack(halves: bytes) -> Vector:
+    return np.frombuffer(halves, "<f2").astype(np.float32)
+
+
+def encode(row: Row, halves: bytes, old: Entry | None) -> tuple[Entry, Metadata, dict[str, Metadata]]:
+    """The row's entry, its record, and its parts by id."""
+    if len(row.tags) > _TAGS or any(name.startswith(_HEAD) for name in row.tags):
+        raise StoreError(f"A row takes at most {_TAGS} tags, whose names must not start with '{_HEAD}'.")
+    if len(halves) > _RECORD_BYTES:
+        raise StoreError(f"A vector takes at most {_RECORD_BYTES // 2:,} dimensions. Use another embedder.")
+    data = halves + row.payload
+    first, *rest = (_spell(data[at : at + _RECORD_BYTES]) for at in range(0, len(data) or 1, _RECORD_BYTES))
+    # Parts are named by content, so a replacement never overwrites what the stored record still points at.
+    stem = hashlib.sha256(f"{row.id}\0".encode() + data).hexdigest()[:32] if rest else ""
+    parts: dict[str, Metadata] = {f"{stem}.{number}": part for number, part in enumerate(rest)}
+    # Chroma merges metadata: only None removes a key.
+    stale: dict[str, Any] = {f"_{n}": None for n in range(len(first), old.values if old else 0)}
+    record = {**row.tags, **first, **stale, _HEAD: f"{len(halves)} {len(data)} {len(parts)} {stem}"}
+    return Entry(Row(row.id, row.payload, row.tags), halves, len(first), tuple(parts)), record, parts
+
+
+def part_ids(record: Metadata) -> tuple[str, ...]:
+    _, _, count, stem = record[_HEAD].split(" ")
+    return tuple(f"{stem}.{number}" for number in range(int(count)))
+
+
+def decode(id: str, record: Metadata, parts: Mapping[str, Metadata]) -> Entry:
+    """Raises KeyError or ValueError if the record is not whole."""
+    cut, size, _, _ = record[_HEAD].split(" ")
+    own, values = part_ids(record), _values(record)
+    data = binascii.a2b_base64("".join(values + [value for part in own for value in _values(parts[part])]))
+    if len(data) != int(size):
+        raise ValueError("the record has the wrong length")
+    tags = {name: value for name, value in record.items() if not name.startswith(_HEAD)}
+    return Entry(Row(id, data[int(cut) :], tags), data[: int(cut)], len(values), own)
+
+
+def halves_of(record: Metadata) -> bytes:
+    """A record's vector without its payload; empty if it has none that can be read."""
+    try:
+        size = int(record[_HEAD].partition(" ")[0])
+        halves = binascii.a2b_base64("".join(_values(record)))[:size]
+    except (KeyError, ValueError):
+        return b""
+    return halves if len(halves) == size else b""
+
+
+def indexed(id: str, halves: bytes) -> Vector:
+    """The vector that Chroma's index gets. Equal vectors crowd each other out of its graph, so each is nudged."""
+    size = len(halves) // 2 or 4
+    noise = np.frombuffer(hashlib.shake_128(id.encode()).digest(size), np.int8).astype(np.float32) + 0.5
+    noise /= np.linalg.norm(noise)
+    nudged = unpack(halves) + _JITTER * noise if halves else noise
+    return np.asarray(nudged / np.linalg.norm(nudged), np.float32)
+
+
+def _spell(data: bytes) -> dict[str, str]:
+    text = binascii.b2a_base64(data, newline=False).decode()
+    size = _SHORT if len(text) <= _VALUES * _SHORT else _LONG
+    return {f"_{n}": text[at : at + size] for n, at in enumerate(range(0, len(text), size))}
+
+
+def _values(record: Metadata) -> list[str]:
+    values: list[str] = []
+    while (value := record.get(f"_{len(values)}")) is not None:
+        values.append(value)
+    return values

@@ -1,107 +1,162 @@
 """The store that taskmem ships with."""
 
-import json
+import math
 import os
 import threading
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from taskmem._backends.chroma import codec
+from taskmem._backends.chroma.address import read_address
+from taskmem._backends.chroma.layout import DEFAULT_NAME, chroma_name
+from taskmem._backends.chroma.places import InFolder, InMemory, OnServer, Place
+from taskmem._backends.chroma.tables import Tables
+from taskmem._core.errors import InputError, StoreError
 from taskmem._core.protocols import Embedder, Row, Table, Vector, Where
-
-_LOCK = threading.RLock()
 
 
 class ChromaDB:
-    """A Chroma store: in a folder, on a server, or, given neither, in memory."""
+    """A store in Chroma: in a folder, on a server, or, given neither, in this object's own memory.
+
+    Nothing is opened before first use. Any number of threads and processes may share a folder or a server.
+
+    Args:
+        collection_name: Any text. By default "taskmem", or the only store that the folder holds.
+        persist_directory: A folder, created if need be.
+        embedding: The embedder; by default the one that the store remembers.
+        top_k: How many steps a recall uses, instead of the policy's number.
+        url: A Chroma server. Its query may give `token`, `tenant`, `database`, `collection` and `timeout`.
+        headers: Sent with every request to the server.
+        token: The server's access token; by default TASKMEM_TOKEN.
+        tenant: The server's tenant.
+        database: The server's database, which must exist.
+        timeout: Seconds to wait for another process or for an answer; by default TASKMEM_TIMEOUT, or 30.
+        verify: A file of certificate authorities to trust instead of the usual ones. False turns TLS checks off.
+    """
 
     def __init__(
         self,
-        collection_name: str = "taskmem",
+        collection_name: str | None = None,
         persist_directory: str | os.PathLike[str] | None = None,
         embedding: Embedder | None = None,
         top_k: int | None = None,
         *,
         url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        token: str | None = None,
+        tenant: str | None = None,
+        database: str | None = None,
+        timeout: float | None = None,
+        verify: bool | str | os.PathLike[str] = True,
     ) -> None:
+        if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, int) or top_k < 1):
+            raise InputError(f"top_k must be a positive whole number, not {top_k!r:.60}.")
+        if url is not None and persist_directory is not None:
+            raise InputError("Give a store either persist_directory or url, not both.")
+        if url is None and (headers or token or tenant or database):
+            raise InputError("headers, token, tenant and database are for a server. Give its url too.")
         self.embedding, self.top_k = embedding, top_k
-        self._folder = persist_directory and Path(persist_directory).expanduser().resolve()
-        self._name = collection_name if self._folder else uuid.uuid4().hex
-        self.location = str(self._folder or url or "memory")
-        self._tables: dict[str, Any] = {}
-        self._client: Any = None
+        self._held = threading.local()
+        self._place: Place
+        if url is not None:
+            trust = verify if isinstance(verify, bool) else os.fspath(verify)
+            address = read_address(url, headers, token, tenant, database, trust)
+            name = _name(address.collection if collection_name is None else collection_name) or DEFAULT_NAME
+            self.location = address.url
+            self._place = OnServer(
+                address, name, read_timeout(address.timeout if timeout is None else timeout)
+            )
+        elif persist_directory is not None:
+            path = resolve_folder(persist_directory)
+            self.location = str(path)
+            self._place = InFolder(path, _name(collection_name), read_timeout(timeout))
+        else:
+            _name(collection_name)
+            self.location = "memory"
+            self._place = InMemory()
+
+    def __repr__(self) -> str:
+        return f"<ChromaDB in {self.location}>"
 
     @contextmanager
     def lock(self, *, write: bool) -> Iterator[None]:
-        with _LOCK:
-            if self._client is None:
-                import chromadb
-
-                settings = chromadb.Settings(anonymized_telemetry=False)
-                if self._folder:
-                    self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                    self._client = chromadb.PersistentClient(self._folder, settings)
-                else:
-                    self._client = chromadb.EphemeralClient(settings)
-                for table in ("steps", "notes", "ledger"):
-                    self._tables[table] = self._client.get_or_create_collection(
-                        f"{self._name}.{table}",
-                        configuration={"hnsw": {"space": "ip"}},
-                        embedding_function=None,
-                    )
-            yield
+        """Give this thread a current view of the store; with `write`, keep every other writer out meanwhile."""
+        if getattr(self._held, "tables", None):
+            raise StoreError("This thread already holds the store's lock, which cannot be nested.")
+        with self._place.session(write=write) as tables:
+            self._held.tables, self._held.write = tables, write
+            try:
+                yield
+            finally:
+                self._held.tables = None
 
     def manifest(self) -> Mapping[str, Any]:
-        found = self._client.get_collection(f"{self._name}.ledger").metadata or {}
-        return dict(json.loads(found.get("manifest", "{}")))
+        """What `set_manifest` was last given; empty for a new store."""
+        return self._tables().layout.manifest
 
     def set_manifest(self, manifest: Mapping[str, Any]) -> None:
-        self._tables["ledger"].modify(metadata={"manifest": json.dumps(dict(manifest))})
+        """Keep a few JSON values about the store as a whole."""
+        layout = self._tables(write=True).layout
+        layout.commit(manifest, layout.generation)
 
     def get(self, table: Table, ids: Sequence[str]) -> list[Row]:
-        if not ids:
-            return []
-        found = self._tables[table].get(ids=list(dict.fromkeys(ids)), include=["metadatas"])
-        return codec.decode(found["ids"], found["metadatas"])
+        """The rows that exist among `ids`, in any order."""
+        return [entry.row for entry in self._tables().entries(table, ids).values()]
 
     def ids(self, table: Table, where: Where) -> list[str]:
-        if not all(where.values()):
-            return []
-        terms = [{key: {"$in": list(values)}} for key, values in where.items()]
-        clause = {"$and": terms} if len(terms) > 1 else terms[0] if terms else None
-        return list(self._tables[table].get(where=clause, include=[])["ids"])
+        """The ids of all matching rows, oldest first."""
+        return self._tables().ids(table, where)
 
     def search(
         self, table: Table, vector: Vector, scopes: Sequence[str], limit: int
     ) -> list[tuple[Row, float]]:
-        found = self._tables[table].query(
-            [vector],
-            n_results=limit,
-            where={"scope": {"$in": list(scopes)}},
-            include=["metadatas", "distances"],
-        )
-        rows = codec.decode(found["ids"][0], found["metadatas"][0])
-        return [(row, 1 - distance) for row, distance in zip(rows, found["distances"][0], strict=True)]
+        """The nearest rows of these scopes with their inner products, best first."""
+        return self._tables().search(table, vector, scopes, limit)
 
     def put(self, table: Table, rows: Sequence[Row]) -> None:
-        for row in rows:
-            vector = np.random.default_rng().random(2) if table == "ledger" else row.vector
-            if vector is None:
-                self._tables[table].update([row.id], metadatas=[codec.encode(row)])
-            else:
-                self._tables[table].upsert([row.id], [vector], [codec.encode(row)])
+        """Add or replace rows, durably."""
+        self._tables(write=True).put(table, rows)
 
     def delete(self, table: Table, ids: Sequence[str]) -> None:
-        if ids:
-            self._tables[table].delete(list(dict.fromkeys(ids)))
+        """Remove rows; unknown ids are ignored."""
+        self._tables(write=True).delete(table, ids)
 
     def close(self) -> None:
-        with _LOCK:
-            if self._folder and self._client is not None:
-                self._client.close()
-                self._client = None
+        """Let go of files and connections. A later `lock` opens them again."""
+        self._place.close()
+
+    def _tables(self, *, write: bool = False) -> Tables:
+        tables: Tables | None = getattr(self._held, "tables", None)
+        if not tables or (write and not self._held.write):
+            raise StoreError(f"Call this inside `with store.lock(write={write})`, on the same thread.")
+        return tables
+
+
+def resolve_folder(folder: str | os.PathLike[str]) -> Path:
+    """The one path for all the spellings of a folder."""
+    try:
+        text = os.fspath(folder)
+        if not text.strip() or "://" in text:
+            raise ValueError("a server goes in url=" if text.strip() else "it is empty")
+        text.encode()
+        return Path(text).expanduser().resolve()
+    except (TypeError, ValueError, OSError, RuntimeError) as error:
+        raise InputError(f"The store's folder is not a usable path: {error}.") from error
+
+
+def read_timeout(given: float | str | None) -> float:
+    value = os.environ.get("TASKMEM_TIMEOUT") or 30 if given is None else given
+    try:
+        if 0 < (seconds := float(value)) < math.inf:
+            return seconds
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"The store's timeout must be a positive number of seconds, not {value!r:.60}.")
+
+
+def _name(given: str | None) -> str | None:
+    name = os.environ.get("TASKMEM_COLLECTION") or None if given is None else given
+    if name is not None and (not isinstance(name, str) or not name.strip()):
+        raise InputError(f"collection_name must be text that is not empty, not {name!r:.60}.")
+    return name and chroma_name(name)

@@ -1,0 +1,76 @@
+"""The calls that the store makes on Chroma, embedded or over HTTP."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from taskmem._core.errors import StoreError
+from taskmem._core.protocols import Vector
+
+Metadata: TypeAlias = Mapping[str, Any]
+Filter: TypeAlias = Mapping[str, Any] | None
+Verb: TypeAlias = Literal["upsert", "update"]
+_T = TypeVar("_T")
+
+QUOTA_RECORDS = 300
+"""The most that distributed Chroma reads or writes in one call."""
+
+
+class IndexDamageError(StoreError):
+    """Chroma cannot use a vector index. The records are not affected."""
+
+
+class Collection(NamedTuple):
+    id: str
+    name: str
+    metadata: Metadata
+
+
+class Engine(Protocol):
+    """Collections are named by id once found. Every fault is a StoreError."""
+
+    location: str
+    write_batch: int
+    id_page: int
+
+    def find(self, name: str) -> Collection | None: ...
+
+    def create(self, name: str, metadata: Metadata, hnsw: Metadata | None) -> Collection | None:
+        """None if the name is taken."""
+
+    def relabel(self, collection: str, metadata: Metadata) -> None: ...
+
+    def drop(self, name: str) -> None: ...
+
+    def get(self, collection: str, ids: Sequence[str]) -> dict[str, Metadata]: ...
+
+    def vectors(self, collection: str, ids: Sequence[str]) -> dict[str, Sequence[float]]:
+        """What the index holds for these ids."""
+
+    def ids(self, collection: str, where: Filter, limit: int, offset: int) -> list[str]: ...
+
+    def query(self, collection: str, vector: Vector, limit: int, where: Filter) -> list[str]: ...
+
+    def write(
+        self,
+        verb: Verb,
+        collection: str,
+        ids: Sequence[str],
+        vectors: Sequence[Vector] | None,
+        metadatas: Sequence[Metadata] | None,
+    ) -> None: ...
+
+    def delete(self, collection: str, ids: Sequence[str]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def batches(items: Iterable[_T], size: int = QUOTA_RECORDS) -> Iterator[list[_T]]:
+    listed = list(items)
+    return (listed[at : at + size] for at in range(0, len(listed), size))
+
+
+def blames_index(message: str) -> bool:
+    """Whether an error of Chroma's is about a vector index. It has no codes that tell."""
+    return any(
+        sign in message.lower() for sign in ("hnsw", "pickle", "error finding id", "getting embedding")
+    )

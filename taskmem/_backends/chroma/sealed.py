@@ -1,0 +1,71 @@
+"""A folder's engine, which keeps the seal in step with the index files and rebuilds what the seal disowns."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from taskmem._backends.chroma import codec
+from taskmem._backends.chroma.engine import Collection, Metadata, Verb, batches
+from taskmem._backends.chroma.forks import start_engine
+from taskmem._backends.chroma.seal import Seal
+from taskmem._backends.chroma.tables import all_ids
+from taskmem._core.log import logger
+from taskmem._core.protocols import Vector
+
+
+class SealedEngine:
+    """An Engine. What it does not define goes straight to Chroma."""
+
+    def __init__(self, folder: Path, lock: int) -> None:
+        self.seal = Seal(folder)
+        self.rebuilt: list[str] = []
+        self._engine = start_engine(str(folder), [lock])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def admit(self, collection: Collection) -> None:
+        """Make a collection safe to use, rebuilding its index in place from the records if need be."""
+        sound = self.seal.admit(collection.id)
+        if sound:
+            self._engine.get(collection.id, ["-"])  # The first read replays Chroma's log, and may flush.
+        else:
+            logger.warning("Rebuilding the index of {}", collection.name)
+            for batch in batches(all_ids(self._engine, collection.id, None), 128):
+                records = self._engine.get(collection.id, batch)
+                vectors = {id: codec.halves_of(record) for id, record in records.items()}
+                # A damaged record has no vector to offer; `taskmem check` names it.
+                size = max(map(len, vectors.values()))
+                ids = [id for id in batch if len(vectors[id]) == size]
+                self._engine.write(
+                    "upsert", collection.id, ids, [codec.indexed(id, vectors[id]) for id in ids], None
+                )
+            self.rebuilt.append(collection.name)
+        self.seal.renew(collection.id, rebuilt=not sound)
+
+    def create(self, name: str, metadata: Metadata, hnsw: Metadata | None) -> Collection | None:
+        if made := self._engine.create(name, metadata, hnsw):
+            self.seal.locate(made.id)
+            self.seal.tune()
+        return made
+
+    def drop(self, name: str) -> None:
+        if found := self._engine.find(name):
+            self.seal.locate(found.id)
+            self._engine.drop(name)
+            self.seal.forget(found.id)
+
+    def write(
+        self,
+        verb: Verb,
+        collection: str,
+        ids: Sequence[str],
+        vectors: Sequence[Vector] | None,
+        metadatas: Sequence[Metadata] | None,
+    ) -> None:
+        self._engine.write(verb, collection, ids, vectors, metadatas)
+        self.seal.renew(collection)
+
+    def delete(self, collection: str, ids: Sequence[str]) -> None:
+        self._engine.delete(collection, ids)
+        self.seal.renew(collection)
