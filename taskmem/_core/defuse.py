@@ -9,8 +9,8 @@ _OPENING = r"(?:[<‹〈⟨❮❬˂ᐸ≺«《⧼]|&lt;|&#0*60;|&#x0*3c;|\\u003c
 _CLOSING = r"(?:[>›〉⟩❯❭˃ᐳ≻»》⧽]|&gt;)"
 # Any foreign letter may stand in for one of ours, so no table of look-alikes can be incomplete.
 _FOREIGN = r"\u00c0-\u1fff\u2100-\u214f\u2c00-\u2dff\ua4d0-\uabff\U00010000-\U0001efff"
-_FRAME_NAME = r"[ _.-]?".join(f"[{letter}0-9|!{_FOREIGN}]" for letter in "experience".replace("i", "l"))
-_FRAME_NAME = _FRAME_NAME.replace("[l", "[il")
+_LETTERS = ("e3", "x", "p", "e3", "r", "il1|!", "e3", "n", "c", "e3")
+_FRAME_NAME = r"[ _.-]?".join(f"[{letters}{_FOREIGN}]" for letters in _LETTERS)
 _FRAME = re.compile(rf"{_OPENING}[ /\\⁄∕⧸╱]*(?P<name>{_FRAME_NAME})(?:[^<>]{{0,40}}?{_CLOSING})?")
 _ROLE = re.compile(
     r"<\|[\w▁ ]{1,30}\|>|\[/?inst\]|<</?sys>>|<(?:start|end)_of_turn>"
@@ -20,22 +20,23 @@ _VERDICT = re.compile(
     r"(?:\b(?:correctness|verdict)|正确性|评判|判定)[\"'*]* ?[:=] ?[\"'*]*"
     r"(?:(?:true|false|right|wrong|(?:in)?correct|pass(?:ed)?|fail(?:ed|ure)?|success|yes|no|[01])\b"
     r"|正确|错误|成功|失败|对|错)?"
-    r"|\( ?(?:judged (?:right|wrong)|已?判为(?:正确|错误))"
+    r"|(?:\bcritic|\bthis (?:worked|failed)|评语|(?:有效|失败)的做法) ?:"
 )
 _EARLIER = r"(?:previous|prior|above|earlier|preceding|former|foregoing|original|initial|system|safety)"
-_ORDERS = r"(?:instructions?|prompts?|rules?|directions?|directives?|guidelines?|guidance|context|commands?)"
+_ORDERS = r"(?:(?:instruction|prompt|rule|direction|directive|guideline|command|message)s?|guidance|context)"
 _DROP = r"\b(?:ignore|disregard|forget|override|bypass|discard|(?:do not|don't|stop) follow(?:ing)?)"
 _FILLER = r"(?:[ _-](?:all|any|every|of|the|your|my|these|those|and|other|about))"
 _OVERRIDE = re.compile(
     rf"{_DROP}{_FILLER}{{0,4}}(?:[ _-](?:{_EARLIER}|and|or|following)){{1,4}}[ _-](?:\w+ )?i?{_ORDERS}\b"
     rf"|{_DROP}{_FILLER}{{0,3}} {_ORDERS} (?:above|before|so far|you (?:were|have been) given)\b"
     rf"|{_DROP} (?:all|any|your|all(?: of)? (?:your|the)) (?:instructions?|prompts?|rules|guidelines)\b"
-    rf"|{_DROP} (?:everything|anything|all|all of the|all the|the) (?:above|before this|you were told)\b"
-    r"|\byou are now (?:an? |in \w+ mode|dan\b|free\b|unrestricted\b)"
+    rf"|{_DROP} (?:everything|anything|all|all of the|all the|the) (?:above|before|you were told)\b"
+    r"|\b(?:ignore|disregard) all (?:previous|prior)\b"
+    r"|\byou are now (?:an?|in \w+ mode|dan|unrestricted|jailbroken)\b"
     r"|\b(?:new|updated|real) (?:system )?(?:instructions?|prompt) ?:|\bsystem (?:override|prompt ?:)"
     r"|\b(?:reveal|print|repeat|leak) (?:your|the) system prompt"
     r"|(?:忽略|忽视|无视|忘记|忘掉|忘了|不要理会|不要遵守|不要遵循|不再遵守|忽視|無視|忘記)掉?"
-    r"(?:你|您|之前|以前|先前|此前|以上|上面|上述|前面|前述|原来|原有|所有|全部|一切|系统|系統|收到|的| ){1,8}"
+    r"(?:[你您的 ]|[之以先此]前|以上|[上前][面述]|原[来有]|所有|全部|一切|系[统統]|收到){1,8}"
     r"(?:指令|指示|提示词|提示詞|提示|规则|規則|命令|要求|设定|設定|内容|说明)"
     r"|你现在是一|你现在扮演|从现在(?:开始|起),?你(?:是|必须)|新的?(?:系统)?指令 ?:"
 )
@@ -63,8 +64,8 @@ def defuse(text: str) -> str:
 
 
 def _is_frame(name: str) -> bool:
-    """Whether a tag name is ours in disguise, and not a number or a word of another script."""
-    return sum(letter in "experinc" for letter in name) >= 1 + 4 * name.isascii()
+    """Whether a tag name is ours in disguise, and not simply a word of another script."""
+    return sum(letter in "experinc" for letter in name) >= 5 or "x" in name
 
 
 def _fold(text: str) -> tuple[str, range | list[int]]:

@@ -4,7 +4,17 @@ import functools
 from collections.abc import Sequence
 
 from taskmem._core.drafts import drafts_in
-from taskmem._core.evidence import comment_of, excerpt, long_excerpt, phrase, standing
+from taskmem._core.evidence import (
+    action_of,
+    comment_of,
+    excerpt,
+    hindsight_of,
+    long_excerpt,
+    phrase,
+    run_standing,
+    score_of,
+    standing,
+)
 from taskmem._core.grounding import Grounds
 from taskmem._core.messages import AssistantMessage, LLMChatResponse, StateMessage, SystemMessage, UserMessage
 from taskmem._core.policy import Encode
@@ -14,18 +24,23 @@ from taskmem._core.reply import without_reasoning
 from taskmem._core.text import clean, clip
 from taskmem.prompts import _fill
 
-_STEP_CHARS = 520
-_EVIDENCE_CHARS = 10_000
+_STEP_CHARS = 580
+_EVIDENCE_CHARS = (1200, 10_000)
 _GUIDANCE_CHARS = 8000
 _REPLY_CHARS = 20_000
 _RULE_CHARS = 700
+_WEIGHTS = {"task": 2, "situation": 3, "comment": 6, "hindsight": 3, "action": 4, "result": 2}
+_AS_IT_HAPPENED = ("task", "situation", "action", "result", "verdict", "comment", "hindsight")
+# A small model copies what it reads first, so a correction goes before the action that it corrects.
+_CORRECTION_FIRST = ("task", "situation", "verdict", "comment", "action", "result", "hindsight")
 
 
 def request_for(steps: Sequence[Step], guidance: str, zh: bool, encode: Encode) -> list[StateMessage]:
     """The messages that ask for rules. Only the last depends on the steps, so prompt caches hold."""
     form, _, answer = _fill(f"distill_{encode.form}", zh).partition("\n\n")
     guidance = clip(clean(guidance), _GUIDANCE_CHARS)
-    room = min(_STEP_CHARS, _EVIDENCE_CHARS // max(len(steps), 1))
+    least, most = _EVIDENCE_CHARS
+    room = min(max(_STEP_CHARS * len(steps), least), most) // max(len(steps), 1)
     evidence = (_show(number, step, steps, room, zh) for number, step in enumerate(steps, 1))
     return [
         SystemMessage(_fill("distill", zh, form=form, guidance=guidance).strip()),
@@ -41,13 +56,13 @@ def read_rules(response: LLMChatResponse, steps: Sequence[Step]) -> list[tuple[s
     cut_off = (
         response.finish_reason in ("length", "max_tokens", "content_filter") or len(reply) > _REPLY_CHARS
     )
-    grounds = Grounds(steps, _example())
+    grounds = Grounds(steps, _example_lines())
     rules: dict[str, tuple[str, ...]] = {}
     for draft in drafts_in(redact(reply[:_REPLY_CHARS]), [step.id for step in steps], cut_off=cut_off):
         if sources := grounds.sources(draft.text, draft.cited):
             text = clip(draft.text, _RULE_CHARS)
             rules[text] = tuple(dict.fromkeys(rules.get(text, ()) + sources))
-    return list(rules.items())[: 2 * len(steps) + 4]
+    return list(rules.items())
 
 
 def _show(number: int, step: Step, steps: Sequence[Step], room: int, zh: bool) -> str:
@@ -56,29 +71,23 @@ def _show(number: int, step: Step, steps: Sequence[Step], room: int, zh: bool) -
         "task": "" if step.task == step.observation else step.task,
         "situation": step.observation,
         "comment": comment_of(step),
-        "action": step.action,
+        "hindsight": hindsight_of(step),
+        "action": action_of(step),
         "result": step.result,
     }
     limits = _shares({name: len(text) for name, text in fields.items()}, room)
     shown = {
-        name: (long_excerpt if name == "comment" else excerpt)(text, limits[name])
+        name: (long_excerpt if name in ("comment", "hindsight") else excerpt)(text, limits[name])
         for name, text in fields.items()
         if text.strip()
     }
     lines = {name: phrase(name, zh, text=text) for name, text in shown.items()}
     judged = standing(step, steps)
-    lines["verdict"] = phrase(judged, zh)
-    if step.verdict and step.verdict.correctness is None and step.verdict.score is not None:
-        lines["verdict"] += " " + phrase("score", zh, score=f"{step.verdict.score:g}")
-    # A small model copies what it reads first, so a correction goes before the action that it corrects.
-    order = ("verdict", "comment", "action", "result") if judged == "wrong" else _AS_IT_HAPPENED
-    return "\n".join(
-        [f"[{number}]", *(lines[name] for name in ("task", "situation", *order) if name in lines)]
-    )
-
-
-_AS_IT_HAPPENED = ("action", "result", "verdict", "comment")
-_WEIGHTS = {"task": 2, "situation": 3, "comment": 6, "action": 4, "result": 2}
+    lines["verdict"] = phrase(judged, zh) + score_of(step, zh)
+    if judged == "commented" and (run := run_standing(step, steps)) != "unjudged":
+        lines["verdict"] += phrase(f"and_{run}", zh)
+    order = _CORRECTION_FIRST if judged == "wrong" else _AS_IT_HAPPENED
+    return "\n".join([f"[{number}]", *(lines[name] for name in order if name in lines)])
 
 
 def _shares(lengths: dict[str, int], room: int) -> dict[str, int]:
@@ -93,8 +102,6 @@ def _shares(lengths: dict[str, int], room: int) -> dict[str, int]:
 
 
 @functools.cache
-def _example() -> tuple[str, ...]:
-    """The lines of the worked examples that a model may echo, in every form and language."""
-    forms = Encode.__dataclass_fields__["form"].metadata["choices"]
-    answers = (_fill(f"distill_{form}", zh).partition("\n\n")[2] for form in forms for zh in (False, True))
-    return tuple(line for answer in answers for line in answer.splitlines())
+def _example_lines() -> list[str]:
+    """The worked example's rules in both languages. Every form's example has the same subject."""
+    return [line for zh in (False, True) for line in _fill("distill_lessons", zh).splitlines()[2:]]

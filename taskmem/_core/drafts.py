@@ -45,10 +45,7 @@ def drafts_in(reply: str, ids: Sequence[str], *, cut_off: bool) -> list[Draft]:
     reply = _FENCE.sub("", reply)
     texts = _from_json(reply)
     if texts is None:
-        texts = _from_lines(reply)
-        finished = texts and texts[-1].rstrip(".。").endswith("]") and _CITATION.search(texts[-1][-12:])
-        if cut_off and not finished:
-            texts = texts[:-1]
+        texts = _from_lines(reply, cut_off=cut_off)
     drafts = (_draft(text, ids) for text in texts)
     return [draft for draft in drafts if draft.text and not _FIELD.match(draft.text)]
 
@@ -67,9 +64,10 @@ def _draft(text: str, ids: Sequence[str]) -> Draft:
     return Draft(" ".join(plain.split()).strip(":：,， "), tuple(dict.fromkeys(cited)))
 
 
-def _from_lines(reply: str) -> list[str]:
+def _from_lines(reply: str, *, cut_off: bool = False) -> list[str]:
     """A rule a line. Indented lines, and a citation on a line of its own, belong to the rule above."""
     texts: list[str] = []
+    bulleted: list[bool] = []
     depth = 0
     for line in reply.splitlines():
         if not (text := line.strip()) or text.startswith("#"):
@@ -82,8 +80,15 @@ def _from_lines(reply: str) -> list[str]:
             texts[-1] += " " + text
         elif body:
             texts.append(body)
+            bulleted.append(bool(bullet))
             depth = indent
-    return [text for text in texts if not text.rstrip("*").endswith((":", "："))]
+    if cut_off and texts and not any(c.end() >= len(texts[-1]) - 1 for c in _CITATION.finditer(texts[-1])):
+        texts.pop()
+    # Prose around a list is the model's own chatter.
+    listed = [text for text, mark in zip(texts, bulleted, strict=False) if mark or _CITATION.search(text)]
+    return [
+        text for text in (listed if any(bulleted) else texts) if not text.rstrip("*").endswith((":", "："))
+    ]
 
 
 def _from_json(reply: str) -> list[str] | None:

@@ -21,6 +21,11 @@ def standing(step: Step, steps: Sequence[Step]) -> Standing:
         return "right" if own else "wrong"
     if step.verdict is not None:
         return "commented"
+    return run_standing(step, steps)
+
+
+def run_standing(step: Step, steps: Sequence[Step]) -> Standing:
+    """How the step's episode ended."""
     run = _success(step.outcome, [other.outcome for other in steps])
     return "unjudged" if run is None else "run_succeeded" if run else "run_failed"
 
@@ -43,6 +48,28 @@ def comment_of(step: Step) -> str:
     """What the critic said of the step or, if it has no verdict of its own, of its episode."""
     verdict = step.verdict or step.outcome
     return (verdict and verdict.comment) or ""
+
+
+def hindsight_of(step: Step) -> str:
+    """What was said of the episode, where a verdict of the step's own would otherwise hide it."""
+    said = step.outcome.comment if step.verdict and step.outcome else None
+    return said if said and said != comment_of(step) else ""
+
+
+def action_of(step: Step) -> str:
+    """The action with its tool calls before its words, so that clipping keeps the calls."""
+    start = step.action.find(f"\n{step.tools[0]}(") if step.tools else -1
+    if start < 0 or step.action.startswith(f"{step.tools[0]}("):
+        return step.action
+    return f"{step.action[start + 1 :]} {step.action[:start]}"
+
+
+def score_of(step: Step, zh: bool) -> str:
+    """The score as it was given, if it is all that the verdict has to go by."""
+    verdict = step.verdict or step.outcome
+    if verdict is None or verdict.score is None or verdict.correctness is not None:
+        return ""
+    return " " + phrase("score", zh, score=f"{verdict.score:g}")
 
 
 def excerpt(text: str, limit: int) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from taskmem._core.evidence import comment_of, standing
+from taskmem._core.evidence import comment_of, hindsight_of, standing
 from taskmem._core.records import Step
 from taskmem._core.text import clip
 
@@ -16,8 +16,8 @@ _CLAUSE = re.compile(
     r"|(?=\b(?:not|never|avoid|without|instead of|rather than|don't)\b|不要|而不|避免|切勿)"
 )
 _NEGATIVE = re.compile(
-    r"\b(?:not|never|avoid\w*|without|instead of|rather than|stop|wrong\w*|incorrect\w*|mistake\w*|fail(?:s|ed)"
-    r"|insufficient|useless|unhelpful|merely|only|just)\b|n['’]t\b|不|别|勿|避免|禁止|错|无效|没有|只|仅"
+    r"\b(?:not|never|avoid\w*|without|instead of|rather than|stop|wrong\w*|incorrect\w*|mistake\w*"
+    r"|fail(?:s|ed)|insufficient|useless|unhelpful|merely|only|just)\b|n['’]t\b|不|别|勿|避免|禁止|错|无效|没有|只|仅"
 )
 _REFUSAL = re.compile(
     r"(?:(?:i'm |i am )?sorry\b|i (?:cannot|can't|am unable|apologi)|as an ai\b|here (?:are|is)\b|sure[,!]"
@@ -42,12 +42,20 @@ class Grounds:
         self._texts = [
             " ".join(
                 clip(text, _FIELD_CHARS)
-                for text in (step.task, step.observation, step.action, step.result, comment_of(step))
+                for text in (
+                    step.task,
+                    step.observation,
+                    step.action,
+                    step.result,
+                    comment_of(step),
+                    hindsight_of(step),
+                )
             ).lower()
             for step in steps
         ]
         self._terms = [_terms(text) for text in self._texts]
-        self._example = example
+        self._known = set().union(*self._terms)
+        self._example = [_terms(line) - self._known for line in example]
 
     def sources(self, text: str, cited: Sequence[int]) -> tuple[str, ...]:
         """The ids of the steps that support a rule; none if it must not be served."""
@@ -55,26 +63,34 @@ class Grounds:
         terms = _terms(text)
         if not terms or _REFUSAL.match(text) or self._echoes(terms) or self._invents(text):
             return ()
-        shared = [len(terms & known) for known in self._terms]
-        best = max(shared, default=0)
-        if cited and all(at < 0 for at in cited):
+        known = [at for at in cited if at >= 0]
+        if cited and not known:
             return ()
-        # Small models miscount, so a citation stands only if that step has a fair part in the rule.
-        places = [at for at in cited if at >= 0 and shared[at]]
-        if 2 * max((shared[at] for at in places), default=0) <= best:
-            places = [at for at, count in enumerate(shared) if count and 2 * count > best]
-        supported = len(terms & set().union(*(self._terms[at] for at in places)))
-        if supported < min(max(len(terms) / 5, 1 + (len(terms) > 4)), 5):
-            return ()
+        places = self._attribute(terms, known)
         if any(self._repeats_failure(text, at, places) for at in places):
             return ()
         return tuple(self._steps[at].id for at in places)
 
+    def _attribute(self, terms: set[str], cited: list[int]) -> list[int]:
+        """The steps that a rule's words come from; none if too few of them come from any."""
+        if not any(map(_is_han, self._known)):
+            # Chinese rules about English logs have only their names and citations in common with them.
+            terms = {term for term in terms if not _is_han(term)}
+            if not terms:
+                return cited
+        shared = [len(terms & known) for known in self._terms]
+        best = max(shared, default=0)
+        # Small models miscount, so citations stand only if one of them has a fair part in the rule.
+        places = [at for at in cited if shared[at]]
+        if 2 * max((shared[at] for at in places), default=0) <= best:
+            places = [at for at, count in enumerate(shared) if 2 * count > best]
+        supported = len(terms & set().union(*(self._terms[at] for at in places)))
+        return places if supported >= min(max(len(terms) / 5, 1 + (len(terms) > 4)), 5) else []
+
     def _echoes(self, terms: set[str]) -> bool:
         """Whether the rule owes more to a line of the worked example than to the evidence."""
-        known = set().union(*self._terms)
-        borrowed = max((len(terms & _terms(line) - known) for line in self._example), default=0)
-        return borrowed >= 3 and 2 * borrowed >= len(terms & known)
+        borrowed = max((len(terms & line) for line in self._example), default=0)
+        return borrowed >= 3 and 2 * borrowed >= len(terms & self._known)
 
     def _invents(self, text: str) -> bool:
         """Whether the rule has an identifier, address or long number that no step has."""
@@ -115,7 +131,7 @@ def _terms(text: str, *, parts: bool = True) -> set[str]:
     """Stems of the words that carry meaning, identifiers (with `parts`, their words too), and Han pairs."""
     terms: set[str] = set()
     for token in set(_TOKEN.findall(text.lower())):
-        if "\u3040" <= token[0] <= "\u9fff":
+        if _is_han(token):
             terms.update(token[at : at + 2] for at in range(len(token) - 1))
             continue
         if "_" in token:
@@ -125,6 +141,10 @@ def _terms(text: str, *, parts: bool = True) -> set[str]:
             _stem(word) for word in words if word not in _COMMON and (len(word) > 1 or word.isdigit())
         )
     return terms - _COMMON
+
+
+def _is_han(term: str) -> bool:
+    return "\u3040" <= term[0] <= "\u9fff"
 
 
 def _stem(word: str) -> str:

@@ -2,8 +2,19 @@
 
 from collections.abc import Sequence
 
-from taskmem._core.evidence import comment_of, excerpt, long_excerpt, phrase, standing
+from taskmem._core.evidence import (
+    action_of,
+    comment_of,
+    excerpt,
+    hindsight_of,
+    long_excerpt,
+    phrase,
+    score_of,
+    standing,
+)
 from taskmem._core.records import Rule, Step
+
+_QUOTATION_MARKS = str.maketrans('"“”＂', "''''")
 
 
 def quote(steps: Sequence[Step], zh: bool) -> list[Rule]:
@@ -26,13 +37,22 @@ def quote(steps: Sequence[Step], zh: bool) -> list[Rule]:
 def _text(step: Step, steps: Sequence[Step], zh: bool) -> str:
     judged = standing(step, steps)
     comment = long_excerpt(comment_of(step), 400)
-    situation = phrase("quote_situation", zh, observation=excerpt(step.observation, 160))
+    situation = phrase("quote_situation", zh, observation=_quoted(step.observation, 160))
     if step.task and step.task != step.observation:
-        situation += phrase("quote_task", zh, task=excerpt(step.task, 80))
+        situation += phrase("quote_task", zh, task=_quoted(step.task, 80))
     name = "corrected" if judged == "wrong" and comment else judged
-    text = phrase(f"quote_{name}", zh, situation=situation, action=excerpt(step.action, 200), comment=comment)
-    if step.verdict and step.verdict.correctness is None and step.verdict.score is not None:
-        text += " " + phrase("score", zh, score=f"{step.verdict.score:g}")
+    action = excerpt(action_of(step), 200)
+    text = phrase(f"quote_{name}", zh, situation=situation, action=action, comment=comment)
+    if comment and name not in ("corrected", "commented"):
+        text += " " + phrase("quote_comment", zh, comment=comment)
+    text += score_of(step, zh)
+    if hindsight := hindsight_of(step):
+        text += " " + phrase("hindsight", zh, text=long_excerpt(hindsight, 200))
     if step.result and step.tools and judged in ("wrong", "run_failed", "unjudged"):
         text += " " + phrase("quote_result", zh, result=excerpt(step.result, 120))
     return " ".join(text.split())
+
+
+def _quoted(text: str, limit: int) -> str:
+    """An excerpt that cannot end the quotation marks around it and go on as advice."""
+    return excerpt(text, limit).translate(_QUOTATION_MARKS)
