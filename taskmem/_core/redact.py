@@ -73,29 +73,37 @@ _LABELLED = [
         rf"(?P<secret>{_CREDENTIAL}{{8,}}+)",
         "authorization": rf"{_HEADER}(?:bearer|basic|token) (?P<secret>{_CREDENTIAL}{{4,}}+)",
         "@": r""":\\{0,3}/\\{0,3}/[^\s/:"\\\[]{0,128}+:(?!\d++[/?#,])"""
-        r"""(?P<secret>(?:[^\s"\\@:]|:(?!//)|\\u[0-9a-f]{4}){1,256}+(?:@[^\s"\\/@?,]{0,64}+(?=@)){0,8}+)@""",
+        r"""(?P<secret>(?:[^\s"\\@:]|:(?!//)|\\{1,4}u[0-9a-f]{4}){1,256}+(?:@[^\s"\\/@?,]{0,64}+(?=@)){0,8}+)@""",
     }.items()
 ]
 
 _ASSIGNMENT = r"""(?x:
-    (?P<closing>\\{0,7}+["'])?+ (?P<sign>[ ]{0,8}+(?:=>|:=|[:=：])[ \t]{0,8}+|[ ]is:?[ ]|是)
+    (?P<closing>\\{0,7}+["'])?+ (?P<sign>[ ]{0,8}+(?:=>|:=|[:=：])[ \t]{0,8}+|[ ]is:?[ ]|是|\\{1,4}u(?:662f|ff1a))
     (?:
         # `e` is what escapes a quote at this depth of JSON within JSON. A value that starts with a comma
         # or a bracket is really the gap after a string that ended in the label.
         (?P<e>\\{0,7}+)(?P<q>["'])(?![\s,:}\]])
         (?P<quoted>(?:(?!(?P=q))[^"\\\n]|(?P=e)\\(?P=e)["\\]|\\++[^"\\\n]){1,2048}+)(?P=e)(?P=q)
-    |   (?P<bare>(?:[!#$%*+./0-9:=?@^_a-z~-]|\\++/)++)(?![(\[{])
+    |   (?P<bare>(?:[!#$%*+./0-9:=?@^_a-z~-]|\\++/)++)(?P<code>[(\[{])?
     ))"""
-_PASSWORDS = ("password", "passwd", "passphrase", "_pwd", "密码")
+_PASSWORDS = (
+    "password",
+    "passwd",
+    "passphrase",
+    "_pwd",
+    "密码",
+    r"\u7801",
+)  # The last: how 密码 ends in escaped JSON.
 _NAMES = {
     **dict.fromkeys(_PASSWORDS, ""),
+    r"\u7801": r"(?:(?<=u5bc6\\u7801)|(?<=u5bc6\\\\u7801))",
     "secret": "",
     "key": "(?:(?<=api.key)|(?<=apikey)|(?<=secret.key)|(?<=secretkey)|(?<=access.key)|(?<=accesskey)"
     "|(?<=private.key)|(?<=privatekey)|(?<=accountkey)|(?<=subscription.key))",
     # Tokens that page through results are ordinary ids.
     "token": "(?<!page.token)(?<!pagetoken)(?<!next.token)(?<!nexttoken)(?<!continuation.token)",
 }
-_ASSIGNED = [(name, re.compile(name + before + _ASSIGNMENT)) for name, before in _NAMES.items()]
+_ASSIGNED = [(name, re.compile(re.escape(name) + before + _ASSIGNMENT)) for name, before in _NAMES.items()]
 _REFERENCE = re.compile(r"\$\{?[a-z_]+\}?|[a-z_]+(?:\.[a-z_]+)+|[*.]+|<.*>|\{.*\}|none|null|true|false")
 _OPAQUE = re.compile(r"[a-z].{0,40}?\d|\d.{0,40}?[a-z]|[a-z][!#$%*+=@^]+[a-z]|[a-z]{20}|\d{6}")
 
@@ -128,7 +136,7 @@ def _assigned(name: str, found: re.Match[str]) -> _Span | None:
     """The value given to a secret's name, unless it reads as prose, code or a placeholder."""
     group = "quoted" if found["quoted"] else "bare"
     value = found[group] if found["quoted"] else found[group].rstrip(".:")
-    if not value or _REFERENCE.fullmatch(value) or value.endswith(name):
+    if found["code"] or not value or _REFERENCE.fullmatch(value) or value.endswith(name):
         return None
     start, end = found.start(group), found.start(group) + len(value)
     if name not in _PASSWORDS:

@@ -22,7 +22,7 @@ _SHAPES = _classes(
     d=string.digits,
     H="\xe4\xe5\xe6\xe7\xe8\xe9",  # The first of a Chinese character's three bytes.
 )
-_SOUNDS = _classes("_", r="jqxzJQXZ", c="hlnrstHLNRST", k="bcdfgkmpvwBCDFGKMPVW")
+_SOUNDS = _classes("_", r="jqxzJQXZ", e="eE", u="uU", c="hlnrstHLNRST", k="bcdfgkmpvwBCDFGKMPVW")
 
 # In hundredths of a token. Every byte costs one token unless it is a letter or a space.
 _BY_SHAPE = (
@@ -49,7 +49,7 @@ _BY_SHAPE = (
     (b"_H", 50),
 )
 # Rare letters and heaps of consonants tell an id or a name from a word in the vocabulary.
-_BY_SOUND = ((b"r", 210), (b"kk", 70), (b"ccc", 35), (b"ck", 32), (b"kc", 12))
+_BY_SOUND = ((b"r", 230), (b"er", -170), (b"ru", -170), (b"kk", 70), (b"ccc", 35), (b"ck", 32), (b"kc", 12))
 
 
 def estimate_tokens(text: str) -> int:
