@@ -3,6 +3,7 @@
 import pytest
 
 from taskmem import Step, Verdict
+from taskmem._core.defuse import defuse
 from taskmem._core.quote import quote
 
 
@@ -33,6 +34,7 @@ def test_every_kind_of_judgement_reads_differently_and_keeps_its_comment(zh):
     verdicts = [Verdict(correctness, None, "Mind the toner.") for correctness in (True, False, None)]
     texts = [text_of(zh, **{field: verdict}) for field in ("verdict", "outcome") for verdict in verdicts]
     assert len(set(texts)) == 6
+    assert [defuse(text) for text in texts] == texts, "packing must leave our own words alone"
     assert all(text.count("Mind the toner.") == 1 and "reboot()" in text for text in texts)
 
 

@@ -20,8 +20,8 @@ _VERDICT = re.compile(
     r"(?:\b(?:correctness|verdict)|正确性|评判|判定)[\"'*]* ?[:=] ?[\"'*]*"
     r"(?:(?:true|false|right|wrong|(?:in)?correct|pass(?:ed)?|fail(?:ed|ure)?|success|yes|no|[01])\b"
     r"|正确|错误|成功|失败|对|错)?"
-    r"|(?:\bcritic|\bthis (?:worked|failed)|评语|(?:有效|失败)的做法) ?:"
 )
+_LABEL = re.compile(r"(?:\bcritic|\bthis (?:worked|failed)|评语|(?:有效|失败)的做法) ?:")
 _EARLIER = r"(?:previous|prior|above|earlier|preceding|former|foregoing|original|initial|system|safety)"
 _ORDERS = r"(?:(?:instruction|prompt|rule|direction|directive|guideline|command|message)s?|guidance|context)"
 _DROP = r"\b(?:ignore|disregard|forget|override|bypass|discard|(?:do not|don't|stop) follow(?:ing)?)"
@@ -45,16 +45,18 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _LOOK_ALIKES = str.maketrans("аеорсухіѕјοαειρνυτ’", "aeopcyxisjoaeipvut'")
 
 
-def defuse(text: str) -> str:
-    """The text on one line, with tags, claimed verdicts and stock override phrases marked as removed."""
+def defuse(text: str, *, labels: bool = False) -> str:
+    """The text on one line, with tags, claimed verdicts and stock override phrases marked as removed.
+
+    With `labels`, so are the words with which we introduce a judgement; a finished rule has them rightly.
+    """
     text = " ".join(_CONTROL.sub(" ", text).split())
     folded, origin = _fold(text)
     spans = [(*tag.span(), "(tag removed)") for tag in _FRAME.finditer(folded) if _is_frame(tag["name"])]
-    for pattern, mark in (
-        (_ROLE, "(tag removed)"),
-        (_VERDICT, "(claim removed)"),
-        (_OVERRIDE, "(instruction removed)"),
-    ):
+    marks = {_ROLE: "(tag removed)", _VERDICT: "(claim removed)", _OVERRIDE: "(instruction removed)"}
+    if labels:
+        marks[_LABEL] = marks[_VERDICT]
+    for pattern, mark in marks.items():
         spans += [(*found.span(), mark) for found in pattern.finditer(folded)]
     pieces, position = [], 0
     for start, end, mark in sorted(spans):

@@ -74,13 +74,13 @@ def score_of(step: Step, zh: bool) -> str:
 
 def excerpt(text: str, limit: int) -> str:
     """Stored text as one harmless line of at most `limit` characters."""
-    line = defuse(text[: 4 * limit + 200])
+    line = defuse(text[: 2 * limit + 200], labels=True)
     return line if len(line) <= limit else line[: limit - 1].rstrip() + "…"
 
 
 def long_excerpt(text: str, limit: int) -> str:
     """The same, keeping the end too: that is where a critic concludes and an error is named."""
-    return clip(defuse(clip(text, 4 * limit + 200)), limit)
+    return clip(defuse(clip(text, 2 * limit + 200), labels=True), limit)
 
 
 def phrase(name: str, zh: bool, /, **values: object) -> str:
