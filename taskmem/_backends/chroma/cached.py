@@ -1,7 +1,8 @@
 """Tables that nobody else can write, and that may therefore remember what they have read.
 
-A filtered Chroma query costs as much as the collection is large, and is approximate. Here a scope of ordinary size
-is searched exactly in memory, and a large one through the unfiltered index, which costs about the same at any size.
+A filtered Chroma query costs as much as the collection is large, and is approximate. Here a scope of ordinary
+size is searched exactly in memory, and a large one through the unfiltered index, which costs about the same
+at any size.
 """
 
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from taskmem._backends.chroma import codec
 from taskmem._backends.chroma.codec import Entry
@@ -124,7 +126,7 @@ class CachedTables(Tables):
                 scope.remove(scope.ids.keys() & gone)
         self._scope_bytes = sum(scope.size for scope in self._scopes.values())
 
-    def reindex(self, vectors: Mapping[Table, Mapping[str, Vector]], manifest: Mapping[str, Any]) -> None:
+    def reindex(self, vectors: Mapping[Table, Mapping[str, ArrayLike]], manifest: Mapping[str, Any]) -> None:
         super().reindex(vectors, manifest)
         self.forget()
 

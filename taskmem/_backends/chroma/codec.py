@@ -1,7 +1,8 @@
 """Rows as Chroma records that fit distributed Chroma's quotas.
 
-A record's metadata holds the row's tags and, in base64, its vector and payload. That second copy of the vector
-lets a damaged index be rebuilt without a model. What does not fit one record goes into further records, its parts.
+A record's metadata holds the row's tags and, in base64, its vector and payload. That second copy of the
+vector lets a damaged index be rebuilt without a model. What does not fit one record goes into further
+records, its parts.
 """
 
 import binascii
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from taskmem._backends.chroma.engine import Metadata
 from taskmem._core.errors import StoreError
@@ -39,7 +41,7 @@ class Entry(NamedTuple):
         return unpack(self.halves)
 
 
-def pack(vector: Vector) -> bytes:
+def pack(vector: ArrayLike) -> bytes:
     return np.asarray(vector).astype("<f2").tobytes()
 
 

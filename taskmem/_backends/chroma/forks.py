@@ -1,7 +1,8 @@
 """Embedded Chroma after `fork`.
 
-The engine's threads do not survive a fork. In the child, an inherited engine hangs when it is used or freed, and a
-new one hangs too, on the process-wide thread pool. So such a child runs its engine in a fresh interpreter.
+The engine's threads do not survive a fork. In the child, an inherited engine hangs when it is used or freed,
+and a new one hangs too, on the process-wide thread pool. So such a child runs its engine in a fresh
+interpreter.
 """
 
 import contextlib

@@ -1,7 +1,8 @@
 """Which Chroma collections make up a store.
 
-The collection with the store's own name holds the ledger, and in its metadata the manifest and a generation number.
-Steps and notes are in collections named after that number, so one change of metadata switches to a new index.
+The collection with the store's own name holds the ledger, and in its metadata the manifest and a generation
+number. Steps and notes are in collections named after that number, so one change of metadata switches to a
+new index.
 """
 
 import hashlib

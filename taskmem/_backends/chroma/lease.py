@@ -42,7 +42,8 @@ class Lease:
                     holder.metadata.get("owner") == self._owner
                 ):  # An answer or a release was lost on the way.
                     self._held, self._renewed = holder, -LEASE_SECONDS
-                    return self.renew()
+                    self.renew()
+                    return
                 elif time.monotonic() > deadline:
                     raise StoreError(
                         f"The store in {self._engine.location} is being written by "

@@ -1,7 +1,7 @@
 """Embedded Chroma, through the engine's own bindings.
 
-The `chromadb` package around them takes a second to import, reads `.env` from the working directory, and shares one
-in-memory database among all its clients. The bindings do none of that.
+The `chromadb` package around them takes a second to import, reads `.env` from the working directory, and
+shares one in-memory database among all its clients. The bindings do none of that.
 """
 
 import json

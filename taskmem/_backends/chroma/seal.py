@@ -1,7 +1,8 @@
 """Knowing whether a folder's index files can be trusted, before Chroma loads them.
 
-Chroma rewrites those files in place, and torn ones can fail, lose vectors silently or crash the process. So after
-each flush that completed, their sizes and times go into a seal. An index that differs from its seal is discarded.
+Chroma rewrites those files in place, and torn ones can fail, lose vectors silently or crash the process. So
+after each flush that completed, their sizes and times go into a seal. An index that differs from its seal is
+discarded.
 """
 
 import contextlib

@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -121,6 +121,22 @@ class ChromaDB:
     def delete(self, table: Table, ids: Sequence[str]) -> None:
         """Remove rows; unknown ids are ignored."""
         self._tables(write=True).delete(table, ids)
+
+    async def reindex(
+        self, embedding: Embedder | None = None, *, progress: Callable[[int, int], object] | None = None
+    ) -> int:
+        """Embed every step and note again, with the store's embedder or a new one, and return their number.
+
+        The store switches to the result all at once, so stopping this loses nothing. `progress` is told
+        how many records are done, and of how many.
+        """
+        from taskmem._backends.choose import embedder_for
+        from taskmem._core.reindex import Converting, reindex
+
+        db = Converting(self, embedding or self.embedding, lambda name: embedder_for(name, False))
+        count = await reindex(db, lambda *new: self._tables(write=True).reindex(*new), progress)
+        self.embedding = embedding or self.embedding
+        return count
 
     def close(self) -> None:
         """Let go of files and connections. A later `lock` opens them again."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from taskmem._backends.chroma import codec
 from taskmem._backends.chroma.codec import Entry
@@ -93,7 +94,7 @@ class Tables:
                 self.engine.delete(collection.id, list(found))
                 self._delete_parts(part for record in found.values() for part in _parts_of(record))
 
-    def reindex(self, vectors: Mapping[Table, Mapping[str, Vector]], manifest: Mapping[str, Any]) -> None:
+    def reindex(self, vectors: Mapping[Table, Mapping[str, ArrayLike]], manifest: Mapping[str, Any]) -> None:
         """Copy the searched tables with new vectors, then switch to the copies and the manifest in one write."""
         layout, current = self.layout, self.layout.generation
         layout.drop(current - 1)  # What a reindex that was killed may have left.

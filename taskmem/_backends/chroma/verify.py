@@ -1,37 +1,58 @@
-"""Comparing what a store's records say with what its index holds."""
+"""Verifying a store from the database file up: every record, and every vector in the index."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from taskmem._backends.chroma import codec
+from taskmem._backends.chroma.codec import Entry
 from taskmem._backends.chroma.engine import batches, blames_index
 from taskmem._backends.chroma.layout import SEARCHED
+from taskmem._backends.chroma.sealed import SealedEngine
 from taskmem._backends.chroma.tables import Tables
 from taskmem._core.errors import StoreError
 from taskmem._core.protocols import Table
 
 
-def faults(tables: Tables, table: Table) -> Iterator[str]:
-    """A line for each record that is not whole, and one if the index disagrees with the records."""
-    collection = tables.layout.find(table)
-    wrong = 0
-    for batch in batches(tables.ids(table, {})):
-        expected = {}
-        for id, record in tables.records(table, batch):
-            if entry := tables.decode(id, record):
-                expected[id] = codec.indexed(id, entry.halves)
-            else:
-                yield f"Record {id} in the {table} is damaged."
-        if collection and expected and table in SEARCHED:
-            try:
-                held = tables.engine.vectors(collection.id, list(expected))
-            except StoreError as error:
-                if not blames_index(str(error)):
-                    raise
-                held = {}
-            wrong += sum(
-                id not in held or not np.allclose(held[id], expected[id], atol=1e-4) for id in expected
+@dataclass
+class Findings:
+    faults: list[str] = field(default_factory=list)
+    unreadable: set[str] = field(default_factory=set)
+    rebuilt: list[str] = field(default_factory=list)
+    """The collections whose index was rebuilt on opening."""
+
+
+def verify(tables: Tables) -> Findings:
+    """Needs the write lock, so that records and index stand still."""
+    findings, engine = Findings(), tables.engine
+    if isinstance(engine, SealedEngine):
+        findings.faults += engine.seal.database_faults()
+        findings.rebuilt += engine.rebuilt
+    every: tuple[Table, ...] = (*SEARCHED, "ledger")
+    for table in every:
+        astray = 0
+        for batch in batches(tables.ids(table, {})):
+            entries = {id: tables.decode(id, record) for id, record in tables.records(table, batch)}
+            damaged = [id for id, entry in entries.items() if not entry]
+            findings.unreadable.update(damaged)
+            findings.faults += [f"Record {id} in the {table} is damaged." for id in damaged]
+            if table in SEARCHED:
+                astray += _astray(tables, table, [entry for entry in entries.values() if entry])
+        if astray:
+            findings.faults.append(
+                f"The index lacks or misplaces up to {astray:,} {table}. Run: taskmem reindex"
             )
-    if wrong:
-        yield f"The index of the {table} lacks or misplaces up to {wrong:,} records. Run: taskmem reindex"
+    return findings
+
+
+def _astray(tables: Tables, table: Table, entries: list[Entry]) -> int:
+    expected = {entry.row.id: codec.indexed(entry.row.id, entry.halves) for entry in entries}
+    try:
+        held = tables.engine.vectors(tables.layout.make(table).id, list(expected)) if expected else {}
+    except StoreError as error:
+        if not blames_index(str(error)):
+            raise
+        held = {}
+    return sum(
+        id not in held or not np.allclose(held[id], vector, atol=1e-4) for id, vector in expected.items()
+    )

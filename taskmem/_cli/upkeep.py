@@ -1,0 +1,117 @@
+"""Commands that look after a store: check, reindex and serve."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+import taskmem
+from taskmem._cli.common import asynchronous, json_option, say, say_json, store_option
+from taskmem._core.errors import InputError
+
+if TYPE_CHECKING:
+    from taskmem._core.protocols import Embedder
+
+
+@click.command()
+@store_option
+@json_option
+@asynchronous
+async def check(store: str, as_json: bool) -> None:
+    """Verify every record and the index.
+
+    A damaged index is rebuilt, as on any opening. The exit status is 1 if a fault remains.
+    """
+    from taskmem._backends.choose import embedder_for
+    from taskmem._backends.chroma.verify import verify
+    from taskmem._core.audit import audit
+    from taskmem._core.database import Database
+
+    with _existing(store) as opened:
+
+        def examine(_: object) -> tuple[dict[str, int], list[str], list[str]]:
+            findings = verify(opened._tables())
+            counts, faults = audit(opened, findings.unreadable)
+            shown = {f"{kind}s": counts[kind] for kind in ("step", "note", "episode")}
+            return shown, findings.rebuilt, findings.faults + faults
+
+        counts, rebuilt, faults = await Database(opened, None, lambda name: embedder_for(name, False)).write(
+            examine
+        )
+    if as_json:
+        say_json({"ok": not faults, **counts, "rebuilt": rebuilt, "faults": faults})
+    else:
+        for line in [f"Rebuilt the index of {name}." for name in rebuilt] + faults:
+            say(line)
+        held = ", ".join(f"{count:,} {kind if count != 1 else kind[:-1]}" for kind, count in counts.items())
+        say(f"{'NOT OK' if faults else 'OK'}: {held} in {opened.location}")
+    if faults:
+        raise SystemExit(1)
+
+
+@click.command()
+@store_option
+@click.option(
+    "--embedder",
+    metavar="NAME",
+    help="Change to this model: a Hugging Face name, a folder, or openai:MODEL. By default the store's own.",
+)
+@asynchronous
+async def reindex(store: str, embedder: str | None) -> None:
+    """Embed every step and note again.
+
+    The store stays in use meanwhile, and switches to the new index all at once. Stopping this loses nothing.
+    """
+    from tqdm import tqdm
+
+    with _existing(store) as opened, tqdm(unit=" records", disable=None, leave=False) as bar:
+
+        def progress(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        count = await opened.reindex(None if embedder is None else _embedder(embedder), progress=progress)
+        with opened.lock(write=False):
+            model = opened.manifest()["embedder"]
+    say(f"Reindexed {count:,} {'record' if count == 1 else 'records'} with {model}.")
+
+
+@click.command()
+@store_option
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one."
+)
+def serve(store: str, port: int) -> None:
+    """Share a folder through a Chroma server on loopback.
+
+    It holds the folder until it is stopped. It has no authentication: every user of this machine can reach
+    it.
+    """
+    from taskmem._backends.chroma import server
+    from taskmem._backends.chroma.store import read_timeout, resolve_folder
+
+    if "://" in store:
+        raise InputError("taskmem serve needs a folder, not a URL. Name one with --store.")
+    folder = resolve_folder(store)
+    server.serve(folder, port, read_timeout(None), lambda url: say(f"Serving {folder} at {url}"))
+
+
+@contextlib.contextmanager
+def _existing(store: str) -> Iterator["taskmem.ChromaDB"]:
+    from taskmem._backends.chroma.local import DATABASE_FILE
+
+    if "://" not in store and not (Path(store).expanduser() / DATABASE_FILE).exists():
+        raise InputError(f"There is no store at {store}. Name one with --store.")
+    opened = taskmem.ChromaDB(url=store) if "://" in store else taskmem.ChromaDB(persist_directory=store)
+    with contextlib.closing(opened):
+        yield opened
+
+
+def _embedder(name: str) -> "Embedder":
+    from taskmem._backends.choose import embedder_for
+
+    if name.startswith(("instant:", "openai:")):
+        return embedder_for(name, False)
+    return taskmem.SentenceTransformerEmbed(name)
