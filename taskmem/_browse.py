@@ -47,6 +47,7 @@ class Browsing:
                 raise NotFoundError(f"This view has no episode {id!r}. Use the episode_id of the latest add.")
             return episode_view(tx, episode)
 
+        await self._parts.backlog.stored(id)
         return await self._read(load)
 
     async def records(
@@ -76,10 +77,12 @@ class Browsing:
     async def forget(self, id: str) -> None:
         """Remove a record, or an episode with the steps that only it has. Rules go with their steps."""
         check_name("id", id)
+        await self._parts.backlog.stored()
         await self._parts.rules.write(lambda tx: removal.forget(tx, self._scope, id))
 
     async def clear(self) -> None:
         """Remove this view's own records. On the root that is everything."""
+        await self._parts.backlog.stored()
         await self._parts.rules.save()
         await self._parts.db.write(lambda tx: removal.clear(tx, self._scope))
 

@@ -1,16 +1,17 @@
 """The memory: `add_messages` and `recall`, stage by stage."""
 
 import copy
+import functools
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Self
 
 from anyio import to_thread
 
 from taskmem._browse import Browsing
 from taskmem._core.credit import ids_of, settle
-from taskmem._core.episodes import is_held_out, own_episode
+from taskmem._core.episodes import episode_for, is_held_out, own_episode
 from taskmem._core.errors import InputError
 from taskmem._core.history import History, read_history
 from taskmem._core.log import logger
@@ -43,7 +44,7 @@ class TaskMem(Browsing):
         eval_func: The critic: a function, async or not, from the messages to a verdict.
         user_summary_prompt: Plain guidance on what the rules should be about.
         zh_mode: Chinese prompts and framing, and for a new store a multilingual embedder if installed.
-        policy: The tunables, or the file that holds them.
+        policy: The tunables, a preset's name or a policy file. Default: the folder's policy.json, if any.
         count_tokens: Replaces the built-in estimate of a text's tokens.
     """
 
@@ -84,7 +85,7 @@ class TaskMem(Browsing):
         episode_id: str | None = None,
         served: Recall | Iterable[str] | None = None,
         response_id: str | None = None,
-        judge: bool = True,
+        judge: bool | Callable[[Callable[[], Awaitable[None]]], object] = True,
     ) -> Recorded:
         """Store each assistant turn of a history as a step, once. It is durable when this returns.
 
@@ -95,7 +96,7 @@ class TaskMem(Browsing):
             episode_id: Names the run. Without it, a history continues the episode that it extends.
             served: What the agent was given, where the history and this process cannot tell.
             response_id: A provider's id for the last reply, which then also names the episode.
-            judge: False keeps the critic out of this add.
+            judge: False keeps the critic out of this add. A function is handed the judging, to run later.
         """
         parts = self._parts
         history = await self._history(parse(messages), episode_id)
@@ -120,7 +121,11 @@ class TaskMem(Browsing):
         )
         added = await self._record(add)
         if parts.judge and added.due:
-            await parts.judge.judge(history, added.due)
+            judging = functools.partial(parts.judge.judge, history, added.due)
+            if callable(judge):
+                judge(judging)
+            else:
+                await judging()
         logger.debug("Stored {} new steps of {}", len(added.new_ids), len(history.step_ids))
         return Recorded(added.episode_id, added.new_ids)
 
@@ -134,6 +139,7 @@ class TaskMem(Browsing):
             episode = own_episode(tx, self._scope, episode_id)
             tx.put(settle(tx, with_outcome(tx, episode, verdict, time.time())))
 
+        await self._parts.backlog.stored(episode_id)
         await self._parts.rules.write(attach)
 
     async def recall(
@@ -208,6 +214,7 @@ class TaskMem(Browsing):
     async def aclose(self) -> None:
         """Save cached rules and let go of the store. A later call opens it again."""
         try:
+            await self._parts.backlog.close()
             await self._parts.rules.save()
         finally:
             await self._parts.db.close()
@@ -224,6 +231,12 @@ class TaskMem(Browsing):
         return await to_thread.run_sync(
             read_history, parsed, self._scope, self.policy.store.max_message_chars
         )
+
+    async def _continued_episode(self, messages: Sequence[StateMessage]) -> str | None:
+        """The stored episode that an add of this history would continue."""
+        history = await self._history(messages, None)
+        episode = await self._parts.db.read(lambda tx: episode_for(tx, self._scope, history, None, 0.0))
+        return episode.episode_id if episode.updated else None
 
     def _held_out(self, history: History, episode_id: str | None) -> bool | None:
         share = self.policy.retrieve.holdout

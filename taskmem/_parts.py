@@ -6,11 +6,12 @@ from typing import Any
 
 from taskmem._backends.choose import embedder_for
 from taskmem._backends.chroma.store import ChromaDB
+from taskmem._core.backlog import Backlog
 from taskmem._core.credit import RecentRecalls
 from taskmem._core.database import Database
 from taskmem._core.errors import InputError
 from taskmem._core.judging import Judge
-from taskmem._core.policy import Policy
+from taskmem._core.policy import Policy, policy_for
 from taskmem._core.protocols import ChatClient, Critic, Store, TokenCounter
 from taskmem._core.rules import RuleBook
 from taskmem._core.text import clean
@@ -23,6 +24,8 @@ class Parts:
     db: Database
     rules: RuleBook
     judge: Judge | None
+    chat: ChatClient | None
+    backlog: Backlog
     recent: RecentRecalls
     policy: Policy
     count_tokens: TokenCounter
@@ -44,23 +47,24 @@ def assemble(
     _expect("chat_client", chat, hasattr(chat, "create"), "an OpenAIChatClient or another ChatClient")
     _expect("eval_func", critic, callable(critic), "a function that takes the messages")
     _expect("user_summary_prompt", guidance, isinstance(guidance, str), "text")
-    _expect("policy", policy, isinstance(policy, Policy | str | os.PathLike), "a Policy or its file")
+    _expect("policy", policy, isinstance(policy, Policy | str | os.PathLike), "a Policy, a preset or a file")
     _expect("count_tokens", count_tokens, callable(count_tokens), "a function from text to a number")
     if store is None:
         url = path if isinstance(path, str) and "://" in path else None
         store = ChromaDB(url=url) if url else ChromaDB(persist_directory=path)
     elif path is not None:
         raise InputError("Give a path or a vectorstore, not both: the vectorstore has its own location.")
-    if not isinstance(policy, Policy):
-        policy = Policy() if policy is None else Policy.load(policy)
+    policy = policy_for(policy, getattr(store, "location", None))
     if (top_k := getattr(store, "top_k", None)) is not None:
-        policy = policy.replace(retrieve={"top_k": top_k})
+        policy = policy.replace(retrieve={"top_k": top_k, "first_top_k": None})
     db = Database(store, getattr(store, "embedding", None), lambda name: embedder_for(name, zh))
     guidance = clean(guidance or (TASK_SUMMARY_PROMPT_ZH if zh else TASK_SUMMARY_PROMPT_EN))
     return Parts(
         db=db,
         rules=RuleBook(db, chat, guidance, zh, policy),
         judge=None if critic is None else Judge(db, critic, policy.encode.critic_timeout),
+        chat=chat,
+        backlog=Backlog(),
         recent=RecentRecalls(),
         policy=policy,
         count_tokens=count_tokens or estimate_tokens,

@@ -1,0 +1,123 @@
+"""Runs work on another event loop, and waits for it from any loop or thread.
+
+anyio's portals block the calling thread to start a task, and tie the task to its caller. Work that
+outlives a request may do neither, so this is the one module that speaks to asyncio and trio directly.
+"""
+
+import asyncio
+import contextvars
+import os
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, Literal, TypeVar
+
+import anyio
+from anyio.lowlevel import current_token
+
+from taskmem._core.errors import InputError
+
+T = TypeVar("T")
+Loop = Any
+"""An asyncio loop or a trio token."""
+
+inside_memory = contextvars.ContextVar("inside_memory", default=False)
+"""True in work that `spawn` started. A critic's own LLM calls must not be recorded and judged in turn."""
+
+_loops: dict[str, Future[Loop]] = {}
+_tasks: set[asyncio.Task[None]] = set()  # asyncio itself holds tasks only weakly.
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_loops.clear)
+
+
+def current_loop() -> Loop:
+    return current_token().native_token
+
+
+def background(name: Literal["memory", "critics"] = "memory") -> Loop:
+    """A loop in a thread of its own. Critics have a second one, since user code may block its loop."""
+    mine: Future[Loop] = Future()
+
+    async def serve() -> None:
+        mine.set_result(current_loop())
+        await anyio.sleep_forever()
+
+    if (started := _loops.setdefault(name, mine)) is mine:
+        threading.Thread(target=anyio.run, args=(serve,), name=f"taskmem-{name}", daemon=True).start()
+    return started.result()
+
+
+def spawn(loop: Loop, work: Callable[[], Awaitable[T]]) -> Future[T]:
+    """Start `work` on `loop`. Cancelling the future cancels the work, and so does the end of the loop."""
+    result: Future[T] = Future()
+
+    async def run() -> None:
+        inside_memory.set(True)
+        with anyio.CancelScope() as scope, suppress(InvalidStateError):
+            result.add_done_callback(lambda _: result.cancelled() and _call_soon(loop, scope.cancel))
+            try:
+                result.set_result(await work())
+            except Exception as error:  # noqa: BLE001 - whoever reads the future raises it
+                result.set_exception(error)
+            finally:
+                result.cancel()
+
+    def start() -> None:
+        if isinstance(loop, asyncio.AbstractEventLoop):
+            task = loop.create_task(run(), context=contextvars.Context())
+            _tasks.add(task)
+            task.add_done_callback(_tasks.discard)
+            task.add_done_callback(lambda _: result.cancel())
+            return
+        try:
+            sys.modules["trio"].lowlevel.spawn_system_task(run)
+        except RuntimeError:
+            result.cancel()
+
+    if not _call_soon(loop, start):
+        result.cancel()
+    return result
+
+
+def block_on(work: Callable[[], Awaitable[T]]) -> T:
+    """The result of `work`, for sync code. It runs elsewhere, so this thread may have a running loop."""
+    if threading.current_thread().name == "taskmem-memory":
+        raise InputError("A blocking call cannot be made from within another. Await the TaskMem itself.")
+    result = spawn(background(), work)
+    try:
+        return result.result()
+    finally:
+        result.cancel()  # After Ctrl-C.
+
+
+async def finished(futures: Iterable[Future[Any]], timeout: float | None = None) -> bool:
+    """Wait for the futures, and say whether all were done in time."""
+    loop = current_loop()
+
+    def wake(done: anyio.Event) -> Callable[[Future[Any]], object]:
+        return lambda _: _call_soon(loop, done.set)
+
+    waited = list(futures)
+    with anyio.move_on_after(timeout):
+        for future in waited:
+            if not future.done():
+                done = anyio.Event()
+                future.add_done_callback(wake(done))
+                await done.wait()
+    return all(future.done() for future in waited)
+
+
+def is_stopped(loop: Loop) -> bool:
+    """Whether the loop was left with its tasks unfinished, as `run_until_complete` leaves it."""
+    return isinstance(loop, asyncio.AbstractEventLoop) and not loop.is_running()
+
+
+def _call_soon(loop: Loop, callback: Callable[[], object]) -> bool:
+    try:
+        (loop.call_soon_threadsafe if hasattr(loop, "call_soon_threadsafe") else loop.run_sync_soon)(callback)
+    except RuntimeError:  # The loop has ended.
+        return False
+    return True
