@@ -6,11 +6,32 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, get_args
 
 from taskmem._core.errors import InputError
 
 _FILE_VERSION = 1
+
+PRESETS: dict[str, dict[str, dict[str, Any]]] = {
+    "agentkb": {
+        "retrieve": {"strategy": "semantic", "top_k": 2, "candidates": 10, "usefulness_weight": 0.0},
+        "manage": {"retire_after": None, "merge": "off"},
+    },
+    "lightweight": {
+        "encode": {"unit": "episodes"},
+        "store": {"max_items": 5000},
+        "retrieve": {"top_k": 2, "next_steps": 2},
+        "manage": {"merge": "similar", "max_age_days": 90.0, "every": 200},
+    },
+    "riva": {
+        "encode": {"form": "skills_and_abstractions"},
+        "retrieve": {"strategy": "hybrid", "first_top_k": 4},
+    },
+    "cerebra": {
+        "encode": {"form": "tools", "max_distilled": 1},
+        "retrieve": {"top_k": 2, "next_steps": 1, "shared_steps": 2},
+    },
+}
 
 
 def _number(default: Any, low: float, high: float) -> Any:
@@ -27,7 +48,9 @@ class Encode:
     """How steps are judged and distilled."""
 
     judge: str = _choice("last", "each")
-    form: str = _choice("lessons", "skills", "tools", "abstractions")
+    form: str = _choice("lessons", "skills", "tools", "abstractions", "skills_and_abstractions")
+    unit: str = _choice("steps", "episodes")
+    max_distilled: int | None = _number(None, 1, 100)
     critic_timeout: float = _number(60.0, 0.001, 86_400)
     distill_timeout: float = _number(60.0, 0.001, 86_400)
 
@@ -36,6 +59,8 @@ class Encode:
 class Keep:
     """What is admitted and kept."""
 
+    admit: str = _choice("all", "judged", "successful")
+    max_items: int | None = _number(None, 0, 1_000_000_000)
     max_message_chars: int = _number(200_000, 200, 20_000_000)
 
 
@@ -43,15 +68,21 @@ class Keep:
 class Retrieve:
     """What is recalled, and how much of it."""
 
+    strategy: str = _choice("hybrid", "semantic", "keyword", "llm")
     top_k: int = _number(3, 1, 100)
     budget: int = _number(800, 0, 1_000_000)
     candidates: int = _number(40, 1, 300)
-    floor: float = _number(0.47, 0, 1)
+    floor: float = _number(0.475, 0, 1)
     keyword_weight: float = _number(0.5, 0, 2)
     trail_weight: float = _number(0.1, 0, 1)
     action_weight: float = _number(0.4, 0, 2)
     vote_weight: float = _number(1.0, 0, 2)
     usefulness_weight: float = _number(0.1, 0, 1)
+    next_steps: int = _number(0, 0, 20)
+    shared_steps: int = _number(0, 0, 20)
+    first_top_k: int | None = _number(None, 1, 100)
+    first_floor: float | None = _number(None, 0, 1)
+    first_budget: int | None = _number(None, 0, 1_000_000)
     max_notes: int = _number(8, 0, 100)
     note_floor: float = _number(0.3, 0, 1)
     holdout: float = _number(0.0, 0, 1)
@@ -61,7 +92,10 @@ class Retrieve:
 class Manage:
     """What is retired, and what `maintain` merges and forgets."""
 
-    retire_after: int = _number(8, 1, 1_000_000)
+    retire_after: int | None = _number(8, 1, 1_000_000)
+    merge: str = _choice("same", "similar", "off")
+    max_age_days: float | None = _number(None, 0, 1_000_000)
+    every: int | None = _number(None, 1, 1_000_000_000)
 
 
 _Part = TypeVar("_Part", Encode, Keep, Retrieve, Manage)
@@ -89,6 +123,13 @@ class Policy:
         object.__setattr__(self, "retrieve", _build("retrieve", Retrieve, retrieve))
         object.__setattr__(self, "manage", _build("manage", Manage, manage))
 
+    @classmethod
+    def preset(cls, name: str) -> Self:
+        """A ready-made design: agentkb, lightweight, riva or cerebra."""
+        if name not in list(PRESETS):
+            raise InputError(f"There is no preset {name!r}. Choose one of {', '.join(PRESETS)}.")
+        return cls(**PRESETS[name])
+
     def replace(self, **parts: Mapping[str, Any]) -> Self:
         """A copy with some fields changed: `policy.replace(retrieve={"floor": 0.5})`."""
         merged = dataclasses.asdict(self)
@@ -100,15 +141,7 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy as versioned JSON, replacing the file in one step."""
-        target = Path(path).expanduser()
-        draft = target.with_name(f"{target.name}.{os.getpid()}.tmp")
-        text = json.dumps({"version": _FILE_VERSION, **dataclasses.asdict(self)}, indent=2)
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(text + "\n", encoding="utf-8")
-            draft.replace(target)
-        except OSError as error:
-            raise InputError(f"Cannot write the policy to {path}: {error.strerror}.") from error
+        write_json(Path(path).expanduser(), {"version": _FILE_VERSION, **dataclasses.asdict(self)})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -123,6 +156,65 @@ class Policy:
                 "If a newer taskmem wrote it, upgrade taskmem."
             )
         return cls().replace(**data)
+
+    @classmethod
+    def restore(cls, path: str | os.PathLike[str]) -> Self:
+        """Put back the policy that evolution last replaced in this file. Restoring again undoes it."""
+        previous = sibling(path, "previous")
+        if not previous.is_file():
+            raise InputError(f"There is nothing to restore: evolution has replaced no policy in {path}.")
+        restored = cls.load(previous)
+        current = cls.load(path) if Path(path).expanduser().is_file() else cls()
+        restored.save(path)
+        current.save(previous)
+        return restored
+
+
+def policy_for(given: Policy | str | os.PathLike[str] | None, location: str | None = None) -> Policy:
+    """The policy that an argument stands for. Without one, a store's folder may hold its own."""
+    if isinstance(given, Policy):
+        return given
+    if given is None:
+        own = store_file(location)
+        return Policy.load(own) if own and os.path.isfile(own) else Policy()
+    if given in PRESETS:
+        return Policy.preset(str(given))
+    if not os.path.exists(os.path.expanduser(given)):
+        raise InputError(f"There is no policy file {given}, and the presets are {', '.join(PRESETS)}.")
+    return Policy.load(given)
+
+
+def store_file(location: str | None) -> Path | None:
+    """Where the store at `location` keeps its policy; None unless that is a folder."""
+    return Path(location, "policy.json") if location and os.path.isabs(location) else None
+
+
+def sibling(path: str | os.PathLike[str], role: str) -> Path:
+    """A file that goes with a policy file: policy.json has policy.previous.json."""
+    file = Path(path).expanduser()
+    return file.parent / f"{file.name.removesuffix('.json')}.{role}.json"
+
+
+def write_json(target: Path, value: Any) -> None:
+    """Replace a file in one step, so that no reader and no crash meets half of it."""
+    draft = target.parent / f"{target.name}.{os.getpid()}.tmp"
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(json.dumps(value, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}.") from error
+
+
+def for_turn(policy: Policy, *, first: bool) -> Policy:
+    """The policy with the first turn's own settings in force, if it is the first turn and it has any."""
+    settings = policy.retrieve
+    own = {"top_k": settings.first_top_k, "floor": settings.first_floor, "budget": settings.first_budget}
+    changes: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
+    return policy.replace(retrieve=changes) if first and changes else policy
 
 
 def _build(name: str, kind: type[_Part], given: _Part | Mapping[str, Any] | None) -> _Part:
@@ -140,7 +232,7 @@ def _build(name: str, kind: type[_Part], given: _Part | Mapping[str, Any] | None
 
 def _fault(spec: dataclasses.Field[Any], value: Any) -> str | None:
     """What the value should have been, or None if it is fine."""
-    if value is None and spec.default is None:
+    if value is None and type(None) in get_args(spec.type):
         return None
     if choices := spec.metadata.get("choices"):
         return None if value in choices else "one of " + ", ".join(choices)

@@ -23,9 +23,10 @@ _OPENING_NAME = 0.5
 _NEUTRAL_FIT = 1.05
 _VOTE_TEMPERATURE = 0.1
 
-_MOST_LIFT = 1.3
-_ECHO_DISCOUNT = 0.75
-_NAME_RELEVANCE = 0.3
+_RESULT_LIFT = 0.3
+_SAME_TOPIC = 0.2
+_STRANGER_SCALE = 0.7
+_NAME_RELEVANCE = 0.4
 # Two wordings of one Chinese request share about 0.4 of their keywords, and would have a cosine near 0.6.
 _UNSPACED_SCALE = 1.5
 
@@ -49,7 +50,6 @@ class Match(NamedTuple):
 class _Profile(NamedTuple):
     """What comparisons need of a situation, worked out once."""
 
-    task: frozenset[str]
     request: frozenset[str]
     observation: frozenset[str]
     talk: frozenset[str]
@@ -62,8 +62,8 @@ class _Profile(NamedTuple):
     """The logarithm of the observation's length: an error, a record and a listing differ in it."""
     opening: bool
     """One text is all there is: a first message, a plain query or a note."""
-    observed: float
-    """How much of the vector's content is the observation, from 0 to 1."""
+    result_share: float
+    """How much of the vector's content is a tool result, from 0 to 1."""
 
 
 def match(query: Situation, candidates: Sequence[Candidate], settings: Retrieve) -> list[Match]:
@@ -92,24 +92,14 @@ def match(query: Situation, candidates: Sequence[Candidate], settings: Retrieve)
 
 def _relevance(ours: _Profile, theirs: _Profile, content: float, named: float) -> float:
     """The cosine of what two situations say, corrected to mean the same at any point of an episode."""
-    if ours.opening != theirs.opening:
-        # A lone message cannot match the observation that dilutes the other vector.
-        observed = theirs.observed if ours.opening else ours.observed
-        content *= 1 / max(1 - observed**2, _MOST_LIFT**-4) ** 0.25
-    elif not ours.opening and _are_strangers(ours, theirs):
-        echo = ours.observed * theirs.observed * overlap(ours.observation, theirs.observation)
-        content -= _ECHO_DISCOUNT * echo
+    if ours.opening or theirs.opening:
+        # A lone message has nothing to match the tool result that dilutes the other vector.
+        content *= 1 + _RESULT_LIFT * max(ours.result_share, theirs.result_share)
+    elif ours.calls[-1:] != theirs.calls[-1:] and overlap(ours.request, theirs.request) < _SAME_TOPIC:
+        # Another tool and another request: what is alike is most likely the look of the data.
+        content *= _STRANGER_SCALE
     content += _NAME_RELEVANCE * named * (1 - content)
     return min(1.0, max(0.0, content, _UNSPACED_SCALE * overlap(ours.unspaced, theirs.unspaced)))
-
-
-def _are_strangers(ours: _Profile, theirs: _Profile) -> bool:
-    """With no tool and no word of the user's in common, a like observation is probably boilerplate."""
-    return (
-        ours.calls[-1:] != theirs.calls[-1:]
-        and ours.task.isdisjoint(theirs.task)
-        and ours.request.isdisjoint(theirs.request)
-    )
 
 
 def _wording(ours: _Profile, theirs: _Profile) -> float:
@@ -158,7 +148,6 @@ def _profile(situation: Situation) -> _Profile:
     weights = list(weighted_texts(situation).values())
     request = _terms(situation.request)
     return _Profile(
-        task=_terms(situation.task),
         request=request,
         observation=_terms(situation.observation),
         talk=request | _terms(situation.previous),
@@ -166,7 +155,7 @@ def _profile(situation: Situation) -> _Profile:
         calls=tuple(filter(None, situation.trail))[-2:],
         size=log(20 + len(situation.observation)),
         opening=len(weights) == 1,
-        observed=weights[0] / hypot(*weights),
+        result_share=situation.after_tool * (weights[0] / hypot(*weights)) ** 2,
     )
 
 

@@ -16,7 +16,6 @@ from taskmem._core.log import warn
 from taskmem._core.protocols import Vector
 from taskmem._core.situation import Situation, ends
 
-
 Embed = Callable[[Sequence[str]], Awaitable[Mapping[str, Vector]]]
 """Unit vectors by text, from a cache where they are known."""
 
@@ -82,7 +81,7 @@ def _substance(text: str) -> float:
 
 
 def _legible(text: str, embedding: Vector, readable: Callable[[str], float]) -> Vector:
-    """A model gives all the texts that it cannot read much the same vector; hashed keywords tell them apart."""
+    """A model gives all texts that it cannot read much the same vector; hashed keywords tell them apart."""
     share = 1.0 if text.isascii() else readable(text)
     if share >= _READABLE or not keywords(text):
         return embedding
@@ -98,8 +97,13 @@ def _legible(text: str, embedding: Vector, readable: Callable[[str], float]) -> 
 @lru_cache(maxsize=2048)
 def _trail_vector(trail: tuple[str, ...]) -> Vector:
     calls = ["", *filter(None, trail)]
-    features = [f"turn {trail[-1:]}"], [f"turns {trail[-2:]}"], [f"call {calls[-1]}"], set(calls)
-    return _unit(np.sum([_hashed(feature, TRAIL_DIMENSIONS) for feature in features], axis=0))
+    latest = _feature(f"turn {trail[-1:]}") + _feature(f"turns {trail[-2:]}") + _feature(f"call {calls[-1]}")
+    return _unit(latest + _feature(*sorted(set(calls))))
+
+
+@lru_cache(maxsize=2048)
+def _feature(*terms: str) -> Vector:
+    return _hashed(terms, TRAIL_DIMENSIONS)
 
 
 def _hashed(terms: Iterable[str], dimension: int) -> Vector:
@@ -111,4 +115,4 @@ def _hashed(terms: Iterable[str], dimension: int) -> Vector:
 
 
 def _unit(vector: Vector) -> Vector:
-    return (vector / max(float(np.linalg.norm(vector)), 1e-12)).astype(np.float32, copy=False)
+    return (vector / max(float(vector @ vector) ** 0.5, 1e-12)).astype(np.float32, copy=False)
