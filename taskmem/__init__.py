@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from taskmem._backends.openai_chat import OpenAIChatClient
     from taskmem._backends.openai_embed import OpenAIEmbed
     from taskmem._backends.sentence_embed import SentenceTransformerEmbed
+    from taskmem._condense.condenser import Condensation, Condenser
     from taskmem._core.errors import (
+        ContextError,
         InputError,
         ModelError,
         NotFoundError,
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from taskmem._core.protocols import ChatClient, Embedder, Row, Store
     from taskmem._core.records import Episode, Note, Provenance, Recall, Recorded, Rule, Step
     from taskmem._core.verdict import Verdict
+    from taskmem._lab.evaluate import evaluate
     from taskmem._memory import TaskMem
     from taskmem.prompts import TASK_SUMMARY_PROMPT_EN, TASK_SUMMARY_PROMPT_ZH
 
@@ -40,6 +43,9 @@ __all__ = [
     "ChatClient",
     "ChatStreamChunk",
     "ChromaDB",
+    "Condensation",
+    "Condenser",
+    "ContextError",
     "Embedder",
     "Episode",
     "InputError",
@@ -69,6 +75,7 @@ __all__ = [
     "ToolMessage",
     "UserMessage",
     "Verdict",
+    "evaluate",
 ]
 
 _HOMES = {
@@ -76,6 +83,9 @@ _HOMES = {
     "ChatClient": "_core.protocols",
     "ChatStreamChunk": "_core.messages",
     "ChromaDB": "_backends.chroma.store",
+    "Condensation": "_condense.condenser",
+    "Condenser": "_condense.condenser",
+    "ContextError": "_core.errors",
     "Embedder": "_core.protocols",
     "Episode": "_core.records",
     "InputError": "_core.errors",
@@ -107,6 +117,7 @@ _HOMES = {
     "ToolMessage": "_core.messages",
     "UserMessage": "_core.messages",
     "Verdict": "_core.verdict",
+    "evaluate": "_lab.evaluate",
 }
 
 

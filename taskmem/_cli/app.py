@@ -19,6 +19,7 @@ _COMMANDS = {
     "remember": "browse:remember",
     "forget": "browse:forget",
     "stats": "stats:stats",
+    "report": "stats:report",
     "check": "upkeep:check",
     "reindex": "upkeep:reindex",
     "serve": "upkeep:serve",

@@ -1,5 +1,7 @@
-"""The command that sums up a store."""
+"""Commands that sum up a store."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import click
@@ -8,11 +10,14 @@ from taskmem._cli.common import (
     asynchronous,
     json_option,
     open_memory,
+    policy_option,
     say,
     say_json,
     scope_options,
     store_option,
 )
+from taskmem._core.errors import InputError
+from taskmem._lab.holdout import in_words
 
 
 @click.command()
@@ -21,11 +26,45 @@ from taskmem._cli.common import (
 @json_option
 @asynchronous
 async def stats(as_json: bool, **where: Any) -> None:
-    """Count what is stored."""
+    """Count what is stored, and compare episodes with and without memory."""
+    from taskmem._lab.summary import summarise
+
     async with open_memory(**where) as memory:
-        counts = {f"{kind}s": await memory.count(kind) for kind in ("step", "episode", "note", "rule")}
+        summary = await summarise(memory)
     if as_json:
-        say_json(counts)
+        say_json(summary)
         return
-    for name, count in counts.items():
-        say(f"{name:10}{count:>9,}")
+    outcomes = f"  ({summary['succeeded']:,} succeeded, {summary['failed']:,} failed)"
+    for name in ("steps", "episodes", "notes", "rules"):
+        say(f"{name:10}{summary[name]:,}{outcomes if name == 'episodes' else ''}")
+    say(f"{'embedder':10}{summary['embedder'] or 'none yet'}")
+    if summary["holdout"]:
+        say(in_words(summary["holdout"]))
+
+
+@click.command()
+@click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The HTML file.")
+@click.option(
+    "--episodes",
+    type=click.IntRange(min=0),
+    default=500,
+    show_default=True,
+    help="How many of the newest to include.",
+)
+@store_option
+@scope_options
+@policy_option
+@asynchronous
+async def report(out: Path, episodes: int, **where: Any) -> None:
+    """Write one self-contained HTML page on how memory is doing."""
+    from taskmem._lab.report import render_report
+
+    async with open_memory(**where) as memory:
+        page = await render_report(memory, episodes=episodes, policy_file=where["policy"])
+    try:
+        # The page quotes conversations, so it is as private as the store.
+        with open(out.expanduser(), "w", encoding="utf-8", opener=lambda p, f: os.open(p, f, 0o600)) as file:
+            file.write(page)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another place with --out.") from error
+    say(f"Wrote {out}.")

@@ -151,8 +151,8 @@ def _extended(tx: Transaction, episode: StoredEpisode, add: Add, joining: Mappin
     # A history that is not the whole episode, such as a sliding window, adds its steps at the end.
     whole = set(episode.steps) <= set(history.step_ids)
     steps = tuple(history.step_ids) if whole else (*episode.steps, *joining.values())
-    if not episode.updated:
-        episode = replace(episode, held_out=add.held_out)
+    if not episode.updated and add.held_out is not None:
+        episode = replace(episode, held_out=add.held_out, opening=history.opening[:12])
     if not episode.prompt and history.prompt:
         prompt_id = "p" + digest(add.scope.key, *(message.content for message in history.prompt))
         if not tx.one(StoredPrompt, prompt_id):

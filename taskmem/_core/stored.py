@@ -178,6 +178,8 @@ class StoredEpisode(OfEpisode):
     credited: dict[str, bool] = field(default_factory=dict)
     held_out: bool | None = None
     """None when no holdout was running."""
+    opening: str = ""
+    """While a holdout runs, a hash of the task: episodes assigned by it are not independent."""
     has_responses: bool = False
 
     def tags(self) -> dict[str, str]:

@@ -1,0 +1,171 @@
+"""Runs the user's agent over tasks on one memory, and meters what each task costs."""
+
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeAlias
+
+import anyio
+
+from taskmem._backends.chroma.store import ChromaDB
+from taskmem._core.errors import InputError
+from taskmem._core.log import describe
+from taskmem._core.messages import AssistantMessage, LLMChatResponse, StateMessage, UserMessage, render
+from taskmem._core.protocols import ChatClient, Embedder
+from taskmem._core.records import Recall, Recorded
+from taskmem._core.tokens import estimate_tokens
+from taskmem._core.verdict import Verdict, VerdictLike, as_verdict, succeeded
+from taskmem._lab.tasks import Task
+from taskmem._memory import TaskMem
+from taskmem.critics import expected_answer
+
+Agent: TypeAlias = Callable[[str, TaskMem], Awaitable[str | LLMChatResponse | Mapping[str, Any]]]
+Score: TypeAlias = Callable[[str, Any], VerdictLike | Awaitable[VerdictLike]]
+
+
+@dataclass
+class Trial:
+    """One task run once. `tokens` and `llm_calls` add what memory's LLM used to what the agent reported."""
+
+    question: str
+    answer: str = ""
+    success: bool = False
+    error: str | None = None
+    seconds: float = 0.0
+    injected_tokens: int = 0
+    tokens: int = 0
+    llm_calls: int = 0
+    recalls: list[Recall] = field(default_factory=list, repr=False)
+
+
+_TRIAL: ContextVar[Trial] = ContextVar("trial")
+
+
+class _MeteredChat:
+    def __init__(self, chat: ChatClient) -> None:
+        self._chat = chat
+        self.model = getattr(chat, "model", type(chat).__qualname__)
+
+    async def create(self, messages: Sequence[StateMessage], /) -> LLMChatResponse:
+        trial = _TRIAL.get(None) or Trial("")
+        trial.llm_calls += 1
+        response = await self._chat.create(messages)
+        trial.tokens += response.prompt_tokens or sum(estimate_tokens(render(m)) for m in messages)
+        trial.tokens += response.completion_tokens or estimate_tokens(response.content)
+        return response
+
+
+class WatchedMemory(TaskMem):
+    """A memory in a store of its own, whose copies note what one task recalls and adds."""
+
+    _trial: Trial
+    _episode_id: str
+    _added: dict[str, TaskMem]
+
+    @classmethod
+    def isolated(cls, embedding: Embedder | None = None, **options: Any) -> Self:
+        if chat := options.get("chat_client"):
+            options["chat_client"] = _MeteredChat(chat)
+        return cls(vectorstore=ChromaDB(embedding=embedding), **options)
+
+    def watching(self, trial: Trial, episode_id: str) -> Self:
+        view = self.scoped()
+        view._trial, view._episode_id, view._added = trial, episode_id, {}
+        return view
+
+    async def recall(
+        self, messages: Iterable[Any] | str, *, budget: int | None = None, episode_id: str | None = None
+    ) -> Recall:
+        recall = await super().recall(messages, budget=budget, episode_id=episode_id or self._episode_id)
+        self._trial.recalls.append(recall)
+        self._trial.injected_tokens += recall.tokens
+        return recall
+
+    async def add_messages(self, messages: Iterable[Any], **options: Any) -> Recorded:
+        options["episode_id"] = options.get("episode_id") or self._episode_id
+        recorded = await super().add_messages(messages, **options)
+        self._added[recorded.episode_id] = self
+        return recorded
+
+    async def conclude(self, outcome: Verdict) -> None:
+        """Attach the outcome to what the agent added, or store its answer if it added nothing."""
+        if not self._added:
+            trial = self._trial
+            served = [item.id for recall in trial.recalls for item in (*recall.rules, *recall.notes)]
+            await self.add_messages(
+                [UserMessage(trial.question), AssistantMessage(trial.answer)], served=served
+            )
+        for episode_id, view in self._added.items():
+            await view.feedback(episode_id, outcome)
+
+
+async def run_tasks(
+    agent: Agent,
+    tasks: Sequence[Task],
+    memory: WatchedMemory,
+    *,
+    score: Score | None = None,
+    concurrency: int = 4,
+    label: str = "task",
+    on_done: Callable[[], object] = lambda: None,
+) -> list[Trial]:
+    """One trial for each task. Tasks start in order, and memory learns each outcome as it comes."""
+    trials = [Trial(task.question) for task in tasks]
+    waiting = iter(enumerate(tasks))
+
+    async def work() -> None:
+        for number, task in waiting:
+            _TRIAL.set(trials[number])
+            await _attempt(agent, task, memory.watching(trials[number], f"{label}-{number}"), score)
+            on_done()
+
+    try:
+        async with anyio.create_task_group() as group:
+            for _ in range(concurrency):
+                group.start_soon(work)
+    except ExceptionGroup as faults:
+        raise faults.exceptions[0] from None
+    return trials
+
+
+async def _attempt(agent: Agent, task: Task, memory: WatchedMemory, score: Score | None) -> None:
+    trial = memory._trial
+    started = time.perf_counter()
+    try:
+        reply = await agent(task.question, memory)
+    except Exception as error:  # noqa: BLE001 - a crash of the agent is a failed task
+        trial.error = describe(error)
+        return
+    finally:
+        trial.seconds = time.perf_counter() - started
+    _take_reply(trial, reply)
+    given = (score or _exact)(trial.answer, task.answer)
+    verdict = as_verdict(await given if inspect.isawaitable(given) else given)
+    if verdict is None or succeeded(verdict) is None:
+        raise InputError("score must say right or wrong: return a bool, or a Verdict with a correctness.")
+    trial.success = bool(succeeded(verdict))
+    await memory.conclude(verdict)
+
+
+def _take_reply(trial: Trial, reply: Any) -> None:
+    if isinstance(reply, LLMChatResponse):
+        used = (reply.prompt_tokens or 0) + (reply.completion_tokens or 0)
+        reply = {"answer": reply.content, "tokens": used, "llm_calls": 1}
+    elif isinstance(reply, str | int | float):
+        reply = {"answer": reply}
+    if not isinstance(reply, Mapping) or "answer" not in reply:
+        raise InputError(
+            f"The agent returned a {type(reply).__name__}. Return its answer as text, an LLMChatResponse, "
+            "or a dict with answer, tokens and llm_calls."
+        )
+    trial.answer = str(reply["answer"])
+    trial.tokens += int(reply.get("tokens", 0))
+    trial.llm_calls += int(reply.get("llm_calls", 0))
+
+
+async def _exact(answer: str, expected: Any) -> bool:
+    """Right or wrong only: a deployed agent is not told the answers, so by default memory is not either."""
+    verdict = await expected_answer(str(expected), match="exact")([AssistantMessage(answer)])
+    return bool(succeeded(verdict))
