@@ -97,7 +97,7 @@ def _syntax_fault(text: "_Text", window: str, error: json.JSONDecodeError) -> tu
     if error.msg.startswith("Unterminated"):
         return at, Skipped("the JSON is cut off.")
     if error.pos == len(window) or (at >= text.line and error.lineno > 1 and text.column == 0):
-        return max(first, text.line - 1), Skipped("the JSON is cut off.")
+        return max(first, text.line - (text.column == 0)), Skipped("the JSON is cut off.")
     if window[error.pos] == "\n":
         return at, Skipped("the JSON is cut off, or has a line break inside a string.")
     place = error.colno + (column if error.lineno == 1 else 0)
