@@ -9,6 +9,10 @@ class InputError(TaskMemError, ValueError):
     """An argument, a file or a setting cannot be used. Nothing was stored."""
 
 
+class ContextError(InputError):
+    """The messages that a condenser must keep whole do not fit its limit."""
+
+
 class NotFoundError(TaskMemError, LookupError):
     """No record or episode that this view may use has the given id."""
 

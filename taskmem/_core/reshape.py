@@ -82,14 +82,20 @@ def with_content(item: Any, content: Any) -> Any:
         return (item[0], content)
     if body is not item:
         return {**item, "kwargs" if "kwargs" in item else "data": {**body, "content": content}}
+    return with_fields(item, {"content": content})
+
+
+def with_fields(item: Any, changes: Mapping[str, Any]) -> Any:
+    """A copy of a dict or an object with some fields changed."""
     if isinstance(item, Mapping):
-        return {**item, "content": content}
+        return {**item, **changes}
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        return dataclasses.replace(item, content=content)
+        return dataclasses.replace(item, **changes)
     if hasattr(item, "model_copy"):
-        return item.model_copy(update={"content": content})
+        return item.model_copy(update=changes)
     changed = copy.copy(item)
-    changed.content = content
+    for name, value in changes.items():
+        setattr(changed, name, value)
     return changed
 
 

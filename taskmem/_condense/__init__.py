@@ -1,0 +1,1 @@
+"""Keeps a long history inside the context window."""

@@ -1,0 +1,79 @@
+"""How far each history has been condensed, in this process and in a memory's store."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+from taskmem._condense.turns import Turn
+from taskmem._core.errors import NotFoundError
+from taskmem._core.history import safe
+from taskmem._core.messages import render
+
+if TYPE_CHECKING:
+    from taskmem._memory import TaskMem
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The turns before `cut` are in the summary, except those `kept` whole and those `owed` to it.
+
+    Turns are owed when the summariser failed; the next condensation tries them again.
+    """
+
+    cut: int = 1
+    chain: str = ""
+    summary: str = ""
+    kept: Sequence[int] = ()
+    owed: Sequence[int] = ()
+
+    def matches(self, turns: Sequence[Turn]) -> bool:
+        return self.cut <= len(turns) and turns[self.cut - 1].chain == self.chain
+
+
+async def load(memory: "TaskMem", turns: Sequence[Turn]) -> Progress | None:
+    """The furthest progress that was saved for this history."""
+    reach = len(turns)
+    while reach > 1:
+        if saved := await memory._load_state(_key(turns, reach)):
+            try:
+                progress = Progress(**json.loads(saved))
+            except (ValueError, TypeError):  # Another version wrote it, and it is only a cache.
+                return None
+            if progress.matches(turns):
+                return progress
+        reach //= 2
+    return None
+
+
+async def save(memory: "TaskMem", turns: Sequence[Turn], progress: Progress, episode_id: str | None) -> None:
+    """Keep the summary with its episode, so that forgetting one forgets the other."""
+    gone = [turn for turn in turns[: progress.cut] if turn.summary is None]
+    messages = [message for turn in gone for message in turn.messages]
+    actions = [message for message in messages if message.role == "assistant"]
+    if actions and episode_id is None:
+        history = await memory._history(messages, None)
+        episode_id = getattr(await memory.get(history.step_ids[-1]), "episode_id", None)
+    elif actions and episode_id and not await _holds(memory, episode_id, safe(render(actions[-1]))):
+        # Look-up reads the episode, and a caller may record only when the run is over.
+        items = [item for turn in gone for item in turn.items]
+        await memory.add_messages(items, episode_id=episode_id, judge=False)
+    if not progress.owed:  # After a restart the summariser gets another chance.
+        value = json.dumps(asdict(progress), ensure_ascii=False)
+        await memory._save_state(_key(turns, progress.cut), value, episode_id or "")
+
+
+async def _holds(memory: "TaskMem", episode_id: str, action: str) -> bool:
+    try:
+        steps = (await memory.episode(episode_id)).steps
+    except NotFoundError:
+        return False
+    return any(step.action[-1000:] == action[-1000:] for step in steps)
+
+
+def _key(turns: Sequence[Turn], reach: int) -> str:
+    """Names the history up to a power of two.
+
+    Runs that merely open alike get rows of their own, and a restart has only a few rows to try.
+    """
+    return "condenser " + turns[(1 << reach.bit_length() - 1) - 1].chain
