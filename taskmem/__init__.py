@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     )
     from taskmem._core.policy import Policy
     from taskmem._core.protocols import ChatClient, Embedder, Row, Store
-    from taskmem._core.records import Episode, Note, Provenance, Recall, Recorded, Rule, Step
+    from taskmem._core.records import Episode, Maintained, Note, Provenance, Recall, Recorded, Rule, Step
     from taskmem._core.verdict import Verdict
     from taskmem._lab.evaluate import evaluate
     from taskmem._memory import TaskMem
@@ -51,6 +51,7 @@ __all__ = [
     "InputError",
     "LLMChatResponse",
     "LocalChat",
+    "Maintained",
     "ModelError",
     "NotFoundError",
     "Note",
@@ -91,6 +92,7 @@ _HOMES = {
     "InputError": "_core.errors",
     "LLMChatResponse": "_core.messages",
     "LocalChat": "_backends.local_chat",
+    "Maintained": "_core.records",
     "ModelError": "_core.errors",
     "NotFoundError": "_core.errors",
     "Note": "_core.records",

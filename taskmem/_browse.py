@@ -5,12 +5,13 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal
 
-from taskmem._core import removal
+from taskmem._core import manage, removal
 from taskmem._core.database import T, Work
 from taskmem._core.episodes import find_episode
-from taskmem._core.errors import InputError, NotFoundError
+from taskmem._core.errors import InputError, NotFoundError, TaskMemError
 from taskmem._core.history import safe
-from taskmem._core.records import Episode, Note, Rule, Step
+from taskmem._core.log import warn
+from taskmem._core.records import Episode, Maintained, Note, Rule, Step
 from taskmem._core.scope import Scope, check_name
 from taskmem._core.stored import KINDS, Stored, StoredState
 from taskmem._core.text import digest
@@ -85,6 +86,21 @@ class Browsing:
         await self._parts.backlog.stored()
         await self._parts.rules.save()
         await self._parts.db.write(lambda tx: removal.clear(tx, self._scope))
+
+    async def maintain(self, dry_run: bool = False) -> Maintained:
+        """Merge duplicates, forget by age and usefulness, and hold the size cap, as the policy says.
+
+        It touches only this view's own records, and never a pinned note. A dry run only reports.
+        """
+        await self._parts.rules.save()
+        return await manage.maintain(self._parts.db, self._scope, self._parts.policy, bool(dry_run))
+
+    async def _maintain_if_due(self, new_ids: Sequence[str]) -> None:
+        if manage.is_due(self._parts.policy.manage, new_ids):
+            try:
+                await self.maintain()
+            except TaskMemError as error:  # The add itself is stored, and must not seem to have failed.
+                warn("Automatic upkeep failed.", error)
 
     async def _load_state(self, key: str) -> str | None:
         """What an edge saved under `key` in this scope."""

@@ -19,13 +19,14 @@ from taskmem._core.messages import StateMessage, UserMessage
 from taskmem._core.notes import find_notes, has_notes, keep_note, new_note
 from taskmem._core.pack import pack
 from taskmem._core.parse import as_list, parse
-from taskmem._core.policy import Policy
+from taskmem._core.policy import Policy, for_turn
 from taskmem._core.protocols import ChatClient, Critic, Store, TokenCounter, Vector
 from taskmem._core.recording import Add, Added, record, with_outcome
 from taskmem._core.records import Note, NoteKind, Provenance, Recall, Recorded, Step
 from taskmem._core.reshape import Placement, check_placement, inject
 from taskmem._core.retrieve import find_steps
 from taskmem._core.scope import Scope, check_name
+from taskmem._core.situation import Situation
 from taskmem._core.stored import situation_of_text
 from taskmem._core.transaction import Transaction
 from taskmem._core.verdict import VerdictLike, as_verdict
@@ -126,6 +127,7 @@ class TaskMem(Browsing):
                 judge(judging)
             else:
                 await judging()
+        await self._maintain_if_due(added.new_ids)
         logger.debug("Stored {} new steps of {}", len(added.new_ids), len(history.step_ids))
         return Recorded(added.episode_id, added.new_ids)
 
@@ -150,14 +152,16 @@ class TaskMem(Browsing):
         It writes nothing and makes at most one LLM call. An empty text asks for the standing notes.
         """
         parts = self._parts
-        budget = parts.policy.retrieve.budget if budget is None else budget
-        if not isinstance(budget, int) or isinstance(budget, bool) or budget < 0:
+        if budget is not None and (not isinstance(budget, int) or isinstance(budget, bool) or budget < 0):
             raise InputError(f"budget must be a whole number of tokens, 0 or more, not {budget!r}.")
         parsed = [UserMessage(messages)] if isinstance(messages, str) else parse(messages)
         history = await self._history(parsed, episode_id)
+        query = history.situation(history.upcoming)
+        policy = for_turn(parts.policy, first=history.first_turn)
+        budget = policy.retrieve.budget if budget is None else budget
         held_out = self._held_out(history, episode_id)
-        steps, notes = ([], []) if held_out or not budget else await self._find(history)
-        rules, source = await parts.rules.rules_for(steps)
+        steps, notes = ([], []) if held_out or not budget else await self._find(history, query, policy)
+        steps, rules, source = await parts.rules.advise(query, steps, policy)
         block = pack(rules, notes, budget=budget, count=parts.count_tokens, zh=parts.zh)
         recall = Recall(
             steps,
@@ -254,9 +258,10 @@ class TaskMem(Browsing):
             if not added.unembedded:
                 return added
 
-    async def _find(self, history: History) -> tuple[list[Step], list[Note]]:
-        db, scope, policy = self._parts.db, self._scope, self.policy
-        query = history.situation(history.upcoming)
+    async def _find(
+        self, history: History, query: Situation, policy: Policy
+    ) -> tuple[list[Step], list[Note]]:
+        db, scope = self._parts.db, self._scope
         taken = set(history.step_ids[: history.upcoming])
         vector = (await db.vectors([query]))[0] if query.observation.strip() else None
 

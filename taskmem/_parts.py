@@ -57,6 +57,10 @@ def assemble(
     policy = policy_for(policy, getattr(store, "location", None))
     if (top_k := getattr(store, "top_k", None)) is not None:
         policy = policy.replace(retrieve={"top_k": top_k, "first_top_k": None})
+    if (
+        chat is None and policy.retrieve.strategy == "llm"
+    ):  # One file serves programs with and without an LLM.
+        policy = policy.replace(retrieve={"strategy": "hybrid"})
     db = Database(store, getattr(store, "embedding", None), lambda name: embedder_for(name, zh))
     guidance = clean(guidance or (TASK_SUMMARY_PROMPT_ZH if zh else TASK_SUMMARY_PROMPT_EN))
     return Parts(

@@ -20,6 +20,7 @@ _COMMANDS = {
     "forget": "browse:forget",
     "stats": "stats:stats",
     "report": "stats:report",
+    "maintain": "maintain:maintain",
     "check": "upkeep:check",
     "reindex": "upkeep:reindex",
     "serve": "upkeep:serve",

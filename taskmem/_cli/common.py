@@ -35,7 +35,11 @@ model_option = click.option(
     help="The LLM to use, at OPENAI_BASE_URL with OPENAI_API_KEY.",
 )
 policy_option = click.option(
-    "--policy", envvar="TASKMEM_POLICY", show_envvar=True, metavar="FILE", help="A policy file."
+    "--policy",
+    envvar="TASKMEM_POLICY",
+    show_envvar=True,
+    metavar="FILE|PRESET",
+    help="A policy file or a preset's name. Default: policy.json in the store's folder, if it is there.",
 )
 zh_option = click.option("--zh", is_flag=True, help="Chinese prompts, and a multilingual embedder if new.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -64,7 +68,7 @@ async def open_memory(
     user: str | None = None,
     project: str | None = None,
     model: str | None = None,
-    policy: str | None = None,
+    policy: "taskmem.Policy | str | None" = None,
     zh: bool = False,
 ) -> AsyncIterator["taskmem.TaskMem"]:
     """The view that the options name. Only commands that write may create a folder."""

@@ -16,12 +16,14 @@ from taskmem._core.stored import Credited, StoredEpisode, StoredNote, StoredRule
 from taskmem._core.text import ID_PATTERN
 from taskmem._core.transaction import Transaction
 from taskmem._core.verdict import succeeded
+from taskmem._core.views import verdict_of
 
 BY_PREFIX: dict[str, type[Credited]] = {"s": StoredStep, "n": StoredNote, "r": StoredRule}
 
 _ID = re.compile(rf"\b{ID_PATTERN}\b")
 _RECENT_SECONDS = 3600
 _RETIRE_WIN_RATE = 0.2
+_BAD_LUCK = 0.001
 
 
 class Served(NamedTuple):
@@ -52,9 +54,10 @@ class RecentRecalls:
 
 
 def ids_of(served: Recall | Iterable[str], argument: str = "served") -> list[str]:
-    """The ids of what a recall's block held, or the given ids once checked."""
+    """The ids of what a recall's block held and of its rules' steps, or the given ids once checked."""
     if isinstance(served, Recall):
-        return [*(rule.id for rule in served.rules), *(note.id for note in served.notes)]
+        rules = (item for rule in served.rules for item in (rule.id, *rule.source_ids))
+        return list(dict.fromkeys((*rules, *(note.id for note in served.notes))))
     ids = [served] if isinstance(served, str) or not isinstance(served, Iterable) else list(served)
     if not all(isinstance(item, str) and _ID.fullmatch(item) for item in ids):
         raise InputError(f"{argument} must name records by their ids, such as 'n4kq2xw7abcde'.")
@@ -68,7 +71,8 @@ def cited_in(text: str) -> list[str]:
 
 def settle(tx: Transaction, episode: StoredEpisode) -> StoredEpisode:
     """Give each item one trial for this episode. A citation is a win until an outcome says otherwise."""
-    result = succeeded(episode.outcome)
+    results = (succeeded(judgement.verdict) for judgement in reversed(episode.outcomes))
+    result = next((each for each in results if each is not None), None)
     due = episode.cited if result is None else (*episode.served, *episode.cited)
     won = result is not False
     if all(episode.credited.get(item) == won for item in due):
@@ -78,10 +82,23 @@ def settle(tx: Transaction, episode: StoredEpisode) -> StoredEpisode:
     credited = dict(episode.credited)
     for item in (items | _load(tx, sources)).values():
         before = credited.get(item.id)
-        if before != won and may_change(episode.scope, item):
-            tx.put(replace(item, trials=item.trials + (before is None), wins=item.wins + won - bool(before)))
+        if before != won and may_change(episode.scope, item) and not 0 < item.since >= episode.created:
+            trials = max(item.trials + (before is None), 1)
+            wins = min(max(item.wins + won - bool(before), 0), trials)
+            tx.put(replace(item, trials=trials, wins=wins, streak=0 if won else item.streak + 1))
         credited[item.id] = won
     return replace(episode, credited=credited, cited=tuple(item for item in episode.cited if item in items))
+
+
+def rejudged(before: StoredStep, after: StoredStep, now: float) -> StoredStep:
+    """A step that is now judged the other way gives other advice, so its record starts afresh.
+
+    Otherwise the failures that led to a correction would retire the correction.
+    """
+    new = succeeded(verdict_of(after))
+    old = succeeded(verdict_of(before))
+    turned = new is not None and new != old and (old is not None or (not new and before.trials > 0))
+    return replace(after, trials=0, wins=0, streak=0, since=now) if turned else after
 
 
 def may_change(scope: Scope, item: Credited) -> bool:
@@ -98,7 +115,14 @@ def usefulness(item: Credited) -> float:
 
 
 def is_retired(item: Credited, settings: Manage) -> bool:
-    return item.trials >= settings.retire_after and item.wins <= _RETIRE_WIN_RATE * item.trials
+    """Whether an item has hardly ever worked, or has failed more often in a row than luck explains."""
+    if settings.retire_after is None or item.trials < settings.retire_after:
+        return False
+    if item.wins <= _RETIRE_WIN_RATE * item.trials:
+        return True
+    earlier = max(item.trials - item.streak, item.wins)
+    failure_rate = (earlier - item.wins + 1) / (earlier + 2)
+    return item.streak >= settings.retire_after and failure_rate**item.streak < _BAD_LUCK
 
 
 def _load(tx: Transaction, ids: Iterable[str]) -> dict[str, Credited]:

@@ -68,6 +68,12 @@ class History:
         observed = any(message.role != "system" for message in self.tail)
         return len(self.actions) if observed or not self.actions else len(self.actions) - 1
 
+    @property
+    def first_turn(self) -> bool:
+        """Whether the upcoming step is the first of the run, a greeting aside."""
+        done = self.upcoming
+        return not done or self.actions[done - 1] < self.first_user < len(self.messages)
+
     def task(self, position: int) -> str:
         """The first user message, or the system prompt for a turn that no user message precedes."""
         if self.first_user < position:

@@ -54,7 +54,7 @@ def new_note(
     text = safe(text).strip()
     if kind == "preference" and scope.user:
         scope = Scope(scope.user)
-    words = [word for word in _WORD.findall(text.casefold()) if word not in _FILLER] or [text]
+    words = essential_words(text)
     identity = ("thread", provenance.source or "") if kind == "open_thread" else ("words", *words)
     now = time.time()
     return StoredNote(
@@ -68,6 +68,11 @@ def new_note(
         importance=float(importance),
         provenance=provenance,
     )
+
+
+def essential_words(text: str) -> list[str]:
+    """What is left of a text without its case, punctuation and courtesies."""
+    return [word for word in _WORD.findall(text.casefold()) if word not in _FILLER] or [text]
 
 
 def keep_note(

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from taskmem._core.credit import cited_in, settle
+from taskmem._core.credit import cited_in, rejudged, settle
 from taskmem._core.episodes import episode_for
 from taskmem._core.errors import InputError
 from taskmem._core.history import History, safe
@@ -23,7 +23,7 @@ from taskmem._core.transaction import Transaction
 from taskmem._core.verdict import Verdict
 
 # An opening such as "Hi" is shared by any number of episodes; its record remembers the latest.
-_EPISODES_A_STEP = 16
+EPISODES_A_STEP = 16
 _COMMENT_CHARS = 20_000
 
 
@@ -73,7 +73,7 @@ def record(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added:
         if len(results := history.results(n)) > len(step.results):
             step = replace(step, results=results)
         if n == last and episode.episode_id not in step.ends:
-            step = replace(step, ends=(*step.ends, episode.episode_id)[-_EPISODES_A_STEP:])
+            step = replace(step, ends=(*step.ends, episode.episode_id)[-EPISODES_A_STEP:])
         fresh = known is None or step.results != known.results or known.pending
         if n == last and add.verdict:
             step = with_verdict(step, add.verdict, now)
@@ -95,7 +95,10 @@ def record(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added:
 
 def with_verdict(step: StoredStep, verdict: Verdict | None, now: float) -> StoredStep:
     """The step once it has been judged, even if the critic said nothing."""
-    return replace(step, verdicts=_appended(step.verdicts, verdict, now), pending=False)
+    verdicts = _appended(step.verdicts, verdict, now)
+    if verdict is not None:  # A verdict that is given again is kept once, and is as new as that.
+        verdicts = (*verdicts[:-1], replace(verdicts[-1], at=now))
+    return rejudged(step, replace(step, verdicts=verdicts, pending=False), now)
 
 
 def with_outcome(
@@ -106,7 +109,7 @@ def with_outcome(
     if newest := episode.outcome:
         for step in tx.get(StoredStep, episode.steps).values():
             outcomes = {**step.outcomes, episode.episode_id: newest}
-            tx.put(replace(step, outcomes=dict(list(outcomes.items())[-_EPISODES_A_STEP:])))
+            tx.put(replace(step, outcomes=dict(list(outcomes.items())[-EPISODES_A_STEP:])))
     return episode
 
 

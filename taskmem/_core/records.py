@@ -110,3 +110,20 @@ class Recall:
     text: str
     tokens: int
     source: Literal["distilled", "quoted", "none"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Maintained:
+    """What `maintain` removed, or in a dry run would remove: ids of steps and notes, by reason.
+
+    `merged` maps each duplicate to the record that replaces it. `caches` counts stale cached rules and
+    working state, and `kept` the steps and notes that remain.
+    """
+
+    merged: dict[str, str]
+    retired: list[str]
+    expired: list[str]
+    over_cap: list[str]
+    caches: int
+    kept: int
+    dry_run: bool

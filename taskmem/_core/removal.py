@@ -1,7 +1,7 @@
 """Removes records together with whatever depends on them."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from taskmem._core.credit import BY_PREFIX, may_change
@@ -60,30 +60,42 @@ def remove_note(tx: Transaction, note: StoredNote) -> None:
 def remove_steps(tx: Transaction, steps: Collection[StoredStep]) -> None:
     """Remove steps and their rules. An episode left without steps goes too."""
     gone = {step.id for step in steps}
-    emptied = []
-    for episode in (
-        tx.all(StoredEpisode, {"scope": sorted({step.scope.key for step in steps})}) if gone else ()
-    ):
-        kept = tuple(step_id for step_id in episode.steps if step_id not in gone)
-        if episode.steps and not kept:
-            emptied.append(episode)
-        elif kept != episode.steps:
-            if episode.steps[-1] in gone:  # What followed the last step goes with it.
-                episode = replace(episode, tail=(), tail_results=0)
-            tx.put(replace(episode, steps=kept))
+    scopes = sorted({step.scope.key for step in steps})
+    emptied = relist(tx, tx.all(StoredEpisode, {"scope": scopes}), dict.fromkeys(gone))
     tx.delete(StoredStep, gone)
     _remove_rules_from(tx, gone)
     remove_episodes(tx, emptied)
+
+
+def relist(
+    tx: Transaction, episodes: Iterable[StoredEpisode], heirs: Mapping[str, str | None]
+) -> list[StoredEpisode]:
+    """Have episodes list each step's heir in its place, or for None nothing. Returns those left empty."""
+    emptied = []
+    for episode in episodes:
+        kept = tuple(heir for step_id in episode.steps if (heir := heirs.get(step_id, step_id)))
+        if episode.steps and not kept:
+            emptied.append(episode)
+        elif kept != episode.steps:
+            if heirs.get(episode.steps[-1], "") is None:  # What followed the last step goes with it.
+                episode = replace(episode, tail=(), tail_results=0)
+            tx.put(replace(episode, steps=kept))
+    return emptied
+
+
+def drop_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> None:
+    """Remove episodes and the records that belong to them, but not their steps."""
+    if rows := [episode.id for episode in episodes]:
+        tx.delete(StoredEpisode, rows)
+        for kind in (StoredResponse, StoredState):
+            tx.delete(kind, tx.ids(kind, {"episode": rows}))
 
 
 def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> None:
     """Remove episodes, and the steps and prompts that no other episode shares."""
     if not episodes:
         return
-    rows = [episode.id for episode in episodes]
-    tx.delete(StoredEpisode, rows)
-    for kind in (StoredResponse, StoredState):
-        tx.delete(kind, tx.ids(kind, {"episode": rows}))
+    drop_episodes(tx, episodes)
     steps = tx.get(StoredStep, [step_id for episode in episodes for step_id in episode.steps])
     prompts = {episode.prompt for episode in episodes if episode.prompt}
     heirs: dict[str, list[StoredEpisode]] = {}

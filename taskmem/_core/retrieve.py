@@ -1,22 +1,29 @@
 """Chooses the few steps to learn from among those nearest to a situation."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from taskmem._core.credit import is_retired, usefulness
-from taskmem._core.keywords import keywords
+from taskmem._core.keywords import keywords, overlap
+from taskmem._core.links import extend, following, sharing
 from taskmem._core.messages import render
-from taskmem._core.policy import Policy
+from taskmem._core.newer import overturned
+from taskmem._core.policy import Policy, Retrieve
 from taskmem._core.protocols import Vector
 from taskmem._core.scope import Scope
-from taskmem._core.similarity import Candidate, match
+from taskmem._core.similarity import Candidate, Match, match
 from taskmem._core.situation import Situation
 from taskmem._core.stored import StoredStep
 from taskmem._core.transaction import Transaction
 from taskmem._core.verdict import succeeded
 from taskmem._core.views import outcome_of, tools_of, verdict_of
 
+# An LLM that guides the choice is shown this many times `top_k` steps.
+_SHORTLIST = 3
+_KEYWORD_POOL = 200
 _DUPLICATE_OVERLAP = 0.8
 _COMPARED_CHARS = 1000
+_WORD = re.compile(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+")
 # Enough to put a judged step ahead of an equally near one, too little to outweigh nearness.
 _VERDICT_BONUS = 0.01
 _OUTCOME_BONUS = 0.003
@@ -27,20 +34,60 @@ def find_steps(
 ) -> list[StoredStep]:
     """The steps to serve, best first. `taken` are those of the asking history, which the agent can see."""
     settings = policy.retrieve
-    limit = max(settings.candidates, 2 * settings.top_k)
-    near = [
-        (step, nearness)
-        for step, nearness in tx.search(StoredStep, vector, scope.recalls, limit)
-        if (step.id not in taken or step.verdicts) and not is_retired(step, policy.manage)
-    ]
-    matches = match(query, [Candidate(s.situation, nearness, tools_of(s), render(s.action)) for s, nearness in near], settings)
+    count = settings.top_k * (_SHORTLIST if settings.strategy == "llm" else 1)
+    limit = max(settings.candidates, 2 * count)
+    if settings.strategy == "keyword":  # The index knows only vectors, so words get more to choose from.
+        limit = max(limit, _KEYWORD_POOL)
+
+    def usable(step: StoredStep) -> bool:
+        return (step.id not in taken or bool(step.verdicts)) and is_admitted(step, policy)
+
+    near = [pair for pair in tx.search(StoredStep, vector, scope.recalls, limit) if usable(pair[0])]
+    matched = [(step, found) for (step, _), found in zip(near, _matches(query, near, settings), strict=True)]
+    stale = overturned(query, [(step, found.relevance) for step, found in matched])
     scored = [
         (found.score + _evidence(step) + settings.usefulness_weight * usefulness(step), step)
-        for (step, _), found in zip(near, matches, strict=True)
-        if found.relevance >= settings.floor
+        for step, found in matched
+        if found.relevance >= settings.floor and step.id not in stale
     ]
-    scored.sort(key=lambda pair: (-round(pair[0], 3), -_judged_at(pair[1]), pair[1].id))
-    return _choose([step for _, step in scored], settings.top_k)
+    scored.sort(key=lambda pair: (-round(pair[0], 3), -judged_at(pair[1]), pair[1].id))
+    chosen = _choose([step for _, step in scored], count)
+
+    def fits(step: StoredStep, others: Sequence[StoredStep]) -> bool:
+        return usable(step) and step.id not in stale and _adds_to(step, others)
+
+    if chosen and settings.next_steps:
+        extend(chosen, following(tx, chosen[0], settings.next_steps), settings.next_steps, fits)
+    if chosen and settings.shared_steps:
+        extend(chosen, sharing(tx, chosen[0], [step for step, _ in near]), settings.shared_steps, fits)
+    return chosen
+
+
+def is_admitted(step: StoredStep, policy: Policy) -> bool:
+    """Every step is stored, since its verdict may come later. Only the admitted ones are recalled."""
+    if is_retired(step, policy.manage):
+        return False
+    if policy.store.admit == "judged":
+        return bool(step.verdicts or step.outcomes)
+    return policy.store.admit == "all" or went_well(step) is True
+
+
+def _matches(query: Situation, near: Sequence[tuple[StoredStep, float]], settings: Retrieve) -> list[Match]:
+    if settings.strategy == "keyword":
+        return [_by_words(query, step.situation) for step, _ in near]
+    candidates = [Candidate(s.situation, nearness, tools_of(s), render(s.action)) for s, nearness in near]
+    matches = match(query, candidates, settings)
+    if settings.strategy == "semantic":
+        return [Match(found.relevance, nearness) for found, (_, nearness) in zip(matches, near, strict=True)]
+    return matches
+
+
+def _by_words(query: Situation, situation: Situation) -> Match:
+    observed = overlap(keywords(query.observation), keywords(situation.observation))
+    asked = overlap(keywords(query.request), keywords(situation.request))
+    shared = (2 * observed + asked) / 3
+    # Rewordings share far fewer words than meaning; the root lets one floor serve every strategy.
+    return Match(shared**0.5, shared)
 
 
 def went_well(step: StoredStep) -> bool | None:
@@ -82,7 +129,8 @@ def _adds_to(step: StoredStep, chosen: Sequence[StoredStep]) -> bool:
 
 
 def _alike(one: str, other: str) -> bool:
-    ours, theirs = keywords(one[:_COMPARED_CHARS]), keywords(other[:_COMPARED_CHARS])
+    # Not keywords: those drop numbers, endings and "not", which may be all that tells two actions apart.
+    ours, theirs = (set(_WORD.findall(text[:_COMPARED_CHARS].casefold())) for text in (one, other))
     return len(ours & theirs) >= _DUPLICATE_OVERLAP * len(ours | theirs) if ours or theirs else one == other
 
 
@@ -90,5 +138,5 @@ def _evidence(step: StoredStep) -> float:
     return _VERDICT_BONUS if step.verdicts else _OUTCOME_BONUS * (went_well(step) is True)
 
 
-def _judged_at(step: StoredStep) -> float:
+def judged_at(step: StoredStep) -> float:
     return step.verdicts[-1].at if step.verdicts else step.created

@@ -12,7 +12,9 @@ from taskmem._core.credit import is_retired
 from taskmem._core.database import Database, T, Work
 from taskmem._core.distill import read_rules, request_for
 from taskmem._core.errors import ModelError
+from taskmem._core.guided import pick
 from taskmem._core.history import safe
+from taskmem._core.links import episode_part, link_sources
 from taskmem._core.log import logger, warn
 from taskmem._core.messages import StateMessage
 from taskmem._core.policy import Policy
@@ -20,12 +22,14 @@ from taskmem._core.protocols import ChatClient
 from taskmem._core.quote import quote
 from taskmem._core.records import Rule, Step
 from taskmem._core.scope import Scope, narrowest
+from taskmem._core.situation import Situation
 from taskmem._core.stored import StoredRule, StoredStep
 from taskmem._core.text import digest, make_id
 from taskmem._core.transaction import Transaction
-from taskmem._core.views import rule_view
+from taskmem._core.views import rule_view, step_view
 
 _MOST_RULES = 8
+_MOST_EPISODE_STEPS = 36
 _MOST_UNSAVED = 4096
 
 
@@ -51,14 +55,27 @@ class RuleBook:
         self._calls: dict[tuple[int, str], _Call] = {}
         self._unsaved: dict[str, list[StoredRule]] = {}
 
+    async def advise(
+        self, query: Situation, steps: list[Step], policy: Policy
+    ) -> tuple[list[Step], list[Rule], Literal["distilled", "quoted"]]:
+        """The steps that count, and their rules. The one LLM call either chooses steps or distils them."""
+        if self._chat and policy.retrieve.strategy == "llm" and len(steps) > 1:
+            steps = await pick(self._chat, query, steps, policy, self._zh)
+            return steps, quote(steps, self._zh), "quoted"
+        return steps, *await self.rules_for(steps)
+
     async def rules_for(self, steps: Sequence[Step]) -> tuple[list[Rule], Literal["distilled", "quoted"]]:
         """Rules in the order of the steps that they come from."""
-        distilled = await self._distilled(self._chat, steps) if self._chat and steps else []
+        best = steps[: self._policy.encode.max_distilled]
+        distilled = (
+            await self._distilled(self._chat, await self._evidence(best)) if self._chat and best else []
+        )
         rules = [rule_view(rule) for rule in distilled if not is_retired(rule, self._policy.manage)]
         if not rules:
             return quote(steps, self._zh), "quoted"
         rank = {step.id: position for position, step in enumerate(steps)}
-        return sorted(rules, key=lambda rule: min(rank[source] for source in rule.source_ids)), "distilled"
+        rules.sort(key=lambda rule: min(rank.get(source, len(rank)) for source in rule.source_ids))
+        return rules + (quote(steps, self._zh)[len(best) :] if len(best) < len(steps) else []), "distilled"
 
     async def write(self, work: Work[T]) -> T:
         """A write that also saves the rules distilled since the last, so that recall need not."""
@@ -71,6 +88,8 @@ class RuleBook:
             for rule in rules:
                 if rule.id not in saved and all(step in alive for step in rule.evidence):
                     tx.put(rule)
+                    if self._policy.retrieve.shared_steps:
+                        link_sources(tx, rule)
             return work(tx)
 
         result = await self._db.write(both)
@@ -82,8 +101,23 @@ class RuleBook:
         if self._unsaved:
             await self.write(lambda _: None)
 
-    async def _distilled(self, chat: ChatClient, steps: Sequence[Step]) -> list[StoredRule]:
-        evidence = sorted(steps, key=lambda step: step.id)
+    async def _evidence(self, steps: Sequence[Step]) -> list[Step]:
+        """What the distiller reads, in an order that does not depend on the ranking."""
+        if self._policy.encode.unit == "steps":
+            return sorted(steps, key=lambda step: step.id)
+
+        def load(tx: Transaction) -> list[Step]:
+            runs: dict[str, StoredStep] = {}
+            for step in tx.get(StoredStep, [step.id for step in steps]).values():
+                runs.setdefault(step.episode_id, step)
+            room = max(_MOST_EPISODE_STEPS // max(len(runs), 1), 1)
+            whole = {s.id: s for _, step in sorted(runs.items()) for s in episode_part(tx, step, room)}
+            return [step_view(step) for step in whole.values() if not is_retired(step, self._policy.manage)]
+
+        read = {step.id: step for step in await self._db.read(load)}
+        return [*read.values(), *(step for step in steps if step.id not in read)]
+
+    async def _distilled(self, chat: ChatClient, evidence: Sequence[Step]) -> list[StoredRule]:
         request = request_for(evidence, self._guidance, self._zh, self._policy.encode)
         model = str(getattr(chat, "model", type(chat).__qualname__))
         key = digest(model, *(step.id for step in evidence), *(message.content for message in request))

@@ -88,6 +88,10 @@ class Credited(Stored):
 
     trials: int = 0
     wins: int = 0
+    streak: int = 0
+    """How many of the latest trials failed in a row."""
+    since: float = 0.0
+    """When its advice last turned round. Episodes that began by then were served something else."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +111,8 @@ class StoredStep(Credited):
     """A copy of the outcomes of its latest episodes, so that recall need not read them."""
     ends: tuple[str, ...] = ()
     """Episodes whose last step this was at some add: how a history without an id finds its episode."""
+    kin: tuple[str, ...] = ()
+    """Steps that a rule cites along with this one. Kept only under a policy that follows such links."""
     pending: bool = False
     """The critic was due, and has not answered yet."""
 

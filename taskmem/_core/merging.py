@@ -1,0 +1,78 @@
+"""Which records are duplicates, and the one record that replaces them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from taskmem._core.keywords import keywords
+from taskmem._core.messages import render
+from taskmem._core.notes import essential_words, index_note
+from taskmem._core.recording import EPISODES_A_STEP
+from taskmem._core.retrieve import went_well
+from taskmem._core.situation import observation_of
+from taskmem._core.stored import StoredNote, StoredStep
+from taskmem._core.text import digest
+from taskmem._core.transaction import Transaction
+
+_Item = TypeVar("_Item", StoredStep, StoredNote)
+
+_NEGATION = re.compile(r"\b(?:no|not|cannot)\b|n['’]t\b|[不没]", re.IGNORECASE)
+_DIGITS = re.compile(r"\d+")
+_OPERATOR = re.compile(r"[<>=*/%$€£¥]|!=|-(?=\d)")
+
+
+def likeness(item: StoredStep | StoredNote, merge: str) -> str:
+    """A key that duplicates share; empty for an item that is never merged.
+
+    A key, unlike comparing pairs, takes linear time in a large store.
+    """
+    if merge == "off":
+        return ""
+    if isinstance(item, StoredNote):
+        # Notes of the same words are merged when they are stored. Their numbers are their point.
+        if merge == "same" or item.pinned or item.replaced_by or item.kind == "open_thread":
+            return ""
+        return digest(item.scope.key, item.kind, _gist(item.text), *_DIGITS.findall(item.text))
+    context = item.context
+    texts = [context.task, context.request, context.previous, observation_of(context, item.lead)]
+    texts += [render(message) for message in (item.action, *item.results)]
+    if merge == "same":
+        return digest(item.scope.key, repr(context.trail), *map(_words, texts))
+    # Look-alikes that were judged differently both stay: what little differs is the lesson.
+    return digest(item.scope.key, repr(context.trail), repr(went_well(item)), *map(_gist, texts))
+
+
+def merge_steps(tx: Transaction, heir: StoredStep, others: Sequence[StoredStep]) -> None:
+    """Give `heir` every verdict and outcome of its duplicates, and the credit of those judged like it."""
+    group = [*others, heir]
+    verdicts = dict.fromkeys(judgement for step in group for judgement in step.verdicts)
+    outcomes = {name: outcome for step in group for name, outcome in step.outcomes.items()}
+    ends = dict.fromkeys(name for step in group for name in step.ends)
+    merged = replace(
+        _credited(heir, [step for step in others if went_well(step) in (None, went_well(heir))]),
+        verdicts=tuple(sorted(verdicts, key=lambda judgement: judgement.at)),
+        outcomes=dict(list(outcomes.items())[-EPISODES_A_STEP:]),
+        ends=tuple(ends)[-EPISODES_A_STEP:],
+    )
+    tx.put(merged)
+
+
+def merge_notes(tx: Transaction, heir: StoredNote, others: Sequence[StoredNote]) -> None:
+    merged = replace(_credited(heir, others), importance=max(note.importance for note in (heir, *others)))
+    tx.put(merged)
+    index_note(tx, merged, present=True)
+
+
+def _credited(heir: _Item, others: Sequence[_Item]) -> _Item:
+    group = [heir, *others]
+    return replace(heir, trials=sum(item.trials for item in group), wins=sum(item.wins for item in group))
+
+
+def _words(text: str) -> str:
+    return " ".join([*essential_words(text), *_OPERATOR.findall(text)])
+
+
+def _gist(text: str) -> str:
+    words = sorted(keywords(text))
+    return " ".join([*words, "!" * len(_NEGATION.findall(text))]) if words else _words(text)

@@ -1,0 +1,121 @@
+"""When the world changes, newer verdicts win: finds the steps whose advice later verdicts have overturned.
+
+Each judged step is a trial of its action. One later trial in nearly the same situation settles the matter.
+Trials in situations that are merely nearby may be a critic's slip or a case that really differs, so it takes
+a run of failures, which any success cuts back.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from math import exp
+from typing import NamedTuple
+
+from taskmem._core.keywords import keywords, unspaced
+from taskmem._core.messages import render
+from taskmem._core.situation import Situation
+from taskmem._core.stored import StoredStep
+from taskmem._core.verdict import succeeded
+
+_TOKEN = re.compile(r"\w+|[^\w\s.,!?'\"。，！？]")
+_TERM = re.compile(r"[^\W\u3400-\u9fff]+")
+_COMPARED_CHARS = 1000
+_SAME_SITUATION = 0.8
+_ENOUGH_DOUBT = 1.5
+_SUCCESS_WEIGHT = 2.0
+# A trial counts for less, by a factor of e, for each this much that it is less relevant than the step.
+_REACH = 0.3
+
+
+class _Trial(NamedTuple):
+    at: float
+    worked: bool
+    relevance: float
+    step: StoredStep
+    deed: tuple[str, ...]
+
+
+def overturned(query: Situation, found: Sequence[tuple[StoredStep, float]]) -> set[str]:
+    """The ids of the steps not to serve for `query`, among steps with their relevance to it."""
+    judged = [
+        (step, relevance, worked)
+        for step, relevance in found
+        if step.verdicts and (worked := succeeded(step.verdicts[-1].verdict)) is not None
+    ]
+    if all(worked for _, _, worked in judged):
+        return set()
+    trials = [
+        _Trial(step.verdicts[-1].at, worked, relevance, step, _deed(render(step.action), step.situation))
+        for step, relevance, worked in judged
+    ]
+    by_deed: dict[tuple[str, ...], list[_Trial]] = {}
+    for trial in sorted(trials, key=lambda trial: trial.at):
+        by_deed.setdefault(trial.deed, []).append(trial)
+    failed = [deed for deed, tried in by_deed.items() if not all(trial.worked for trial in tried)]
+    stale = set()
+    for old in trials:
+        if old.worked:
+            advised = [old.deed] if old.deed in failed else []
+        else:
+            advised = _named_by(old, failed)
+            if any(new.worked and _repeats(new, old, query) for new in by_deed[old.deed]):
+                stale.add(old.step.id)
+        if any(_has_failed(old, by_deed[deed], query) for deed in advised):
+            stale.add(old.step.id)
+    return stale
+
+
+def _has_failed(old: _Trial, tried: Sequence[_Trial], query: Situation) -> bool:
+    """Whether what `old` advises has stopped working. `tried` are the trials of that advice, in order."""
+    doubt, refuted = 0.0, False
+    for new in tried:
+        if new.at > old.at:
+            weight = min(1.0, exp((new.relevance - old.relevance) / _REACH))
+            doubt = max(0.0, doubt + (-_SUCCESS_WEIGHT * weight if new.worked else weight))
+            if (refuted or not new.worked) and _repeats(new, old, query):
+                refuted = not new.worked
+    return refuted or doubt >= _ENOUGH_DOUBT
+
+
+def _repeats(new: _Trial, old: _Trial, query: Situation) -> bool:
+    """Whether `new` came later, in nearly the same situation, and what differs does not point to `old`."""
+    if new.at <= old.at:
+        return False
+    ours, theirs, asked = (_gist(each) for each in (old.step.situation, new.step.situation, query))
+    alike = len(ours & theirs) >= _SAME_SITUATION * len(ours | theirs)
+    return alike and (ours == theirs or ours != asked)
+
+
+def _named_by(correction: _Trial, deeds: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """The actions that a critic's comment proposes: it has all that sets one apart from what was done."""
+    comment = correction.step.verdicts[-1].verdict.comment
+    if not comment:
+        return []
+    said, done = _terms(comment), _deed_terms(correction.deed)
+    return [deed for deed in deeds if (apart := _deed_terms(deed) - done) and apart <= said]
+
+
+@lru_cache(maxsize=2048)
+def _deed(action: str, situation: Situation) -> tuple[str, ...]:
+    """An action without the ids and amounts that it only copied from its situation."""
+    given = _gist(situation)
+    tokens = _TOKEN.findall(action.casefold())
+    return tuple("#" if token in given and any(map(str.isdigit, token)) else token for token in tokens)
+
+
+@lru_cache(maxsize=2048)
+def _deed_terms(deed: tuple[str, ...]) -> frozenset[str]:
+    return _terms(" ".join(deed))
+
+
+@lru_cache(maxsize=2048)
+def _gist(situation: Situation) -> frozenset[str]:
+    return _terms(situation.request) | _terms(situation.observation)
+
+
+@lru_cache(maxsize=2048)
+def _terms(text: str) -> frozenset[str]:
+    """Unlike keywords, these keep numbers and negations: the small differences that decide a case."""
+    text = text[:_COMPARED_CHARS].casefold()
+    words = frozenset(_TERM.findall(text))
+    return words if text.isascii() else words | unspaced(keywords(text))

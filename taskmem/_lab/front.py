@@ -1,0 +1,116 @@
+"""An evolution's trials, their Pareto front, and the file beside the policy that keeps them."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from taskmem._core.errors import InputError
+from taskmem._core.policy import Policy, sibling, write_json
+
+_FILE_VERSION = 1
+# Clocks are noisy. A smaller gap must not decide anything, or one seed would give many searches.
+_SLOWER_BY_SHARE = 0.25
+_SLOWER_BY_SECONDS = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """How one candidate policy did.
+
+    `success` is a share; `tokens` and `latency` (seconds) are per case. `failures` counts them by cause,
+    and `change` says what the candidate altered in its `parent`.
+    """
+
+    name: str
+    policy: Policy
+    success: float
+    tokens: float
+    latency: float
+    failures: dict[str, int] = field(default_factory=dict)
+    generation: int = 0
+    parent: str | None = None
+    change: str = ""
+
+
+@dataclass
+class Ledger:
+    """What a search has done so far. `inputs` is a hash of the seed and the cases."""
+
+    inputs: str
+    trials: list[Trial] = field(default_factory=list)
+    adopted: Trial | None = None
+
+
+def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
+    """The trials that no other beats on success, tokens and latency at once. Of equals, the earliest."""
+    return [
+        trial
+        for at, trial in enumerate(trials)
+        if not any(
+            _as_good(other, trial) and (place < at or not _as_good(trial, other))
+            for place, other in enumerate(trials)
+        )
+    ]
+
+
+def load_front(policy_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """Every candidate of the evolution behind a policy file, for display; empty if there was none."""
+    ledger = read_ledger(policy_path)
+    if ledger is None:
+        return []
+    in_force = Path(policy_path).expanduser().is_file() and Policy.load(policy_path)
+    if ledger.adopted and ledger.adopted.policy != in_force:  # It was restored or edited since.
+        ledger.adopted = None
+    shown = ("name", "generation", "success", "tokens", "latency", "on_front", "adopted")
+    return [{key: row[key] for key in shown} for row in _rows(ledger)]
+
+
+def read_ledger(policy_path: str | os.PathLike[str]) -> Ledger | None:
+    path = ledger_file(policy_path)
+    if not path.is_file():
+        return None
+    try:
+        data = json.loads(path.read_bytes())
+        if data["version"] != _FILE_VERSION:
+            raise ValueError("another version of taskmem wrote it")
+        adopted = data["adopted"] and _trial(data["adopted"])
+        return Ledger(data["inputs"], [_trial(row) for row in data["candidates"]], adopted)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"Cannot read the evolution in {path}: {error}. Move it away to start anew."
+        ) from error
+
+
+def write_ledger(policy_path: str | os.PathLike[str], ledger: Ledger) -> None:
+    adopted = ledger.adopted and dataclasses.asdict(ledger.adopted)
+    content = {"inputs": ledger.inputs, "adopted": adopted, "candidates": _rows(ledger)}
+    write_json(ledger_file(policy_path), {"version": _FILE_VERSION, **content})
+
+
+def ledger_file(policy_path: str | os.PathLike[str]) -> Path:
+    return sibling(policy_path, "evolution")
+
+
+def _rows(ledger: Ledger) -> list[dict[str, Any]]:
+    front = {trial.name for trial in pareto_front(ledger.trials)}
+    adopted = ledger.adopted and ledger.adopted.name
+    return [
+        {**dataclasses.asdict(trial), "on_front": trial.name in front, "adopted": trial.name == adopted}
+        for trial in ledger.trials
+    ]
+
+
+def _trial(row: dict[str, Any]) -> Trial:
+    values = {spec.name: row[spec.name] for spec in dataclasses.fields(Trial)}
+    values |= {name: float(row[name]) for name in ("success", "tokens", "latency")}
+    values["policy"] = Policy(**row["policy"])
+    return Trial(**values)
+
+
+def _as_good(one: Trial, other: Trial) -> bool:
+    slower = one.latency - other.latency > max(_SLOWER_BY_SECONDS, _SLOWER_BY_SHARE * other.latency)
+    return one.success >= other.success and one.tokens <= other.tokens and not slower
