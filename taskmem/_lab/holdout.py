@@ -38,14 +38,14 @@ def in_words(comparison: dict[str, Any]) -> str:
     served, held = comparison["with_memory"], comparison["held_out"]
     if comparison["finding"] == "too_few":
         return (
-            f"There are too few judged episodes to compare: {served['draws']} with memory and {held['draws']} "
-            f"held out, counting repeats of an opening once. Each group needs {MIN_DRAWS}."
+            f"There are too few judged episodes to compare: {served['draws']} with memory and "
+            f"{held['draws']} held out, counting repeats of an opening once. Each group needs {MIN_DRAWS}."
         )
     finding = {"helps": "Memory helps", "hurts": "Memory hurts", "unclear": "No clear effect yet"}
     low, high = comparison["interval"]
     return (
-        f"{finding[comparison['finding']]}: {served['success']:.1%} of {served['episodes']:,} episodes succeeded "
-        f"with memory and {held['success']:.1%} of {held['episodes']:,} without, a difference of "
+        f"{finding[comparison['finding']]}: {served['success']:.1%} of {served['episodes']:,} episodes "
+        f"succeeded with memory and {held['success']:.1%} of {held['episodes']:,} without, a difference of "
         f"{100 * comparison['difference']:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})."
     )
 

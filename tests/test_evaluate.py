@@ -1,0 +1,102 @@
+"""Evaluation with and without memory, and the holdout in production."""
+
+import json
+import random
+import re
+
+import anyio
+import pytest
+from fixtures import assistant, user
+
+from taskmem import InputError, Policy, TaskMemWarning, Verdict, evaluate
+from taskmem._lab.holdout import Observed, compare, in_words
+from taskmem._lab.summary import summarise
+from taskmem.testing import InstantEmbed, ScriptedChat
+
+TASKS = [(f"colour{n} shade{n} tint{n}", f"code{n}") for n in range(10)]
+
+
+async def reader(question, memory):
+    """Knows nothing but what memory tells it."""
+    prompt = await memory.retrieval_update([user(question)])
+    told = re.search(r"code\d+", str(prompt))
+    answer = told[0] if told else "unknown"
+    await memory.add_messages([*prompt, assistant(answer)])
+    return {"answer": answer, "tokens": 10, "llm_calls": 1}
+
+
+def tell(answer, expected):
+    return Verdict(answer == expected, comment=f"Answer {expected}.")
+
+
+async def test_a_gain_is_found_and_its_cost_metered():
+    chat = ScriptedChat(lambda messages: re.findall(r"Answer code\d+\.", messages[-1].content)[0])
+    result = await evaluate(
+        reader, TASKS, train=TASKS, score=tell, embedding=InstantEmbed(), chat_client=chat
+    )
+    assert (result.without_memory.success, result.with_memory.success, result.difference) == (0, 1, 1)
+    assert 0 < result.interval[0] < 1
+    assert (result.without_memory.tokens, result.without_memory.injected_tokens) == (10, 0)
+    assert result.with_memory.llm_calls == 2 and result.with_memory.tokens > 10
+    assert "Memory helps" in str(result)
+
+
+async def test_by_default_memory_is_not_told_the_answers():
+    result = await evaluate(reader, TASKS, train=TASKS, embedding=InstantEmbed())
+    assert result.with_memory.injected_tokens > 0
+    assert result.difference == 0 and "No clear effect" in str(result)
+
+
+async def test_tasks_load_by_field_name_and_run_within_the_bound(tmp_path):
+    file = tmp_path / "tasks.jsonl"
+    rows = [json.dumps({"Question": f"What is {n}?", "Final answer": n}) for n in range(8)]
+    file.write_text("\r\n".join(rows), encoding="utf-8-sig")
+    running, peaks = set(), []
+
+    async def agent(question, memory):
+        running.add(question)
+        peaks.append(len(running))
+        await memory.recall(question)
+        await anyio.sleep(0.01)
+        running.remove(question)
+        return 1 / 0 if "7" in question else question[-2]
+
+    with pytest.raises(InputError, match=r"tasks.jsonl:1 has no 'question'.*'Question'"):
+        await evaluate(agent, file)
+    with pytest.warns(TaskMemWarning, match="raised on 1 tasks"):
+        result = await evaluate(
+            agent, file, question="Question", answer="Final answer", concurrency=3, embedding=InstantEmbed()
+        )
+    assert (result.with_memory.success, result.with_memory.errors, max(peaks)) == (7 / 8, 1, 3)
+
+
+@pytest.mark.parametrize("named", [True, False])
+async def test_held_out_episodes_get_no_memory_from_start_to_end(make_memory, named):
+    memory = make_memory(policy=Policy(retrieve={"holdout": 0.5}))
+    await memory.remember("Be exact.", pinned=True)
+    for n in range(60):
+        name, history = f"run-{n}" if named else None, [user("Hello" if named else f"Task {n}")]
+        served = bool((await memory.recall(history, episode_id=name)).text)
+        name = (
+            await memory.add_messages([*history, assistant("Yes?")], episode_id=name, outcome=served)
+        ).episode_id
+        later = await memory.recall([*history, assistant("Yes?"), user("Go on.")], episode_id=name)
+        assert bool(later.text) == served != (await memory.episode(name)).held_out
+        if n == 10:
+            assert "too few" in in_words((await summarise(memory))["holdout"])
+    holdout = (await summarise(memory))["holdout"]
+    assert (holdout["finding"], holdout["difference"]) == ("helps", 1)
+
+
+@pytest.mark.parametrize(("repeats", "share"), [(1, 0.5), (1, 0.2), (8, 0.3)])
+def test_with_no_true_effect_one_is_claimed_about_one_time_in_twenty(repeats, share):
+    chance = random.Random(repeats)
+
+    def world():
+        for opening in range(250):
+            held, ease = chance.random() < share, chance.betavariate(0.7, 0.4)
+            for _ in range(chance.randint(1, repeats)):
+                yield Observed(held, chance.random() < ease, str(opening))
+
+    claims = sum(compare(world())["finding"] in ("helps", "hurts") for _ in range(1000))
+    assert 30 <= claims <= 70
