@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from taskmem._core.verdict import Verdict
     from taskmem._lab.evaluate import evaluate
     from taskmem._memory import TaskMem
+    from taskmem.integrations._blocking import blocking
+    from taskmem.integrations._wrapper import with_memory
     from taskmem.prompts import TASK_SUMMARY_PROMPT_EN, TASK_SUMMARY_PROMPT_ZH
 
 __all__ = [
@@ -76,7 +78,9 @@ __all__ = [
     "ToolMessage",
     "UserMessage",
     "Verdict",
+    "blocking",
     "evaluate",
+    "with_memory",
 ]
 
 _HOMES = {
@@ -119,7 +123,9 @@ _HOMES = {
     "ToolMessage": "_core.messages",
     "UserMessage": "_core.messages",
     "Verdict": "_core.verdict",
+    "blocking": "integrations._blocking",
     "evaluate": "_lab.evaluate",
+    "with_memory": "integrations._wrapper",
 }
 
 

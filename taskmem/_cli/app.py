@@ -23,6 +23,7 @@ _COMMANDS = {
     "maintain": "maintain:maintain",
     "check": "upkeep:check",
     "reindex": "upkeep:reindex",
+    "proxy": "proxy:proxy",
     "serve": "upkeep:serve",
 }
 

@@ -1,0 +1,135 @@
+"""The command that serves the OpenAI-compatible proxy."""
+
+import operator
+import os
+import re
+import socket
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import click
+
+import taskmem
+from taskmem._cli.common import model_option, policy_option, say, store_option, zh_option
+from taskmem._core.errors import InputError, missing_extra
+
+if TYPE_CHECKING:
+    from taskmem._core.protocols import Critic
+    from taskmem.integrations._turns.link import Link
+
+_SECONDS = click.FloatRange(0, min_open=True)
+_FUNCTION = re.compile(r"([\w.]+):([\w.]+)")
+_STOPPING_SECONDS = 10
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--upstream", required=True, metavar="URL", help="The base URL of the real endpoint.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8100, help="0 takes any free port.")
+@click.option("--host", default="127.0.0.1", help="Any address but loopback needs --token.")
+@click.option("--token", envvar="TASKMEM_TOKEN", show_envvar=True, help="Guards every route but health.")
+@store_option
+@model_option
+@policy_option
+@zh_option
+@click.option("--critic", metavar="MODULE:FUNCTION|RUBRIC", help="Scores replies in the background.")
+@click.option("--rubric", metavar="TEXT", help="Has --model judge each reply by this.")
+@click.option("--placement", type=click.Choice(["end", "system"]), default="end", help="Of the block.")
+@click.option("--budget", type=click.IntRange(0), metavar="TOKENS", help="For the block.")
+@click.option("--deadline", type=_SECONDS, default=10.0, metavar="SECONDS", help="How long recall may take.")
+@click.option("--share", is_flag=True, help="The users of a project learn from each other's steps.")
+@click.option("--extract", type=click.Choice(["background", "inline"]), help="Take notes on what users say.")
+@click.option("--condense", type=click.IntRange(1), metavar="TOKENS", help="Keep requests within this.")
+@click.option("--max-body", type=click.IntRange(1), default=32 * 2**20, metavar="BYTES", help="Of a request.")
+@click.option("--timeout", type=_SECONDS, default=600.0, metavar="SECONDS", help="For a silent upstream.")
+def proxy(upstream: str, host: str, port: int, token: str | None, **options: Any) -> None:
+    """Serve an OpenAI-compatible endpoint that adds memory."""
+    try:
+        import uvicorn
+
+        from taskmem.integrations._proxy.app import create_app
+    except ModuleNotFoundError as error:
+        raise missing_extra("server", "The proxy") from error
+    from taskmem.integrations._proxy.forward import upstream_url
+    from taskmem.integrations._proxy.guard import is_loopback
+
+    token = (token or "").strip() or None
+    if token is None and not is_loopback(host):
+        raise InputError(f"Others can reach {host}, so it needs a token. Give --token or set TASKMEM_TOKEN.")
+    limits = {name: options.pop(name) for name in ("max_body", "timeout")}
+    link = _link(str(upstream_url(upstream)), **options)
+    app = create_app(
+        link, upstream, token=token, upstream_key=os.environ.get("TASKMEM_UPSTREAM_KEY"), **limits
+    )
+    with _listen(host, port) as listener:
+        # A store that cannot be opened is an error now, and the first request need not load the embedder.
+        anyio.run(_warm_up, link.memory)
+        say(f"Serving http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1", err=True)
+        # The access log would hold query strings, and with them searches and some providers' keys.
+        config = uvicorn.Config(
+            app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=_STOPPING_SECONDS
+        )
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
+
+
+def _link(
+    upstream: str,
+    *,
+    store: str,
+    model: str | None,
+    policy: str | None,
+    zh: bool,
+    critic: str | None,
+    rubric: str | None,
+    condense: int | None,
+    **options: Any,
+) -> "Link":
+    from taskmem.critics import llm_judge
+    from taskmem.integrations._turns.link import Link
+
+    if critic and rubric:
+        raise InputError("Give --critic or --rubric, not both. taskmem.critics.combine joins critics.")
+    if critic and " " in critic.strip():
+        critic, rubric = None, critic
+    if not model and (rubric or condense):
+        raise InputError(f"{'A rubric' if rubric else '--condense'} needs an LLM. Name one with --model.")
+    # What users say to a local upstream should not reach OpenAI for want of a variable.
+    at_upstream = {"base_url": upstream, "api_key": os.environ.get("TASKMEM_UPSTREAM_KEY")}
+    where = {} if os.environ.get("OPENAI_BASE_URL") else at_upstream
+    chat = taskmem.OpenAIChatClient(model, client_kwargs=where) if model else None
+    judge = llm_judge(chat, rubric, zh_mode=zh) if chat and rubric else _load(critic) if critic else None
+    memory = taskmem.TaskMem(store, chat_client=chat, eval_func=judge, policy=policy, zh_mode=zh)
+    condenser = taskmem.Condenser(chat, condense, zh_mode=zh) if chat and condense else None
+    return Link(memory=memory, condenser=condenser, **options)
+
+
+def _load(name: str) -> "Critic":
+    """A function from a module that is installed or lies in the working folder."""
+    if not (found := _FUNCTION.fullmatch(name)):
+        raise InputError(f"--critic takes module:function or a rubric of several words, not {name!r}.")
+    sys.path.append(os.getcwd())
+    try:
+        critic: Critic = operator.attrgetter(found[2])(import_module(found[1]))
+    except (ImportError, AttributeError, SyntaxError, TypeError) as error:
+        raise InputError(f"Cannot load the critic {name}: {error}. Run from its module's folder.") from error
+    return critic
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host}:{port} ({error.strerror}). Try another --port.") from error
+    # Connections inherit this, and asyncio does not set it on a socket made this way.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def _warm_up(memory: "taskmem.TaskMem") -> None:
+    """Open the store and load its embedder. A recall would do both, but might also call the LLM."""
+    await (await memory._parts.db.embedder()).embed(["ready"])

@@ -1,0 +1,180 @@
+"""Relays the `/v1` routes to the upstream, with memory on the two that hold a conversation."""
+
+import json
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing, suppress
+from typing import Any
+
+import anyio
+import httpx2
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from taskmem._core.backlog import report
+from taskmem._core.errors import InputError
+from taskmem.integrations._proxy.guard import refusal
+from taskmem.integrations._turns.apis import api_for
+from taskmem.integrations._turns.exchange import EPISODE_HEADER, Exchange
+from taskmem.integrations._turns.link import Link
+
+RawHeaders = list[tuple[bytes, bytes]]
+
+_ONE_HOP = {
+    b"connection",
+    b"keep-alive",
+    b"te",
+    b"trailer",
+    b"transfer-encoding",
+    b"upgrade",
+    b"content-length",
+}
+_NOT_SENT = (b"host", b"accept-encoding", b"expect", b"cookie", b"proxy-", b"x-taskmem-")
+# The upstream's leave for web pages to call it must not become ours.
+_NOT_RETURNED = (b"content-encoding", b"date", b"server", b"alt-svc", b"set-cookie", b"access-control-")
+# A page that the upstream serves would otherwise run with this proxy's origin.
+_SANDBOX = (b"content-security-policy", b"sandbox")
+_FORM_TYPES = ("text/plain", "application/x-www-form-urlencoded", "multipart/form-data")
+_CONNECT_SECONDS = 10.0
+
+
+def upstream_url(given: str) -> httpx2.URL:
+    """The upstream's base URL. One that names only a server gets `/v1`."""
+    with suppress(httpx2.InvalidURL):
+        url = httpx2.URL(given)
+        if url.scheme in ("http", "https") and url.host and not url.userinfo:
+            return url.copy_with(path=url.path.rstrip("/") or "/v1")
+    raise InputError("--upstream must be a URL such as http://127.0.0.1:8080/v1, with no password in it.")
+
+
+def text_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+    """Headers as UTF-8 where they are that, so that a user has one name in a header and in a body."""
+    found = {}
+    for name, value in raw:
+        try:
+            found[name.decode("latin-1")] = value.decode()
+        except UnicodeDecodeError:
+            found[name.decode("latin-1")] = value.decode("latin-1")
+    return found
+
+
+class Forwarder:
+    """An ASGI application. `key` is for requests that bring no key of their own."""
+
+    def __init__(self, link: Link, upstream: str, key: str | None, timeout: float) -> None:
+        self._link, self._base, self._key = link, upstream_url(upstream), key
+        self._timeout = httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS))
+        self._client = httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None))
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        body = await request.body()
+        async with anyio.create_task_group() as group:
+
+            async def watch() -> None:
+                while (await receive())["type"] != "http.disconnect":
+                    pass
+                group.cancel_scope.cancel()
+
+            group.start_soon(watch)
+            if answer := await self._serve(request, body, send):
+                await answer(scope, receive, send)
+            group.cancel_scope.cancel()
+
+    async def _serve(self, request: Request, body: bytes, send: Send) -> Response | None:
+        """Relay the upstream's answer, or return one of our own."""
+        route = request.path_params["route"]
+        if {".", ".."} & set(route.replace("\\", "/").split("/")):
+            return refusal(400, "path", "A path may not lead out of /v1.")
+        api = api_for(route) if request.method == "POST" else None
+        if api and request.headers.get("content-type", "").lower().startswith(_FORM_TYPES):
+            return refusal(415, "content_type", "Send the request with Content-Type: application/json.")
+        asked = _json_object(body) if api else None
+        headers = text_headers(request.headers.raw)
+        exchange = await Exchange.begin(self._link, api, headers, asked) if api and asked else None
+
+        async def ask() -> httpx2.Response:
+            changed = exchange and exchange.request is not asked
+            content = json.dumps(exchange.request).encode() if exchange and changed else body
+            return await self._client.send(self._outgoing(request, content), stream=True)
+
+        response = None
+        try:
+            response = await ask()
+            if exchange and exchange.may_retry(response.status_code):
+                await response.aread()
+                if await exchange.retry(response.text):
+                    response = await ask()
+            await _relay(response, exchange, send)
+        except httpx2.RequestError as error:
+            # Only the kind of error is told: its text may quote a header, and so the caller's key.
+            late = isinstance(error, httpx2.TimeoutException)
+            message = f"The upstream at {self._base.netloc.decode()} failed ({type(error).__name__})."
+            report(message)
+            return refusal(504 if late else 502, "upstream", f"{message} Check that it is running.")
+        finally:
+            if exchange:
+                exchange.close()
+            if response is not None:
+                with anyio.CancelScope(shield=True):
+                    await response.aclose()
+        return None
+
+    def _outgoing(self, request: Request, content: bytes) -> httpx2.Request:
+        headers = _without(request.headers.raw, _NOT_SENT)
+        if self._key and "authorization" not in request.headers:
+            headers.append((b"authorization", f"Bearer {self._key}".encode()))
+        path = self._base.raw_path.partition(b"?")[0] + request.scope["raw_path"].removeprefix(b"/v1")
+        query = b"&".join(filter(None, (self._base.query, request.scope["query_string"])))
+        url = self._base.copy_with(raw_path=b"?".join(filter(None, (path, query))))
+        # Built without the client, whose cookie jar would be shared by all callers.
+        extensions = {"timeout": self._timeout.as_dict()}
+        return httpx2.Request(request.method, url, headers=headers, content=content, extensions=extensions)
+
+
+async def _relay(response: httpx2.Response, exchange: Exchange | None, send: Send) -> None:
+    headers = [*_without(response.headers.raw, _NOT_RETURNED), _SANDBOX]
+    if exchange:
+        headers.append((EPISODE_HEADER.encode(), exchange.episode_id.encode()))
+    start = {"type": "http.response.start", "status": response.status_code, "headers": headers}
+    reader = exchange if response.is_success else None
+    if exchange and "text/event-stream" not in response.headers.get("content-type", ""):
+        body = await response.aread()
+        body = reader.read_body(body) if reader else body
+        await send({**start, "headers": [*headers, (b"content-length", b"%d" % len(body))]})
+        await send({"type": "http.response.body", "body": body})
+        return
+    await send(start)
+    try:
+        async with aclosing(_pieces(response, reader)) as pieces:
+            async for piece in pieces:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+    except httpx2.RequestError as error:
+        # Left unfinished, the response is cut off for the client too, and cannot pass for a whole one.
+        report(f"The upstream's stream broke off ({type(error).__name__}).")
+    else:
+        await send({"type": "http.response.body", "body": b""})
+
+
+async def _pieces(response: httpx2.Response, exchange: Exchange | None) -> AsyncGenerator[bytes, None]:
+    async for piece in response.aiter_bytes():
+        yield b"".join(exchange.read_stream(piece)) if exchange else piece
+    if exchange:
+        yield b"".join(exchange.end_stream())
+
+
+def _without(headers: RawHeaders, prefixes: tuple[bytes, ...]) -> RawHeaders:
+    lowered = ((name.lower(), value) for name, value in headers)
+    return [
+        (name, value) for name, value in lowered if name not in _ONE_HOP and not name.startswith(prefixes)
+    ]
+
+
+def _json_object(body: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(body), dict):
+            return value
+    return None

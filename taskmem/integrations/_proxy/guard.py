@@ -1,0 +1,96 @@
+"""Decides which requests the proxy answers at all."""
+
+import base64
+import hmac
+import ipaddress
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+HEALTH = ("/health", "/memory/health")
+TOKEN_HEADER = "x-taskmem-token"
+
+
+def refusal(status: int, code: str, message: str, headers: dict[str, str] | None = None) -> Response:
+    """An error of our own, in the shape that OpenAI's clients read."""
+    error = {"message": message, "type": "taskmem_error", "param": None, "code": code}
+    return JSONResponse({"error": error}, status, headers)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Guard:
+    """Checks the token and the browser's headers, and reads the body up to its limit.
+
+    The application never sees the token, so it cannot reach the upstream.
+    """
+
+    def __init__(self, app: ASGIApp, token: str | None, max_body: int) -> None:
+        self._app, self._token, self._max_body = app, token, max_body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in HEALTH:
+            await self._app(scope, receive, send)
+            return
+        headers = Headers(scope=scope)
+        answer = self._turn_away(headers) or await self._read(headers, receive)
+        if isinstance(answer, Response):
+            await answer(scope, receive, send)
+            return
+        unread = [answer]
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+        if answer is not None:
+            kept = [(name, value) for name, value in scope["headers"] if not self._is_token(name, value)]
+            await self._app({**scope, "headers": kept}, replay, send)
+
+    def _turn_away(self, headers: Headers) -> Response | None:
+        host = headers.get("host", "")
+        foreign = headers.get("origin") not in (None, f"http://{host}", f"https://{host}")
+        if foreign or headers.get("sec-fetch-site") not in (None, "none", "same-origin"):
+            return refusal(403, "web_page", "This proxy does not answer requests made by web pages.")
+        if self._token is None:
+            # A page can point its own name at 127.0.0.1, and is then of the same origin.
+            with suppress(ValueError):
+                if is_loopback(urlsplit(f"//{host}").hostname or ""):
+                    return None
+            return refusal(403, "host", "Address this proxy as localhost, or start it with --token.")
+        if any(self._is_token(name, value) for name, value in headers.raw):
+            return None
+        message = "Give this proxy's token in the X-TaskMem-Token header, or as the API key."
+        return refusal(401, "token", message, {"WWW-Authenticate": 'Basic realm="taskmem"'})
+
+    def _is_token(self, name: bytes, value: bytes) -> bool:
+        if self._token is None or name not in (TOKEN_HEADER.encode(), b"authorization"):
+            return False
+        if name == b"authorization":
+            scheme, _, value = value.partition(b" ")
+            if scheme.lower() == b"basic":  # How a browser gives it, as the password.
+                with suppress(ValueError):
+                    value = base64.b64decode(value).partition(b":")[2]
+        return hmac.compare_digest(value.strip(), self._token.encode())
+
+    async def _read(self, headers: Headers, receive: Receive) -> bytes | Response | None:
+        """The whole body; None if the client has gone."""
+        body = bytearray()
+        declared = int(length) if (length := headers.get("content-length", "")).isdecimal() else 0
+        while max(declared, len(body)) <= self._max_body:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+            if not message.get("more_body") and len(body) <= self._max_body:
+                return bytes(body)
+        return refusal(
+            413, "body_too_large", f"The body is past the limit of {self._max_body:,} bytes. See --max-body."
+        )

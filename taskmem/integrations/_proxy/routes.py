@@ -1,0 +1,143 @@
+"""The `/memory` routes: feedback, and looking at what is stored."""
+
+import dataclasses
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Query, Request
+from fastapi.responses import HTMLResponse
+from pydantic import BaseModel, ConfigDict, Field, StrictBool
+
+from taskmem._browse import RecordKind
+from taskmem._core.errors import InputError, NotFoundError
+from taskmem._core.verdict import as_verdict
+from taskmem._lab.report import render_report
+from taskmem._lab.summary import summarise
+from taskmem._memory import TaskMem
+from taskmem.integrations._proxy.forward import text_headers
+from taskmem.integrations._turns.exchange import caller_of
+from taskmem.integrations._turns.link import Caller, Link
+
+router = APIRouter(prefix="/memory")
+
+
+class Feedback(BaseModel):
+    """One of the three ids, and either `verdict` or its fields."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    id: str | None = Field(None, description="An episode's or a response's id.")
+    episode_id: str | None = Field(None, description="From the X-TaskMem-Episode header.")
+    response_id: str | None = Field(None, description="The id of any reply in the episode.")
+    verdict: Any = Field(None, description="An object with the next three fields, a boolean or a number.")
+    correctness: StrictBool | None = Field(None, description="Whether the episode succeeded.")
+    score: float | None = Field(None, description="Higher is better, usually from 0 to 1.")
+    comment: str | None = Field(None, description="What went wrong, and what to do instead.")
+    user: str | None = Field(None, description="Look only among this user's episodes.")
+    project: str | None = Field(None, description="The project, along with the user.")
+
+
+async def _link(request: Request) -> Link:
+    link: Link = request.app.state.link
+    return link
+
+
+async def _caller(
+    request: Request,
+    user: Annotated[str | None, Query(description="Whose records; by default the anonymous user's.")] = None,
+    project: Annotated[str | None, Query(description="The project.")] = None,
+    _user: Annotated[str | None, Header(alias="X-TaskMem-User", description="Outranks `user`.")] = None,
+    _project: Annotated[
+        str | None, Header(alias="X-TaskMem-Project", description="Outranks `project`.")
+    ] = None,
+) -> Caller:
+    caller = caller_of(text_headers(request.headers.raw), {"user": user})
+    return dataclasses.replace(caller, project=caller.project or project or None)
+
+
+Linked = Annotated[Link, Depends(_link)]
+Asking = Annotated[Caller, Depends(_caller)]
+Everyone = Annotated[bool, Query(alias="all", description="With no user: the records of everyone.")]
+
+
+async def _view(link: Linked, caller: Asking, everyone: Everyone = False) -> TaskMem:
+    if everyone and (caller.user or caller.project):
+        raise InputError("all=true covers every user and project. Leave it out, or name neither.")
+    await link.backlog.stored()
+    return link.memory if everyone else link.own(caller)
+
+
+async def _overview(link: Linked, caller: Asking) -> TaskMem:
+    await link.backlog.stored()
+    return link.memory.scoped(caller.user, caller.project)
+
+
+View = Annotated[TaskMem, Depends(_view)]
+Overview = Annotated[TaskMem, Depends(_overview)]
+
+
+@router.post("/feedback")
+async def give_feedback(given: Feedback, link: Linked, caller: Asking) -> dict[str, Any]:
+    """Judge an episode, named by its id or by the id of one of its responses."""
+    if not (name := given.episode_id or given.response_id or given.id):
+        raise InputError("Name the episode with episode_id, response_id or id.")
+    verdict = as_verdict(given.verdict)
+    fields = given.model_dump(include={"correctness", "score", "comment"}, exclude_none=True)
+    if (verdict := as_verdict({**(dataclasses.asdict(verdict) if verdict else {}), **fields})) is None:
+        raise InputError("The verdict is blank. Give a correctness, a score or a comment.")
+    await link.feedback(name, verdict, Caller(caller.user or given.user, caller.project or given.project))
+    return {"id": name, "outcome": verdict}
+
+
+@router.get("/search")
+async def search(
+    view: View,
+    q: Annotated[str, Query(description="A situation, in words.")],
+    budget: Annotated[int | None, Query(ge=0, description="The most tokens for the block.")] = None,
+) -> dict[str, Any]:
+    """What memory would offer: the steps, rules and notes, and the block of text."""
+    return dataclasses.asdict(await view.recall(q, budget=budget))
+
+
+@router.get("/records")
+async def list_records(
+    view: View,
+    kind: Annotated[RecordKind | None, Query(description="step, note, rule or episode.")] = None,
+    limit: Annotated[int, Query(ge=1, le=1000, description="50 by default.")] = 50,
+    offset: Annotated[int, Query(ge=0, description="How many to skip.")] = 0,
+) -> dict[str, Any]:
+    """A page of records, newest first. With no kind, notes and steps."""
+    found = view.records(kind, limit=limit + 1, offset=offset, newest_first=True)
+    records = [_plain(record) async for record in found]
+    return {"data": records[:limit], "has_more": len(records) > limit}
+
+
+@router.get("/records/{id:path}")
+async def inspect_record(id: str, view: View) -> dict[str, Any]:
+    """A step, note or rule; or an episode, by its id or a response's."""
+    try:
+        return _plain(await view.get(id) or await view.episode(id))
+    except NotFoundError:
+        raise NotFoundError(f"This view has no record {id!r}. Name its user, or add all=true.") from None
+
+
+@router.delete("/records/{id:path}")
+async def delete_record(id: str, view: View) -> dict[str, Any]:
+    """Remove a record or an episode. Rules go with their steps."""
+    await view.forget(id)
+    return {"id": id, "deleted": True}
+
+
+@router.get("/stats")
+async def stats(view: Overview, link: Linked) -> dict[str, Any]:
+    """Figures for the whole store, or for the user or project that is named."""
+    return {**await summarise(view), "pending": link.backlog.pending}
+
+
+@router.get("/report", response_class=HTMLResponse)
+async def report(view: Overview) -> HTMLResponse:
+    """The page that `taskmem report` writes."""
+    return HTMLResponse(await render_report(view), headers={"X-Frame-Options": "DENY"})
+
+
+def _plain(record: Any) -> dict[str, Any]:
+    return {"object": type(record).__name__.lower(), **dataclasses.asdict(record)}

@@ -1,0 +1,123 @@
+"""Where Chat Completions and Responses keep their messages, in requests, replies and streams."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from taskmem._core.parse import as_list, get
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Reply(NamedTuple):
+    """A finished reply, as items that the next request could send back."""
+
+    items: Sequence[Any]
+    id: str | None
+
+
+class Chat:
+    """One exchange with `/chat/completions`. Of several choices, the first is the step."""
+
+    chained = False
+
+    def __init__(self) -> None:
+        self._id: str | None = None
+        self._words: list[str] = []
+        self._calls: list[Json] = []
+        self._by_index: dict[Any, Json] = {}
+
+    def items(self, request: Json) -> list[Any]:
+        return as_list(request.get("messages", ""))
+
+    def with_items(self, request: Json, items: Sequence[Any]) -> Json:
+        return {**request, "messages": list(items)}
+
+    def behind(self, request: Json) -> dict[str, str | None]:
+        """The names under which the provider holds earlier messages."""
+        return {}
+
+    def read_body(self, body: Json) -> Reply | None:
+        message = get(_first_choice(body), "message")
+        return Reply([{**message, "role": "assistant"}], _name(body.get("id"))) if message else None
+
+    def read_event(self, event: Json) -> Reply | None:
+        """Take in a chunk. The one that gives a reason for finishing ends the reply."""
+        self._id = self._id or _name(event.get("id"))
+        choice = _first_choice(event)
+        delta = get(choice, "delta") or {}
+        words = delta.get("content") or delta.get("refusal") or ""
+        self._words += [words] if isinstance(words, str) else [get(part, "text") or "" for part in words]
+        legacy = [{"function": delta["function_call"]}] if delta.get("function_call") else []
+        for piece in delta.get("tool_calls") or legacy:
+            self._add_to_call(piece)
+        if event.get("error") or get(choice, "finish_reason") == "error":
+            self._words, self._calls = [], []
+        return self.read_done() if get(choice, "finish_reason") else None
+
+    def read_done(self) -> Reply | None:
+        """The reply so far, once the stream says that it is done."""
+        message = {"role": "assistant", "content": "".join(self._words), "tool_calls": self._calls}
+        return Reply([message], self._id)
+
+    def _add_to_call(self, piece: Json) -> None:
+        call = self._by_index.get(piece.get("index"))
+        function = piece.get("function") or piece.get("custom") or {}
+        # Some servers give every call the same index, or none.
+        if call is None or (piece.get("id") not in (None, "", call["id"]) and function.get("name")):
+            call = self._by_index[piece.get("index")] = {"id": piece.get("id"), "name": "", "arguments": ""}
+            self._calls.append(call)
+        if function.get("name") != call["name"]:
+            call["name"] += function.get("name") or ""
+        call["arguments"] += function.get("arguments") or function.get("input") or ""
+
+
+class Responses:
+    """One exchange with `/responses`. `instructions` is its system message."""
+
+    chained = True
+
+    def items(self, request: Json) -> list[Any]:
+        given = request.get("input") or []
+        conversation = [{"role": "user", "content": given}] if isinstance(given, str) else as_list(given)
+        return [{"role": "system", "content": request.get("instructions") or ""}, *conversation]
+
+    def with_items(self, request: Json, items: Sequence[Any]) -> Json:
+        system, *conversation = items
+        plain = isinstance(request.get("input"), str) and len(conversation) == 1
+        changed = {**request, "input": conversation[0]["content"] if plain else conversation}
+        return {**changed, "instructions": system["content"]} if system["content"] else changed
+
+    def behind(self, request: Json) -> dict[str, str | None]:
+        conversation = request.get("conversation")
+        return {
+            "previous": _name(request.get("previous_response_id")),
+            "conversation": _name(get(conversation, "id") or conversation),
+        }
+
+    def read_body(self, body: Json) -> Reply | None:
+        if body.get("status") not in (None, "completed", "incomplete") or body.get("error"):
+            return None
+        return Reply(body.get("output") or [], _name(body.get("id")))
+
+    def read_event(self, event: Json) -> Reply | None:
+        ends = event.get("type") in ("response.completed", "response.incomplete")
+        return self.read_body(event["response"]) if ends else None
+
+    def read_done(self) -> Reply | None:
+        return None
+
+
+def api_for(path: str) -> Chat | Responses | None:
+    """A reader for one exchange, if the route under the base URL is one that gets memory."""
+    route = path.strip("/")
+    return Chat() if route == "chat/completions" else Responses() if route == "responses" else None
+
+
+def _first_choice(body: Json) -> Any:
+    return next((choice for choice in body.get("choices") or () if not get(choice, "index")), None)
+
+
+def _name(value: Any) -> str | None:
+    """An id that the store and a header can both take."""
+    usable = isinstance(value, str) and value.strip() and len(value) <= 512 and value.isprintable()
+    return value if usable else None

@@ -1,0 +1,91 @@
+"""Tells which episode a request continues, before the store has heard of its last turn."""
+
+import secrets
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from taskmem._core.memo import Memo
+from taskmem._core.messages import StateMessage, calls_of
+from taskmem._core.scope import Scope
+
+Point: TypeAlias = tuple[str, int]
+"""A scope, and a history up to its last assistant turn."""
+
+_POINTS = 100_000
+_RUNS_A_POINT = 256
+_HELD_CHARS = 32_000_000
+
+
+class Run(NamedTuple):
+    """An episode that stands at some point. The provider's call ids tell apart runs that are otherwise equal."""
+
+    episode_id: str
+    call_ids: tuple[str, ...] = ()
+
+
+class Held(NamedTuple):
+    """The history that a provider holds under a response's or a conversation's id."""
+
+    episode_id: str
+    messages: Sequence[StateMessage]
+
+
+def new_episode_id() -> str:
+    return f"ep_{secrets.token_hex(12)}"
+
+
+def point_of(scope: Scope, messages: Sequence[StateMessage]) -> tuple[Point, tuple[str, ...]] | None:
+    """Where a history stands, with the ids of its last calls; None before the first assistant turn."""
+    last = next((n for n in reversed(range(len(messages))) if messages[n].role == "assistant"), None)
+    if last is None:
+        return None
+    said = tuple(
+        (message.role, message.content.strip(), *((call.name, call.arguments) for call in calls_of(message)))
+        for message in messages[: last + 1]
+        if message.role != "system"
+    )
+    return (scope.key, hash(said)), tuple(call.id for call in calls_of(messages[last]))
+
+
+class Conversations:
+    """Each reply leaves its run at a point, and one later request may take it from there.
+
+    A second request from the same point is a regenerated answer or another run, and gets a new episode.
+    """
+
+    def __init__(self) -> None:
+        self.resumed: set[Scope] = set()
+        self.limits: Memo[str, int] = Memo(10_000)
+        """For an episode that overflowed the upstream's context, the tokens to keep it within."""
+        self._runs: Memo[Point, list[Run]] = Memo(_POINTS)
+        self._held: Memo[tuple[str, str], Held] = Memo(_HELD_CHARS)
+        self._lock = threading.RLock()
+
+    def is_new(self, point: Point) -> bool:
+        """Whether this process meets the point for the first time, so that only the store can know it."""
+        with self._lock:
+            if self._runs.get(point) is not None:
+                return False
+            self._runs.put(point, [])
+            return True
+
+    def take(self, point: Point, call_ids: tuple[str, ...], episode_id: str | None = None) -> Run | None:
+        """The named run if one is named, else the one that made these calls, else the latest."""
+        with self._lock:
+            runs = self._runs.get(point) or []
+            fitting = [run for run in runs if episode_id in (None, run.episode_id)]
+            if fitting := [run for run in fitting if run.call_ids == call_ids] or fitting:
+                runs.remove(fitting[-1])
+                return fitting[-1]
+            return None
+
+    def leave(self, point: Point, run: Run) -> None:
+        with self._lock:
+            self._runs.put(point, [*(self._runs.get(point) or ()), run][-_RUNS_A_POINT:])
+
+    def held(self, scope: Scope, name: str) -> Held | None:
+        return self._held.get((scope.key, name))
+
+    def hold(self, scope: Scope, name: str, held: Held) -> None:
+        self._held.put((scope.key, name), held, sum(200 + len(message.content) for message in held.messages))

@@ -1,0 +1,118 @@
+"""A turn over HTTP. The wrapper and the proxy each do the sending, and leave the rest to this."""
+
+import json
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from taskmem._core.backlog import report
+from taskmem._core.errors import InputError
+from taskmem.integrations._turns.apis import Chat, Json, Reply, Responses
+from taskmem.integrations._turns.events import Splitter, data_of
+from taskmem.integrations._turns.link import Caller, Link
+from taskmem.integrations._turns.overflow import STATUSES, share_that_fits
+from taskmem.integrations._turns.turn import Turn
+
+EPISODE_HEADER = "x-taskmem-episode"
+CALLER_HEADERS = ("x-taskmem-user", "x-taskmem-project", EPISODE_HEADER, "x-taskmem-extract")
+
+
+def caller_of(headers: Mapping[str, str], request: Mapping[str, Any]) -> Caller:
+    """Who is asking, by our headers (in lower case) or else by the request's own fields."""
+    user, project, episode_id, extract = (headers.get(name) or None for name in CALLER_HEADERS)
+    named = (user, request.get("user"), request.get("safety_identifier"))
+    user = next((str(name) for name in named if name not in (None, "")), None)
+    return Caller(user, project, episode_id, extract)
+
+
+class Exchange:
+    """Send `request`, then pass the reply through `read_body`, or `read_stream` and `end_stream`.
+
+    Call `close` however it ends. No method raises.
+    """
+
+    def __init__(self, turn: Turn, api: Chat | Responses, request: Json, items: Sequence[Any]) -> None:
+        self.request = self._original = request
+        self.episode_id = turn.episode_id
+        self._turn, self._api = turn, api
+        self._sent = self._items = items
+        self._splitter = Splitter()
+        self._retried = self._faulty = False
+
+    @classmethod
+    async def begin(
+        cls, link: Link, api: Chat | Responses, headers: Mapping[str, str], request: Json
+    ) -> Self | None:
+        """An exchange whose `request` is ready to send. None if memory stays out of this one."""
+        try:
+            items = api.items(request)
+        except InputError:
+            return None  # The upstream will say what is wrong with it.
+        turn = await Turn.begin(link, caller_of(headers, request), items, **api.behind(request))
+        if turn is None:
+            return None
+        exchange = cls(turn, api, request, items)
+        await exchange._prepare()
+        return exchange
+
+    def may_retry(self, status: int) -> bool:
+        return status in STATUSES and self._turn.link.condenser is not None and not self._retried
+
+    async def retry(self, error: str) -> bool:
+        """After an error, whether `request` is now a shorter one that is worth one more try."""
+        self._retried, before = True, self.request
+        if (share := share_that_fits(error)) is None:
+            return False
+        with self._faults():
+            if self._turn.shrink(self._sent, self._original.get("tools"), share):
+                await self._prepare()
+        return self.request != before and self.request is not self._original
+
+    def read_body(self, body: bytes) -> bytes:
+        """The whole body of a successful reply, as the caller should see it."""
+        with self._faults():
+            self._finish(self._api.read_body(json.loads(body)))
+        self.close()
+        return body
+
+    def read_stream(self, piece: bytes) -> Iterator[bytes]:
+        """The events that this piece completes. Each is read only when it is asked for, so a caller
+        that stops early has not finished the reply, however much of it has arrived."""
+        for event in self._splitter.feed(piece):
+            yield self._read_event(event)
+
+    def end_stream(self) -> Iterator[bytes]:
+        for event in self._splitter.rest():
+            yield self._read_event(event)
+
+    def close(self) -> None:
+        self._turn.abandon()
+
+    async def _prepare(self) -> None:
+        self._sent = await self._turn.prompt(self._original.get("tools"))
+        same = len(self._sent) == len(self._items) and all(map(operator.is_, self._sent, self._items))
+        self.request = self._original
+        with self._faults():
+            self.request = self._original if same else self._api.with_items(self._original, self._sent)
+
+    def _read_event(self, event: bytes) -> bytes:
+        with self._faults():
+            if (data := data_of(event)) == b"[DONE]":
+                self._finish(self._api.read_done())
+            elif data.startswith(b"{"):
+                self._finish(self._api.read_event(json.loads(data)))
+        return event
+
+    def _finish(self, reply: Reply | None) -> None:
+        if reply and not self._faulty:
+            self._turn.finish(reply.items, reply.id, chained=self._api.chained)
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - an upstream may answer anything
+            if not self._faulty:
+                report("Memory cannot read this exchange, so it is passed on and not stored.", error)
+            self._faulty = True

@@ -1,0 +1,145 @@
+"""A memory with the options of the edge that uses it, and the views that each caller gets."""
+
+import os
+import threading
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
+from uuid import UUID
+
+from taskmem._core.backlog import Backlog
+from taskmem._core.errors import InputError, NotFoundError
+from taskmem._core.loops import Loop, current_loop
+from taskmem._core.reshape import Placement, check_placement
+from taskmem._core.scope import ANONYMOUS
+from taskmem._core.verdict import VerdictLike
+from taskmem._memory import TaskMem
+from taskmem.integrations._turns.conversations import Conversations
+
+if TYPE_CHECKING:
+    from taskmem._condense.condenser import Condenser
+
+Extraction: TypeAlias = Literal["background", "inline"]
+MemoryLike: TypeAlias = TaskMem | str | os.PathLike[str]
+
+DEADLINE = 10.0
+FLUSH_SECONDS = 30.0
+
+# A server may wrap its client anew for each request; what those wrappers know must be the same.
+_opened: "weakref.WeakValueDictionary[str, TaskMem]" = weakref.WeakValueDictionary()
+_conversations: "weakref.WeakKeyDictionary[Backlog, Conversations]" = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def memory_at(memory: MemoryLike) -> TaskMem:
+    """The memory itself, or this process's one for a path or a URL."""
+    if isinstance(memory, TaskMem):
+        return memory
+    if isinstance(held := getattr(memory, "_memory", None), TaskMem):  # From blocking().
+        return held
+    if not isinstance(memory, str | os.PathLike) or memory == "":
+        raise InputError(f"memory must be a TaskMem, a folder or a URL, not this {type(memory).__name__}.")
+    place = str(memory) if "://" in str(memory) else str(Path(memory).expanduser().resolve())
+    with _lock:
+        return _opened.get(place) or _opened.setdefault(place, TaskMem(place))
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """What one request says about itself."""
+
+    user: str | None = None
+    project: str | None = None
+    episode_id: str | None = None
+    extract: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    """`user` and `project` outrank those of a request. `on_callers_loop` says where async critics run."""
+
+    memory: TaskMem
+    user: str | None = None
+    project: str | None = None
+    share: bool = False
+    placement: Placement = "end"
+    budget: int | None = None
+    deadline: float = DEADLINE
+    condenser: "Condenser | None" = None
+    extract: Extraction | None = None
+    on_callers_loop: bool = False
+    conversations: Conversations = field(init=False)
+
+    def __post_init__(self) -> None:
+        check_placement(self.placement)
+        self.memory.scoped(self.user, self.project)
+        self.extraction(Caller())
+        if not isinstance(self.deadline, int | float) or not self.deadline > 0:
+            raise InputError(f"deadline must be a number of seconds above 0, not {self.deadline!r}.")
+        if self.budget is not None and (type(self.budget) is not int or self.budget < 0):
+            raise InputError(f"budget must be a whole number of tokens, 0 or more, not {self.budget!r}.")
+        if self.condenser is not None and not hasattr(self.condenser, "condense"):
+            raise InputError(f"condenser must be a Condenser, not this {type(self.condenser).__name__}.")
+        if self.share and self.memory._scope.user:
+            raise InputError("One user's view cannot share with a project. Pass the root memory and user_id.")
+        with _lock:
+            known = _conversations.get(self.backlog) or Conversations()
+            object.__setattr__(self, "conversations", _conversations.setdefault(self.backlog, known))
+
+    @property
+    def backlog(self) -> Backlog:
+        return self.memory._parts.backlog
+
+    def own(self, caller: Caller) -> TaskMem:
+        """The view that a caller recalls from and keeps notes in."""
+        user = self.memory._scope.user or self.user or caller.user or ANONYMOUS
+        return self.memory.scoped(user, self._project(caller))
+
+    def steps(self, caller: Caller) -> TaskMem:
+        """The view that a caller's steps go to."""
+        project = self._project(caller)
+        return self.memory.scoped(project=project) if self.share and project else self.own(caller)
+
+    def extraction(self, caller: Caller) -> str | None:
+        """How notes are taken from this caller's words, if at all."""
+        mode = caller.extract or self.extract
+        if mode not in (None, "off", "background", "inline"):
+            raise InputError(f"extract must be 'background' or 'inline', not {mode!r:.40}.")
+        if mode == "background" and self.memory._parts.chat is None:
+            raise InputError(
+                "Background extraction needs an LLM. Give the TaskMem a chat_client, or the proxy --model; "
+                "or extract inline."
+            )
+        return None if mode == "off" else mode
+
+    def resume(self) -> None:
+        """Once for each memory, take up the judging that an earlier process left unfinished."""
+        scope = self.memory._scope
+        if self.memory._parts.judge and scope not in self.conversations.resumed:
+            self.conversations.resumed.add(scope)
+            self.backlog.follow(None, self.memory.judge_pending, self.home())
+
+    def home(self) -> Loop | None:
+        return current_loop() if self.on_callers_loop else None
+
+    async def feedback(self, name: str, outcome: VerdictLike, caller: Caller) -> None:
+        """Judge an episode. If no user is named, its id or a response's is enough to find it."""
+        try:
+            await self.steps(caller).feedback(name, outcome)
+        except NotFoundError:
+            if self.user or caller.user:
+                raise
+            await self.memory.feedback(name, outcome)
+
+    def _project(self, caller: Caller) -> str | None:
+        return self.memory._scope.project or self.project or caller.project
+
+
+def link_to(memory: MemoryLike, user_id: object, **options: Any) -> Link:
+    """The link for an edge that is set up in code, where sharing needs its project from the start."""
+    user = str(user_id) if isinstance(user_id, int | UUID) else user_id
+    link = Link(memory=memory_at(memory), user=cast("str | None", user), **options)
+    if link.share and not link._project(Caller()):
+        raise InputError("share=True shares steps within a project. Name it with project=.")
+    return link

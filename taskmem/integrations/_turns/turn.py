@@ -1,0 +1,210 @@
+"""A turn: recall, inject into a copy, and record the original in the background."""
+
+import dataclasses
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+from taskmem._core.backlog import Job, report
+from taskmem._core.errors import NotFoundError
+from taskmem._core.messages import StateMessage, calls_of
+from taskmem._core.parse import parse
+from taskmem._core.records import Recall
+from taskmem._core.reply import without_reasoning
+from taskmem._core.reshape import inject
+from taskmem._core.scope import check_name
+from taskmem.integrations._turns.conversations import Held, Point, Run, new_episode_id, point_of
+from taskmem.integrations._turns.link import Caller, Link
+
+T = TypeVar("T")
+
+_NOTHING = Recall([], [], [], "", 0, "none")
+_MESSAGE_TOKENS = 8
+# A write holds the interpreter's lock, so it waits until the request has left.
+_SENDING_SECONDS = 0.05
+
+
+class Turn:
+    """One request and its reply. No method raises: a fault is reported, and the agent carries on.
+
+    `items` are the request's messages in the caller's shape. `previous` or `conversation` names the
+    earlier messages if the provider holds them.
+    """
+
+    def __init__(
+        self, link: Link, caller: Caller, items: Sequence[Any], previous: str | None, conversation: str | None
+    ) -> None:
+        self.link, self.own, self._steps = link, link.own(caller), link.steps(caller)
+        self.extraction = link.extraction(caller)
+        self._named = caller.episode_id or conversation
+        self.episode_id = self._named or new_episode_id()
+        check_name("episode_id", self.episode_id)
+        self.recall = _NOTHING
+        self._items, self._messages = items, _answers_only(items)
+        self._behind, self._conversation = previous or conversation, conversation
+        self._until = time.monotonic() + link.deadline
+        self._taken: tuple[Point, Run] | None = None
+        self._over = self._abandoned = False
+
+    @classmethod
+    async def begin(
+        cls,
+        link: Link,
+        caller: Caller,
+        items: Sequence[Any],
+        *,
+        previous: str | None = None,
+        conversation: str | None = None,
+    ) -> Self | None:
+        """A turn that knows its episode and what memory offers. None if the request must go as it is."""
+        try:
+            turn = cls(link, caller, items, previous, conversation)
+        except Exception as error:  # noqa: BLE001 - memory never takes the agent down
+            report("Memory cannot read this request, so it goes through unchanged and is not stored.", error)
+            return None
+        link.resume()
+        await turn._find_episode()
+        turn.recall = await turn._in_time(turn._recall) or _NOTHING
+        if _brings_results(turn._messages):
+            turn._record(turn._messages, delay=_SENDING_SECONDS)
+        return turn
+
+    async def prompt(self, tools: Any = None, *, reserve: int = 0) -> Sequence[Any]:
+        """The messages to send. It is the caller's own list if nothing in it changes."""
+        items, condenser = self._items, self.link.condenser
+        try:
+            if condenser and not self._behind:
+                items = await condenser.condense(
+                    items,
+                    tools=tools,
+                    reserve=reserve + (self.recall.tokens and self.recall.tokens + _MESSAGE_TOKENS),
+                    max_tokens=self.link.conversations.limits.get(self.episode_id),
+                    memory=self._steps,
+                    episode_id=self.episode_id,
+                )
+            return inject(items, self.recall.text, self.link.placement) if self.recall.text else items
+        except Exception as error:  # noqa: BLE001 - memory never takes the agent down
+            report("The request could not be prepared, so it goes through unchanged.", error)
+            self.recall = _NOTHING
+            return self._items
+
+    def shrink(self, sent: Sequence[Any], tools: Any, share: float) -> bool:
+        """Hold this episode to a share of what was `sent`, and say whether `prompt` can do that."""
+        if self.link.condenser is None or self._behind:
+            return False
+        size = min(self.link.condenser.count(sent, tools=tools), self.link.condenser.max_tokens)
+        self.link.conversations.limits.put(self.episode_id, max(int(size * share), 1))
+        return True
+
+    def finish(self, reply: Sequence[Any], response_id: str | None, *, chained: bool = False) -> None:
+        """Record a whole reply. With `chained`, the next request may name it instead of resending it."""
+        if self._over:
+            return
+        try:
+            answer = [m for m in _answers_only(reply) if m.content or calls_of(m) or m.role == "tool"]
+            messages = [*self._messages, *answer]
+            if not answer or (stands := point_of(self.own._scope, messages)) is None:
+                self.abandon()
+                return
+            self._over = True
+            if self._abandoned and self._taken:  # A connection closes before its last bytes are read.
+                self.link.conversations.take(self._taken[0], (), self.episode_id)
+            self.link.conversations.leave(stands[0], Run(self.episode_id, stands[1]))
+            for name in filter(None, (response_id if chained else None, self._conversation)):
+                self.link.conversations.hold(self.own._scope, name, Held(self.episode_id, messages))
+            # A call is judged once the next request brings its result.
+            self._record(messages, response_id, served=self.recall, judge=not calls_of(answer[-1]))
+        except Exception as error:  # noqa: BLE001 - memory never takes the agent down
+            report("Memory cannot read this reply, so it is not stored.", error)
+            self.abandon()
+
+    def abandon(self) -> None:
+        """End a turn that got no whole reply. A retry of its request continues the same episode."""
+        if self._taken and not (self._over or self._abandoned):
+            self.link.conversations.leave(*self._taken)
+        self._abandoned = True
+
+    async def _find_episode(self) -> None:
+        known, scope, wanted = self.link.conversations, self.own._scope, self._named
+        held = None
+        if self._behind and (held := known.held(scope, self._behind) or await self._in_time(self._stored)):
+            own_prompt = [message for message in self._messages[:1] if message.role == "system"]
+            earlier = held.messages[1:] if own_prompt and held.messages[0].role == "system" else held.messages
+            self._messages = [*own_prompt, *earlier, *self._messages[len(own_prompt) :]]
+            wanted = wanted or held.episode_id
+        if (stands := point_of(scope, self._messages)) is None:
+            return
+        point, call_ids = stands
+        if not known.is_new(point):
+            run = known.take(point, call_ids, wanted)
+        else:
+            stored = wanted or await self._in_time(lambda: self._steps._continued_episode(self._messages))
+            run = Run(stored, call_ids) if stored else None
+        if run:
+            self.episode_id, self._taken = run.episode_id, (point, run)
+
+    async def _stored(self) -> Held | None:
+        with suppress(NotFoundError):
+            episode = await self._steps.episode(self._behind or "")
+            return Held(episode.id, episode.messages) if episode.messages else None
+        return None
+
+    async def _recall(self) -> Recall:
+        return await self.own.recall(self._messages, budget=self.link.budget, episode_id=self.episode_id)
+
+    async def _in_time(self, work: Callable[[], Awaitable[T]]) -> T | None:
+        try:
+            return await self.link.backlog.within(self._until - time.monotonic(), work)
+        except Exception as error:  # noqa: BLE001 - memory never takes the agent down
+            report(
+                f"Memory failed or took over {self.link.deadline:g} s, so the request goes without it.", error
+            )
+            return None
+
+    def _record(
+        self,
+        messages: Sequence[StateMessage],
+        response_id: str | None = None,
+        *,
+        served: Recall = _NOTHING,
+        judge: bool = True,
+        delay: float = 0,
+    ) -> Future[None] | None:
+        judgings: list[Job] = []
+
+        async def store() -> None:
+            await self._steps.add_messages(
+                messages,
+                episode_id=self.episode_id,
+                served=served,
+                response_id=response_id,
+                judge=judge and judgings.append,
+            )
+
+        async def run_critic() -> None:
+            for judging in judgings:
+                await judging()
+
+        names = [self.episode_id, response_id] if response_id else [self.episode_id]
+        written = self.link.backlog.write(names, store, delay=delay)
+        if written and judge and self._steps._parts.judge:
+            self.link.backlog.follow(written, run_critic, self.link.home())
+        return written
+
+
+def _answers_only(items: Sequence[Any]) -> list[StateMessage]:
+    """Reasoning text is no part of a step: critics must not weigh it, and clients often drop it."""
+    return [
+        dataclasses.replace(message, content=without_reasoning(message.content))
+        if message.role == "assistant" and "<" in message.content
+        else message
+        for message in parse(items)
+    ]
+
+
+def _brings_results(messages: Sequence[StateMessage]) -> bool:
+    """Whether the last assistant turn made calls, and something has come of them."""
+    last = next((message for message in reversed(messages) if message.role == "assistant"), None)
+    return last is not None and bool(calls_of(last)) and last is not messages[-1]
