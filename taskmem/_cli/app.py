@@ -25,6 +25,7 @@ _COMMANDS = {
     "reindex": "upkeep:reindex",
     "proxy": "proxy:proxy",
     "serve": "upkeep:serve",
+    "hook": "hook:hook",
 }
 
 

@@ -1,0 +1,96 @@
+"""Merges our entries into a Claude Code settings file."""
+
+import copy
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from taskmem._core.errors import InputError
+from taskmem.integrations._hooks.event import EVENTS
+
+_OURS = re.compile(r"""(?:^|[\s/\\'"])taskmem(?:\.exe)?['"]? hook(?:\s|$)""")
+
+
+def command_line(options: Sequence[str]) -> str:
+    """The command with its full path, as the agent may run where this environment is not active."""
+    script = shutil.which("taskmem", path=os.path.dirname(sys.executable))
+    program = [script] if script else [sys.executable, "-P", "-m", "taskmem"]
+    return shlex.join([Path(program[0]).as_posix(), *program[1:], "hook", *options])
+
+
+def merge(path: Path, command: str | None, timeout: int = 0) -> bool:
+    """Make `command` our entry for each event, or with None remove ours. Returns whether the file changed."""
+    path = Path(os.path.realpath(path.expanduser()))  # A link into a dotfiles repository stays a link.
+    try:
+        raw = path.read_bytes() if path.exists() else b""
+        encoding = json.detect_encoding(raw)
+        text = raw.decode(encoding)
+        before = json.loads(text) if text.strip() else {}
+        after = _merged(before, command, timeout)
+        if after != before:
+            _replace(path, _in_style_of(text, after).encode(encoding, "backslashreplace"))
+    except OSError as error:
+        raise InputError(f"{path} cannot be updated: {error.strerror or error}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} was left as it is, as it cannot be read as settings: {error}.") from None
+    return bool(after != before)
+
+
+def _merged(settings: Any, command: str | None, timeout: int) -> dict[str, Any]:
+    if not isinstance(settings, dict) or not isinstance(settings.get("hooks", {}), dict):
+        raise InputError("the file and its `hooks` must each be a JSON object")
+    merged = copy.deepcopy(settings)
+    hooks = merged.setdefault("hooks", {})
+    for event in EVENTS:
+        groups = hooks.setdefault(event, [])
+        if not isinstance(groups, list):
+            raise InputError(f"`hooks.{event}` must be a list")
+        entry = {"type": "command", "command": command, "timeout": timeout}
+        wanted = [{**entry, "async": True} if event == "Stop" else entry] if command else []
+        for group in list(groups):
+            listed = group.get("hooks") if isinstance(group, dict) else None
+            if isinstance(listed, list) and (ours := [at for at, one in enumerate(listed) if _is_ours(one)]):
+                others = [one for one in listed if not _is_ours(one)]
+                group["hooks"], wanted = [*others[: ours[0]], *wanted, *others[ours[0] :]], []
+                if not group["hooks"]:
+                    groups.remove(group)
+        if wanted:
+            groups.append({"hooks": wanted})
+        if not groups and settings.get("hooks", {}).get(event) != []:
+            del hooks[event]
+    if not hooks and settings.get("hooks") != {}:
+        del merged["hooks"]
+    return merged
+
+
+def _is_ours(entry: Any) -> bool:
+    return isinstance(entry, dict) and bool(_OURS.search(str(entry.get("command"))))
+
+
+def _in_style_of(original: str, settings: dict[str, Any]) -> str:
+    """The settings with the indent, the escapes and the line ends that the file had."""
+    indent = re.search(r'^[ \t]+(?=")', original, re.MULTILINE)
+    escaped = original.isascii() and "\\u" in original
+    text = json.dumps(settings, indent=indent[0] if indent else 2, ensure_ascii=escaped)
+    text += "\n" if original.endswith("\n") or not original.strip() else ""
+    return text.replace("\n", "\r\n") if "\r\n" in original else text
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(content)
+        if path.exists():
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

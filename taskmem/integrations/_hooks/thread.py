@@ -1,0 +1,98 @@
+"""The open thread of a session: its goal and its next step."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from taskmem._core.text import clip
+from taskmem._transcripts.fields import word
+from taskmem.integrations._hooks.gate import judge, substance
+from taskmem.integrations._hooks.prose import FILE, sentences
+
+_LONGEST = 200
+_ASKS = re.compile(
+    r"(?:^|[,:] )(?:(?:ok|okay|now|next|then|also|and|please|so),? )*(?:(?:can|could|would) you|I (?:need|want|'d like)"
+    r"|we (?:need|should|have) to|let's|help|add|fix|build|create|make|write|implement|refactor|migrate|move|port|remove"
+    r"|delete|rename|update|upgrade|change|convert|replace|debug|investigate|find|figure|look into|set up|get|finish"
+    r"|speed|optimi[sz]e|review|test|document|split|merge|wire|switch|support|clean)\b|\b(?:goal|task) is\b|帮我|请|实现|修复",
+    re.IGNORECASE,
+)
+_NEW_GOAL = re.compile(
+    r"\b(?:new (?:task|goal|topic)|(?:different|another|unrelated) (?:task|topic)|change of plans?|forget (?:about )?that"
+    r"|switch(?:ing)? gears)\b|^goal:|换个任务",
+    re.IGNORECASE,
+)
+_NEXT = re.compile(
+    r"^(?:next(?: steps?| up)?|to ?do|remaining(?: work)?|still to do|what's left)\b(?! time)|\bnext step\b"
+    r"|\b(?:still (?:needs?|have|has) to|remains? to|left to do|what remains|tomorrow|next session)\b"
+    r"|\b(?:I'll|I will|we'll|we should)\b.{3,80}\bnext\W*$|下一步|接下来",
+    re.IGNORECASE,
+)
+_NEXT_LABEL = re.compile(r"^(?:the )?next(?: steps?| up)?(?: is(?: to)?|[:,])? +", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    """`firm` says that the goal was a request, not just the first thing said."""
+
+    goal: str = ""
+    firm: bool = False
+    request: str = ""
+    next_step: str = ""
+
+    @property
+    def text(self) -> str:
+        if not self.goal:
+            return ""
+        parts = {
+            "Goal": self.goal,
+            "Last request": self.request,
+            "Next step": self.next_step or "none stated",
+        }
+        return " ".join(f"{name}: {said.rstrip('.:')}." for name, said in parts.items() if said).replace(
+            "?.", "?"
+        )
+
+    def after_user(self, turn: str) -> "Thread":
+        said = _without_file_lists(sentences(turn, typed=True))
+        noted = " ".join(note.text for note in judge("user", turn))
+        asked = [one for one in said if _ASKS.search(one) and substance(one) >= 3 and one not in noted]
+        request = clip(" ".join(asked[:2]), _LONGEST)
+        thread = self
+        if any(_NEW_GOAL.search(one) for one in said) and substance(" ".join(said)) >= 4:
+            thread = Thread(request or clip(" ".join(said), _LONGEST), True)
+        elif not self.firm and (request or (not self.goal and substance(" ".join(said)) >= 2)):
+            # A report of a fault is a goal too, and gives a short request its meaning.
+            opening = " ".join(one for one in said if one not in noted) or " ".join(said)
+            goal = opening if len(opening) <= _LONGEST or not request else request
+            thread = Thread(clip(goal, _LONGEST), bool(request) or (not noted and substance(goal) >= 4))
+        elif request and request not in self.goal:
+            thread = replace(self, request=request, next_step="")
+        return thread._with_next(said)
+
+    def after_assistant(self, turn: str) -> "Thread":
+        return self._with_next(_without_file_lists(sentences(turn, typed=False)))
+
+    def after_plan(self, arguments: Mapping[str, Any]) -> "Thread":
+        """Follow the agent's own to-do list."""
+        todos = arguments.get("todos")
+        if not isinstance(todos, list):
+            return self
+        waiting = (word(todo, "content") for todo in todos if word(todo, "status") != "completed")
+        return replace(self, next_step=clip(" ".join(next(waiting, "").split()), _LONGEST))
+
+    def _with_next(self, said: list[str]) -> "Thread":
+        stated = next((one for one in said if _NEXT.search(one) and substance(one) >= 3), None)
+        return replace(self, next_step=clip(_NEXT_LABEL.sub("", stated), _LONGEST)) if stated else self
+
+
+def _without_file_lists(said: list[str]) -> list[str]:
+    """The sentences, each cut short where it starts to list files."""
+    kept = []
+    for sentence in said:
+        names = list(FILE.finditer(sentence))
+        cut = sentence[: names[0].start()].rstrip("` (:") + " …" if len(names) > 2 else sentence
+        if substance(cut):
+            kept.append(cut)
+    return kept

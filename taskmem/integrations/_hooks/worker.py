@@ -1,0 +1,104 @@
+"""The process that does a hook's work: a job on standard input, its answer on standard output."""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import anyio
+from filelock import FileLock
+
+from taskmem._core.errors import InputError
+from taskmem._core.log import describe
+from taskmem._core.policy import Policy
+from taskmem._memory import TaskMem
+from taskmem.integrations._hooks.capture import read_on
+from taskmem.integrations._hooks.event import state_folder
+from taskmem.integrations._hooks.gate import LEVELS
+from taskmem.integrations._hooks.keep import keep, opening_block
+from taskmem.integrations._hooks.session import Session, Sessions
+
+_LIFETIME_SECONDS = 1800
+_KEPT_SECONDS = 30 * 86_400
+_MOST_NOTES = 30
+_LOG_BYTES = 100_000
+
+
+async def work(job: dict[str, Any]) -> dict[str, Any]:
+    """Catch up with the event's session or, when one starts, with all, and then build its block."""
+    folder = state_folder(job["store"])
+    sessions, session = Sessions(folder), Session(**job["session"])
+    starting = job["event"] == "SessionStart"
+    faults: list[str] = []
+    block = ""
+    with _survived(folder, faults):
+        # The store opens on first use, so an event that finds nothing new never loads it.
+        async with TaskMem(job["store"], policy=Policy(retrieve={"max_notes": _MOST_NOTES})) as memory:
+            others = (
+                [one for one in sessions.all() if one.id != session.id and sessions.is_behind(one)]
+                if starting
+                else []
+            )
+            for one in (*others, session):
+                with _survived(folder, faults), FileLock(sessions.path(one, "lock"), mode=0o600):
+                    await _catch_up(memory, sessions, one)
+            if starting:
+                with FileLock(sessions.path(session, "lock"), mode=0o600):
+                    block = await _serve(memory, sessions, session, job["budget"])
+                sessions.prune(time.time() - _KEPT_SECONDS)
+    return {"block": block, "faults": faults}
+
+
+async def _catch_up(memory: TaskMem, sessions: Sessions, session: Session) -> None:
+    """The cursor is saved last, so whatever could not be stored is read again at the next event."""
+    if session.level not in LEVELS:
+        raise InputError(f"--level must be one of {', '.join(LEVELS)}.")
+    progress = sessions.progress(session)
+    earlier = [progress] if progress.cursor else [sessions.progress(one) for one in sessions.all()]
+    scope = (progress.user, progress.project)
+    known = {one.chain: one.thread for one in earlier if one.chain and (one.user, one.project) == scope}
+    lessons = read_on(session, progress, known)
+    await keep(memory.scoped(*scope), session, progress, lessons)
+    sessions.save(session, progress)
+
+
+async def _serve(memory: TaskMem, sessions: Sessions, session: Session, budget: int) -> str:
+    progress = sessions.progress(session)
+    block = await opening_block(memory.scoped(progress.user, progress.project), progress, budget)
+    served = (*progress.served, *(rule.id for rule in block.rules), *(note.id for note in block.notes))
+    progress.served = list(dict.fromkeys(served))
+    sessions.save(session, progress)
+    return block.text
+
+
+@contextmanager
+def _survived(folder: str, faults: list[str]) -> Iterator[None]:
+    """Note a fault in a log as well, since the hook may have stopped waiting."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - a hook must not fail the agent
+        if (fault := describe(error)) not in faults:
+            faults.append(fault)
+            log = Path(folder, "faults.log")
+            full = log.exists() and log.stat().st_size > _LOG_BYTES
+            with log.open("w" if full else "a", encoding="utf-8") as file:
+                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {fault}\n")
+
+
+def main() -> None:
+    watchdog = threading.Timer(_LIFETIME_SECONDS, os._exit, [1])  # No one is left to end a worker that hangs.
+    watchdog.daemon = True
+    watchdog.start()
+    # Only the answer may reach the pipe, whatever a library prints.
+    with os.fdopen(os.dup(1), "w") as answer:
+        os.dup2(2, 1)
+        json.dump(anyio.run(work, json.load(sys.stdin)), answer)
+
+
+if __name__ == "__main__":
+    main()
