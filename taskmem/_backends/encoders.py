@@ -49,7 +49,7 @@ class OnnxMiniLM:
             ) from error
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(_MAX_TOKENS)
-        self._unknown = self._tokenizer.token_to_id("[UNK]")
+        self._unknown = self._tokenizer.token_to_id("[UNK]") or 0
 
     def encode(self, texts: Sequence[str]) -> NDArray[np.float32]:
         rows = [self._tokenizer.encode(text).ids for text in texts]
@@ -67,7 +67,7 @@ class OnnxMiniLM:
 
     def readable(self, text: str) -> float:
         ids = self._tokenizer.encode(text, add_special_tokens=False).ids
-        return 1 - ids.count(self._unknown) / max(len(ids), 1)  # type: ignore[no-any-return]
+        return 1 - ids.count(self._unknown) / max(len(ids), 1)
 
     def _run(self, rows: list[list[int]], width: int) -> NDArray[np.float32]:
         ids = np.array([row + [0] * (width - len(row)) for row in rows], np.int64)
@@ -87,7 +87,7 @@ class TorchModel:
 
             return SentenceTransformer(source, device=device, local_files_only=offline)
 
-        self._model = hub.load(model, load)
+        self._model = hub.load(model, load, "modules.json")
         self.max_tokens = min(int(self._model.max_seq_length or 512), 32_768)
         self._lock = threading.Lock()  # Its tokenizer changes its own settings on each call.
         # A copy, so that `readable` never waits for a running batch.

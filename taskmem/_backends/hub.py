@@ -30,12 +30,16 @@ def fetch(repository: str, revision: str, name: str) -> Path:
         raise _unavailable(repository, error) from error
 
 
-def load(model: str, loader: Callable[[str, bool], _T]) -> _T:
-    """What `loader(name or folder, local_files_only)` gives, trying first without the network."""
+def load(model: str, loader: Callable[[str, bool], _T], needed: str = "config.json") -> _T:
+    """What `loader(name or folder, local_files_only)` gives, trying first without the network.
+
+    The cached copy counts only if the file `needed` is in it or is known not to exist: a copy that another
+    library fetched may lack a file whose absence changes the results without any error.
+    """
     try:
         if Path(model).expanduser().is_dir():
             return loader(str(Path(model).expanduser()), True)
-        if snapshot := _snapshot(model):
+        if snapshot := _snapshot(model, needed):
             try:
                 return loader(str(snapshot), True)
             except (OSError, ValueError, TypeError):
@@ -52,10 +56,14 @@ def _folder(repository: str) -> Path:
     return Path(os.path.expandvars(cache)).expanduser() / f"models--{repository.replace('/', '--')}"
 
 
-def _snapshot(repository: str) -> Path | None:
+def _snapshot(repository: str, needed: str) -> Path | None:
     folder = _folder(repository)
     main = folder / "refs" / "main"
-    return folder / "snapshots" / main.read_text().strip() if main.is_file() else None
+    if not main.is_file():
+        return None
+    commit = main.read_text().strip()
+    known = any((folder / part / commit / needed).exists() for part in ("snapshots", ".no_exist"))
+    return folder / "snapshots" / commit if known else None
 
 
 def _unavailable(model: str, error: Exception) -> ModelError:

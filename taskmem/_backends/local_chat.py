@@ -45,8 +45,12 @@ class LocalChat:
     async def create(self, messages: Iterable[Any] | str) -> LLMChatResponse:
         """The whole answer. An empty one, or a prompt too long for the model, raises ModelError."""
         request, stop = chat_messages(messages), threading.Event()
+        # With a limiter of its own, calls waiting their turn cannot take every thread from the store.
+        limiter = anyio.CapacityLimiter(1)
         try:
-            return await anyio.to_thread.run_sync(self._respond, request, stop, abandon_on_cancel=True)
+            return await anyio.to_thread.run_sync(
+                self._respond, request, stop, abandon_on_cancel=True, limiter=limiter
+            )
         finally:
             stop.set()
 

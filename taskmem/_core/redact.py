@@ -78,7 +78,8 @@ _LABELLED = [
 ]
 
 _ASSIGNMENT = r"""(?x:
-    (?P<closing>\\{0,7}+["'])?+ (?P<sign>[ ]{0,8}+(?:=>|:=|[:=：])[ \t]{0,8}+|[ ]is:?[ ]|是|\\{1,4}u(?:662f|ff1a))
+    (?P<closing>\\{0,7}+["'])?+
+    (?P<sign>[ ]{0,8}+(?:=>|:=|[:=：])[ \t]{0,8}+|[ ]is:?[ ]|是|\\{1,4}u(?:662f|ff1a))
     (?:
         # `e` is what escapes a quote at this depth of JSON within JSON. A value that starts with a comma
         # or a bracket is really the gap after a string that ended in the label.
@@ -86,6 +87,7 @@ _ASSIGNMENT = r"""(?x:
         (?P<quoted>(?:(?!(?P=q))[^"\\\n]|(?P=e)\\(?P=e)["\\]|\\++[^"\\\n]){1,2048}+)(?P=e)(?P=q)
     |   (?P<bare>(?:[!#$%*+./0-9:=?@^_a-z~-]|\\++/)++)(?P<code>[(\[{])?
     ))"""
+# The last is how 密码 ends in escaped JSON.
 _PASSWORDS = (
     "password",
     "passwd",
@@ -93,7 +95,7 @@ _PASSWORDS = (
     "_pwd",
     "密码",
     r"\u7801",
-)  # The last: how 密码 ends in escaped JSON.
+)
 _NAMES = {
     **dict.fromkeys(_PASSWORDS, ""),
     r"\u7801": r"(?:(?<=u5bc6\\u7801)|(?<=u5bc6\\\\u7801))",
@@ -139,12 +141,11 @@ def _assigned(name: str, found: re.Match[str]) -> _Span | None:
     if found["code"] or not value or _REFERENCE.fullmatch(value) or value.endswith(name):
         return None
     start, end = found.start(group), found.start(group) + len(value)
-    if name not in _PASSWORDS:
-        is_secret = (
-            len(value) >= (12 if name == "token" else 8) and " " not in value and _OPAQUE.search(value)
-        )
+    opaque = " " not in value and bool(_OPAQUE.search(value))
+    if name in _PASSWORDS:
+        is_secret = group == "quoted" or found["sign"] == "=" or (opaque and len(value) >= 5)
     else:
-        is_secret = found["quoted"] or found["sign"] == "=" or (len(value) >= 5 and _OPAQUE.search(value))
+        is_secret = opaque and len(value) >= (12 if name == "token" else 8)
     if not is_secret:
         return None
     # A bare value under a quoted name is a JSON number, so what replaces it needs quotes of its own.
