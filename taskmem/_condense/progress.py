@@ -9,6 +9,7 @@ from taskmem._condense.turns import Turn
 from taskmem._core.errors import NotFoundError
 from taskmem._core.history import safe
 from taskmem._core.messages import render
+from taskmem._core.reply import without_reasoning
 
 if TYPE_CHECKING:
     from taskmem._memory import TaskMem
@@ -68,7 +69,9 @@ async def _holds(memory: "TaskMem", episode_id: str, action: str) -> bool:
         steps = (await memory.episode(episode_id)).steps
     except NotFoundError:
         return False
-    return any(step.action[-1000:] == action[-1000:] for step in steps)
+    # The wrapper records a step without its reasoning, and a long one is stored clipped.
+    ending = without_reasoning(action)[-1000:]
+    return any(without_reasoning(step.action).endswith(ending) for step in steps)
 
 
 def _key(turns: Sequence[Turn], reach: int) -> str:
