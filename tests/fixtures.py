@@ -9,14 +9,12 @@ from taskmem.testing import InstantEmbed
 
 
 @pytest.fixture
-async def make_memory(tmp_path):
+async def make_memory(place):
     """Opens memories on one store, with the instant embedder unless `embedding` is given."""
     opened = []
 
     def make(embedding=None, top_k=None, **options):
-        store = ChromaDB(
-            persist_directory=tmp_path / "db", embedding=embedding or InstantEmbed(), top_k=top_k
-        )
+        store = ChromaDB(**place, embedding=embedding or InstantEmbed(), top_k=top_k)
         opened.append(TaskMem(vectorstore=store, **options))
         return opened[-1]
 

@@ -9,7 +9,7 @@ from taskmem._core.transaction import PAGE
 
 
 def audit(store: Store, unreadable: set[str]) -> tuple[Counter[str], list[str]]:
-    """How many records of each kind a locked store has, and a line for each fault besides the `unreadable`."""
+    """A locked store's records by kind, and a line for each fault besides the `unreadable` records."""
     counts: Counter[str] = Counter()
     faults: list[str] = []
     tables: tuple[Table, ...] = ("steps", "notes", "ledger")

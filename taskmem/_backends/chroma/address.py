@@ -60,8 +60,9 @@ def read_address(
             and value.isascii()
         ):
             raise InputError("The store's token and headers must be one line of ASCII text each.")
+    host, prefix = parts.netloc.rpartition("@")[2], parts.path.rstrip("/").removesuffix("/api/v2")
     return Address(
-        url=f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/').removesuffix('/api/v2')}",
+        url=f"{parts.scheme}://{host}{prefix}",
         tenant=tenant or query.get("tenant") or "default_tenant",
         database=database or query.get("database") or "default_database",
         collection=query.get("collection"),

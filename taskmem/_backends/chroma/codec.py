@@ -20,10 +20,8 @@ from taskmem._core.protocols import Row, Vector
 _HEAD = "_"
 _VALUES = 20
 _TAGS = 31 - _VALUES
-_LONG = 4000
-# SQLite indexes every value, and gives an index entry above 1,000 bytes a page of its own.
-_SHORT = 960
-_RECORD_BYTES = _VALUES * _LONG * 3 // 4
+_VALUE = 4000
+_RECORD_BYTES = _VALUES * _VALUE * 3 // 4
 _JITTER = 0.03
 
 
@@ -93,7 +91,7 @@ def halves_of(record: Metadata) -> bytes:
 
 
 def indexed(id: str, halves: bytes) -> Vector:
-    """The vector that Chroma's index gets. Equal vectors crowd each other out of its graph, so each is nudged."""
+    """The vector for Chroma's index. Equal vectors crowd each other out of its graph, so each is nudged."""
     size = len(halves) // 2 or 4
     noise = np.frombuffer(hashlib.shake_128(id.encode()).digest(size), np.int8).astype(np.float32) + 0.5
     noise /= np.linalg.norm(noise)
@@ -103,8 +101,7 @@ def indexed(id: str, halves: bytes) -> Vector:
 
 def _spell(data: bytes) -> dict[str, str]:
     text = binascii.b2a_base64(data, newline=False).decode()
-    size = _SHORT if len(text) <= _VALUES * _SHORT else _LONG
-    return {f"_{n}": text[at : at + size] for n, at in enumerate(range(0, len(text), size))}
+    return {f"_{n}": text[at : at + _VALUE] for n, at in enumerate(range(0, len(text), _VALUE))}
 
 
 def _values(record: Metadata) -> list[str]:

@@ -13,7 +13,6 @@ from taskmem._backends.chroma.cached import CachedTables
 from taskmem._backends.chroma.engine import IndexDamageError
 from taskmem._backends.chroma.forks import in_child
 from taskmem._backends.chroma.layout import default_name, is_store
-from taskmem._backends.chroma.local import DATABASE_FILE
 from taskmem._backends.chroma.sealed import SealedEngine
 from taskmem._backends.chroma.turns import FolderLock, Gate
 from taskmem._core.errors import StoreError
@@ -74,7 +73,7 @@ class Folder:
 
     @contextlib.contextmanager
     def lend(self, url: str, timeout: float) -> Iterator[None]:
-        """Keep the lock but close the engine, so that a server can open the folder with its indexes in order."""
+        """Put the indexes in order, then keep the lock but close the engine, for a server to take over."""
         with self._gate.enter(alone=True):
             try:
                 lock, engine = self._start(time.monotonic() + timeout)
@@ -146,8 +145,6 @@ class Folder:
             assert self.lock
             if not self.engine:
                 self._started = time.monotonic()
-                with contextlib.suppress(FileExistsError):  # Chroma would create it readable by everyone.
-                    (self.path / DATABASE_FILE).touch(0o600, exist_ok=False)
                 self.engine = SealedEngine(self.path, self.lock.descriptor)
         except OSError as error:
             raise StoreError(

@@ -1,4 +1,4 @@
-"""One writer at a time on a server. Only one client can create a collection of a given name: that is the lock."""
+"""One writer at a time on a server: the one client that gets to create a collection of the lock's name."""
 
 import contextlib
 import os
@@ -47,7 +47,8 @@ class Lease:
                 elif time.monotonic() > deadline:
                     raise StoreError(
                         f"The store in {self._engine.location} is being written by "
-                        f"{printable(str(holder.metadata.get('holder')))}. Try again, or raise TASKMEM_TIMEOUT."
+                        f"{printable(str(holder.metadata.get('holder')))}. "
+                        "Try again, or raise TASKMEM_TIMEOUT."
                     )
                 else:
                     time.sleep(random.uniform(0.002, 0.02))

@@ -1,4 +1,4 @@
-"""A Chroma server, through its HTTP API. Chroma's own clients have no timeout and do not outlast a restart."""
+"""A Chroma server, through its HTTP API. Chroma's own clients have no timeout, and fail on a restart."""
 
 import ssl
 import time
@@ -56,8 +56,9 @@ class RemoteEngine:
         found = self._request("GET", f"/collections/{name}", unless=404)
         if not found and not self._database_exists and not self._request("GET", "", unless=404):
             raise StoreError(
-                f"{self.location} has no database '{self._address.database}' in tenant '{self._address.tenant}', "
-                "or is no Chroma 1.x server. Check the URL, or create the database there first."
+                f"{self.location} has no database '{self._address.database}' in tenant "
+                f"'{self._address.tenant}', or is no Chroma 1.x server. "
+                "Check the URL, or create the database there first."
             )
         self._database_exists = True
         return self._collection(found)
@@ -121,7 +122,7 @@ class RemoteEngine:
         again: bool = True,
         resending: Callable[[], None] = lambda: None,
     ) -> Any:
-        """The answer, or None for the status `unless`. A server that was up a moment ago gets time to restart."""
+        """The answer, or None for the status `unless`. A server that was just up gets time to restart."""
         patience = min(self._timeout, _RESTART_SECONDS if self._was_up else 0.5) if again else 0
         deadline, pause = time.monotonic() + patience, 0.02
         while True:
@@ -160,12 +161,13 @@ class RemoteEngine:
         if response.status_code in (401, 403):
             raise StoreError(
                 f"{self.location} refused access ({response.status_code}). "
-                "Give a valid token with ChromaDB(token=...) or TASKMEM_TOKEN, and check the tenant and database."
+                "Give a token with ChromaDB(token=...) or TASKMEM_TOKEN, and check the tenant and database."
             )
         if not response.is_success:
             cure = " Stop it and run `taskmem check` on its folder." if blames_index(response.text) else ""
             raise StoreError(
-                f"The Chroma server at {self.location} answered {response.status_code}: {self._scrubbed(response.text)}.{cure}"
+                f"The Chroma server at {self.location} answered {response.status_code}: "
+                f"{self._scrubbed(response.text)}.{cure}"
             )
         try:
             return response.json() if response.content else {}

@@ -21,7 +21,7 @@ from taskmem._core.errors import StoreError
 
 _ID_MAP = "index_metadata.pickle"
 _FILES = (_ID_MAP, "header.bin", "data_level0.bin", "length.bin", "link_lists.bin")
-# Without statistics, SQLite answers a filter by scanning the collection. These are the shape of any large store.
+# Without statistics, SQLite scans the collection for each filter. These are the shape of any large store.
 _STATISTICS = (
     ("embeddings", "sqlite_autoindex_embeddings_1", "100000 50000 1"),
     ("embedding_metadata", "sqlite_autoindex_embedding_metadata_1", "500000 5 1"),
@@ -44,12 +44,12 @@ class Seal:
             self._sealed = {}
 
     def admit(self, collection: str) -> bool:
-        """Call before Chroma first reads a collection. False if its index was discarded and must be filled again."""
+        """Call before Chroma first reads a collection. False if its index was discarded, to be refilled."""
         flushed = self.locate(collection)
         index, sealed = self._segments[collection], self._sealed.get(collection, {})
         with self._database() as database, database:
             if not flushed and not sealed.get("broken"):
-                shutil.rmtree(index, ignore_errors=True)  # Chroma's log still holds every vector.
+                _empty(index)  # Chroma's log still holds every vector.
                 return True
             if (stamps := _stamps(index)) and stamps == sealed.get("stamps"):
                 return True
@@ -59,8 +59,7 @@ class Seal:
             # This mark outlives a crash, so a rebuild that is cut short starts again.
             self._sealed[collection] = {"broken": True}
             self._save()
-            if index.exists():
-                shutil.rmtree(index)
+            _empty(index)
             database.execute("DELETE FROM max_seq_id WHERE segment_id = ?", (index.name,))
             return False
 
@@ -121,6 +120,15 @@ class Seal:
                 with contextlib.suppress(OSError):
                     self._record(collection, {**sealed, "checksum": _checksum(index)})
 
+    def prepare(self) -> None:
+        """Create the database file if there is none. Chroma's would be readable by everyone."""
+        file = self._folder / DATABASE_FILE
+        if not file.exists():
+            file.touch(0o600)
+            with self._database() as database:
+                # A record is stored three times over, each copy rounded up to whole pages.
+                database.executescript("PRAGMA page_size = 1024; VACUUM;")
+
     def tune(self) -> None:
         """Make a filter cost as much as its matches, not as much as the collection."""
         with self._database() as database, database:
@@ -153,11 +161,18 @@ class Seal:
 
     def _save(self) -> None:
         draft = self._file.with_suffix(".draft")
+        draft.touch(0o600)
         with draft.open("w") as file:
             file.write(json.dumps(self._sealed))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self._file)
+
+
+def _empty(index: Path) -> None:
+    if index.exists():
+        shutil.rmtree(index)
+    index.mkdir(0o700)
 
 
 def _stamp(file: Path) -> list[int] | None:

@@ -18,6 +18,7 @@ class SealedEngine:
 
     def __init__(self, folder: Path, lock: int) -> None:
         self.seal = Seal(folder)
+        self.seal.prepare()
         self.rebuilt: list[str] = []
         self._engine = start_engine(str(folder), [lock])
 
@@ -45,7 +46,7 @@ class SealedEngine:
 
     def create(self, name: str, metadata: Metadata, hnsw: Metadata | None) -> Collection | None:
         if made := self._engine.create(name, metadata, hnsw):
-            self.seal.locate(made.id)
+            self.seal.admit(made.id)
             self.seal.tune()
         return made
 

@@ -32,7 +32,7 @@ class ChromaDB:
         tenant: The server's tenant.
         database: The server's database, which must exist.
         timeout: Seconds to wait for another process or for an answer; by default TASKMEM_TIMEOUT, or 30.
-        verify: A file of certificate authorities to trust instead of the usual ones. False turns TLS checks off.
+        verify: A file of certificate authorities to trust. False turns TLS checks off.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class ChromaDB:
 
     @contextmanager
     def lock(self, *, write: bool) -> Iterator[None]:
-        """Give this thread a current view of the store; with `write`, keep every other writer out meanwhile."""
+        """Give this thread a current view of the store; with `write`, keep every other writer out."""
         if getattr(self._held, "tables", None):
             raise StoreError("This thread already holds the store's lock, which cannot be nested.")
         with self._place.session(write=write) as tables:

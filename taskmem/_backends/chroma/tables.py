@@ -36,9 +36,7 @@ class Tables:
             for _, newer in self.records(table, [] if entry else [id]):
                 entry = self.decode(id, newer)
                 if not entry:
-                    raise StoreError(
-                        f"Record {id} in {self.engine.location} is damaged. See what else is with: taskmem check"
-                    )
+                    raise StoreError(f"Record {id} in {self.engine.location} is damaged. Run: taskmem check")
             if entry:
                 found[id] = entry
         return found
@@ -95,7 +93,7 @@ class Tables:
                 self._delete_parts(part for record in found.values() for part in _parts_of(record))
 
     def reindex(self, vectors: Mapping[Table, Mapping[str, ArrayLike]], manifest: Mapping[str, Any]) -> None:
-        """Copy the searched tables with new vectors, then switch to the copies and the manifest in one write."""
+        """Copy the searched tables with new vectors, then switch to the copies and manifest in one write."""
         layout, current = self.layout, self.layout.generation
         layout.drop(current - 1)  # What a reindex that was killed may have left.
         layout.drop(current + 1)

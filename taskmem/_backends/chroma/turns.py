@@ -82,6 +82,7 @@ class FolderLock:
         """Tell waiters who holds the folder. They can do without, so a full disk is no fault here."""
         program = Path(sys.argv[0]).name if sys.argv else ""
         with contextlib.suppress(OSError):
+            self._note.touch(0o600)
             self._note.write_text(json.dumps({"pid": os.getpid(), "program": program, "serving": serving}))
 
     def wanted(self) -> bool:
@@ -141,5 +142,5 @@ class FolderLock:
             )
         return (
             f"The store in {self._folder} is held by {who}, which did not hand it over in time. Try again, "
-            "raise TASKMEM_TIMEOUT, or share the folder through a server: run `taskmem serve` and open its URL."
+            "raise TASKMEM_TIMEOUT, or share the folder through a server: run `taskmem serve`, use its URL."
         )
