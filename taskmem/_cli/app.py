@@ -21,11 +21,13 @@ _COMMANDS = {
     "stats": "stats:stats",
     "report": "stats:report",
     "maintain": "maintain:maintain",
+    "evolve": "evolve:evolve",
     "check": "upkeep:check",
     "reindex": "upkeep:reindex",
     "proxy": "proxy:proxy",
     "serve": "upkeep:serve",
     "hook": "hook:hook",
+    "mcp": "mcp:mcp",
 }
 
 

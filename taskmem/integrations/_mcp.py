@@ -1,0 +1,140 @@
+"""A memory as the tools of an MCP server. Each tool's docstring is what the agent reads about it."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from typing import Annotated, ParamSpec, TypeVar
+
+from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+from pydantic import BaseModel, Field
+
+from taskmem._core.errors import InputError, TaskMemError
+from taskmem._core.messages import AssistantMessage, StateMessage, ToolMessage, UserMessage
+from taskmem._core.records import NoteKind, Provenance
+from taskmem._core.verdict import Verdict
+from taskmem._memory import TaskMem
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_INSTRUCTIONS = (
+    "A memory of past attempts and notes. Call recall before starting on a task or after an error. "
+    "Call record_attempt when something worked or failed in a way worth knowing next time, and remember "
+    "when the user states a lasting preference, fact or decision."
+)
+
+_Success = Annotated[bool | None, Field(description="Whether it went well. Leave out if not known yet.")]
+_Score = Annotated[float | None, Field(description="From 0 to 1; higher is better.")]
+_Comment = Annotated[str, Field(description="Why, and what to do next time.")]
+
+
+class Attempt(BaseModel):
+    episode_id: str
+    step_ids: list[str]
+
+
+class Remembered(BaseModel):
+    id: str
+
+
+class _Tools:
+    def __init__(self, memory: TaskMem) -> None:
+        self._memory = memory
+
+    async def recall(
+        self,
+        query: Annotated[str, Field(description="The task or error at hand. Empty for the standing notes.")],
+        budget: Annotated[int | None, Field(description="The most tokens that the answer may take.")] = None,
+    ) -> str:
+        """Get lessons from similar past attempts, and relevant notes. Each line ends with its id."""
+        found = await self._memory.recall(query, budget=budget)
+        return found.text or "Nothing relevant is stored, or none of it fits the budget."
+
+    async def record_attempt(
+        self,
+        task: Annotated[str, Field(description="The task or error, in the words used for recall.")],
+        action: Annotated[str, Field(description="What was done: the command, edit or answer.")],
+        result: Annotated[str, Field(description="What came of it.")] = "",
+        success: _Success = None,
+        score: _Score = None,
+        comment: _Comment = "",
+        episode_id: Annotated[str, Field(description="An earlier attempt's, to continue that run.")] = "",
+        used: Annotated[list[str] | None, Field(description="Ids of the recalled items followed.")] = None,
+    ) -> Attempt:
+        """Store what was tried and how it went, so that a later recall can learn from it."""
+        if not task.strip() or not action.strip():
+            raise InputError("An attempt needs both its task and its action.")
+        messages: list[StateMessage] = [UserMessage(task), AssistantMessage(action)]
+        recorded = await self._memory.add_messages(
+            [*messages, ToolMessage(result)] if result else messages,
+            verdict=Verdict(success, score, comment),
+            episode_id=episode_id or None,
+            served=used,
+        )
+        return Attempt(episode_id=recorded.episode_id, step_ids=recorded.step_ids)
+
+    async def feedback(
+        self,
+        episode_id: Annotated[str, Field(description="From record_attempt.")],
+        success: _Success = None,
+        score: _Score = None,
+        comment: _Comment = "",
+    ) -> str:
+        """Say how a whole run turned out. This also credits or blames what was recalled for it."""
+        await self._memory.feedback(episode_id, Verdict(success, score, comment))
+        return "The outcome is stored."
+
+    async def remember(
+        self,
+        text: Annotated[str, Field(description="One sentence that makes sense on its own.")],
+        kind: NoteKind = "fact",
+        pinned: Annotated[bool, Field(description="Serve it with every recall.")] = False,
+        replaces: Annotated[str, Field(description="The id of a note that this makes untrue.")] = "",
+        importance: Annotated[float, Field(description="From 0 to 1.")] = 0.5,
+    ) -> Remembered:
+        """Store a lasting note. A repeat is merged; an open_thread note takes the place of the last one."""
+        note = await self._memory.remember(
+            text,
+            kind=kind,
+            pinned=pinned,
+            replaces=replaces or None,
+            importance=importance,
+            provenance=Provenance(source="mcp", tool="mcp"),
+        )
+        return Remembered(id=note.id)
+
+    async def forget(
+        self, id: Annotated[str, Field(description="The id of a note, a step, a rule or an episode.")]
+    ) -> str:
+        """Remove a record for good."""
+        await self._memory.forget(id)
+        return "It is forgotten."
+
+
+def build_server(memory: TaskMem) -> MCPServer[None]:
+    """A server whose tools reach this view and nothing else."""
+    server: MCPServer[None] = MCPServer(
+        "taskmem", instructions=_INSTRUCTIONS, version=version("taskmem"), log_level="WARNING"
+    )
+    tools = _Tools(memory)
+    for name in ("recall", "record_attempt", "feedback", "remember", "forget"):
+        hints = ToolAnnotations(
+            read_only_hint=name == "recall", destructive_hint=name == "forget", open_world_hint=False
+        )
+        server.add_tool(_explained(getattr(tools, name)), annotations=hints)
+    return server
+
+
+def _explained(tool: Callable[_P, Awaitable[_T]]) -> Callable[_P, Awaitable[_T]]:
+    """The SDK hides the text of any other error from the agent, and ours say how to put things right."""
+
+    @functools.wraps(tool)
+    async def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return await tool(*args, **kwargs)
+        except TaskMemError as error:
+            raise ToolError(str(error)) from error
+
+    return run
