@@ -84,6 +84,25 @@ async def test_a_cached_model_needs_no_network_no_hub_client_and_no_torch(embedd
     assert llm.requests == []
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, and knows where onnxruntime keeps its device id")
+async def test_onnxruntime_starts_no_telemetry_and_survives_a_fork(embedder, tmp_path):
+    await embedder.embed(["download"])
+    code = """if True:
+        import os, signal, sys, anyio, chromadb, taskmem
+        embed = taskmem.SentenceTransformerEmbed().embed
+        anyio.run(embed, ["parent"])
+        if child := os.fork():
+            sys.exit(os.waitpid(child, 0)[1] and "the child hung or failed")
+        signal.alarm(60)
+        anyio.run(embed, ["child"])
+    """
+    env = {name: value for name, value in os.environ.items() if name not in ("ORT_DISABLE_TELEMETRY", "CI")}
+    env |= {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path), "OMP_NUM_THREADS": "2"}
+    env["HF_HUB_CACHE"] = str(hub._folder("any/model").parent)
+    subprocess.run([sys.executable, "-c", code], check=True, env=env)
+    assert list(tmp_path.rglob("deviceid")) == []
+
+
 def test_a_model_that_cannot_be_downloaded_is_a_model_error(tmp_path, llm):
     code = "import anyio, taskmem; anyio.run(taskmem.SentenceTransformerEmbed().embed, ['x'])"
     env = {**os.environ, "HF_ENDPOINT": llm.url, "HF_HUB_CACHE": str(tmp_path)}

@@ -1,6 +1,7 @@
 """The two ways to run a sentence model. Both block, and both may be called from several threads."""
 
 import copy
+import ctypes
 import os
 import threading
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ class OnnxMiniLM:
     max_tokens = _MAX_TOKENS
 
     def __init__(self) -> None:
+        # Official builds report to Microsoft, and only this switch acts before their first report.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
         from tokenizers import Tokenizer
 
@@ -47,6 +50,10 @@ class OnnxMiniLM:
                 f"Cannot read the embedding model ({describe(error)}). "
                 f"Delete {vocabulary.parents[2]} to download it again."
             ) from error
+        if hasattr(os, "register_at_fork"):
+            # A forked child lacks the session's threads, and would wait for them for ever as it freed it.
+            session = ctypes.py_object(self._session)
+            os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(session))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(_MAX_TOKENS)
         self._unknown = self._tokenizer.token_to_id("[UNK]") or 0
