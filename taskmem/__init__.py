@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from taskmem._core.records import Episode, Maintained, Note, Provenance, Recall, Recorded, Rule, Step
     from taskmem._core.verdict import Verdict
     from taskmem._lab.evaluate import evaluate
+    from taskmem._lab.evolve import Evolution, evolve
     from taskmem._memory import TaskMem
     from taskmem.integrations._blocking import blocking
     from taskmem.integrations._wrapper import with_memory
@@ -50,6 +51,7 @@ __all__ = [
     "ContextError",
     "Embedder",
     "Episode",
+    "Evolution",
     "InputError",
     "LLMChatResponse",
     "LocalChat",
@@ -80,6 +82,7 @@ __all__ = [
     "Verdict",
     "blocking",
     "evaluate",
+    "evolve",
     "with_memory",
 ]
 
@@ -93,6 +96,7 @@ _HOMES = {
     "ContextError": "_core.errors",
     "Embedder": "_core.protocols",
     "Episode": "_core.records",
+    "Evolution": "_lab.evolve",
     "InputError": "_core.errors",
     "LLMChatResponse": "_core.messages",
     "LocalChat": "_backends.local_chat",
@@ -125,6 +129,7 @@ _HOMES = {
     "Verdict": "_core.verdict",
     "blocking": "integrations._blocking",
     "evaluate": "_lab.evaluate",
+    "evolve": "_lab.evolve",
     "with_memory": "integrations._wrapper",
 }
 

@@ -45,7 +45,7 @@ def likeness(item: StoredStep | StoredNote, merge: str) -> str:
 
 def merge_steps(tx: Transaction, heir: StoredStep, others: Sequence[StoredStep]) -> None:
     """Give `heir` every verdict and outcome of its duplicates, and the credit of those judged like it."""
-    group = [*others, heir]
+    group = sorted([*others, heir], key=lambda step: step.concluded)
     verdicts = dict.fromkeys(judgement for step in group for judgement in step.verdicts)
     outcomes = {name: outcome for step in group for name, outcome in step.outcomes.items()}
     ends = dict.fromkeys(name for step in group for name in step.ends)
@@ -53,6 +53,9 @@ def merge_steps(tx: Transaction, heir: StoredStep, others: Sequence[StoredStep])
         _credited(heir, [step for step in others if went_well(step) in (None, went_well(heir))]),
         verdicts=tuple(sorted(verdicts, key=lambda judgement: judgement.at)),
         outcomes=dict(list(outcomes.items())[-EPISODES_A_STEP:]),
+        concluded=max(s.concluded for s in group)
+        if all(s.concluded or not s.outcomes for s in group)
+        else 0.0,
         ends=tuple(ends)[-EPISODES_A_STEP:],
     )
     tx.put(merged)

@@ -15,7 +15,8 @@ from taskmem._core.keywords import keywords, unspaced
 from taskmem._core.messages import render
 from taskmem._core.situation import Situation
 from taskmem._core.stored import StoredStep
-from taskmem._core.verdict import succeeded
+from taskmem._core.verdict import Verdict, succeeded
+from taskmem._core.views import outcome_of, verdict_of
 
 _TOKEN = re.compile(r"\w+|[^\w\s.,!?'\"。，！？]")
 _TERM = re.compile(r"[^\W\u3400-\u9fff]+")
@@ -40,12 +41,12 @@ def overturned(query: Situation, found: Sequence[tuple[StoredStep, float]]) -> s
     judged = [
         (step, relevance, worked)
         for step, relevance in found
-        if step.verdicts and (worked := succeeded(step.verdicts[-1].verdict)) is not None
+        if (worked := succeeded(_verdict(step))) is not None
     ]
     if all(worked for _, _, worked in judged):
         return set()
     trials = [
-        _Trial(step.verdicts[-1].at, worked, relevance, step, _deed(render(step.action), step.situation))
+        _Trial(judged_at(step), worked, relevance, step, _deed(render(step.action), step.situation))
         for step, relevance, worked in judged
     ]
     by_deed: dict[tuple[str, ...], list[_Trial]] = {}
@@ -63,6 +64,15 @@ def overturned(query: Situation, found: Sequence[tuple[StoredStep, float]]) -> s
         if any(_has_failed(old, by_deed[deed], query) for deed in advised):
             stale.add(old.step.id)
     return stale
+
+
+def judged_at(step: StoredStep) -> float:
+    return step.verdicts[-1].at if step.verdicts else step.concluded or step.created
+
+
+def _verdict(step: StoredStep) -> Verdict | None:
+    """An episode's outcome says little about one step, unless that step was all of it."""
+    return verdict_of(step) or (outcome_of(step) if step.concluded else None)
 
 
 def _has_failed(old: _Trial, tried: Sequence[_Trial], query: Situation) -> bool:
@@ -88,10 +98,10 @@ def _repeats(new: _Trial, old: _Trial, query: Situation) -> bool:
 
 def _named_by(correction: _Trial, deeds: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
     """The actions that a critic's comment proposes: it has all that sets one apart from what was done."""
-    comment = correction.step.verdicts[-1].verdict.comment
-    if not comment:
+    verdict = _verdict(correction.step)
+    if verdict is None or not verdict.comment:
         return []
-    said, done = _terms(comment), _deed_terms(correction.deed)
+    said, done = _terms(verdict.comment), _deed_terms(correction.deed)
     return [deed for deed in deeds if (apart := _deed_terms(deed) - done) and apart <= said]
 
 

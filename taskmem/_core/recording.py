@@ -108,8 +108,11 @@ def with_outcome(
     episode = replace(episode, outcomes=_appended(episode.outcomes, outcome, now))
     if newest := episode.outcome:
         for step in tx.get(StoredStep, episode.steps).values():
-            outcomes = {**step.outcomes, episode.episode_id: newest}
-            tx.put(replace(step, outcomes=dict(list(outcomes.items())[-EPISODES_A_STEP:])))
+            others = [pair for pair in step.outcomes.items() if pair[0] != episode.episode_id]
+            whole = len(episode.steps) == 1 and bool(step.concluded or not others)
+            if step.outcomes.get(episode.episode_id) != newest or bool(step.concluded) != whole:
+                outcomes = dict([*others, (episode.episode_id, newest)][-EPISODES_A_STEP:])
+                tx.put(replace(step, outcomes=outcomes, concluded=now if whole else 0.0))
     return episode
 
 

@@ -7,7 +7,7 @@ from taskmem._core.credit import is_retired, usefulness
 from taskmem._core.keywords import keywords, overlap
 from taskmem._core.links import extend, following, sharing
 from taskmem._core.messages import render
-from taskmem._core.newer import overturned
+from taskmem._core.newer import judged_at, overturned
 from taskmem._core.policy import Policy, Retrieve
 from taskmem._core.protocols import Vector
 from taskmem._core.scope import Scope
@@ -136,7 +136,3 @@ def _alike(one: str, other: str) -> bool:
 
 def _evidence(step: StoredStep) -> float:
     return _VERDICT_BONUS if step.verdicts else _OUTCOME_BONUS * (went_well(step) is True)
-
-
-def judged_at(step: StoredStep) -> float:
-    return step.verdicts[-1].at if step.verdicts else step.created

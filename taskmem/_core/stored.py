@@ -109,6 +109,8 @@ class StoredStep(Credited):
     verdicts: tuple[Judgement, ...] = ()
     outcomes: dict[str, Verdict] = field(default_factory=dict)
     """A copy of the outcomes of its latest episodes, so that recall need not read them."""
+    concluded: float = 0.0
+    """When the newest of `outcomes` came, if the step was the whole of each of those episodes."""
     ends: tuple[str, ...] = ()
     """Episodes whose last step this was at some add: how a history without an id finds its episode."""
     kin: tuple[str, ...] = ()

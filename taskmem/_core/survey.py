@@ -10,9 +10,10 @@ from typing import NamedTuple
 from taskmem._core.credit import is_retired, usefulness
 from taskmem._core.database import Database
 from taskmem._core.merging import likeness
+from taskmem._core.newer import judged_at
 from taskmem._core.policy import Policy
 from taskmem._core.protocols import Where
-from taskmem._core.retrieve import is_admitted, judged_at, went_well
+from taskmem._core.retrieve import is_admitted, went_well
 from taskmem._core.scope import Scope
 from taskmem._core.stored import Credited, S, StoredEpisode, StoredNote, StoredRule, StoredState, StoredStep
 from taskmem._core.transaction import PAGE, Transaction

@@ -103,8 +103,10 @@ def verdict_of(step: StoredStep) -> Verdict | None:
 
 
 def outcome_of(step: StoredStep) -> Verdict | None:
-    """Episodes that shared a step and ended differently say nothing about it."""
+    """Episodes that shared a step and ended differently say nothing about it, unless it was all of each."""
     outcomes = list(step.outcomes.values())
+    if step.concluded:
+        outcomes = outcomes[-1:]
     return outcomes[-1] if len({succeeded(outcome) for outcome in outcomes}) == 1 else None
 
 

@@ -100,16 +100,16 @@ async def evaluate(
     ):
         with tqdm(total=total, unit="task", disable=None if progress else True, leave=False) as bar:
             how: dict[str, Any] = {"score": score, "concurrency": concurrency, "on_done": bar.update}
-            without = _arm(await run_tasks(agent, scored, control, **how))
+            without = summarise(await run_tasks(agent, scored, control, **how))
             await run_tasks(agent, warm_up, learning, label="train", **how)
-            with_memory = _arm(await run_tasks(agent, scored, learning, **how))
+            with_memory = summarise(await run_tasks(agent, scored, learning, **how))
     if not any(trial.recalls for trial in with_memory.trials):
         warn("The agent never called recall or retrieval_update on the memory it was given.")
     gain = paired_interval(*([float(t.success) for t in arm.trials] for arm in (with_memory, without)))
     return Evaluation(with_memory, without, gain.mean, (gain.low, gain.high))
 
 
-def _arm(trials: Sequence[Trial]) -> Arm:
+def summarise(trials: Sequence[Trial]) -> Arm:
     errors = [trial.error for trial in trials if trial.error]
     if len(errors) == len(trials):
         raise InputError(

@@ -1,4 +1,4 @@
-"""An evolution's trials, their Pareto front, and the file beside the policy that keeps them."""
+"""An evolution's candidates, their Pareto front, and the file beside the policy that keeps them."""
 
 import dataclasses
 import json
@@ -18,7 +18,7 @@ _SLOWER_BY_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class Candidate:
     """How one candidate policy did.
 
     `success` is a share; `tokens` and `latency` (seconds) are per case. `failures` counts them by cause,
@@ -27,9 +27,9 @@ class Trial:
 
     name: str
     policy: Policy
-    success: float
-    tokens: float
-    latency: float
+    success: float = 0.0
+    tokens: float = 0.0
+    latency: float = 0.0
     failures: dict[str, int] = field(default_factory=dict)
     generation: int = 0
     parent: str | None = None
@@ -41,18 +41,18 @@ class Ledger:
     """What a search has done so far. `inputs` is a hash of the seed and the cases."""
 
     inputs: str
-    trials: list[Trial] = field(default_factory=list)
-    adopted: Trial | None = None
+    candidates: list[Candidate] = field(default_factory=list)
+    adopted: Candidate | None = None
 
 
-def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
-    """The trials that no other beats on success, tokens and latency at once. Of equals, the earliest."""
+def pareto_front(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The candidates that no other beats on success, tokens and latency at once. Of equals, the earliest."""
     return [
-        trial
-        for at, trial in enumerate(trials)
+        candidate
+        for at, candidate in enumerate(candidates)
         if not any(
-            _as_good(other, trial) and (place < at or not _as_good(trial, other))
-            for place, other in enumerate(trials)
+            _as_good(other, candidate) and (place < at or not _as_good(candidate, other))
+            for place, other in enumerate(candidates)
         )
     ]
 
@@ -77,8 +77,8 @@ def read_ledger(policy_path: str | os.PathLike[str]) -> Ledger | None:
         data = json.loads(path.read_bytes())
         if data["version"] != _FILE_VERSION:
             raise ValueError("another version of taskmem wrote it")
-        adopted = data["adopted"] and _trial(data["adopted"])
-        return Ledger(data["inputs"], [_trial(row) for row in data["candidates"]], adopted)
+        adopted = data["adopted"] and _candidate(data["adopted"])
+        return Ledger(data["inputs"], [_candidate(row) for row in data["candidates"]], adopted)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"Cannot read the evolution in {path}: {error}. Move it away to start anew."
@@ -96,21 +96,25 @@ def ledger_file(policy_path: str | os.PathLike[str]) -> Path:
 
 
 def _rows(ledger: Ledger) -> list[dict[str, Any]]:
-    front = {trial.name for trial in pareto_front(ledger.trials)}
+    front = {candidate.name for candidate in pareto_front(ledger.candidates)}
     adopted = ledger.adopted and ledger.adopted.name
     return [
-        {**dataclasses.asdict(trial), "on_front": trial.name in front, "adopted": trial.name == adopted}
-        for trial in ledger.trials
+        {
+            **dataclasses.asdict(candidate),
+            "on_front": candidate.name in front,
+            "adopted": candidate.name == adopted,
+        }
+        for candidate in ledger.candidates
     ]
 
 
-def _trial(row: dict[str, Any]) -> Trial:
-    values = {spec.name: row[spec.name] for spec in dataclasses.fields(Trial)}
+def _candidate(row: dict[str, Any]) -> Candidate:
+    values = {spec.name: row[spec.name] for spec in dataclasses.fields(Candidate)}
     values |= {name: float(row[name]) for name in ("success", "tokens", "latency")}
     values["policy"] = Policy(**row["policy"])
-    return Trial(**values)
+    return Candidate(**values)
 
 
-def _as_good(one: Trial, other: Trial) -> bool:
+def _as_good(one: Candidate, other: Candidate) -> bool:
     slower = one.latency - other.latency > max(_SLOWER_BY_SECONDS, _SLOWER_BY_SHARE * other.latency)
     return one.success >= other.success and one.tokens <= other.tokens and not slower

@@ -46,7 +46,7 @@ def recognises(row: Mapping[str, Any]) -> bool:
 
 
 def read(row: Mapping[str, Any]) -> Iterator[Run]:
-    """A row's conversation. Nothing else of the row is kept but its id and its outcome."""
+    """A row's conversation. Nothing else of the row is stored but its id and its outcome."""
     request = _request(row)
     name = next((name for name in _LISTS if request.get(name) is not None), None)
     if name is None and isinstance(request.get("input"), str):
@@ -58,7 +58,12 @@ def read(row: Mapping[str, Any]) -> Iterator[Run]:
     system = request.get("system") or request.get("instructions")
     opening = [{"role": "system", "content": system}] if system else []
     messages = messages_of([*opening, *items, *_answer(row)])
-    yield Run(messages, id_of(row.get("id", row.get("episode_id"))), outcome_of(row))
+    yield Run(messages, id_of(row.get("id", row.get("episode_id"))), outcome_of(row), _task(row))
+
+
+def _task(row: Mapping[str, Any]) -> str | None:
+    task = row.get("task_id")
+    return str(task) if isinstance(task, str | int) else None
 
 
 def _request(row: Mapping[str, Any]) -> Mapping[str, Any]:

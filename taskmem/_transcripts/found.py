@@ -10,11 +10,12 @@ from taskmem._core.verdict import Verdict
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """One conversation, with the id and the outcome that its file gave it."""
+    """One conversation, with the id, the outcome and the task id that its file gave it."""
 
     messages: Sequence[StateMessage]
     id: str | None = None
     outcome: Verdict | None = None
+    task: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

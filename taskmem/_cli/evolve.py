@@ -1,0 +1,123 @@
+"""The command that searches for a better policy, or puts the previous one back."""
+
+import os
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import taskmem
+from taskmem._cli.common import (
+    asynchronous,
+    json_option,
+    model_option,
+    open_memory,
+    policy_option,
+    say,
+    say_json,
+    scope_options,
+    store_option,
+    zh_option,
+)
+from taskmem._core.errors import InputError
+from taskmem._core.policy import PRESETS, Policy, store_file
+
+
+@click.command()
+@click.argument("files", nargs=-1, type=click.Path(exists=True))
+@click.option(
+    "--agent", metavar="MODULE:FUNCTION", help="An async agent(question, memory) to run on --tasks."
+)
+@click.option("--tasks", metavar="FILE", help="The agent's tasks, as JSON Lines.")
+@click.option("--question", default="question", show_default=True, metavar="FIELD", help="A task's question.")
+@click.option("--answer", default="answer", show_default=True, metavar="FIELD", help="A task's right answer.")
+@click.option(
+    "--concurrency", type=click.IntRange(min=1), default=4, show_default=True, help="Tasks at once."
+)
+@click.option(
+    "--budget", type=click.IntRange(min=1), default=30, show_default=True, help="Candidates to try in all."
+)
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seeds the search.")
+@click.option(
+    "--out",
+    metavar="FILE",
+    help="Where the winner goes. Default: the --policy file, or the store's policy.json.",
+)
+@click.option(
+    "--diagnose", is_flag=True, help="Have the LLM of --model read a few failures of each candidate."
+)
+@click.option("--restore", is_flag=True, help="Put back the policy that was last replaced, and do no search.")
+@store_option
+@scope_options
+@model_option
+@policy_option
+@zh_option
+@json_option
+@asynchronous
+async def evolve(
+    files: tuple[str, ...],
+    agent: str | None,
+    tasks: str | None,
+    out: str | None,
+    diagnose: bool,
+    restore: bool,
+    store: str,
+    user: str | None,
+    project: str | None,
+    model: str | None,
+    policy: str | None,
+    zh: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Search for a better policy, and adopt it if it wins on held-out tasks.
+
+    Fitness is next-step agreement on the store's episodes or on those in FILES, or else the success of
+    --agent on --tasks. The same command resumes a search; a larger --budget takes it further.
+    """
+    target = out or (policy if policy and policy not in PRESETS else _own_file(store))
+    if restore:
+        Policy.restore(target)
+        return say(f"Restored the previous policy in {target}.", err=as_json)
+    if bool(agent) != bool(tasks) or (agent and files):
+        raise click.UsageError("Give --agent with --tasks, or FILES, or neither to replay the store.")
+    if diagnose and not model:
+        raise click.UsageError("--diagnose needs an LLM. Name one with --model.")
+    chat = taskmem.OpenAIChatClient(model=model) if model and (agent or diagnose) else None
+    options |= {"out": target, "zh_mode": zh, "diagnose_with": chat if diagnose else None}
+    if policy != target:
+        options["policy"] = policy
+    if agent:
+        result = await taskmem.evolve(_load_agent(agent), tasks, chat_client=chat, **options)
+    elif files:
+        result = await taskmem.evolve(episodes=files, **options)
+    else:
+        async with open_memory(store, user=user, project=project, zh=zh) as memory:
+            result = await taskmem.evolve(episodes=memory, **options)
+    if as_json:
+        return say_json(result)
+    say(str(result))
+    if result.adopted:
+        say(f"Saved to {target}. To undo: taskmem evolve --restore --out {target}")
+    return None
+
+
+def _own_file(store: str) -> str:
+    """A folder that is no store yet is not made one, and a server has no folder."""
+    folder = Path(store).expanduser()
+    own = store_file(str(folder.resolve())) if "://" not in store and folder.is_dir() else None
+    return str(own or "policy.json")
+
+
+def _load_agent(name: str) -> Any:
+    if os.getcwd() not in sys.path:  # As with `python -m`, the user's own modules are found here.
+        sys.path.insert(0, os.getcwd())
+    try:
+        agent = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Cannot load the agent {name!r}: {error}. Name it as module:function.") from error
+    if not callable(agent):
+        raise InputError(f"{name!r} is not a function. Name the agent as module:function.")
+    return agent
