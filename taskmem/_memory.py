@@ -16,7 +16,8 @@ from taskmem._core.errors import InputError
 from taskmem._core.history import History, read_history
 from taskmem._core.log import logger
 from taskmem._core.messages import StateMessage, UserMessage
-from taskmem._core.notes import find_notes, has_notes, keep_note, new_note
+from taskmem._core.note_index import has_notes
+from taskmem._core.notes import find_notes, keep_note, new_note
 from taskmem._core.pack import pack
 from taskmem._core.parse import as_list, parse
 from taskmem._core.policy import Policy, for_turn

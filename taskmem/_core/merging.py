@@ -7,13 +7,14 @@ from typing import TypeVar
 
 from taskmem._core.keywords import keywords
 from taskmem._core.messages import render
-from taskmem._core.notes import essential_words, index_note
+from taskmem._core.note_index import index_note
 from taskmem._core.recording import EPISODES_A_STEP
 from taskmem._core.retrieve import went_well
 from taskmem._core.situation import observation_of
 from taskmem._core.stored import StoredNote, StoredStep
 from taskmem._core.text import digest
 from taskmem._core.transaction import Transaction
+from taskmem._core.wording import essential_words
 
 _Item = TypeVar("_Item", StoredStep, StoredNote)
 

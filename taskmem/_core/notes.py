@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from numbers import Real
 from typing import Any, get_args
@@ -10,27 +10,23 @@ from typing import Any, get_args
 from taskmem._core.credit import is_retired, may_change, usefulness
 from taskmem._core.errors import InputError, NotFoundError
 from taskmem._core.history import safe
+from taskmem._core.note_index import exact_matches, index_note, standing_notes
 from taskmem._core.policy import Policy
 from taskmem._core.protocols import Vector
 from taskmem._core.records import NoteKind, Provenance
 from taskmem._core.scope import Scope
 from taskmem._core.similarity import Candidate, match
 from taskmem._core.situation import Situation
-from taskmem._core.stored import StoredKeyword, StoredNote
-from taskmem._core.text import digest, make_id
+from taskmem._core.stored import StoredNote
+from taskmem._core.text import make_id
 from taskmem._core.transaction import Transaction
+from taskmem._core.wording import statement
 
 MAX_NOTE_CHARS = 10_000
 
-_STANDING = ""
-"""The keyword of pinned notes and open threads. Its record also shows that a scope has notes at all."""
-_TOKEN = re.compile(r"[A-Za-z0-9]+(?:[-_./][A-Za-z0-9]+)*")
-_CODE_LIKE = re.compile(r"\d|_|\w\w[./]\w\w|[a-z][A-Z]|[A-Z]{4}")
-_WORD = re.compile(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+(?:['’.]\w+)*[+#]*")
-_FILLER = {"a", "an", "the", "please", "kindly", "that", "just", "really", "very", "also", "的", "了", "请"}
-_MOST_KEYWORDS = 64
-_NOTES_A_KEYWORD = 50
 _EXACT_BONUS = 0.5
+_TELLING = 1 / 10
+"""A keyword that more notes than ten share, such as a year, does not call for any one of them."""
 _IMPORTANCE_WEIGHT = 0.1
 # A preference applies more widely than its wording: "be brief" resembles no question.
 _PREFERENCE_FLOOR = 0.6
@@ -54,8 +50,7 @@ def new_note(
     text = safe(text).strip()
     if kind == "preference" and scope.user:
         scope = Scope(scope.user)
-    words = essential_words(text)
-    identity = ("thread", provenance.source or "") if kind == "open_thread" else ("words", *words)
+    identity = ("thread", provenance.source or "") if kind == "open_thread" else ("words", statement(text))
     now = time.time()
     return StoredNote(
         id=make_id("n", scope.key, *identity),
@@ -70,11 +65,6 @@ def new_note(
     )
 
 
-def essential_words(text: str) -> list[str]:
-    """What is left of a text without its case, punctuation and courtesies."""
-    return [word for word in _WORD.findall(text.casefold()) if word not in _FILLER] or [text]
-
-
 def keep_note(
     tx: Transaction, scope: Scope, note: StoredNote, vector: Vector, replaces: Sequence[str]
 ) -> StoredNote:
@@ -83,9 +73,11 @@ def keep_note(
     if unknown := [name for name in replaces if name not in older or not may_change(scope, older[name])]:
         raise NotFoundError(f"This view has no note {unknown[0]!r} to replace. Nothing was stored.")
     if known := tx.one(StoredNote, note.id):
+        index_note(tx, known, present=False)
         note = replace(note, created=known.created, trials=known.trials, wins=known.wins)
         if known.id not in older:
-            note = replace(note, pinned=note.pinned or known.pinned)
+            kind = known.kind if note.kind == "fact" else note.kind  # "fact" is what a caller gets unasked.
+            note = replace(note, kind=kind, pinned=note.pinned or known.pinned)
             note = replace(note, importance=max(note.importance, known.importance))
     tx.put(note, vector)
     for name in older.keys() - {note.id}:
@@ -95,38 +87,11 @@ def keep_note(
     return note
 
 
-def index_note(tx: Transaction, note: StoredNote, *, present: bool) -> None:
-    """Enter a note under its exact keywords, or take it out."""
-    standing = _keyword_row(note.scope.key, _STANDING)
-    rows = [standing, *(_keyword_row(note.scope.key, word) for word in exact_keywords(note.text))]
-    known = tx.get(StoredKeyword, rows)
-    for row in rows:
-        entry = known.get(row) or StoredKeyword(id=row, scope=note.scope)
-        listed = present and (row != standing or note.pinned or note.kind == "open_thread")
-        notes = (*(other for other in entry.notes if other != note.id), *([note.id] if listed else []))
-        if row == standing:
-            tx.put(replace(entry, notes=_without_old_threads(tx, notes)))
-        elif notes:
-            tx.put(replace(entry, notes=notes[-_NOTES_A_KEYWORD:]))
-        else:
-            tx.delete(StoredKeyword, [row])
-
-
-def exact_keywords(text: str) -> list[str]:
-    """Order numbers, paths and names from code: what an embedder blurs."""
-    found = (token for token in _TOKEN.findall(text) if len(token) > 3 and _CODE_LIKE.search(token))
-    return list(dict.fromkeys(token.casefold() for token in found))[:_MOST_KEYWORDS]
-
-
-def has_notes(tx: Transaction, scope: Scope) -> bool:
-    return bool(tx.get(StoredKeyword, [_keyword_row(key, _STANDING) for key in scope.recalls]))
-
-
 def find_notes(
     tx: Transaction, scope: Scope, query: Situation, vector: Vector | None, mentioned: str, policy: Policy
 ) -> list[StoredNote]:
     """Pinned notes, the newest open thread, then the rest by relevance, or by importance with no query."""
-    standing = list(_indexed(tx, scope, [_STANDING]))
+    standing = standing_notes(tx, scope)
     pinned = sorted(
         (note for note in standing if note.pinned), key=lambda note: (-note.importance, note.created)
     )
@@ -155,34 +120,25 @@ def _relevant(
     tx: Transaction, scope: Scope, query: Situation, vector: Vector, mentioned: str, policy: Policy
 ) -> list[tuple[float, StoredNote]]:
     settings = policy.retrieve
-    near = tx.search(StoredNote, vector, scope.recalls, settings.candidates)
+    near = _nearest(tx, scope, vector, settings.candidates)
     matches = match(query, [Candidate(note.situation, nearness) for note, nearness in near], settings)
     scored = {
         note.id: (found.relevance, note)
         for (note, _), found in zip(near, matches, strict=True)
         if found.relevance >= settings.note_floor * (_PREFERENCE_FLOOR if note.kind == "preference" else 1)
     }
-    words = exact_keywords(mentioned)
-    exact = {note.id: (note, set(exact_keywords(note.text))) for note in _indexed(tx, scope, words)}
-    holders = {word: sum(word in held for _, held in exact.values()) for word in words}
-    for note, held in exact.values():
-        if rarity := sum(1 / holders[word] for word in held.intersection(words)):
+    for note, rarity in exact_matches(tx, scope, mentioned):
+        if note.id in scored or rarity >= _TELLING:
             relevance = scored[note.id][0] if note.id in scored else settings.note_floor
             scored[note.id] = (relevance + _EXACT_BONUS * rarity, note)
     return list(scored.values())
 
 
-def _indexed(tx: Transaction, scope: Scope, words: Sequence[str]) -> Iterable[StoredNote]:
-    entries = tx.get(StoredKeyword, [_keyword_row(key, word) for key in scope.recalls for word in words])
-    return tx.get(StoredNote, [name for entry in entries.values() for name in entry.notes]).values()
-
-
-def _without_old_threads(tx: Transaction, names: Sequence[str]) -> tuple[str, ...]:
-    """Only the newest thread is served, and every recall reads this list, so it keeps a few."""
-    notes = tx.get(StoredNote, names)
-    stale = set([name for name, note in notes.items() if not note.pinned][:-4])
-    return tuple(name for name in notes if name not in stale)
-
-
-def _keyword_row(scope_key: str, word: str) -> str:
-    return "k" + digest(scope_key, word)
+def _nearest(tx: Transaction, scope: Scope, vector: Vector, wanted: int) -> list[tuple[StoredNote, float]]:
+    """Replaced notes and old threads stay in the index, where they could crowd out those still served."""
+    for limit in (wanted, 4 * wanted, 16 * wanted):
+        near = tx.search(StoredNote, vector, scope.recalls, limit)
+        live = [pair for pair in near if not pair[0].replaced_by and pair[0].kind != "open_thread"]
+        if len(near) < limit or 2 * len(live) >= wanted:
+            break
+    return live[:wanted]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from taskmem._core.credit import BY_PREFIX, may_change
 from taskmem._core.episodes import find_episode
 from taskmem._core.errors import NotFoundError
-from taskmem._core.notes import index_note
+from taskmem._core.note_index import index_note
 from taskmem._core.scope import Scope
 from taskmem._core.stored import (
     KINDS,
