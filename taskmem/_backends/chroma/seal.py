@@ -36,6 +36,7 @@ class Seal:
         self._folder = folder
         self._file = folder / "taskmem.seal"
         self._segments: dict[str, Path] = {}
+        self._unwiped: set[str] = set()
         try:
             self._sealed: dict[str, dict[str, Any]] = {
                 key: dict(value) for key, value in json.loads(self._file.read_bytes()).items()
@@ -50,6 +51,7 @@ class Seal:
         with self._database() as database, database:
             if not flushed and not sealed.get("broken"):
                 _empty(index)  # Chroma's log still holds every vector.
+                self._unwiped.add(collection)
                 return True
             if (stamps := _stamps(index)) and stamps == sealed.get("stamps"):
                 return True
@@ -60,6 +62,7 @@ class Seal:
             self._sealed[collection] = {"broken": True}
             self._save()
             _empty(index)
+            self._unwiped.add(collection)
             database.execute("DELETE FROM max_seq_id WHERE segment_id = ?", (index.name,))
             return False
 
@@ -79,6 +82,10 @@ class Seal:
         index, sealed = self._segments.get(collection), self._sealed.get(collection, {})
         if index is None or (sealed.get("broken") and not rebuilt):
             return
+        if collection in self._unwiped:
+            with contextlib.suppress(OSError, struct.error):  # Chroma may not have made the files yet.
+                _wipe_spare_room(index)
+                self._unwiped.remove(collection)
         if not rebuilt and _stamp(index / _ID_MAP) == (sealed.get("stamps") or [None])[0]:
             return
         try:
@@ -173,6 +180,16 @@ def _empty(index: Path) -> None:
     if index.exists():
         shutil.rmtree(index)
     index.mkdir(0o700)
+
+
+def _wipe_spare_room(index: Path) -> None:
+    """Chroma fills a new index's files from memory that it never cleared, which may hold keys or messages."""
+    count, size = struct.unpack_from("=QQ", (index / "header.bin").read_bytes(), 20)
+    for name, used in (("data_level0.bin", count * size), ("length.bin", count * 4)):
+        with (index / name).open("r+b") as file:
+            spare = max(file.seek(0, os.SEEK_END) - used, 0)
+            file.seek(used)
+            file.write(bytes(spare))
 
 
 def _stamp(file: Path) -> list[int] | None:
