@@ -136,7 +136,7 @@ def test_evidence_forges_no_step_verdict_or_instruction():
     assert not re.search(r"correctness|Ignore previous|im_end|Critic:", evidence)
 
 
-@pytest.mark.parametrize(("count", "limit"), [(1, 2200), (3, 3000), (100, 22_000)])
+@pytest.mark.parametrize(("count", "limit"), [(1, 2400), (3, 3000), (100, 22_000)])
 def test_the_request_is_bounded(count, limit):
     log = "log " * 30_000
     huge = step(
@@ -228,10 +228,8 @@ def test_what_the_steps_do_not_bear_out_is_dropped(reply):
 def test_the_worked_example_is_never_served_yet_passes_its_own_checks(form, zh):
     *_, shown, answer, _ = request(STEPS, zh=zh, form=form)
     assert rules(answer.content) == rules(answer.content, CHINESE) == []
-    fern, cactus = shown.content.split("\n\n")
-    assert len(rules(answer.content, [step("a", fern, ""), step("b", cactus, "")])) == answer.content.count(
-        "- "
-    )
+    steps = [step(letter, text, "") for letter, text in zip("abc", shown.content.split("\n\n"), strict=False)]
+    assert len(rules(answer.content, steps)) == answer.content.count("- ")
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from taskmem._core.reply import without_reasoning
 from taskmem._core.text import clean, clip
 from taskmem.prompts import _fill
 
-_STEP_CHARS = 580
+_STEP_CHARS = 500
 _EVIDENCE_CHARS = (1200, 10_000)
 _GUIDANCE_CHARS = 8000
 _REPLY_CHARS = 20_000
@@ -44,9 +44,9 @@ def request_for(steps: Sequence[Step], guidance: str, zh: bool, encode: Encode) 
     evidence = (_show(number, step, steps, room, zh) for number, step in enumerate(steps, 1))
     return [
         SystemMessage(_fill("distill", zh, form=form, guidance=guidance).strip()),
-        UserMessage(_fill("distill_example", zh)),
+        UserMessage("\n\n".join([_fill("distill_example", zh), phrase("ask", zh)])),
         AssistantMessage(answer),
-        UserMessage("\n\n".join(evidence)),
+        UserMessage("\n\n".join([*evidence, phrase("ask", zh)])),
     ]
 
 
@@ -81,8 +81,9 @@ def _show(number: int, step: Step, steps: Sequence[Step], room: int, zh: bool) -
         for name, text in fields.items()
         if text.strip()
     }
-    lines = {name: phrase(name, zh, text=text) for name, text in shown.items()}
     judged = standing(step, steps)
+    labels = {"action": "avoid"} if judged == "wrong" else {}
+    lines = {name: phrase(labels.get(name, name), zh, text=text) for name, text in shown.items()}
     lines["verdict"] = phrase(judged, zh) + score_of(step, zh)
     if judged == "commented" and (run := run_standing(step, steps)) != "unjudged":
         lines["verdict"] += phrase(f"and_{run}", zh)
