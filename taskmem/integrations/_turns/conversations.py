@@ -18,7 +18,7 @@ _HELD_CHARS = 32_000_000
 
 
 class Run(NamedTuple):
-    """An episode that stands at some point. The provider's call ids tell apart runs that are otherwise equal."""
+    """An episode at some point. The provider's call ids tell apart runs that are otherwise equal."""
 
     episode_id: str
     call_ids: tuple[str, ...] = ()

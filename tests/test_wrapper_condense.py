@@ -1,0 +1,102 @@
+"""The wrapper with a Condenser."""
+
+import json
+
+import openai
+import pytest
+from fixtures import call, result, system, user
+from loopback import Raw
+from upstream import LESSON, QUESTION, serve_responses, stored, teach
+
+from taskmem import Condenser, TaskMemWarning, with_memory
+from taskmem.integrations._turns.overflow import share_that_fits
+from taskmem.testing import ScriptedChat
+
+SUMMARY = "Eight orders were looked up."
+OVERFLOW = Raw(json.dumps({"error": {"message": "Too long.", "code": "context_length_exceeded"}}), 400)
+TURNS = [m for n in range(8) for m in (call("look_up", order=n), result(f"line {n} " * 100))]
+HISTORY = [system("Be brief."), user(QUESTION), *TURNS]
+
+
+@pytest.fixture
+def sdk(llm):
+    with openai.OpenAI(**serve_responses(llm).client_kwargs) as client:
+        yield client
+
+
+async def test_the_request_fits_with_its_block_and_the_real_steps_are_stored(sdk, llm, memory):
+    await memory.remember(LESSON, pinned=True)
+    condenser = Condenser(ScriptedChat(SUMMARY), 1200)
+    tools = [{"type": "function", "function": {"name": "look_up", "description": "word " * 200}}]
+    client = with_memory(sdk, memory, condenser=condenser)
+    reply = client.chat.completions.create(model="m", messages=HISTORY, tools=tools)
+    sent = llm.requests[-1]["messages"]
+    assert SUMMARY in str(sent) and LESSON in str(sent) and condenser.count(sent, tools=tools) <= 1200
+    episode = await memory.episode(reply.id)
+    assert len(episode.steps) == 9 and SUMMARY not in str(episode)
+
+
+async def test_responses_keep_their_instructions_when_condensed(sdk, llm, memory):
+    items = [user(QUESTION)]
+    for n in range(8):
+        items.append({"type": "function_call", "call_id": f"c{n}", "name": "look_up", "arguments": "{}"})
+        items.append({"type": "function_call_output", "call_id": f"c{n}", "output": f"line {n} " * 100})
+    client = with_memory(sdk, memory, condenser=Condenser(ScriptedChat(SUMMARY), 1200))
+    client.responses.create(model="m", instructions="Be brief.", input=items)
+    sent = llm.requests[-1]
+    assert (
+        sent["instructions"] == "Be brief."
+        and SUMMARY in str(sent["input"])
+        and sent["input"][-1] == items[-1]
+    )
+
+
+async def test_an_overflow_is_retried_once_and_the_next_turn_is_spared_it(llm, memory):
+    await teach(memory)
+    llm.default = lambda request: OVERFLOW if len(request.raw) > 6000 else "Done."
+    condenser = Condenser(ScriptedChat(SUMMARY), 100_000)
+    async with with_memory(
+        openai.AsyncOpenAI(**llm.client_kwargs), memory, "ann", condenser=condenser
+    ) as client:
+        answer = (await client.chat.completions.create(model="m", messages=HISTORY)).choices[0].message
+        assert answer.content == "Done." and len(llm.requests) == 2
+        await client.chat.completions.create(model="m", messages=[*HISTORY, answer, user("Thanks")])
+        assert len(llm.requests) == 3
+    assert [len(episode.steps) for episode in await stored(memory, "episode") if episode.user] == [10]
+
+
+@pytest.mark.parametrize(
+    ("reply", "condense", "requests"), [(OVERFLOW, True, 2), (OVERFLOW, False, 1), (400, True, 1)]
+)
+async def test_an_error_that_condensing_does_not_cure_reaches_the_caller(
+    sdk, llm, memory, reply, condense, requests
+):
+    llm.default = reply
+    client = with_memory(
+        sdk, memory, condenser=Condenser(ScriptedChat(SUMMARY), 100_000) if condense else None
+    )
+    with pytest.raises(openai.BadRequestError):
+        client.chat.completions.create(model="m", messages=HISTORY)
+    assert len(llm.requests) == requests
+
+
+async def test_a_request_that_cannot_be_condensed_goes_as_it_is(sdk, llm, memory):
+    messages = [system("word " * 500), user(QUESTION)]
+    client = with_memory(sdk, memory, condenser=Condenser(ScriptedChat(SUMMARY), 100))
+    with pytest.warns(TaskMemWarning, match="protected messages"):
+        client.chat.completions.create(model="m", messages=messages)
+    assert llm.requests[-1]["messages"] == messages
+
+
+@pytest.mark.parametrize(
+    ("error", "share"),
+    [
+        ("maximum context length is 8192 tokens. However, you requested 16384 tokens (16000 tokens in", 0.4),
+        ('{"type":"exceed_context_size_error","n_prompt_tokens":8192,"n_ctx":2048}', 0.2),
+        ("prompt is too long: 400,000 tokens > 200,000 maximum", 0.4),
+        ("Your input exceeds the context window of this model.", 0.5),
+        ("Rate limit of 30000 tokens a minute; you asked for 40000 tokens.", None),
+    ],
+)
+def test_an_overflow_says_how_much_would_fit(error, share):
+    assert share_that_fits(error) == share
