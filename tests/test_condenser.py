@@ -13,7 +13,6 @@ from taskmem import Condenser, ContextError, InputError, OpenAIChatClient, TaskM
 from taskmem._core.frame import CLOSE, OPEN
 from taskmem._core.parse import parse
 from taskmem._core.reshape import inject
-from taskmem._core.tokens import estimate_tokens
 from taskmem.testing import ScriptedChat
 
 SUMMARY = "Tried: copied the ledger table.\nRemaining: the invoices."
@@ -25,7 +24,7 @@ def summaries(items):
 
 
 def prompts(chat):
-    return ["\n".join(message.content for message in request) for request in chat.calls]
+    return [request[-1].content for request in chat.calls]
 
 
 @settings(max_examples=70, deadline=None, derandomize=True, database=None)
@@ -57,8 +56,8 @@ def test_every_result_fits_keeps_the_task_and_is_valid(shape, seed, limit, feeds
             history = sent if feeds_back else history
 
     anyio.run(replay, backend="trio" if seed % 5 == 0 else "asyncio")
+    assert all(condenser.count(request) <= 3000 for request in chat.calls)
     for prompt in prompts(chat):
-        assert estimate_tokens(prompt) <= 3000
         assert not re.search(r"Message\(|ToolCall\(|object at 0x|'role':|content=|<summary", prompt)
 
 

@@ -16,7 +16,14 @@ from taskmem._core.evidence import phrase
 from taskmem._core.frame import split_block
 from taskmem._core.history import name_results, safe
 from taskmem._core.log import warn
-from taskmem._core.messages import StateMessage, SystemMessage, ToolMessage, UserMessage, render
+from taskmem._core.messages import (
+    AssistantMessage,
+    StateMessage,
+    SystemMessage,
+    ToolMessage,
+    UserMessage,
+    render,
+)
 from taskmem._core.protocols import ChatClient, TokenCounter
 from taskmem._core.reply import without_reasoning
 from taskmem._core.text import clip
@@ -66,13 +73,13 @@ class Summariser:
     ) -> Written:
         """Fold turns into a summary of `room` tokens. A failure leaves the later turns uncovered."""
         words = max(min(self.words, room // 2), min(self.words, 20))
-        instruction = SystemMessage(_fill("condense", self.zh, words=words))
+        opening = self._opening(words, window)
         task = self._clipped(_one_line(task), window // 10)
         waiting = deque(await to_thread.run_sync(self._lines, turns, window))
         calls = 0
         while waiting:
             uncovered = waiting[0][0]
-            request = self._request(instruction, task, summary, waiting, window - room)
+            request = self._request(opening, task, summary, waiting, window - room)
             calls += 1
             try:
                 summary = self.within(await self._ask(request), 0, room)
@@ -91,9 +98,19 @@ class Summariser:
             raise ModelError("its answer was empty")
         return text
 
+    def _opening(self, words: int, window: int) -> list[StateMessage]:
+        """The instruction and, where there is room, a worked example: small models need one."""
+        instruction = SystemMessage(_fill("condense", self.zh, words=words))
+        log, answer = _fill("condense_example", self.zh).split("\n=>\n")
+        example = [UserMessage(_fill("condense_case", self.zh, log=log)), AssistantMessage(answer)]
+        return [instruction, *example] if 8 * self._tokens(example) <= window else [instruction]
+
+    def _tokens(self, messages: Sequence[StateMessage]) -> int:
+        return sum(self.count(message.content) + MESSAGE_TOKENS for message in messages)
+
     def _request(
         self,
-        instruction: StateMessage,
+        opening: Sequence[StateMessage],
         task: str,
         summary: str,
         waiting: deque[tuple[int, str, int]],
@@ -106,13 +123,13 @@ class Summariser:
             heading = phrase("task", self.zh, text=task) + "\n\n" if task else ""
             return heading + earlier + _fill("condense_case", self.zh, log=log)
 
-        taken = self.count(instruction.content) + self.count(case("")) + 2 * MESSAGE_TOKENS
+        taken = self._tokens([*opening, UserMessage(case(""))])
         left = max(size - taken, size // 8)
         _, first, tokens = waiting.popleft()
         lines = [first if tokens <= left else self._clipped(first, left)]
         while waiting and (tokens := tokens + waiting[0][2]) <= left:
             lines.append(waiting.popleft()[1])
-        return [instruction, UserMessage(case("\n".join(lines)))]
+        return [*opening, UserMessage(case("\n".join(lines)))]
 
     def _lines(self, turns: Sequence[Sequence[StateMessage]], window: int) -> list[tuple[int, str, int]]:
         """Each message as one line, so that it cannot pose as another, with its turn and its tokens."""
