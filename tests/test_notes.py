@@ -72,7 +72,7 @@ async def test_chinese_notes_are_found_with_the_english_embedder(make_memory, em
     assert await served(memory, "明天北京天气怎么样") == []
 
 
-async def test_an_order_number_finds_its_note_among_hundreds_alike(memory):
+async def test_an_order_number_finds_its_note_among_hundreds_alike(memory, make_memory):
     texts = [f"Order ZX-{40_300 + n} of 2031 was refunded." for n in range(200)]
     notes = [new_note(memory._scope, text, "fact", False, 0.5, None) for text in texts]
     vectors = await memory._parts.db.vectors([note.situation for note in notes])
@@ -81,8 +81,9 @@ async def test_an_order_number_finds_its_note_among_hundreds_alike(memory):
     )
     tool_says = [user("Check the queue."), call("peek"), result('{"file": "orders/ZX-40417.pdf"}')]
     for query in "ZX-40417", "what happened to order #zx-40417?", "parcel 40417", tool_says:
-        assert (await served(memory, query))[0] == texts[117]
-    assert await served(memory, "Plan my family a long, warm summer holiday near some quiet Italian lake in 2031") == []
+        assert await served(memory, query) == [texts[117]]
+    by_keyword = make_memory(policy=Policy(retrieve={"note_floor": 1}))
+    assert await served(by_keyword, "ZX-40417") == [texts[117]] and await served(by_keyword, "2031") == []
     await memory.forget(notes[117].id)
     assert texts[117] not in await served(memory, "ZX-40417")
 

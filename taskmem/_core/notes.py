@@ -24,12 +24,13 @@ from taskmem._core.wording import statement
 
 MAX_NOTE_CHARS = 10_000
 
+_NUMBER = re.compile(r"\d+")
 _EXACT_BONUS = 0.5
 _TELLING = 1 / 10
 """A keyword that more notes than ten share, such as a year, does not call for any one of them."""
 _IMPORTANCE_WEIGHT = 0.1
 # A preference applies more widely than its wording: "be brief" resembles no question.
-_PREFERENCE_FLOOR = 0.6
+_PREFERENCE_FLOOR = 0.5
 
 
 def new_note(
@@ -127,8 +128,15 @@ def _relevant(
         for (note, _), found in zip(near, matches, strict=True)
         if found.relevance >= settings.note_floor * (_PREFERENCE_FLOOR if note.kind == "preference" else 1)
     }
-    for note, rarity in exact_matches(tx, scope, mentioned):
-        if note.id in scored or rarity >= _TELLING:
+    exact = exact_matches(tx, scope, mentioned)
+    # Once one order's note is found, the same words about other orders could only mislead.
+    named = {note.id: _NUMBER.sub("", note.text) for note, rarity in exact if rarity >= _TELLING}
+    twins = set(named.values())
+    scored = {
+        name: s for name, s in scored.items() if name in named or _NUMBER.sub("", s[1].text) not in twins
+    }
+    for note, rarity in exact:
+        if note.id in named or note.id in scored:
             relevance = scored[note.id][0] if note.id in scored else settings.note_floor
             scored[note.id] = (relevance + _EXACT_BONUS * rarity, note)
     return list(scored.values())

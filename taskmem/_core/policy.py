@@ -84,7 +84,7 @@ class Retrieve:
     first_floor: float | None = _number(None, 0, 1)
     first_budget: int | None = _number(None, 0, 1_000_000)
     max_notes: int = _number(8, 0, 100)
-    note_floor: float = _number(0.3, 0, 1)
+    note_floor: float = _number(0.25, 0, 1)
     holdout: float = _number(0.0, 0, 1)
 
 
