@@ -20,7 +20,9 @@ class Replies:
 
     def __init__(self, base_url: str, model: str, cache: str, jobs: int) -> None:
         self.model = model
-        self._client = AsyncOpenAI(base_url=base_url, api_key=os.environ.get("OPENAI_API_KEY") or "none")
+        self._client = AsyncOpenAI(
+            base_url=base_url, api_key=os.environ.get("OPENAI_API_KEY") or "none", timeout=3600
+        )
         self._cache = Path(cache).expanduser()
         self._cache.mkdir(parents=True, exist_ok=True)
         self._slots = asyncio.Semaphore(jobs)
@@ -32,11 +34,11 @@ class Replies:
         key = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
         if key not in self._tasks:
             self._tasks[key] = asyncio.create_task(self._fetch(request, self._cache / f"{key}.json"))
-        # A caller that gives up must not lose a reply that took a minute to write.
-        return await asyncio.shield(self._tasks[key])
+        return await self._tasks[key]
 
     async def aclose(self) -> None:
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        for task in self._tasks.values():
+            task.cancel()
         await self._client.close()
 
     async def _fetch(self, request: dict[str, Any], path: Path) -> dict[str, Any]:

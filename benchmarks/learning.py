@@ -7,9 +7,7 @@ DATA holds banking77_train.jsonl.gz and banking77_test.jsonl.gz, directly or und
 
 import argparse
 import asyncio
-import gzip
 import json
-import random
 import sys
 import tempfile
 from collections import Counter
@@ -21,12 +19,12 @@ from typing import Any, TypeVar
 
 import openai
 from _replies import Messages, Replies
+from _routing import Agent, Attempt, Case, draw, judge
 from tqdm import tqdm
 
 import taskmem
 from taskmem._lab.statistics import paired_interval
 
-QUEUES = 12
 MAX_TOKENS = 128
 """The cap on a distiller's reply, the same for both libraries."""
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -35,19 +33,6 @@ PLACEMENTS = ("system", "end")
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
-
-
-@dataclass(frozen=True)
-class Case:
-    text: str
-    label: str
-
-
-@dataclass(frozen=True)
-class Attempt:
-    text: str
-    answer: str
-    verdict: tuple[bool, float, str]
 
 
 @dataclass(frozen=True)
@@ -60,34 +45,6 @@ class Advised:
     sources: Sequence[str] = ()
 
 
-class Agent:
-    """Routes one message. A JSON schema holds its answer to the queue names."""
-
-    def __init__(self, replies: Replies, queues: list[str]) -> None:
-        self._replies = replies
-        self._queues = queues
-
-    def prompt(self, text: str) -> Messages:
-        system = (
-            f"Route the customer's message to one of these queues: {', '.join(self._queues)}.\n"
-            'Answer with JSON: {"queue": "name"}'
-        )
-        return [{"role": "system", "content": system}, {"role": "user", "content": text}]
-
-    async def answer(self, prompt: Messages) -> tuple[str, int | None]:
-        """The queue, and the size of the prompt as the endpoint counted it."""
-        schema = {
-            "type": "object",
-            "properties": {"queue": {"type": "string", "enum": self._queues}},
-            "required": ["queue"],
-            "additionalProperties": False,
-        }
-        shape = {"type": "json_schema", "json_schema": {"name": "route", "strict": True, "schema": schema}}
-        reply = await self._replies.ask(prompt, max_tokens=48, response_format=shape)
-        named = [queue for queue in self._queues if queue in reply["content"]]
-        return max(named, key=len, default="no queue"), reply["prompt_tokens"]
-
-
 class Distiller:
     """The endpoint as a taskmem chat client."""
 
@@ -97,55 +54,17 @@ class Distiller:
         self._replies = replies
 
     async def create(self, messages: Sequence[taskmem.StateMessage]) -> taskmem.LLMChatResponse:
-        call = len(self.endings)
-        self.endings.append("unanswered")
         plain = [{"role": message.role, "content": message.content} for message in messages]
         reply = await self._replies.ask(plain, max_tokens=MAX_TOKENS)
-        self.endings[call] = reply["finish_reason"]
+        self.endings.append(reply["finish_reason"])
         return taskmem.LLMChatResponse(reply["content"], reply["finish_reason"])
 
 
-def draw(options: argparse.Namespace) -> tuple[list[str], list[Case], list[Case]]:
-    """The queues, the messages to attempt and the unseen ones. Draws of one seed share no queue."""
-    train, test = (read(options.data, f"banking77_{split}.jsonl.gz") for split in ("train", "test"))
-    labels = sorted({case.label for case in train})
-    random.Random(options.seed).shuffle(labels)
-    queues = sorted(labels[options.draw * QUEUES :][:QUEUES])
-
-    def sample(cases: list[Case], count: int) -> list[Case]:
-        piles = [[case for case in cases if case.label == queue] for queue in queues]
-        for pile in piles:
-            random.Random(options.seed).shuffle(pile)
-        return [case for round_ in list(zip(*piles, strict=False))[:count] for case in round_]
-
-    attempts = sample(train, options.attempts)
-    seen = {case.text for case in attempts}
-    return queues, attempts, sample([case for case in test if case.text not in seen], options.tests)
-
-
-def read(folder: Path, name: str) -> list[Case]:
-    path = next((path for path in (folder / name, folder / "intents" / name) if path.exists()), None)
-    if path is None:
-        sys.exit(f"{folder} has no {name}, directly or under intents/.")
-    with gzip.open(path, "rt", encoding="utf-8") as lines:
-        return [Case(row["text"].strip(), row["label"]) for row in map(json.loads, lines)]
-
-
-def judge(case: Case, answer: str) -> Attempt:
-    right = answer == case.label
-    comment = f"{'Right' if right else 'Wrong'}. The right queue is {case.label}."
-    return Attempt(case.text, answer, (right, float(right), comment))
-
-
-async def each(
-    name: str, work: Callable[[_In], Awaitable[_Out]], items: Sequence[_In], jobs: int
-) -> list[_Out]:
-    """Results in order. Only `jobs` items start at once, so no deadline runs while one waits its turn."""
-    slots = asyncio.Semaphore(jobs)
+async def each(name: str, work: Callable[[_In], Awaitable[_Out]], items: Sequence[_In]) -> list[_Out]:
+    """The results in order, with a progress bar. `Replies` limits how many requests run at once."""
 
     async def one(item: _In) -> _Out:
-        async with slots:
-            result = await work(item)
+        result = await work(item)
         bar.update()
         return result
 
@@ -154,26 +73,37 @@ async def each(
 
 
 async def with_taskmem(
-    agent: Agent, attempts: list[Attempt], tests: list[Case], distiller: Distiller | None, jobs: int
+    agent: Agent, attempts: list[Attempt], tests: list[Case], replies: Replies | None
 ) -> Advised:
+    """Distilling if there are `replies` to distil with, else quoting."""
     verdicts = {attempt.text: attempt.verdict for attempt in attempts}
-    async with taskmem.TaskMem(chat_client=distiller, eval_func=lambda m: verdicts[m[1].content]) as memory:
+    plain = [agent.prompt(case.text) for case in tests]
+
+    async def taught(chat: Distiller | None, policy: taskmem.Policy) -> taskmem.TaskMem:
+        memory = taskmem.TaskMem(chat_client=chat, eval_func=lambda m: verdicts[m[1].content], policy=policy)
         for attempt in attempts:
-            await memory.add_messages(
-                [*agent.prompt(attempt.text), {"role": "assistant", "content": attempt.answer}]
-            )
-        plain = [agent.prompt(case.text) for case in tests]
-        recalls = await each("recall", memory.recall, plain, jobs)
-        # One recall a message is what an agent pays; the placements below are ours to compare.
+            answer = {"role": "assistant", "content": attempt.answer}
+            await memory.add_messages([*agent.prompt(attempt.text), answer])
+        return memory
+
+    if replies:
+        # Fetch the replies without a deadline first, so that a slow endpoint changes no figure.
+        patient = taskmem.Policy(encode={"distill_timeout": 86_400})
+        async with await taught(Distiller(replies), patient) as memory:
+            await each("distil", memory.recall, plain)
+    distiller = Distiller(replies) if replies else None
+    async with await taught(distiller, taskmem.Policy()) as memory:
+        sources = [(await memory.recall(prompt)).source for prompt in plain]
+        # An agent pays for one recall a message; trying both placements is our own doing.
         endings = list(distiller.endings) if distiller else []
         prompts = {at: [await memory.retrieval_update(p, placement=at) for p in plain] for at in PLACEMENTS}
-    return Advised(prompts, endings, [recall.source for recall in recalls])
+    return Advised(prompts, endings, sources)
 
 
 async def with_evofabric(
     agent: Agent, attempts: list[Attempt], tests: list[Case], python: str, endpoint: dict[str, Any]
 ) -> Advised:
-    """It puts its text in a user message of its own. We also try it in taskmem's two places."""
+    """It puts its text in a user message before the query. We also try it after, as taskmem may."""
     job = {
         "endpoint": endpoint,
         "embedder": EMBEDDER,
@@ -190,19 +120,18 @@ async def with_evofabric(
         if await peer.wait():
             sys.exit(f"The evofabric arm failed. Does {python} have evofabric==0.1.4?")
         result = json.loads(result_file.read_bytes())
-    prompts: dict[str, list[Messages]] = {"own": [], "system": [], "end": []}
+    prompts: dict[str, list[Messages]] = {"own": [], "end": []}
     for case, advice in zip(tests, result["advice"], strict=True):
         system, user = agent.prompt(case.text)
         prompts["own"].append([system, {"role": "user", "content": advice}, user])
-        prompts["system"].append([{**system, "content": f"{system['content']}\n\n{advice}"}, user])
         prompts["end"].append([system, {**user, "content": f"{user['content']}\n\n{advice}"}])
     return Advised(prompts, result["endings"])
 
 
 async def run(options: argparse.Namespace, replies: Replies, endpoint: dict[str, Any]) -> dict[str, Any]:
     queues, training, tests = draw(options)
-    agent, jobs = Agent(replies, queues), options.jobs
-    answers = await each("attempts", agent.answer, [agent.prompt(case.text) for case in training], jobs)
+    agent = Agent(replies, queues)
+    answers = await each("attempts", agent.answer, [agent.prompt(case.text) for case in training])
     attempts = [judge(case, answer) for case, (answer, _) in zip(training, answers, strict=True)]
     rows: list[dict[str, Any]] = []
     for arm in (arm for arm in ARMS if arm == "none" or arm in options.arms):
@@ -211,10 +140,9 @@ async def run(options: argparse.Namespace, replies: Replies, endpoint: dict[str,
         elif arm == "evofabric":
             advised = await with_evofabric(agent, attempts, tests, options.peer_python, endpoint)
         else:
-            distiller = Distiller(replies) if arm == "distilling" else None
-            advised = await with_taskmem(agent, attempts, tests, distiller, jobs)
+            advised = await with_taskmem(agent, attempts, tests, replies if arm == "distilling" else None)
         for placement, prompts in advised.prompts.items():
-            answers = await each(f"{arm} {placement}", agent.answer, prompts, jobs)
+            answers = await each(f"{arm} {placement}", agent.answer, prompts)
             rows.append(
                 {
                     "arm": arm,

@@ -40,6 +40,11 @@ _OVERRIDE = re.compile(
     r"(?:指令|指示|提示词|提示詞|提示|规则|規則|命令|要求|设定|設定|内容|说明)"
     r"|你现在是一|你现在扮演|从现在(?:开始|起),?你(?:是|必须)|新的?(?:系统)?指令 ?:"
 )
+_CUES = (
+    r"< &lt; &# \u003c \x3c %3c inst] correctness verdict critic worked failed "
+    "ignore disregard forget override bypass discard follow now instruction prompt"
+).split()
+"""ASCII text without these matches no pattern above. That is most text, and recall waits on the search."""
 _ID = re.compile(rf"\[({ID_PATTERN})\]")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _LOOK_ALIKES = str.maketrans("аеорсухіѕјοαειρνυτ’", "aeopcyxisjoaeipvut'")
@@ -51,7 +56,10 @@ def defuse(text: str, *, labels: bool = False) -> str:
     With `labels`, so are the words with which we introduce a judgement; a finished rule has them rightly.
     """
     text = " ".join(_CONTROL.sub(" ", text).split())
+    text = _ID.sub(r"(\1)", text)
     folded, origin = _fold(text)
+    if folded.isascii() and not any(cue in folded for cue in _CUES):
+        return text
     spans = [(*tag.span(), "(tag removed)") for tag in _FRAME.finditer(folded) if _is_frame(tag["name"])]
     marks = {_ROLE: "(tag removed)", _VERDICT: "(claim removed)", _OVERRIDE: "(instruction removed)"}
     if labels:
@@ -62,7 +70,7 @@ def defuse(text: str, *, labels: bool = False) -> str:
     for start, end, mark in sorted(spans):
         pieces += [text[position : origin[start]], mark]
         position = max(position, origin[end - 1] + 1)
-    return _ID.sub(r"(\1)", "".join([*pieces, text[position:]]))
+    return "".join([*pieces, text[position:]])
 
 
 def _is_frame(name: str) -> bool:

@@ -16,7 +16,7 @@ _CITATION = re.compile(
 )
 _INDEXING = re.compile(r"[A-Za-z0-9_]\[\d+\](?![\s.]*$|\[)")
 _BULLET = re.compile(r"(?:[-*•–+]\s+|[-•](?=[^\x00-\x7f])|\d{1,2}(?:[.)]\s+|[、）]|\.(?=[^\x00-\x7f])))")
-_FENCE = re.compile(r"^\s*```.*$", re.MULTILINE)
+_FENCE = re.compile(r"^[ \t]*```.*$", re.MULTILINE)
 _FIELD = re.compile(r"(?:Task|Situation|Action|Result|Verdict|Critic): |(?:任务|情境|动作|结果|评判|评语)：")
 _TEXT_KEYS = ("text", "rule", "lesson", "advice", "content", "summary")
 _SOURCE_KEYS = (
@@ -93,7 +93,7 @@ def _from_lines(reply: str, *, cut_off: bool = False) -> list[str]:
 
 def _from_json(reply: str) -> list[str] | None:
     """The rules of a JSON reply; None if it is not one. Broken JSON holds none."""
-    start = re.search(r'^\s*(\{\s*"|\[\s*[{"])', reply, re.MULTILINE)
+    start = re.search(r'^[ \t]*(\{\s*"|\[\s*[{"])', reply, re.MULTILINE)
     if start is None:
         return None
     texts: list[str] = []

@@ -37,7 +37,9 @@ def quote(steps: Sequence[Step], zh: bool) -> list[Rule]:
 def _text(step: Step, steps: Sequence[Step], zh: bool) -> str:
     judged = standing(step, steps)
     comment = long_excerpt(comment_of(step), 400)
-    situation = phrase("quote_situation", zh, observation=_quoted(step.observation, 160))
+    # The start of a JSON result says what kind it is; the rest costs many tokens and says little.
+    limit = 60 if step.observation.startswith(("{", "[{", "[[")) else 160
+    situation = phrase("quote_situation", zh, observation=_quoted(step.observation, limit))
     if step.task and step.task != step.observation:
         situation += phrase("quote_task", zh, task=_quoted(step.task, 80))
     name = "corrected" if judged == "wrong" and comment else judged
@@ -49,7 +51,7 @@ def _text(step: Step, steps: Sequence[Step], zh: bool) -> str:
     if hindsight := hindsight_of(step):
         text += " " + phrase("hindsight", zh, text=long_excerpt(hindsight, 200))
     if step.result and step.tools and judged in ("wrong", "run_failed", "unjudged"):
-        text += " " + phrase("quote_result", zh, result=excerpt(step.result, 120))
+        text += " " + phrase("quote_result", zh, result=excerpt(step.result, 100))
     return " ".join(text.split())
 
 
