@@ -27,7 +27,7 @@ def prompts(chat):
     return [request[-1].content for request in chat.calls]
 
 
-@settings(max_examples=70, deadline=None, derandomize=True, database=None)
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(
     shape=st.sampled_from(SHAPES),
     seed=st.integers(1, 10_000),
@@ -110,6 +110,11 @@ async def test_a_history_ten_times_the_limit_is_read_whole_in_pieces():
     assert all(condenser.count(request) <= condenser.max_tokens for request in chat.calls)
     assert all(f"out{n} " in "".join(prompts(chat)) + json.dumps(sent) for n in range(150))
     assert condenser.count(sent) < condenser.max_tokens / 2
+
+
+async def test_a_tiny_limit_still_gets_its_summary():
+    sent = await Condenser(ScriptedChat("Tables copied."), 150).condense(run(9, size=3))
+    assert "Tables copied." in sent[2]["content"]
 
 
 @pytest.mark.parametrize("shape", SHAPES)

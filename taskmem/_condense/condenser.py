@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from taskmem._memory import TaskMem
 
 _REMEMBERED_CHARS = 16_000_000
+_SMALLEST_WINDOW = 500
+"""Less would not hold the summariser's instruction, a summary and a message."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,7 +89,7 @@ class Condenser:
         _check_whole("max_tokens", max_tokens, 1)
         _check_whole("summary_words", summary_words, 1)
         if summarizer_tokens is not None:
-            _check_whole("summarizer_tokens", summarizer_tokens, 400)
+            _check_whole("summarizer_tokens", summarizer_tokens, _SMALLEST_WINDOW)
         for name, value, most in (
             ("threshold", threshold, 1),
             ("share", share, 1),
@@ -150,7 +152,8 @@ class Condenser:
             if before > layout.near:
                 cut, gone = layout.next_cut(progress, self._share)
             if gone:
-                progress, calls = await self._fold(layout, progress, cut, gone, goal, self._window or limit)
+                window = self._window or max(limit, _SMALLEST_WINDOW)
+                progress, calls = await self._fold(layout, progress, cut, gone, goal, window)
                 self._remember(progress)
         if gone and memory:
             try:
