@@ -87,7 +87,7 @@ async def repeated(desk: Desk, rows: Sequence[Row]) -> list[float]:
 
 
 async def reworded(desk: Desk, stream: Sequence[Row], watched: Sequence[Row]) -> list[float]:
-    """Corrections of other messages in its queue until a message that is never stored gets the right advice."""
+    """Corrections of other messages in its queue until one that is never stored gets the right advice."""
     corrections: Counter[str] = Counter()
     waiting, counts = list(watched), []
     for row in tqdm(stream, unit="message", leave=False, disable=None):

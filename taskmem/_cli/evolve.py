@@ -22,7 +22,7 @@ from taskmem._cli.common import (
     zh_option,
 )
 from taskmem._core.errors import InputError
-from taskmem._core.policy import PRESETS, Policy, store_file
+from taskmem._core.policy import PRESETS, Policy, policy_for, store_file
 
 
 @click.command()
@@ -77,7 +77,8 @@ async def evolve(
     Fitness is next-step agreement on the store's episodes or on those in FILES, or else the success of
     --agent on --tasks. The same command resumes a search; a larger --budget takes it further.
     """
-    target = out or (policy if policy and policy not in PRESETS else _own_file(store))
+    named = policy if policy not in PRESETS else None
+    target = out or named or str(store_file(_folder(store)) or "policy.json")
     if restore:
         Policy.restore(target)
         return say(f"Restored the previous policy in {target}.", err=as_json)
@@ -87,8 +88,8 @@ async def evolve(
         raise click.UsageError("--diagnose needs an LLM. Name one with --model.")
     chat = taskmem.OpenAIChatClient(model=model) if model and (agent or diagnose) else None
     options |= {"out": target, "zh_mode": zh, "diagnose_with": chat if diagnose else None}
-    if policy != target:
-        options["policy"] = policy
+    if policy or not Path(target).expanduser().exists():
+        options["policy"] = policy_for(policy, _folder(store))
     if agent:
         result = await taskmem.evolve(_load_agent(agent), tasks, chat_client=chat, **options)
     elif files:
@@ -104,11 +105,10 @@ async def evolve(
     return None
 
 
-def _own_file(store: str) -> str:
+def _folder(store: str) -> str | None:
     """A folder that is no store yet is not made one, and a server has no folder."""
     folder = Path(store).expanduser()
-    own = store_file(str(folder.resolve())) if "://" not in store and folder.is_dir() else None
-    return str(own or "policy.json")
+    return str(folder.resolve()) if "://" not in store and folder.is_dir() else None
 
 
 def _load_agent(name: str) -> Any:

@@ -11,7 +11,7 @@ from taskmem._core.note_index import index_note
 from taskmem._core.recording import EPISODES_A_STEP
 from taskmem._core.retrieve import went_well
 from taskmem._core.situation import observation_of
-from taskmem._core.stored import StoredNote, StoredStep
+from taskmem._core.stored import Credited, StoredNote, StoredStep
 from taskmem._core.text import digest
 from taskmem._core.transaction import Transaction
 from taskmem._core.wording import essential_words
@@ -69,7 +69,7 @@ def merge_notes(tx: Transaction, heir: StoredNote, others: Sequence[StoredNote])
 
 
 def _credited(heir: _Item, others: Sequence[_Item]) -> _Item:
-    group = [heir, *others]
+    group: list[Credited] = [heir, *others]
     return replace(heir, trials=sum(item.trials for item in group), wins=sum(item.wins for item in group))
 
 
@@ -78,5 +78,5 @@ def _words(text: str) -> str:
 
 
 def _gist(text: str) -> str:
-    words = sorted(keywords(text))
+    words = sorted(keywords.__wrapped__(text))  # Whole results would fill the cache that recall relies on.
     return " ".join([*words, "!" * len(_NEGATION.findall(text))]) if words else _words(text)

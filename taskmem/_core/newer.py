@@ -22,10 +22,10 @@ _TOKEN = re.compile(r"\w+|[^\w\s.,!?'\"。，！？]")
 _TERM = re.compile(r"[^\W\u3400-\u9fff]+")
 _COMPARED_CHARS = 1000
 _SAME_SITUATION = 0.8
-_ENOUGH_DOUBT = 1.5
-_SUCCESS_WEIGHT = 2.0
+# More than one failure can raise, however near it is.
+_ENOUGH_DOUBT = 1.2
 # A trial counts for less, by a factor of e, for each this much that it is less relevant than the step.
-_REACH = 0.3
+_REACH = 0.6
 
 
 class _Trial(NamedTuple):
@@ -81,7 +81,7 @@ def _has_failed(old: _Trial, tried: Sequence[_Trial], query: Situation) -> bool:
     for new in tried:
         if new.at > old.at:
             weight = min(1.0, exp((new.relevance - old.relevance) / _REACH))
-            doubt = max(0.0, doubt + (-_SUCCESS_WEIGHT * weight if new.worked else weight))
+            doubt = max(0.0, doubt + (-weight if new.worked else weight))
             if (refuted or not new.worked) and _repeats(new, old, query):
                 refuted = not new.worked
     return refuted or doubt >= _ENOUGH_DOUBT

@@ -220,7 +220,7 @@ def for_turn(policy: Policy, *, first: bool) -> Policy:
 def _build(name: str, kind: type[_Part], given: _Part | Mapping[str, Any] | None) -> _Part:
     if not isinstance(given, kind | Mapping | None):
         raise InputError(f"Policy's {name} must be a dict of settings, not a {type(given).__name__}.")
-    values = dataclasses.asdict(given) if isinstance(given, kind) else dict(given or {})
+    values = dict(given) if isinstance(given, Mapping) else vars(given or kind())
     fields = {spec.name: spec for spec in dataclasses.fields(kind)}
     for key, value in values.items():
         if key not in fields:

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from anyio import to_thread
+
 from taskmem._core.credit import is_retired, usefulness
 from taskmem._core.database import Database
 from taskmem._core.merging import likeness
@@ -51,51 +53,69 @@ class Plan:
 
 
 async def survey(db: Database, scope: Scope, policy: Policy) -> Plan:
-    plan, now = Plan(), time.time()
-    taken: dict[str, float] = {}
-    running: set[str] = set()
-    async for episode in paged(db, StoredEpisode, scope.owned):
-        plan.prompts[episode.id] = episode.prompt
-        for step_id in episode.steps:
-            plan.episodes[step_id].append(episode.id)
-            taken[step_id] = max(taken.get(step_id, 0.0), episode.updated)
-        # A run that may go on is found again through the ids of its steps, so those must not change.
-        if len(episode.steps) > 1 and not episode.outcomes and episode.updated > now - _RUNNING_SECONDS:
-            running.update(episode.steps)
+    """The work on each page runs in a thread and after the lock is let go, so that agents carry on."""
+    surveyor = _Surveyor(policy)
+    async for episodes in _all(db, StoredEpisode, scope.owned):
+        await to_thread.run_sync(surveyor.see_episodes, episodes)
+    async for steps in _all(db, StoredStep, scope.owned):
+        await to_thread.run_sync(surveyor.see_steps, steps)
+    async for notes in _all(db, StoredNote, scope.owned):
+        await to_thread.run_sync(surveyor.see_notes, notes)
+    return await to_thread.run_sync(surveyor.finish)
 
-    entries: list[Entry] = []
-    pinned = 0
 
-    def weigh(item: StoredStep | StoredNote, judged: tuple[bool, float], active: float, busy: bool) -> None:
-        plan.items += 1
+class _Surveyor:
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._plan, self._now = policy, Plan(), time.time()
+        self._taken: dict[str, float] = {}
+        self._running: set[str] = set()
+        self._entries: list[Entry] = []
+        self._pinned = 0
+
+    def see_episodes(self, episodes: Sequence[StoredEpisode]) -> None:
+        for episode in episodes:
+            self._plan.prompts[episode.id] = episode.prompt
+            for step_id in episode.steps:
+                self._plan.episodes[step_id].append(episode.id)
+                self._taken[step_id] = max(self._taken.get(step_id, 0.0), episode.updated)
+            # A run that may go on is found again through the ids of its steps, so those must not change.
+            recent = episode.updated > self._now - _RUNNING_SECONDS
+            if len(episode.steps) > 1 and recent and not episode.outcomes:
+                self._running.update(episode.steps)
+
+    def see_steps(self, steps: Sequence[StoredStep]) -> None:
+        for step in steps:
+            at = self._plan.judged[step.id] = judged_at(step)
+            active = max(at, self._taken.get(step.id, 0.0))
+            self._weigh(step, (bool(step.verdicts), at), active, step.pending or step.id in self._running)
+
+    def see_notes(self, notes: Sequence[StoredNote]) -> None:
+        for note in notes:
+            if note.pinned and not note.replaced_by:
+                self._pinned += 1
+            else:
+                self._weigh(note, (True, note.updated), note.updated, busy=False)
+
+    def finish(self) -> Plan:
+        plan, cap = self._plan, self._policy.store.max_items
+        plan.items = len(plan.states) + self._pinned
+        kept = sorted(_merge(plan, self._entries), key=lambda entry: entry.worth)
+        excess = 0 if cap is None else max(len(kept) + self._pinned - cap, 0)
+        plan.doomed |= {entry.id: "over_cap" for entry in kept[:excess]}
+        return plan
+
+    def _weigh(
+        self, item: StoredStep | StoredNote, judged: tuple[bool, float], active: float, busy: bool
+    ) -> None:
+        plan, policy = self._plan, self._policy
         plan.states[item.id] = state_of(item)
         if is_retired(item, policy.manage):
             plan.doomed[item.id] = "retired"
-        elif _expired(item, active, now, policy):
+        elif _expired(item, active, self._now, policy):
             plan.doomed[item.id] = "expired"
         else:
             key = "" if busy else likeness(item, policy.manage.merge)
-            entries.append(Entry(item.id, key, judged, (_worth(item, policy), active)))
-
-    async for step in paged(db, StoredStep, scope.owned):
-        at = plan.judged[step.id] = judged_at(step)
-        weigh(
-            step,
-            (bool(step.verdicts), at),
-            max(at, taken.get(step.id, 0.0)),
-            step.pending or step.id in running,
-        )
-    async for note in paged(db, StoredNote, scope.owned):
-        if note.pinned and not note.replaced_by:
-            pinned, plan.items = pinned + 1, plan.items + 1
-        else:
-            weigh(note, (True, note.updated), note.updated, busy=False)
-
-    kept = _merge(plan, entries)
-    if policy.store.max_items is not None:
-        excess = max(len(kept) + pinned - policy.store.max_items, 0)
-        plan.doomed |= {entry.id: "over_cap" for entry in sorted(kept, key=lambda each: each.worth)[:excess]}
-    return plan
+            self._entries.append(Entry(item.id, key, judged, (_worth(item, policy), active)))
 
 
 async def stale_rules(db: Database, scope: Scope, policy: Policy, plan: Plan) -> list[str]:
@@ -105,7 +125,7 @@ async def stale_rules(db: Database, scope: Scope, policy: Policy, plan: Plan) ->
     """
     stale, now = [], time.time()
     unseen: dict[str, list[str]] = defaultdict(list)
-    async for rule in paged(db, StoredRule, {}):
+    async for rule in (rule async for page in _all(db, StoredRule, {}) for rule in page):
         outdated = not rule.trials and any(plan.judged.get(s, 0.0) > rule.created for s in rule.evidence)
         expired = _expired(rule, rule.created, now, policy) and not is_retired(rule, policy.manage)
         own = scope.owns(rule.scope)
@@ -117,28 +137,28 @@ async def stale_rules(db: Database, scope: Scope, policy: Policy, plan: Plan) ->
                     unseen[step].append(rule.id)
     # Such a step is new, or of a wider scope, or went in an upkeep that was cut short.
     async for found in _pages(db, StoredStep, list(unseen)):
-        del unseen[found.id]
+        for each in found:
+            del unseen[each.id]
     return list(dict.fromkeys([*stale, *(name for names in unseen.values() for name in names)]))
 
 
 async def stale_states(db: Database, scope: Scope) -> list[str]:
     oldest = time.time() - _STATE_DAYS * _DAY
-    return [state.id async for state in paged(db, StoredState, scope.owned) if state.created < oldest]
+    pages = _all(db, StoredState, scope.owned)
+    return [state.id async for page in pages for state in page if state.created < oldest]
 
 
-async def paged(db: Database, kind: type[S], where: Where) -> AsyncIterator[S]:
-    """Every matching record. The lock is let go between pages, so that agents carry on."""
-    async for record in _pages(db, kind, await db.read(lambda tx: tx.ids(kind, where))):
-        yield record
+async def _all(db: Database, kind: type[S], where: Where) -> AsyncIterator[list[S]]:
+    async for page in _pages(db, kind, await db.read(lambda tx: tx.ids(kind, where))):
+        yield page
 
 
-async def _pages(db: Database, kind: type[S], ids: Sequence[str]) -> AsyncIterator[S]:
+async def _pages(db: Database, kind: type[S], ids: Sequence[str]) -> AsyncIterator[list[S]]:
     def load(page: Sequence[str], tx: Transaction) -> list[S]:
         return list(tx.get(kind, page).values())
 
     for start in range(0, len(ids), PAGE):
-        for record in await db.read(functools.partial(load, ids[start : start + PAGE])):
-            yield record
+        yield await db.read(functools.partial(load, ids[start : start + PAGE]))
 
 
 def state_of(item: StoredStep | StoredNote) -> int:
