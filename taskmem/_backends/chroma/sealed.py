@@ -32,15 +32,7 @@ class SealedEngine:
             self._engine.get(collection.id, ["-"])  # The first read replays Chroma's log, and may flush.
         else:
             logger.warning("Rebuilding the index of {}", collection.name)
-            for batch in batches(all_ids(self._engine, collection.id, None), 128):
-                records = self._engine.get(collection.id, batch)
-                vectors = {id: codec.halves_of(record) for id, record in records.items()}
-                # A damaged record has no vector to offer; `taskmem check` names it.
-                size = max(map(len, vectors.values()))
-                ids = [id for id in batch if len(vectors[id]) == size]
-                self._engine.write(
-                    "upsert", collection.id, ids, [codec.indexed(id, vectors[id]) for id in ids], None
-                )
+            self._refill(collection.id)
             self.rebuilt.append(collection.name)
         self.seal.renew(collection.id, rebuilt=not sound)
 
@@ -70,3 +62,13 @@ class SealedEngine:
     def delete(self, collection: str, ids: Sequence[str]) -> None:
         self._engine.delete(collection, ids)
         self.seal.renew(collection)
+
+    def _refill(self, collection: str) -> None:
+        size = 0
+        for ids in batches(all_ids(self._engine, collection, None), 128):
+            records = self._engine.get(collection, ids)
+            copies = [codec.halves_of(records[id]) for id in ids]
+            # A filtered query fails if any record lacks a vector, so a damaged one gets a blank.
+            size = max(size, *map(len, copies))
+            vectors = [codec.indexed(id, copy or bytes(size)) for id, copy in zip(ids, copies, strict=True)]
+            self._engine.write("upsert", collection, ids, vectors, None)

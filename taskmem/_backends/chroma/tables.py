@@ -16,6 +16,10 @@ from taskmem._core.protocols import Row, Table, Vector, Where
 _BATCH_CHARACTERS = 200_000
 
 
+class _DamagedRecordError(StoreError):
+    pass
+
+
 class _Record(NamedTuple):
     id: str
     halves: bytes
@@ -36,7 +40,9 @@ class Tables:
             for _, newer in self.records(table, [] if entry else [id]):
                 entry = self.decode(id, newer)
                 if not entry:
-                    raise StoreError(f"Record {id} in {self.engine.location} is damaged. Run: taskmem check")
+                    raise _DamagedRecordError(
+                        f"Record {id} in {self.engine.location} is damaged. Run: taskmem check"
+                    )
             if entry:
                 found[id] = entry
         return found
@@ -58,7 +64,12 @@ class Tables:
         if limit < 1 or not scopes or not self.layout.find(table):
             return []
         vector = np.ascontiguousarray(vector, np.float32)
-        entries = self.entries(table, self._candidates(table, vector, scopes, limit))
+        ids = self._candidates(table, vector, scopes, limit)
+        try:
+            entries = self.entries(table, ids)
+        except _DamagedRecordError:  # One bad record must not end recall for all its neighbours.
+            read = ((id, self.decode(id, record)) for id, record in self.records(table, ids))
+            entries = {id: entry for id, entry in read if entry}
         # Scored from the stored copies, so that the result does not depend on how the candidates were found.
         scored = [(entry.row, round(float(entry.vector @ vector), 6)) for entry in entries.values()]
         return sorted(scored, key=lambda hit: (-hit[1], hit[0].id))[:limit]
