@@ -147,9 +147,10 @@ class Importer:
         added = await bulk.add_all(memory._parts.db, memory._scope, runs) if runs else []
         for run, landed in zip(runs, added, strict=True):
             (tally.stored if landed.changed else tally.known)["episode"] += 1
-            tally.stored["step"] += landed.new_steps
-            tally.known["step"] += len(run.history.step_ids) - landed.new_steps
+            tally.stored["step"] += len(landed.step_ids)
+            tally.known["step"] += len(run.history.step_ids) - len(landed.step_ids)
             tally.renamed += landed.changed and run.episode_id not in (None, landed.episode_id)
+        await memory._maintain_if_due([step for landed in added for step in landed.step_ids])
 
     def _skip(self, label: str, line: int, item: Skipped) -> None:
         reason = redact(item.reason)

@@ -51,7 +51,7 @@ class Tally:
         if self.renamed:
             lines.append(f"Renamed: {self.renamed:,} whose id belongs to another conversation, as ID~SUFFIX")
         lines.append(f"Skipped: {self.reasons.total():,}")
-        return "\n".join([*lines, *(f"  {count:,} × {why}" for why, count in self.reasons.most_common(20))])
+        return "\n".join([*lines, *(f"  {count:,}: {why}" for why, count in self.reasons.most_common(20))])
 
 
 def _amount(counts: Counter[str]) -> str:

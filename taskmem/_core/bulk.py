@@ -27,11 +27,11 @@ class Finished:
 
 @dataclass(frozen=True, slots=True)
 class Landed:
-    """Where a run went. `changed` is False if the store knew all of it."""
+    """Where a run went, and its steps that were new. `changed` is False if the store knew all of it."""
 
     episode_id: str
     changed: bool
-    new_steps: int
+    step_ids: list[str]
 
 
 async def add_all(db: Database, scope: Scope, runs: Sequence[Finished]) -> list[Landed]:
@@ -82,7 +82,7 @@ def _land(tx: Transaction, scope: Scope, run: Finished, vectors: Mapping[str, Ve
     )
     added = record(tx, add, {n: vectors[step] for n, step in enumerate(history.step_ids) if step in vectors})
     after = tx.one(StoredEpisode, episode_row(scope, name))
-    return Landed(name, bool(added.new_ids) or after != known, len(added.new_ids))
+    return Landed(name, bool(added.new_ids) or after != known, added.new_ids)
 
 
 def _same_run(stored: Sequence[str], given: Sequence[str]) -> bool:

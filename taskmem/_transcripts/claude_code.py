@@ -45,7 +45,7 @@ class Conversation:
         message = entry.get("message")
         if not isinstance(message, dict):
             raise InputError("this Claude Code entry has no message.")
-        for found in parse_item({**message, "role": entry["type"]}):
+        for found in parse_item({**message, "role": _role(entry)}):
             if isinstance(found, AssistantMessage):
                 self._add_reply(word(message, "id"), found)
             elif not isinstance(found, UserMessage):
@@ -93,7 +93,11 @@ def _spoken(entry: Mapping[str, Any]) -> bool:
     injected = word(entry.get("origin"), "kind") not in ("", "human", "user")
     made_up = word(entry.get("message"), "model") == "<synthetic>"
     hidden = injected or made_up or any(_flag(entry, name) for name in _NOT_SPOKEN)
-    return entry.get("type") in ("user", "assistant") and not hidden
+    return _role(entry) in ("user", "assistant") and not hidden
+
+
+def _role(entry: Mapping[str, Any]) -> str:
+    return word(entry.get("message"), "role") or word(entry, "type")
 
 
 def _typed(text: str) -> str:

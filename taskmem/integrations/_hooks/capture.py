@@ -16,6 +16,7 @@ from taskmem._transcripts.claude_code import Conversation, sidechain_of
 from taskmem._transcripts.fields import decoded, mapping, word
 from taskmem.integrations._hooks import repairs
 from taskmem.integrations._hooks.gate import Kept, judge, substance
+from taskmem.integrations._hooks.repairs import Repair
 from taskmem.integrations._hooks.session import Progress, Session
 from taskmem.integrations._hooks.thread import Thread
 
@@ -30,7 +31,7 @@ class Lessons:
     """Each note comes with its branch, and each repair and citation with the request that it served."""
 
     notes: list[tuple[Kept, str | None]] = field(default_factory=list)
-    repairs: list[tuple[str, repairs.Repair]] = field(default_factory=list)
+    repairs: list[tuple[str, Repair]] = field(default_factory=list)
     citations: list[tuple[str, str]] = field(default_factory=list)
 
 

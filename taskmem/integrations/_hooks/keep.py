@@ -66,7 +66,8 @@ async def _keep_repair(view: TaskMem, request: str, repair: Repair) -> None:
     if repair.worked[-1] == repair.failed:
         advice = f"Run {' and '.join(setup)} before {last}, which otherwise fails with: {repair.error}"
     else:
-        advice = f"Run {', then '.join([*setup, last])} instead of `{repair.failed}`, which fails with: {repair.error}"
+        instead = ", then ".join([*setup, last])
+        advice = f"Run {instead} instead of `{repair.failed}`, which fails with: {repair.error}"
     history: list[StateMessage] = [UserMessage(request or _NO_REQUEST), _calling(repair.failed)]
     history.append(ToolMessage(repair.error, is_error=True))
     await view.add_messages(history, verdict=Verdict(False, 0.0, advice), episode_id=name, served=())

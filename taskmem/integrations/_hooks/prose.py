@@ -3,7 +3,8 @@
 import re
 
 FILE = re.compile(
-    r"(?<![\w./-])(?:[\w.~-]{0,60}/){0,12}(?:[\w-]{1,60}(?:\.[\w-]{1,30}){0,3}\.(?:py|pyi|[cm]?[jt]sx?|json|ya?ml|toml"
+    r"(?<![\w./-])(?:[\w.~-]{0,60}/){0,12}(?:[\w-]{1,60}(?:\.[\w-]{1,30}){0,3}\.(?:py|pyi"
+    r"|[cm]?[jt]sx?|json|ya?ml|toml"
     r"|md|rst|txt|go|rs|rb|java|kt|swift|php|cs|cpp|cc|[ch]|s?css|html|vue|sql|sh|cfg|ini|lock|xml|proto|tf)"
     r"|\.[a-z]{2,20}rc|Dockerfile|Makefile)(?![\w/])"
 )
@@ -13,16 +14,21 @@ _LONGEST_SENTENCE = 600
 _BULLET = re.compile(r"\s*(?:[-*+•✅✓]|\d{1,3}[.)])\s+")
 _HEADING = re.compile(r"#{1,6} ")
 _MACHINE = re.compile(
-    r"(?:\t| {4})\s*(?![\s*•-]|\d+\. )|\s*(?:[>|<{}\[\"$@]|//|/\*|--|\+\+\+|#\S|\d+(?:→|\t| ?\|)|\d{4}-\d\d-\d\d[T ]\d"
-    r"|(?:import|from) [\w.]+(?: import .*| as \w+|;)?$|(?:def|class|fn|func|function) \w+[(:<]|(?:const|let|var) \w+ ="
-    r"|[\w.\[\]]+ [-+:]?= |diff --git|Traceback \(|Caused by: |npm (?:ERR|WARN|error)|(?:SELECT|INSERT|UPDATE|CREATE) "
+    r"(?:\t| {4})\s*(?![\s*•-]|\d+\. )|\s*(?:[>|<{}\[\"$@]|//|/\*|--|\+\+\+|#\S|\d+(?:→|\t| ?\|)"
+    r"|\d{4}-\d\d-\d\d[T ]\d"
+    r"|(?:import|from) [\w.]+(?: import .*| as \w+|;)?$|(?:def|class|fn|func|function) \w+[(:<]"
+    r"|(?:const|let|var) \w+ ="
+    r"|[\w.\[\]]+ [-+:]?= |diff --git|Traceback \(|Caused by: |npm (?:ERR|WARN|error)|(?:SELECT"
+    r"|INSERT|UPDATE|CREATE) "
     r"|(?:[\w.]*(?:Error|Exception|Warning)|error|warning|fatal|hint|note|panic)(?:\[\w+\])?: "
     r"|(?:ERROR|WARN|WARNING|INFO|DEBUG|FAILED|FAIL|PASSED|E)\b[ :]|(?:[MADR]|\?\?) +\S+$|[a-z_]+:(?: \S+)?$)"
 )
 _CODE_END = re.compile(r"(?:[{}]|\);|\w;)$")
 _PASTE_LEAD = re.compile(
-    r"(?:\b(?:here(?:'s| is| are)|this is|below is|pasting|pasted|attached|contents? of|from (?:the|our|my))\b.{0,60}"
-    r"(?:\b(?:file|readme|docs?|log|logs|output|config|guide|spec|e-?mail|ticket|contents?|trace|page)\b|\.\w{2,4}\b)"
+    r"(?:\b(?:here(?:'s| is| are)|this is|below is|pasting|pasted|attached|contents? of|from (?:the"
+    r"|our|my))\b.{0,60}"
+    r"(?:\b(?:file|readme|docs?|log|logs|output|config|guide|spec|e-?mail|ticket|contents?|trace"
+    r"|page)\b|\.\w{2,4}\b)"
     r".{0,40}|\b(?:says|reads|wrote|prints|shows):)$",
     re.IGNORECASE,
 )

@@ -10,16 +10,16 @@ REMEMBERED = 24
 """How many of the latest commands and edits a repair may reach back over."""
 
 _PATIENCE = 5
-_LOOKING = frozenset(
-    "ls ll cat head tail less grep egrep rg find fd which whereis type command pwd echo printf wc stat file tree "
-    "diff test [ sleep ps lsof env printenv true cd sed awk sort du df whoami uname date man".split()
-)
+_INSPECTORS = """ls ll cat head tail less grep egrep rg find fd which whereis type command pwd echo printf wc
+stat file tree diff test [ sleep ps lsof printenv true cd sed awk sort du df whoami uname date man"""
+_LOOKING = frozenset(_INSPECTORS.split())
 _ONLY_ASKS = re.compile(
     r"^git (?:status|log|diff|show|branch|remote|grep|ls-files|rev-parse)\b|\s(?:--help|--version)(?:\s|$)"
     r"|^(?:pip3?|npm|docker|docker compose|brew) (?:list|show|ls|ps|logs|info)\b|^npm run$"
 )
 _MISCALLED = re.compile(
-    r"command not found|: not found|is not recognized as|missing script|no rule to make target|no such (?:command|option)"
+    r"command not found|: not found|is not recognized as|missing script|no rule to make target"
+    r"|no such (?:command|option)"
     r"|(?:unknown|unrecogni[sz]ed|invalid|illegal|unexpected) (?:command|option|argument|flag|switch|choice)"
     r"|is not a \w+ command|externally.managed|no module named|^usage:|unsupported (?:url type|protocol)",
     re.IGNORECASE | re.MULTILINE,
@@ -29,7 +29,8 @@ _CODE_AT_FAULT = re.compile(
     re.I | re.M,
 )
 _NOT_RUN = re.compile(
-    r"user (?:doesn't want|rejected|denied)|request interrupted|permission to use|<tool_use_error>|requires approval"
+    r"user (?:doesn't want|rejected|denied)|request interrupted|permission to use|<tool_use_error>"
+    r"|requires approval"
     r"|blocked by .{0,30}hook|hook error|tool use was rejected",
     re.IGNORECASE,
 )

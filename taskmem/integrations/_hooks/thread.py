@@ -12,14 +12,19 @@ from taskmem.integrations._hooks.prose import FILE, sentences
 
 _LONGEST = 200
 _ASKS = re.compile(
-    r"(?:^|[,:] )(?:(?:ok|okay|now|next|then|also|and|please|so),? )*(?:(?:can|could|would) you|I (?:need|want|'d like)"
-    r"|we (?:need|should|have) to|let's|help|add|fix|build|create|make|write|implement|refactor|migrate|move|port|remove"
-    r"|delete|rename|update|upgrade|change|convert|replace|debug|investigate|find|figure|look into|set up|get|finish"
-    r"|speed|optimi[sz]e|review|test|document|split|merge|wire|switch|support|clean)\b|\b(?:goal|task) is\b|帮我|请|实现|修复",
+    r"(?:^|[,:] )(?:(?:ok|okay|now|next|then|also|and|please|so),? )*(?:(?:can|could|would) you"
+    r"|I (?:need|want|'d like)"
+    r"|we (?:need|should|have) to|let's|help|add|fix|build|create|make|write|implement|refactor"
+    r"|migrate|move|port|remove"
+    r"|delete|rename|update|upgrade|change|convert|replace|debug|investigate|find|figure|look into"
+    r"|set up|get|finish"
+    r"|speed|optimi[sz]e|review|test|document|split|merge|wire|switch|support|clean)\b|\b(?:goal"
+    r"|task) is\b|帮我|请|实现|修复",
     re.IGNORECASE,
 )
 _NEW_GOAL = re.compile(
-    r"\b(?:new (?:task|goal|topic)|(?:different|another|unrelated) (?:task|topic)|change of plans?|forget (?:about )?that"
+    r"\b(?:new (?:task|goal|topic)|(?:different|another|unrelated) (?:task|topic)|change of plans?"
+    r"|forget (?:about )?that"
     r"|switch(?:ing)? gears)\b|^goal:|换个任务",
     re.IGNORECASE,
 )

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from taskmem._core.errors import InputError
 from taskmem._core.log import describe
-from taskmem._core.policy import Policy
+from taskmem._core.policy import policy_for
 from taskmem._memory import TaskMem
 from taskmem.integrations._hooks.capture import read_on
 from taskmem.integrations._hooks.event import state_folder
@@ -37,8 +37,10 @@ async def work(job: dict[str, Any]) -> dict[str, Any]:
     faults: list[str] = []
     block = ""
     with _survived(folder, faults):
+        # The budget decides how many notes open a session, and no session is held out.
+        policy = policy_for(None, job["store"]).replace(retrieve={"max_notes": _MOST_NOTES, "holdout": 0})
         # The store opens on first use, so an event that finds nothing new never loads it.
-        async with TaskMem(job["store"], policy=Policy(retrieve={"max_notes": _MOST_NOTES})) as memory:
+        async with TaskMem(job["store"], policy=policy) as memory:
             others = (
                 [one for one in sessions.all() if one.id != session.id and sessions.is_behind(one)]
                 if starting
