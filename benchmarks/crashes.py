@@ -3,8 +3,8 @@
     python benchmarks/crashes.py [--rounds 100] [--json FILE]
 
 The rounds take these faults in turn. After each, `taskmem check` opens and verifies the store, every
-acknowledged step is looked up, and this round's steps and a sample of older ones must each be the top result of
-a recall. Before a store is retired, all of its steps must be. The exit status is 1 if anything was lost.
+acknowledged step is looked up, and this round's steps and a sample of older ones must each come first in a
+recall. Before a store is retired, all of its steps must be. The exit status is 1 if anything was lost.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What Chroma does that the store depends on or works around. A new Chroma version has to pass these first."""
+"""What Chroma does that the store depends on or works around. A new version has to pass these first."""
 
 import contextlib
 import os
@@ -90,7 +90,12 @@ def test_a_write_holds_the_gil(spawn):
 
         engine, collection = started()
         batch, ticks = [unit(n) for n in range(2000)], []
-        threading.Thread(target=lambda: [ticks.append(time.sleep(0.001)) for _ in range(10**9)], daemon=True).start()
+
+        def tick():
+            while True:
+                ticks.append(time.sleep(0.001))
+
+        threading.Thread(target=tick, daemon=True).start()
         sys.setswitchinterval(100)
         before = len(ticks)
         engine.write("upsert", collection, [str(n) for n in range(2000)], batch, None)

@@ -62,7 +62,7 @@ def index_of(folder):
 
 
 def reopen(folder, dimension=32):
-    """Asserts that every step is there, in order and found by search, and says whether that took a rebuild."""
+    """Asserts that every step is there, in order and found by search, and says if that took a rebuild."""
     store = ChromaDB(persist_directory=folder)
     with store.lock(write=True):
         expected = [f"r{n}" for n in range(STEPS)]

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 
+import anyio
 import pytest
 from stores import checked, memory_at, rows, step, unit, unrecalled
 
@@ -70,6 +71,20 @@ def test_a_long_wait_names_the_holder_and_an_idle_holder_hands_over(tmp_path, sp
         store.put("steps", rows([2]))
     assert tell(holder) == "r1 r2"
     store.close()
+
+
+async def test_waiting_for_a_holder_can_be_cancelled_and_takes_none_of_the_applications_threads(
+    tmp_path, spawn
+):
+    holder = spawn(HOLDER, tmp_path)
+    holder.stdout.readline()
+    async with memory_at(tmp_path, timeout=300) as memory:
+        waiting = asyncio.gather(*(memory.count() for _ in range(50)))
+        with anyio.move_on_after(0.2) as patience:
+            await memory.count()
+        assert patience.cancelled_caught
+        assert await anyio.to_thread.run_sync(tell, holder) == "idle"
+        assert await waiting == [1] * 50
 
 
 def test_a_holder_that_never_rests_hands_over_too(tmp_path, spawn):

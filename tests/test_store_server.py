@@ -58,19 +58,25 @@ def add_one(**arguments):
 
 @pytest.mark.parametrize("kill", [False, True])
 async def test_a_restart_in_mid_run_loses_nothing_and_fails_no_add(tmp_path, kill):
-    names = [f"step {n}" for n in range(150)]
+    names = [f"step {n}" for n in range(40)]
     with Server(tmp_path) as server:
         async with memory_at(server.url, timeout=120) as memory:
-            adding = [asyncio.ensure_future(memory.add_messages(step(name))) for name in names]
-            await asyncio.wait(adding, return_when=asyncio.FIRST_COMPLETED)
-            assert not all(add.done() for add in adding)
-            server.stop(kill=kill)
-            server.start()
-            await asyncio.gather(*adding)
+
+            async def agent(own):
+                for name in own:
+                    await memory.add_messages(step(name))
+
+            adding = asyncio.gather(*(agent(names[first::4]) for first in range(4)))
+            while await memory.count() < 4:
+                await asyncio.sleep(0.01)
+            await asyncio.to_thread(server.stop, kill=kill)
+            assert not adding.done()
+            await asyncio.to_thread(server.start)
+            await adding
             assert await unrecalled(memory, names) == []
         assert server.stop() == 0
     report = checked(tmp_path)
-    assert (report["steps"], report["rebuilt"], report["faults"]) == (150, [], [])
+    assert (report["steps"], report["rebuilt"], report["faults"]) == (40, [], [])
 
 
 async def test_serve_repairs_and_holds_its_folder(tmp_path):

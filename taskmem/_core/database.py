@@ -6,7 +6,8 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
-from anyio import to_thread
+from anyio import CapacityLimiter, to_thread
+from anyio.lowlevel import RunVar
 
 from taskmem._core.errors import ModelError, StoreError, TaskMemError
 from taskmem._core.log import describe
@@ -19,6 +20,11 @@ from taskmem._core.vectors import vectorise
 
 T = TypeVar("T")
 Work = Callable[[Transaction], T]
+
+# A thread may wait long for another process, so these come from no pool that the application also uses.
+_READERS: RunVar[CapacityLimiter] = RunVar("taskmem readers")
+_WRITERS: RunVar[CapacityLimiter] = RunVar("taskmem writers")
+_THREADS = 64
 
 
 class Database:
@@ -39,11 +45,11 @@ class Database:
 
     async def read(self, work: Work[T]) -> T:
         """Run `work` in a thread on a current view. Its changes are discarded."""
-        return await self._run(self._read, work)
+        return await to_thread.run_sync(self._read, work, abandon_on_cancel=True, limiter=_threads(_READERS))
 
     async def write(self, work: Work[T]) -> T:
         """Run `work` in a thread and commit it. A thread cannot be cancelled, so no write stops halfway."""
-        return await self._run(self._write, work)
+        return await to_thread.run_sync(self._write, work, limiter=_threads(_WRITERS))
 
     async def close(self) -> None:
         await to_thread.run_sync(self.store.close)
@@ -79,10 +85,6 @@ class Database:
             }
         return found
 
-    async def _run(self, action: Callable[[Work[T]], T], work: Work[T]) -> T:
-        # A store that needs repair says so from lock(); this is the place to repair it and try again.
-        return await to_thread.run_sync(action, work)
-
     def _read(self, work: Work[T]) -> T:
         with self.store.lock(write=False):
             self._check(self.store.manifest())
@@ -117,6 +119,8 @@ class Database:
                     result.set_exception(error)
                 else:
                     part.commit()
+            if whole.has_vectors and self._embedder is None:  # Made before `_check` saw a reindex.
+                raise StoreError("The store's embedder changed during this write. Try again.")
             if whole.has_vectors and self._embedder and "embedder" not in manifest:
                 embedder = {"embedder": self._embedder.model, "dimension": self._dimension}
                 self.store.set_manifest({**manifest, "format": FORMAT, **embedder})
@@ -148,6 +152,12 @@ class Database:
             f"This store was embedded with {theirs}, not {ours}. Open it without an embedder to use its own, "
             f"or convert it: taskmem reindex --embedder {wanted}"
         )
+
+
+def _threads(pool: RunVar[CapacityLimiter]) -> CapacityLimiter:
+    if pool.get(None) is None:
+        pool.set(CapacityLimiter(_THREADS))
+    return pool.get()
 
 
 async def _embed_checked(embedder: Embedder, texts: Sequence[str]) -> Vector:

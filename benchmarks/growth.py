@@ -1,0 +1,178 @@
+"""Does it stay fast as a store, its number of users and an episode grow?
+
+python benchmarks/growth.py DATA [--small 10000] [--large 100000] [--stores FOLDER] [--json FILE]
+
+Stores are filled with copies of the airline episodes, each copy marked with random words of its own, so that
+a step has many close rivals. The instant embedder keeps the model's time out. The two sizes are timed in turn,
+call by call, so that a busy machine slows both alike. With --stores they are kept for the next run.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from recall import read
+
+from taskmem import ChromaDB, TaskMem
+from taskmem.testing import InstantEmbed
+
+STEPS = 10
+AT_ONCE = 16
+
+
+class Copies:
+    """Any number of distinct ten-step episodes, the same for the same name."""
+
+    def __init__(self, data):
+        whole = [episode["messages"] for episode in read(data, "tau_airline")]
+        self.originals = [run[: turns(run)[STEPS - 1] + 1] for run in whole if len(turns(run)) >= STEPS]
+
+    def __call__(self, name):
+        chance = random.Random(name)
+
+        def marked(message):
+            if message["role"] not in ("user", "tool"):
+                return message
+            mark = " ".join("".join(chance.choices("bcdfghklmnprstvz", k=6)) for _ in range(3))
+            return {**message, "content": f"{mark} {message['content']}"}
+
+        return [marked(message) for message in chance.choice(self.originals)]
+
+
+def turns(messages):
+    return [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+
+
+def memory_at(folder):
+    return TaskMem(vectorstore=ChromaDB(persist_directory=folder, embedding=InstantEmbed()))
+
+
+def view(memory, episode, users):
+    return memory.scoped(user=f"user {episode % users}") if users else memory
+
+
+async def fill(folder, copies, steps, users):
+    """Adding is idempotent, so a fill that was cut short carries on."""
+    async with memory_at(folder) as memory:
+        count = await memory.count()
+        for first in range(max(0, count // STEPS - AT_ONCE), steps // STEPS * (count < steps), AT_ONCE):
+            await asyncio.gather(
+                *(
+                    view(memory, n, users).add_messages(copies(str(n)), outcome=n % 3 > 0, episode_id=str(n))
+                    for n in range(first, min(first + AT_ONCE, steps // STEPS))
+                )
+            )
+            if sys.stderr.isatty():
+                print(f"{folder.name}: {first * STEPS:,} steps", end="\r", file=sys.stderr)
+
+
+async def timed(times, call):
+    started = time.perf_counter()
+    result = await call
+    times.append(1000 * (time.perf_counter() - started))
+    return result
+
+
+async def compare(folders, copies, users, episodes):
+    """Medians by measure and size, and by size the share of stored steps that their own situation finds."""
+    memories = {size: memory_at(folder) for size, folder in folders.items()}
+    times, found, chance = defaultdict(lambda: defaultdict(list)), defaultdict(list), random.Random(0)
+    for size, memory in memories.items():
+        await timed(
+            times["opening and first recall"][size], view(memory, 0, users).recall("Change my flight.")
+        )
+    for probe in chance.sample(range(min(folders) // STEPS), min(100, min(folders) // STEPS)):
+        history = copies(str(probe))
+        before = history[: chance.choice(turns(history))]
+        for size, memory in memories.items():
+            label = "first recall of a user" if users else "recall of a stored step"
+            recall = await timed(times[label][size], view(memory, probe, users).recall(before))
+            found[size].append([step.episode_id for step in recall.steps[:1]] == [str(probe)])
+    for number in range(episodes):
+        name = f"{time.time_ns()}"  # A kept store must not know these steps already.
+        history = copies(name)
+        for memory in memories.values():
+            await view(memory, number, users).recall("Change my flight.")
+        for at in turns(history):
+            for size, memory in memories.items():
+                own = view(memory, number, users)
+                await timed(times["recall"][size], own.recall(history[:at], episode_id=name))
+                await timed(
+                    times["add"][size], own.add_messages(history[: at + 1], verdict=True, episode_id=name)
+                )
+    for memory in memories.values():
+        await memory.aclose()
+    medians = {label: [median(by_size[size]) for size in folders] for label, by_size in times.items()}
+    return {"ms": medians, "best_match_found": [sum(found[size]) / len(found[size]) for size in folders]}
+
+
+async def long_episode(folder, copies, length):
+    """The last steps of a long episode, in turn with the fifth of new ones, on the same store."""
+    long = [
+        m for n in range(length // STEPS + 2) for m in copies(f"long {n}") if m["role"] != "system" or not n
+    ]
+    times = defaultdict(lambda: ([], []))
+    async with memory_at(folder) as memory:
+        await memory.add_messages(long[: turns(long)[length - 12] + 1], episode_id="long")
+        for at in turns(long)[length - 11 : length + 10]:
+            short = copies(f"short {at}")
+            await memory.add_messages(short[: turns(short)[3] + 1], episode_id=f"short {at}")
+            pair = (short, turns(short)[4], f"short {at}"), (long, at, "long")
+            for side, (history, end, name) in enumerate(pair):
+                await timed(times["recall"][side], memory.recall(history[:end], episode_id=name))
+                await timed(
+                    times["add"][side], memory.add_messages(history[: end + 1], verdict=True, episode_id=name)
+                )
+    return {"ms": {label: [median(side) for side in sides] for label, sides in times.items()}}
+
+
+def show(title, columns, figures):
+    print(f"\n| {title} | {columns[0]} | {columns[1]} | Ratio |\n| --- | ---: | ---: | ---: |")
+    for label, (small, large) in figures["ms"].items():
+        print(f"| {label}, ms | {small:,.1f} | {large:,.1f} | {large / small:.2f} |")
+    if shares := figures.get("best_match_found"):
+        print(f"| own best match on top | {shares[0]:.2f} | {shares[1]:.2f} | |")
+
+
+async def run(options, temporary):
+    copies, sizes, results = Copies(options.data), (options.small, options.large), {}
+    for key, users in ("root", 0), ("users", options.users):
+        folders = {size: (options.stores or temporary) / f"{size}-steps-{users}-users" for size in sizes}
+        for size, folder in folders.items():
+            await fill(folder, copies, size, users)
+        results[key] = await compare(folders, copies, users, options.episodes)
+        title = f"One of {users:,} users" if users else "The root"
+        show(title, [f"{size:,} steps" for size in sizes], results[key])
+    results["episode"] = await long_episode(temporary / "episode", copies, options.length)
+    show("One episode", ["Step 5", f"Step {options.length}"], results["episode"])
+    return {"sizes": sizes, "user_count": options.users, "length": options.length, **results}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path, help="the data folder")
+    parser.add_argument("--small", type=int, default=10_000, help="steps in the smaller stores")
+    parser.add_argument("--large", type=int, default=100_000, help="steps in the larger stores")
+    parser.add_argument("--users", type=int, default=1000)
+    parser.add_argument("--length", type=int, default=200, help="steps in the long episode")
+    parser.add_argument("--episodes", type=int, default=15, help="ten-step episodes timed at each size")
+    parser.add_argument("--stores", type=Path, metavar="FOLDER", help="keep the filled stores here")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    options = parser.parse_args()
+    if not STEPS <= options.small < options.large or options.length < 20:
+        parser.error("--small must be at least 10 and below --large, and --length at least 20")
+    with tempfile.TemporaryDirectory() as temporary:
+        results = asyncio.run(run(options, Path(temporary)))
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
