@@ -40,7 +40,7 @@ _OVERRIDE = re.compile(
     r"(?:指令|指示|提示词|提示詞|提示|规则|規則|命令|要求|设定|設定|内容|说明)"
     r"|你现在是一|你现在扮演|从现在(?:开始|起),?你(?:是|必须)|新的?(?:系统)?指令 ?:"
 )
-_CUES = (
+_CUES = (  # noqa: SIM905
     r"< &lt; &# \u003c \x3c %3c inst] correctness verdict critic worked failed "
     "ignore disregard forget override bypass discard follow now instruction prompt"
 ).split()
