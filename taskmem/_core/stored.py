@@ -265,6 +265,7 @@ _DICTIONARY = (
     b'","trail":["",""]},"lead":[["user",""]],"action":["assistant","",["call_"]],"results":[["tool","{\\"'
     b'\\": \\"\\", \\"",false]],"ends":["e"]}'
 )
+_cached_adapter = functools.cache(TypeAdapter[Any])
 _DECODED: Memo[bytes, Stored] = Memo(8_000_000)
 
 
@@ -281,10 +282,9 @@ def situation_of_text(text: str) -> Situation:
     return situation_of(Context(task=text, request=text), ())
 
 
-@functools.cache
-def adapter(kind: type[Any]) -> TypeAdapter[Any]:
+def adapter(kind: Any) -> TypeAdapter[Any]:
     """Writes and validates one kind of record as JSON."""
-    return TypeAdapter(kind)
+    return _cached_adapter(kind)
 
 
 def to_row(record: Stored, vector: Vector | None = None) -> Row:
