@@ -2,6 +2,7 @@
 
 The turns in gate_turns/ are model-labelled. `development` and `held_out` were written before the rules;
 the two `_later` parts were written afterwards, in other words. The rules were tuned on the development parts.
+One model wrote turns and rules alike, so `held_out_later` is the best guide to unseen wording.
 """
 
 import argparse

@@ -264,6 +264,12 @@ def test_a_log_cut_off_keeps_its_whole_lines():
     assert [message.role for message in run.messages] == ["user", "assistant", "tool"]
 
 
+def test_a_bad_message_costs_its_line_or_the_array_that_holds_it():
+    messages = [*CHAT, {"role": "narrator", "content": "The end."}]
+    assert outline(lines(messages)) == [5, None]
+    assert outline(lines([CHAT, messages])) == [None, 2]
+
+
 def test_failed_commands_are_marked():
     output = json.dumps({"output": "boom", "metadata": {"exit_code": 2}})
     (run,) = runs_in(

@@ -13,7 +13,7 @@ from taskmem._cli import common
 from taskmem.integrations._hooks import settings
 from taskmem.integrations._hooks.event import DEFAULTS, VARIABLES, respond
 
-_OPTIONS: dict[str, tuple[click.ParamType | None, str | None, str]] = {
+_OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "user": (None, "NAME", "Whose preferences these are; by default, your login name."),
     "project": (None, "NAME", "The project; by default, the path of the repository."),
     "level": (

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -109,8 +110,11 @@ def _writing(target: str) -> Iterator[IO[bytes] | io.BufferedIOBase]:
     path = Path(target).expanduser()
     try:
         if target == "-" or (path.exists() and not path.is_file()):
-            with click.open_file(target, "wb") as stream:
-                yield stream
+            # A slow reader, such as a pager, must not keep the store from its other users.
+            with tempfile.TemporaryFile() as spool, click.open_file(target, "wb") as stream:
+                yield spool
+                spool.seek(0)
+                shutil.copyfileobj(spool, stream)
             return
         path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)

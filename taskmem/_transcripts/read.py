@@ -31,18 +31,19 @@ _COLLECTIONS = (
 def read(pieces: Iterator[str]) -> Iterator[Found]:
     """What a text holds, each with the line where it starts."""
     logs = _Logs()
-    exported = False
+    exported = in_array = False
     for line, value in values(pieces):
         exported = exported or word(value, "format") == "taskmem"
         if isinstance(value, Skipped):
             yield line, value
         elif isinstance(value, Edge):
+            in_array = not in_array
             yield from logs.finish(spoilt=value.spoilt)
         elif exported:
             yield line, Exported(value)
         else:
             try:
-                if not logs.take(line, value):
+                if not logs.take(line, value, in_array):
                     yield from ((line, found) for found in _document(value))
             except InputError as error:
                 yield line, Skipped(str(error))
@@ -101,13 +102,15 @@ class _Logs:
         self._messages: list[Any] = []
         self._start = 0
 
-    def take(self, line: int, value: Any) -> bool:
+    def take(self, line: int, value: Any, in_array: bool) -> bool:
         entry = value if isinstance(value, dict) else {}
         if claude_code.recognises(entry):
             self._claude.feed(line, entry)
         elif codex.recognises(entry) or (self._codex.bare and chat.is_message(entry)):
             self._codex.feed(line, entry)
         elif chat.is_message(value):
+            if not in_array:  # With a message on each line, a fault costs only its line.
+                chat.messages_of([value])
             self._start = self._start or line
             if len(self._messages) <= MAX_MESSAGES:
                 self._messages.append(value)

@@ -19,7 +19,7 @@ def recognises(item: Any) -> bool:
 def as_messages(turn: dict[str, Any]) -> list[dict[str, Any]]:
     """One turn in OpenAI's shape."""
     speaker = (word(turn, "from") or word(turn, "role")).strip().lower()
-    said = turn.get("value", turn.get("content"))
+    said: Any = turn.get("value", turn.get("content"))
     role = _SPEAKERS.get(speaker, speaker)
     if speaker in _CALLERS:
         words, tagged = _tagged(said, "tool_call") if isinstance(said, str) else ("", [])

@@ -44,6 +44,7 @@ _PREFERENCES = _graded(
         rf"\bI {w.SOFTLY}(?:like|love|hate|dislike|can't stand|{DONT} (?:like|care for|ever want))\b"
         rf"(?! (?:{POINTING}|what|how)(?! when| better))",
         rf"\bI(?: want|'d like| would like| expect| {DONT} want) (?!an? |you ){_UNPOINTED}{w.PRACTICE}",
+        rf"\bI(?: want|'d like| expect| {DONT} (?:want|need)) (?:{w.PLURAL}|.{{3,50}}, (?:not|only|just) )",
         rf"\bI {DONT} want you (?:to |\w+ing)",
         one_of("not a (?:big |huge )?fan of, not keen on, drives me, (?:annoys|bugs|bothers) me, pet peeve"),
         r"\bI(?:'ve| have)? (?:told you|keep telling|already said|asked you)\b|\bhow many times\b",
@@ -54,7 +55,8 @@ _PREFERENCES = _graded(
     [
         r"\b(?:to|for) me\b.{0,20}$",
         rf"\bI (?:find|use|{DONT} (?:want|need))\b",
-        r"^I(?:'m| am)\b.{0,40}\bso\b",
+        r"^I(?:'m| am)? \w+\b.{0,40}\bso\b",
+        rf"{ORDER}{w.MANNER} (?!{POINTING}|an? )\S+ \S|\byou keep \w+ing\b",
     ],
 )
 _HABITS = _graded(
@@ -76,8 +78,11 @@ _HABITS = _graded(
         r"[^,]{3,70}, (?!it\b|the\b|I\b)",
         rf"{ORDER}(?:stop|quit) (?!everything|running|working)\w{{2,}}ing\b",
         rf"{ORDER}(?:prefer|favou?r|avoid|default to|stick to) (?!{POINTING})\S",
-        rf"{ORDER}{DONT} (?:use|write|add|put|leave|commit|push|run the (?:full|whole|entire)|\w+ anything)"
-        rf" (?!{POINTING}|yet|any(?:thing)? (?:else|more|yet))\S",
+        rf"{ORDER}{DONT} (?!worry|forget|know|think|see|care|bother|need|understand|have|get|want"
+        rf"|remember)\w+ "
+        rf"(?:the (?:full|whole|entire)|(?!{POINTING}|me\b|an? |any(?:thing)? (?:else|more))\S+ \S)",
+        rf"{ORDER}{w.MANNER} {w.PLURAL} (?!(?:for|of|to|from|in) (?:{POINTING}|`))\S|{w.PRACTICE},? please\b",
+        one_of("(?:when|if) in doubt, goes for (?:all|any\\w*|every\\w*), by default, as a habit"),
         rf"{ORDER}(?:{DONT} (?!worry|forget|know|think|see|care|bother|need)\w+|no|{w.MANNER}) "
         rf"{_UNPOINTED}{w.PRACTICE}(?! (?:needed|yet|for {POINTING}))",
         rf"{ORDER}(?:use|write) (?!{POINTING}|an? )\D{{2,50}}(?:,| and)? (?:{w.INSTEAD}"
@@ -127,9 +132,23 @@ _CONVENTIONS = _graded(
         rf"|as|from))",
         then(r"\byou (?:have to|must|need to)\b", one_of("before, after, or else, or the, otherwise"), 80),
         r"\b(?:is|are) (?:auto-?)?generated\b|\bmust (?:always|never)\b|, never (?:from|by|in|on|through)\b",
+        then(r"\b(?:(?:has|have|needs?) to|must) be \w+\b", one_of("before, after, first, or, otherwise")),
+        then(one_of("nobody, no one, only"), one_of("may, is allowed to, are allowed to"), 30),
+        rf"^(?!{POINTING}|I )(?:\S+ ){{1,4}}(?:is|are) (?!{w.WENT_WRONG})\w+(?:ed|en) (?:by|from|in|on"
+        rf"|with|via) ",
+        r"^(?:we|this (?:service|package|module)) (?:[\w-]+ (?:every|all\b)|owns?\b)|, so (?:don't"
+        r"|never|always)\b",
         r"必须|我们(?:团队|项目)|这个项目",
     ],
-    [r"\b(?:must|mustn't|shouldn't|should (?:never|always))\b", r"^our \w+", r"\b(?:lives?|defined) in\b"],
+    [
+        r"\b(?:must|mustn't|shouldn't|should (?:never|always))\b",
+        r"^our \w+",
+        r"\b(?:lives?|defined) in\b",
+        # Any statement about things in general.
+        rf"^(?!{POINTING}|I\b|you\b)(?:\S+ ){{1,5}}(?:is|are|has|have) "
+        rf"(?!{w.WENT_WRONG}|\w+ing\b)(?:\S+ ){{3}}",
+        r"^we \w+ (?!to\b)(?:\S+ ){2}",
+    ],
 )
 _PROJECT_FINDINGS = _graded(
     "convention",
@@ -163,6 +182,8 @@ _DECISIONS = _graded(
             "moving, switching, migrating, dropping, keeping, adopting, staying, replacing, deprecating"
         ),
         rf"\bwe(?:'ll| will| won't|(?:'re| are)(?: not)? going to)(?: not)? {w.CHOOSE}",
+        r"^(?:\w+, )?(?:going|sticking|staying) with\b|\bI(?:'m| am) (?:choosing|opting)\b",
+        one_of("signed off on, ruled out, (?:it's|that's) settled, we'll do (?!(?:it|th))\\S+"),
         r"\bis what we(?:'re|'ll| are| will)\b|我们(?:就|改|统一|选)用|采用",
         then(
             rf"\b(?:let's|lets|we should) {w.CHOOSE}(?! {POINTING}| an? )", rf"{w.INSTEAD}|{WHY}|\bfor\b", 80
@@ -198,12 +219,16 @@ _CAUSES = _graded(
         ),
         rf"\b(?:it|this|that|the {FAULT})(?:'s| is| was) an? (?:\w+ )?{w.BUG_KIND}(?: \S+){{3}}",
         then(r"\b(?:which is|that's|that is|this is) why\b", rf"{FAULT}|{w.WENT_WRONG}"),
-        then(r"\b(?:was|were)(?:n't| not| never| being)? \w+(?:ed|ing)\b", r", (?:so|which) (?!I\b)", 90),
+        then(r"\b(?:was|were)(?:n't| not| never| being) \w+|\btwice\b", r", (?:so|which) (?!I\b|should)", 90),
+        then(r"\b(?:was|were) \w+(?:ed|ing)\b", then(r", (?:so|which) (?!I\b|should)", w.WENT_WRONG, 50), 90),
+        r"\b(?:it|that|this)(?:'s| is| was) because(?: \S+){4}|\bhere(?:'s| is) why\b.*: \S",
+        then(one_of("which is what, (?:source|origin) of, responsible for, behind the"), FAULT, 30),
         rf"{w.FOUND_OUT}\W+(?:\S+ ){{5}}|^(?:cause|diagnosis|why it (?:failed|broke)): ",
         r"是因为|是由于|导致",
     ],
     [
         then(one_of("so, hence, therefore, which"), w.WENT_WRONG),
+        rf"(?:\S+ ){{3}}(?:{WHY}|\bresult of\b|\bstems? from\b)(?: \S+){{4}}",
         r"\bthe fix (?:is|was)\b|\bturn(?:s|ed) out\b",
     ],
 )

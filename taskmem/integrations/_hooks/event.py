@@ -92,6 +92,7 @@ def _respond(event: object, options: dict[str, str]) -> None:
     write_whole(os.path.join(folder, f"{file_stem(session['id'])}.session"), json.dumps(session))
     if name != "UserPromptSubmit":
         job = {"event": name, "store": store, "session": session, "budget": int(options["budget"])}
+        job["compacted"] = event.get("source") == "compact"
         _hand_over(json.dumps(job), folder, float(options["wait"]))
 
 

@@ -10,6 +10,7 @@ FILE = re.compile(
 )
 
 _MOST = 40_000
+_MOST_SENTENCES = 200
 _LONGEST_SENTENCE = 600
 _BULLET = re.compile(r"\s*(?:[-*+•✅✓]|\d{1,3}[.)])\s+")
 _HEADING = re.compile(r"#{1,6} ")
@@ -37,7 +38,7 @@ _BREAK = re.compile(r"(?<!\be\.g\.)(?<!\bi\.e\.)(?<!\bvs\.)(?<=[.!?])\s+|(?<=[�
 
 def sentences(turn: str, *, typed: bool) -> list[str]:
     """The sentences of a turn. With `typed`, a person wrote it and may have pasted something in."""
-    text = turn if len(turn) <= _MOST else f"{turn[: _MOST // 2]}"
+    text = turn if len(turn) <= _MOST else turn[: _MOST // 2]
     lines = _outside_fences(text.replace("’", "'").splitlines())
     if typed:
         lines = _without_paste(lines)
@@ -52,7 +53,7 @@ def sentences(turn: str, *, typed: bool) -> list[str]:
             said = f"{label}: {plain}" if label else plain
             found += [" ".join(part.split()) for part in _BREAK.split(said) if part.strip()]
             label = label if _BULLET.match(line) and typed else ""
-    return [sentence for sentence in found if len(sentence) <= _LONGEST_SENTENCE]
+    return [sentence for sentence in found if len(sentence) <= _LONGEST_SENTENCE][:_MOST_SENTENCES]
 
 
 def _outside_fences(lines: list[str]) -> list[str]:

@@ -27,6 +27,9 @@ class Session:
     project: str
     level: str
 
+    def scope(self) -> tuple[str, str]:
+        return self.user or _login(), self.project or project_of(Path(self.cwd))
+
 
 @dataclass
 class Progress:
@@ -64,9 +67,9 @@ class Sessions:
         return [session for session in found if session]
 
     def progress(self, session: Session) -> Progress:
-        """The project is settled at the first event, as the working directory wanders."""
+        """The project is settled when a session starts, as the working directory wanders."""
         known = _load(Progress, self.path(session, "progress"))
-        return known or Progress(session.user or _login(), session.project or project_of(Path(session.cwd)))
+        return known or Progress(*session.scope())
 
     def save(self, session: Session, progress: Progress) -> None:
         write_whole(str(self.path(session, "progress")), adapter(Progress).dump_json(progress).decode())

@@ -7,7 +7,7 @@ _TASKS = one_of("fix, find, add, implement, debug, revert, build an?, create, wr
 PASSING = either(
     one_of("for now, right now, just (?:this once|now), this time, see what happens"),
     r"\bfor (?:the moment|today|this (?:one|run|task|step))\b|暂时|这次|先不",
-    then(rf"\b(?:{DONT}|not)\b", r"\byet\b", 40),
+    then(rf"\b(?:{DONT}|not)\b", r"\b(?:yet|until|while I)\b", 40),
 )
 """It holds only for the moment."""
 UNSURE = either(
@@ -45,6 +45,7 @@ NARRATING = either(
     r"|step \d)",
     r"^(?:I(?:'ve| have)? )?(?:also )?"
     + one_of("added, updated, modified, created, edited, changed, deleted, removed, renamed, wrote, pushed"),
+    r"\bfiles? (?:were|was|have been) (?:modified|changed|updated|touched|created)\b",
     r"^(?:(?:files? )?(?:changed|modified)|changes|what changed)\b[^:]{0,20}:|^(?:让我|正在|接下来|我来"
     r"|我先)",
 )

@@ -21,11 +21,13 @@ _FILLER = one_of("""and, but, also, so, ok, okay, oh, btw, please, pls, just, ac
     I(?: want| need|'d like) you to""")
 ORDER = rf"(?:^|[,;:—–] ?| - )(?:{_FILLER},? ){{0,4}}"
 """Where an order can start: at the opening of a clause, after any filler."""
-DONT = r"(?:don't|do not|dont)"
+DONT = r"(?:don't|do not|dont|(?:can|could|would) you (?:please )?not)"
 BE = one_of("is, are, was, were")
 WHY = one_of("because, since, due to, owing to")
 POINTING = one_of("it, this, that, the, those, these, them, my, your, here, there")
 """Words that tie a sentence to the thing at hand."""
+PLURAL = rf"(?:(?!{POINTING}|an? |some |more |to |for )[\w`-]+ ){{0,2}}(?!{POINTING})[a-z]{{2,}}[^\Wsu]s\b"
+"""Things in general, as in "log messages", where a task would say "the log message"."""
 SOFTLY = r"(?:(?:\w+ly|much|always|just|also|do|still|tend to) ){0,2}"
 
 PRACTICE = one_of(r"""commits, commit (?:message|subject)s?, PRs, pull requests, branch(?:es| names),
@@ -35,7 +37,8 @@ PRACTICE = one_of(r"""commits, commit (?:message|subject)s?, PRs, pull requests,
     dependencies, answers, replies, responses, explanations, summaries, diffs, \w+ code, migrations,
     queries, javascript, typescript, python, rust, sql, css, \w+ style, \w+ spelling""")
 """How work is done, as opposed to a piece of work."""
-MANNER = one_of("""use, write, keep, put, name, prefix, format, indent, follow, stick (?:to|with), default to,
+MANNER = one_of("""use, write, keep, put, name, prefix, format, indent, follow, stick (?:to|with),
+    give me, lead with, default to,
     favou?r, prefer, avoid, explain, include, group, sort, squash, sign, wrap""")
 SYSTEM = one_of(r"""tests?, suite, builds?, ci, pipeline, server, app, api, backend, frontend, migrations?,
     deploy(?:s|ments?)?, releases?, scripts?, database, db, staging, production, prod, secrets, keys,
@@ -43,7 +46,7 @@ SYSTEM = one_of(r"""tests?, suite, builds?, ci, pipeline, server, app, api, back
 """The parts of a project that have standing facts."""
 FAULT = one_of(r"""(?:bug|issue|problem|error|failure|leak|hang|deadlock|race|regression|timeout|spike)s?,
     crash(?:es)?, flak\w+, slow(?:ness|down), corruption, mismatch, growth, duplicates, outage, [45]\d\ds?,
-    exceptions?, panic, segfault""")
+    exceptions?, [a-z]{3}[a-z]*error, panic, segfault""")
 WENT_WRONG = one_of(r"""fail\w*, br(?:oke|eak)\w*, crash\w*, h[au]ng\w*, flak\w+, leak\w*, slow, tim\w+ out,
     dropp?\w*, los[te]s?, stuck, stale, wrong\w*, missing, empty, twice, ignor\w+, reject\w+, thr[eo]w\w*,
     exhaust\w+, overw\w+, corrupt\w*, swallow\w*, skipp?\w*, collid\w+, deadlock\w*, undefined, null,

@@ -51,7 +51,7 @@ async def work(job: dict[str, Any]) -> dict[str, Any]:
                     await _catch_up(memory, sessions, one)
             if starting:
                 with FileLock(sessions.path(session, "lock"), mode=0o600):
-                    block = await _serve(memory, sessions, session, job["budget"])
+                    block = await _serve(memory, sessions, session, job)
                 sessions.prune(time.time() - _KEPT_SECONDS)
     return {"block": block, "faults": faults}
 
@@ -69,9 +69,15 @@ async def _catch_up(memory: TaskMem, sessions: Sessions, session: Session) -> No
     sessions.save(session, progress)
 
 
-async def _serve(memory: TaskMem, sessions: Sessions, session: Session, budget: int) -> str:
+async def _serve(memory: TaskMem, sessions: Sessions, session: Session, job: dict[str, Any]) -> str:
     progress = sessions.progress(session)
-    block = await opening_block(memory.scoped(progress.user, progress.project), progress, budget)
+    if not job.get("compacted") and session.scope() != (
+        progress.user,
+        progress.project,
+    ):  # Resumed elsewhere.
+        progress.user, progress.project = session.scope()
+        progress.saved_thread = progress.thread_id = ""
+    block = await opening_block(memory.scoped(progress.user, progress.project), progress, job["budget"])
     served = (*progress.served, *(rule.id for rule in block.rules), *(note.id for note in block.notes))
     progress.served = list(dict.fromkeys(served))
     sessions.save(session, progress)
