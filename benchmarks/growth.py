@@ -3,8 +3,8 @@
 python benchmarks/growth.py DATA [--small 10000] [--large 100000] [--stores FOLDER] [--json FILE]
 
 Stores are filled with copies of the airline episodes, each copy marked with random words of its own, so that
-a step has many close rivals. The instant embedder keeps the model's time out. The two sizes are timed in turn,
-call by call, so that a busy machine slows both alike. With --stores they are kept for the next run.
+a step has many close rivals. The instant embedder keeps the model's time out. The two sizes are timed in
+turn, call by call, so that a busy machine slows both alike. With --stores they are kept for the next run.
 """
 
 import argparse

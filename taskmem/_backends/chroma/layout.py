@@ -72,15 +72,8 @@ class Layout:
         name = self._name(shelf, generation)
         if name not in self._found:
             found = self._engine.find(name) if shelf == "ledger" or self.find("ledger") else None
-            if found and not isinstance(version := found.metadata.get("taskmem"), int):
-                raise self._foreign(name)
-            if found and version > VERSION:
-                raise StoreError(
-                    f"The store in {self._engine.location} has format {version}, newer than this taskmem's "
-                    f"({VERSION}). It was left untouched. Upgrade taskmem to open it."
-                )
-            if found and is_store(found) != (shelf == "ledger"):
-                raise self._foreign(name)
+            if found:
+                self._vet(found, root=shelf == "ledger")
             self._found[name] = found
         return self._found[name]
 
@@ -112,6 +105,16 @@ class Layout:
     def commit(self, manifest: Mapping[str, Any], generation: int) -> None:
         self._engine.relabel(self.make("ledger").id, _label(manifest, generation))
         self.manifest, self.generation = json.loads(json.dumps(dict(manifest))), generation
+
+    def _vet(self, found: Collection, *, root: bool) -> None:
+        version = found.metadata.get("taskmem")
+        if isinstance(version, int) and version > VERSION:
+            raise StoreError(
+                f"The store in {self._engine.location} has format {version}, newer than this taskmem's "
+                f"({VERSION}). It was left untouched. Upgrade taskmem to open it."
+            )
+        if not isinstance(version, int) or is_store(found) != root:
+            raise self._foreign(found.name)
 
     def _name(self, shelf: Shelf, generation: int | None) -> str:
         if shelf in SEARCHED:

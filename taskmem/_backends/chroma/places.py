@@ -77,6 +77,7 @@ class OnServer:
         self._open, self._writing = Gate(), Gate()
         self._connection: tuple[RemoteEngine, Lease] | None = None
         self._connecting = threading.Lock()
+        self._vetted = False
 
     @contextmanager
     def session(self, *, write: bool) -> Iterator[Tables]:
