@@ -55,6 +55,7 @@ async def measure(name: str, options: argparse.Namespace, embed: SharedEmbed) ->
         "held_out": {label: {"agreement": f.success, "tokens": f.tokens} for label, f in held.items()},
         "against": {label: against(held["evolved"], held[label]) for label in (best, "default")},
         "adopted": found.adopted,
+        "search": [[c.name, c.parent, c.change, c.success, c.tokens] for c in found.candidates],
         "changes": {
             f"{part}.{field}": value
             for part, values in asdict(found.winner.policy).items()

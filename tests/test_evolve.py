@@ -11,7 +11,7 @@ from fixtures import assistant, call, exchange, result, user
 from taskmem import InputError, Policy, TaskMem, TaskMemWarning, Verdict, evolve
 from taskmem._cli.app import app
 from taskmem._core.policy import PRESETS
-from taskmem._lab.diagnose import Failure, count_causes
+from taskmem._lab.diagnose import CAUSES, Failure, count_causes
 from taskmem._lab.fitness import NO_LLM, AgentArena, Fitness, split
 from taskmem._lab.front import Candidate, load_front, pareto_front
 from taskmem._lab.mutate import LADDERS, mutate, value_of
@@ -112,13 +112,14 @@ async def test_a_search_is_seeded_and_resumes_where_it_stopped(run, monkeypatch)
 async def test_evolution_keeps_the_holdout_and_never_turns_deletion_on(run, monkeypatch):
     async def pruning_wins(_, policy, *, held_out):
         assert not policy.retrieve.holdout
-        return Fitness([policy.encode.unit == "episodes"] * 10, 100, 0.01, [])
+        return Fitness([policy.retrieve.next_steps == 2] * 10, 100, 0.01, [])
 
     monkeypatch.setattr(ReplayArena, "measure", pruning_wins)
     found = await run(budget=9, policy=Policy(retrieve={"holdout": 0.1}))
     assert found.adopted and found.winner.name == "lightweight"
     policy = found.policy
     assert (policy.manage, policy.store, policy.retrieve.holdout) == (Policy().manage, Policy().store, 0.1)
+    assert policy.encode == Policy().encode  # A replay distils nothing, so the preset's unit was not tested.
 
 
 async def test_the_users_agent_is_the_fitness(run):
@@ -204,8 +205,8 @@ def test_mutation_goes_where_the_diagnosis_points(cause, name, way):
 def test_mutation_stays_within_bounds():
     chance, policy, seen = random.Random(0), Policy(), set()
     for _ in range(1000):
-        cause = chance.choice(["nothing_recalled", "wrong_step", "cut_by_budget", "advice_ignored"])
-        policy, _ = mutate(policy, {cause: 1}, chance, NO_LLM)
+        cause = chance.choice([None, *CAUSES])
+        policy, _ = mutate(policy, {cause: 1} if cause else {}, chance, NO_LLM)
         assert policy.encode == Policy().encode and policy.retrieve.strategy != "llm"
         changed = {name for name in LADDERS if value_of(policy, name) != value_of(Policy(), name)}
         assert all(value_of(policy, name) in LADDERS[name] for name in changed)

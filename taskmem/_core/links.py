@@ -7,6 +7,9 @@ from taskmem._core.stored import StoredEpisode, StoredRule, StoredStep, episode_
 from taskmem._core.transaction import Transaction
 from taskmem._core.views import tools_of
 
+Fits = Callable[[StoredStep, Sequence[StoredStep]], bool]
+"""Whether a step may be served along with some others."""
+
 _MOST_KIN = 8
 
 
@@ -33,12 +36,7 @@ def sharing(tx: Transaction, best: StoredStep, near: Sequence[StoredStep]) -> li
     return [*tx.get(StoredStep, best.kin).values(), *sorted(users, key=lambda step: not step.verdicts)]
 
 
-def extend(
-    chosen: list[StoredStep],
-    linked: Sequence[StoredStep],
-    count: int,
-    fits: Callable[[StoredStep, Sequence[StoredStep]], bool],
-) -> None:
+def extend(chosen: list[StoredStep], linked: Sequence[StoredStep], count: int, fits: Fits) -> None:
     """Add up to `count` of the linked steps to the chosen ones."""
     size = len(chosen) + count
     for step in linked:

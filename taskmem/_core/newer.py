@@ -6,7 +6,7 @@ a run of failures, which any success cuts back.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import exp
 from typing import NamedTuple
@@ -36,15 +36,18 @@ class _Trial(NamedTuple):
     deed: tuple[str, ...]
 
 
-def overturned(query: Situation, found: Sequence[tuple[StoredStep, float]]) -> set[str]:
-    """The ids of the steps not to serve for `query`, among steps with their relevance to it."""
+def overturned(query: Situation, found: Sequence[tuple[StoredStep, float]]) -> Callable[[StoredStep], bool]:
+    """A test of whether a step is stale, given the steps near `query` with their relevance to it.
+
+    It compares a step with all the others, so it is only put to the few that would be served.
+    """
     judged = [
         (step, relevance, worked)
         for step, relevance in found
         if (worked := succeeded(_verdict(step))) is not None
     ]
     if all(worked for _, _, worked in judged):
-        return set()
+        return lambda _: False
     trials = [
         _Trial(judged_at(step), worked, relevance, step, _deed(render(step.action), step.situation))
         for step, relevance, worked in judged
@@ -53,17 +56,17 @@ def overturned(query: Situation, found: Sequence[tuple[StoredStep, float]]) -> s
     for trial in sorted(trials, key=lambda trial: trial.at):
         by_deed.setdefault(trial.deed, []).append(trial)
     failed = [deed for deed, tried in by_deed.items() if not all(trial.worked for trial in tried)]
-    stale = set()
-    for old in trials:
-        if old.worked:
-            advised = [old.deed] if old.deed in failed else []
-        else:
-            advised = _named_by(old, failed)
-            if any(new.worked and _repeats(new, old, query) for new in by_deed[old.deed]):
-                stale.add(old.step.id)
-        if any(_has_failed(old, by_deed[deed], query) for deed in advised):
-            stale.add(old.step.id)
-    return stale
+    by_id = {trial.step.id: trial for trial in trials}
+
+    def is_stale(step: StoredStep) -> bool:
+        if (old := by_id.get(step.id)) is None:
+            return False
+        if not old.worked and any(new.worked and _repeats(new, old, query) for new in by_deed[old.deed]):
+            return True
+        advised = [old.deed] if old.worked else _named_by(old, failed)
+        return any(_has_failed(old, by_deed[deed], query) for deed in advised)
+
+    return is_stale
 
 
 def judged_at(step: StoredStep) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from taskmem._core.credit import is_retired, usefulness
 from taskmem._core.keywords import keywords, overlap
-from taskmem._core.links import extend, following, sharing
+from taskmem._core.links import Fits, extend, following, sharing
 from taskmem._core.messages import render
 from taskmem._core.newer import judged_at, overturned
 from taskmem._core.policy import Policy, Retrieve
@@ -44,18 +44,18 @@ def find_steps(
 
     near = [pair for pair in tx.search(StoredStep, vector, scope.recalls, limit) if usable(pair[0])]
     matched = [(step, found) for (step, _), found in zip(near, _matches(query, near, settings), strict=True)]
-    stale = overturned(query, [(step, found.relevance) for step, found in matched])
+    is_stale = overturned(query, [(step, found.relevance) for step, found in matched])
     scored = [
         (found.score + _evidence(step) + settings.usefulness_weight * usefulness(step), step)
         for step, found in matched
-        if found.relevance >= settings.floor and step.id not in stale
+        if found.relevance >= settings.floor
     ]
     scored.sort(key=lambda pair: (-round(pair[0], 3), -judged_at(pair[1]), pair[1].id))
-    chosen = _choose([step for _, step in scored], count)
 
     def fits(step: StoredStep, others: Sequence[StoredStep]) -> bool:
-        return usable(step) and step.id not in stale and _adds_to(step, others)
+        return usable(step) and _adds_to(step, others) and not is_stale(step)
 
+    chosen = _choose([step for _, step in scored], count, fits)
     if chosen and settings.next_steps:
         extend(chosen, following(tx, chosen[0], settings.next_steps), settings.next_steps, fits)
     if chosen and settings.shared_steps:
@@ -105,18 +105,18 @@ def is_duplicate(one: StoredStep, other: StoredStep) -> bool:
     )
 
 
-def _choose(ranked: Sequence[StoredStep], top_k: int) -> list[StoredStep]:
+def _choose(ranked: Sequence[StoredStep], top_k: int, fits: Fits) -> list[StoredStep]:
     """The best distinct steps, with a success and a failure among them where both exist."""
     chosen: list[StoredStep] = []
     for step in ranked:
-        if len(chosen) < top_k and _adds_to(step, chosen):
+        if len(chosen) < top_k and fits(step, chosen):
             chosen.append(step)
     if top_k < 2 or not {True, False} <= {went_well(step) for step in ranked}:
         return chosen
     for wanted in (True, False):
         signs = [went_well(step) for step in chosen]
-        missing = next((s for s in ranked if went_well(s) is wanted and _adds_to(s, chosen)), None)
-        if wanted not in signs and missing:
+        others = (step for step in ranked if went_well(step) is wanted and fits(step, chosen))
+        if wanted not in signs and (missing := next(others, None)):
             spare = [at for at, sign in enumerate(signs) if sign is None or signs.count(sign) > 1]
             chosen = [*chosen[: spare[-1]], *chosen[spare[-1] + 1 :], missing]
     return sorted(chosen, key=ranked.index)

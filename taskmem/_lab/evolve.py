@@ -17,7 +17,7 @@ from taskmem._core.text import digest
 from taskmem._lab.diagnose import count_causes
 from taskmem._lab.fitness import AgentArena, Arena, Fitness, SharedEmbed
 from taskmem._lab.front import Candidate, Ledger, pareto_front, read_ledger, write_ledger
-from taskmem._lab.mutate import DELETING, mutate, value_of, with_values
+from taskmem._lab.mutate import DELETING, LADDERS, mutate, value_of, with_values
 from taskmem._lab.recorded import Episodes, load_recordings
 from taskmem._lab.replay import ReplayArena
 from taskmem._lab.runner import Agent, Score
@@ -146,7 +146,9 @@ class _Search:
         known = read_ledger(file)
         self.ledger = known if known and known.inputs == inputs else Ledger(inputs)
         # Automatic deletion is the user's choice, and a small trial cannot show what a cap would cost them.
-        self._kept = ("manage.every",) if incumbent.manage.every else DELETING
+        self._kept: tuple[str, ...] = ("manage.every",) if incumbent.manage.every else DELETING
+        # Nor may a winner bring along settings of its preset that these cases never put to the test.
+        self._kept += tuple(sorted(arena.fixed & LADDERS.keys()))
 
     async def run(
         self, budget: int, reader: ChatClient | None, zh: bool, on_done: Callable[[], object]
@@ -204,10 +206,14 @@ class _Search:
         front = pareto_front([each for each in known if each.generation < generation])
         tried = {each.policy for each in known}
         random = Random(f"{self._seed}:{born}")
-        for _ in range(_ATTEMPTS):
-            parent = max(random.choices(front, k=2), key=lambda each: each.success)
+        for attempt in range(_ATTEMPTS):
+            # One child of a generation tries the best for less. So does any that has run out of remedies.
+            thrifty = (born % _GENERATION == 0) == (attempt < _ATTEMPTS // 2)
+            rivals = front if thrifty and attempt < _ATTEMPTS // 4 else random.choices(front, k=2)
+            parent = max(rivals, key=lambda each: each.success)
             start = self._users(parent.policy, self._kept)
-            policy, change = mutate(start, parent.failures, random, self._arena.fixed | set(self._kept))
+            failures = {} if thrifty else parent.failures
+            policy, change = mutate(start, failures, random, self._arena.fixed | set(self._kept))
             if policy not in tried and policy != start:
                 name = f"g{generation}-{born % _GENERATION + 1}"
                 return Candidate(

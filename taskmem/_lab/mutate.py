@@ -70,14 +70,14 @@ _MOVES: dict[str, list[tuple[str, int]]] = {
         ("retrieve.next_steps", UP),
         ("store.admit", DOWN),
     ],
-    # Cases that succeeded might have done so for less.
+    # Tokens are spent by the step, while a budget saves only where it binds: hence `top_k` several times.
     "cost": [
+        *[("retrieve.top_k", DOWN)] * 4,
         *((f"retrieve.{name}", DOWN) for name in (*_LESS, "budget", "first_budget", "candidates")),
         ("encode.max_distilled", DOWN),
         ("store.max_items", DOWN),
     ],
 }
-_COST_SHARE = 0.3
 
 
 def mutate(
@@ -85,12 +85,11 @@ def mutate(
 ) -> tuple[Policy, str]:
     """A child of `policy`, and in words what changed and why. It may come out the same as its parent.
 
+    With no failures to mend, it tries to cost less.
     `fixed` names the fields to leave alone, and as "field=value" the values not to use.
     """
     causes = sorted(cause for cause in failures if cause in _MOVES and failures[cause] > 0)
-    cause = "cost"
-    if causes and random.random() > _COST_SHARE:
-        (cause,) = random.choices(causes, [failures[name] for name in causes])
+    (cause,) = random.choices(causes, [failures[name] for name in causes]) if causes else ("cost",)
     moves = [move for move in _MOVES[cause] if move[0] not in fixed and _matters(policy, move[0])]
     changes = {}
     for name, way in random.sample(moves, min(random.randint(1, 2), len(moves))):
