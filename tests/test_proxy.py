@@ -271,6 +271,19 @@ async def test_an_overflow_is_condensed_and_tried_once_more(serve, llm, memory):
     assert len(llm.requests) == 4
 
 
+async def test_each_user_opts_in_to_extraction_with_a_header(proxy, llm, memory):
+    llm.default = "Noted.\n<taskmem-notes>\n- fact: The user lives in Oslo.\n</taskmem-notes>"
+    ask = {"model": "m", "messages": [user("I live in Oslo.")], "stream": True}
+    stream = proxy.sdk.chat.completions.create(
+        **ask, user="ann", extra_headers={"X-TaskMem-Extract": "inline"}
+    )
+    assert "".join(each.choices[0].delta.content or "" for each in stream) == "Noted."
+    assert list(proxy.sdk.chat.completions.create(**ask, user="bob"))
+    assert ["taskmem-notes" in str(request) for request in llm.requests] == [True, False]
+    assert await memory._parts.backlog.flush(20)
+    assert [note.user for note in await stored(memory, "note")] == ["ann"]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

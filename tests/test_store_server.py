@@ -155,7 +155,7 @@ def test_tokens_and_headers_are_sent_and_never_shown(chroma_server, monkeypatch)
             with pytest.raises(StoreError, match=complaint) as refusal:
                 add_one(url=f"{url.replace('//', '//me:secret@')}?token={token}")
             assert "secret" not in str(refusal.value) + repr(ChromaDB(url=f"{url}?token={token}"))
-        monkeypatch.setenv("TASKMEM_TOKEN", "right+secret")
+        monkeypatch.setenv("TASKMEM_STORE_TOKEN", "right+secret")
         add_one(url=url)
         assert not any("secret" in path for path, _, _ in seen)
 

@@ -29,7 +29,9 @@ _STOPPING_SECONDS = 10
 @click.option("--upstream", required=True, metavar="URL", help="The base URL of the real endpoint.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8100, help="0 takes any free port.")
 @click.option("--host", default="127.0.0.1", help="Any address but loopback needs --token.")
-@click.option("--token", envvar="TASKMEM_TOKEN", show_envvar=True, help="Guards every route but health.")
+@click.option(
+    "--token", envvar="TASKMEM_PROXY_TOKEN", show_envvar=True, help="Guards every route but health."
+)
 @store_option
 @model_option
 @policy_option
@@ -57,7 +59,9 @@ def proxy(upstream: str, host: str, port: int, token: str | None, **options: Any
 
     token = (token or "").strip() or None
     if token is None and not is_loopback(host):
-        raise InputError(f"Others can reach {host}, so it needs a token. Give --token or set TASKMEM_TOKEN.")
+        raise InputError(
+            f"Others can reach {host}, so it needs a token. Give --token or set TASKMEM_PROXY_TOKEN."
+        )
     limits = {name: options.pop(name) for name in ("max_body", "timeout")}
     link = _link(str(upstream_url(upstream)), **options)
     app = create_app(
@@ -69,7 +73,12 @@ def proxy(upstream: str, host: str, port: int, token: str | None, **options: Any
         say(f"Serving http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1", err=True)
         # The access log would hold query strings, and with them searches and some providers' keys.
         config = uvicorn.Config(
-            app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=_STOPPING_SECONDS
+            app,
+            log_level="warning",
+            access_log=False,
+            ws="none",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_STOPPING_SECONDS,
         )
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
@@ -103,7 +112,7 @@ def _link(
     judge = llm_judge(chat, rubric, zh_mode=zh) if chat and rubric else _load(critic) if critic else None
     memory = taskmem.TaskMem(store, chat_client=chat, eval_func=judge, policy=policy, zh_mode=zh)
     condenser = taskmem.Condenser(chat, condense, zh_mode=zh) if chat and condense else None
-    return Link(memory=memory, condenser=condenser, **options)
+    return Link(memory=memory, condenser=condenser, tool="proxy", **options)
 
 
 def _load(name: str) -> "Critic":

@@ -84,17 +84,21 @@ class Backlog:
         written.add_done_callback(forget)
         return written
 
-    def follow(self, written: Future[None] | None, job: Job, home: Loop | None = None) -> None:
+    def follow(
+        self, written: Future[None] | None, job: Job, home: Loop | None = None, what: str = "Judging"
+    ) -> None:
         """Run `job` after a write: on `home`, whose objects it may use, or elsewhere if that loop ends."""
         if len(self._follow_ups) >= MOST_PENDING:
-            report(f"{MOST_PENDING} steps await the critic, so this one is left for judge_pending().")
+            report(
+                f"{what} is skipped: {MOST_PENDING} jobs wait. Unjudged steps are left for judge_pending()."
+            )
             return
         done: Future[None] = Future()
 
         async def run() -> None:
             await finished([written] if written else [])
             async with self._limiter(f"follow-ups {id(current_loop())}", _FOLLOW_UPS_AT_ONCE):
-                await _guarded(job, "Work on a stored step failed.")
+                await _guarded(job, f"{what} failed.")
 
         def start(loop: Loop, *, movable: bool) -> None:
             attempt = spawn(loop, run)

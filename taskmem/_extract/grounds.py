@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from taskmem._core.defuse import defuse
 from taskmem._core.frame import split_block
@@ -19,6 +20,11 @@ _CLAUSE = re.compile(r"(?<=[，。；！？\n])|(?<=[,.;!?])\s|\s(?=but\b)")
 _NEGATIVE = re.compile(
     r"\b(?:no|not|never|none|neither|nor|cannot|without|avoid\w*|dislike\w*|hate\w*|stop\w*|quit|skip\w*"
     r"|instead|rather|allergic)\b|n['’]t\b|-free\b|[不别没勿]|避免|讨厌|禁止|过敏",
+    re.IGNORECASE,
+)
+_CHANGE = re.compile(
+    r"\b(?:now|no longer|any ?more|instead|actually|changed?|moved?|switch\w*|updated?|correction|rather|new"
+    r"|forget|wrong|meant|these days)\b|现在|改|换|搬|不再|其实|更正",
     re.IGNORECASE,
 )
 _EXACT = re.compile(r"[a-z0-9_]*\d[a-z0-9_]*|[a-z0-9_]+(?:[./@][a-z0-9_-]{2,})+")
@@ -45,15 +51,23 @@ def grounded(drafts: Sequence[Draft], exchange: Sequence[StateMessage], known: S
     """The drafts that the user's latest words bear out, each once."""
     if not drafts:
         return []
-    clauses = [clause.strip() for clause in _CLAUSE.split(latest(exchange)[0])]
+    said, _ = latest(exchange)
+    clauses = [clause.strip() for clause in _CLAUSE.split(said)]
     foreign = frozenset[str]().union(*(_terms(clip(m.content, 50_000)) for m in exchange if m.role == "tool"))
     older = {note.id: note.text for note in known}
+    drafts = [_checked_target(draft, older.get(draft.replaces or "", ""), said) for draft in drafts]
     kept = {
         draft.text.casefold(): draft
         for draft in drafts
         if _supported(draft, clauses, older.get(draft.replaces or "", ""), foreign)
     }
     return list(kept.values())[:_MOST_DRAFTS]
+
+
+def _checked_target(draft: Draft, older: str, said: str) -> Draft:
+    """Small models name whichever note they were shown, and would retire one that is still true."""
+    related = _CHANGE.search(said) or _terms(draft.text) & _terms(older)
+    return draft if related else replace(draft, replaces=None)
 
 
 def _supported(draft: Draft, clauses: Sequence[str], older: str, foreign: frozenset[str]) -> bool:

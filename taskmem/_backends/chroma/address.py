@@ -46,7 +46,7 @@ def read_address(
     if not set(query) <= set(_OPTIONS):
         raise InputError(f"The query of the store's URL takes only these names: {', '.join(_OPTIONS)}.")
     sent = {}
-    if token := (token or query.get("token") or os.environ.get("TASKMEM_TOKEN", "")).strip():
+    if token := (token or query.get("token") or os.environ.get("TASKMEM_STORE_TOKEN", "")).strip():
         sent = {"x-chroma-token": token, "authorization": f"Bearer {token}"}
     if parts.username:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"

@@ -28,7 +28,7 @@ class ChromaDB:
         top_k: How many steps a recall uses, instead of the policy's number.
         url: A Chroma server. Its query may give `token`, `tenant`, `database`, `collection` and `timeout`.
         headers: Sent with every request to the server.
-        token: The server's access token; by default TASKMEM_TOKEN.
+        token: The server's access token; by default TASKMEM_STORE_TOKEN.
         tenant: The server's tenant.
         database: The server's database, which must exist.
         timeout: Seconds to wait for another process or for an answer; by default TASKMEM_TIMEOUT, or 30.

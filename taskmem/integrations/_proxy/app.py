@@ -51,6 +51,7 @@ def create_app(
         lifespan=lifespan,
         docs_url=None,
         redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         exception_handlers={TaskMemError: _explain, RequestValidationError: _explain},
     )
     app.state.link = link

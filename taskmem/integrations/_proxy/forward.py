@@ -64,7 +64,8 @@ class Forwarder:
     def __init__(self, link: Link, upstream: str, key: str | None, timeout: float) -> None:
         self._link, self._base, self._key = link, upstream_url(upstream), key
         self._timeout = httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS))
-        self._client = httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None))
+        # Many servers drop an idle connection after 5 s, perhaps just as a request is sent on it.
+        self._client = httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None, keepalive_expiry=4))
 
     async def aclose(self) -> None:
         await self._client.aclose()

@@ -76,6 +76,9 @@ class Responses:
 
     chained = True
 
+    def __init__(self) -> None:
+        self._output: list[Any] = []
+
     def items(self, request: Json) -> list[Any]:
         given = request.get("input") or []
         conversation = [{"role": "user", "content": given}] if isinstance(given, str) else as_list(given)
@@ -97,9 +100,11 @@ class Responses:
     def read_body(self, body: Json) -> Reply | None:
         if body.get("status") not in (None, "completed", "incomplete") or body.get("error"):
             return None
-        return Reply(body.get("output") or [], _name(body.get("id")))
+        return Reply(body.get("output") or self._output, _name(body.get("id")))
 
     def read_event(self, event: Json) -> Reply | None:
+        if event.get("type") == "response.output_item.done":  # Some servers do not repeat these at the end.
+            self._output.append(event["item"])
         ends = event.get("type") in ("response.completed", "response.incomplete")
         return self.read_body(event["response"]) if ends else None
 

@@ -2,17 +2,19 @@
 
 import json
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
 from taskmem._core.backlog import report
 from taskmem._core.errors import InputError
+from taskmem._extract.inline import NoteStripper, inline_instruction
 from taskmem.integrations._turns.apis import Chat, Json, Reply, Responses
-from taskmem.integrations._turns.events import Splitter, data_of
+from taskmem.integrations._turns.events import Splitter, data_of, write_event
+from taskmem.integrations._turns.inline import InlineNotes, instructed, takes_notes
 from taskmem.integrations._turns.link import Caller, Link
 from taskmem.integrations._turns.overflow import STATUSES, share_that_fits
-from taskmem.integrations._turns.turn import Turn
+from taskmem.integrations._turns.turn import MESSAGE_TOKENS, Turn
 
 EPISODE_HEADER = "x-taskmem-episode"
 CALLER_HEADERS = ("x-taskmem-user", "x-taskmem-project", EPISODE_HEADER, "x-taskmem-extract")
@@ -39,6 +41,9 @@ class Exchange:
         self._sent = self._items = items
         self._splitter = Splitter()
         self._retried = self._faulty = False
+        self._notes: InlineNotes | None = None
+        if turn.extraction == "inline" and takes_notes(request):
+            self._notes = InlineNotes(lambda: NoteStripper(turn.messages, turn.recall.notes))
 
     @classmethod
     async def begin(
@@ -72,7 +77,11 @@ class Exchange:
     def read_body(self, body: bytes) -> bytes:
         """The whole body of a successful reply, as the caller should see it."""
         with self._faults():
-            self._finish(self._api.read_body(json.loads(body)))
+            value = json.loads(body)
+            if self._notes:
+                self._notes.strip_body(value)
+                body = json.dumps(value).encode()
+            self._finish(self._api.read_body(value))
         self.close()
         return body
 
@@ -85,12 +94,20 @@ class Exchange:
     def end_stream(self) -> Iterator[bytes]:
         for event in self._splitter.rest():
             yield self._read_event(event)
+        if self._notes:
+            yield self._pass_on(self._notes.unfinished())
 
     def close(self) -> None:
         self._turn.abandon()
 
     async def _prepare(self) -> None:
-        self._sent = await self._turn.prompt(self._original.get("tools"))
+        parts = self._turn.link.memory._parts
+        # Known notes are in the block already. Without them the system prompt stays the same, and cached.
+        instruction = inline_instruction((), parts.zh) if self._notes else ""
+        reserve = parts.count_tokens(instruction) + MESSAGE_TOKENS if instruction else 0
+        self._sent = await self._turn.prompt(self._original.get("tools"), reserve=reserve)
+        if instruction:
+            self._sent = instructed(self._sent, instruction)
         same = len(self._sent) == len(self._items) and all(map(operator.is_, self._sent, self._items))
         self.request = self._original
         with self._faults():
@@ -99,14 +116,28 @@ class Exchange:
     def _read_event(self, event: bytes) -> bytes:
         with self._faults():
             if (data := data_of(event)) == b"[DONE]":
+                event = self._pass_on(self._notes.unfinished() if self._notes else ()) + event
                 self._finish(self._api.read_done())
+            elif data.startswith(b"{") and self._notes:
+                value = json.loads(data)
+                event = self._pass_on([*self._notes.strip_event(value), value])
             elif data.startswith(b"{"):
                 self._finish(self._api.read_event(json.loads(data)))
         return event
 
+    def _pass_on(self, values: Iterable[Json]) -> bytes:
+        """Edited events as bytes. The step is read from these, so it never holds the notes."""
+        events = b""
+        for value in values:
+            events += write_event(value)
+            with self._faults():
+                self._finish(self._api.read_event(value))
+        return events
+
     def _finish(self, reply: Reply | None) -> None:
         if reply and not self._faulty:
-            self._turn.finish(reply.items, reply.id, chained=self._api.chained)
+            drafts = self._notes.drafts if self._notes else []
+            self._turn.finish(reply.items, reply.id, chained=self._api.chained, drafts=drafts)
 
     @contextmanager
     def _faults(self) -> Iterator[None]:

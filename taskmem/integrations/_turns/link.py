@@ -69,6 +69,7 @@ class Link:
     condenser: "Condenser | None" = None
     extract: Extraction | None = None
     on_callers_loop: bool = False
+    tool: str = "wrapper"
     conversations: Conversations = field(init=False)
 
     def __post_init__(self) -> None:

@@ -3,25 +3,29 @@
 import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self, TypeVar
+
+import anyio
 
 from taskmem._core.backlog import Job, report
 from taskmem._core.errors import NotFoundError
 from taskmem._core.messages import StateMessage, calls_of
 from taskmem._core.parse import parse
-from taskmem._core.records import Recall
+from taskmem._core.records import Provenance, Recall
 from taskmem._core.reply import without_reasoning
 from taskmem._core.reshape import inject
 from taskmem._core.scope import check_name
+from taskmem._extract.background import extract_notes
+from taskmem._extract.drafts import Draft
+from taskmem._extract.keep import keep_drafts
 from taskmem.integrations._turns.conversations import Held, Point, Run, new_episode_id, point_of
 from taskmem.integrations._turns.link import Caller, Link
 
 T = TypeVar("T")
 
 _NOTHING = Recall([], [], [], "", 0, "none")
-_MESSAGE_TOKENS = 8
+MESSAGE_TOKENS = 8
 # A write holds the interpreter's lock, so it waits until the request has left.
 _SENDING_SECONDS = 0.05
 
@@ -42,7 +46,7 @@ class Turn:
         self.episode_id = self._named or new_episode_id()
         check_name("episode_id", self.episode_id)
         self.recall = _NOTHING
-        self._items, self._messages = items, _answers_only(items)
+        self._items, self.messages = items, _answers_only(items)
         self._behind, self._conversation = previous or conversation, conversation
         self._until = time.monotonic() + link.deadline
         self._taken: tuple[Point, Run] | None = None
@@ -67,8 +71,8 @@ class Turn:
         link.resume()
         await turn._find_episode()
         turn.recall = await turn._in_time(turn._recall) or _NOTHING
-        if _brings_results(turn._messages):
-            turn._record(turn._messages, delay=_SENDING_SECONDS)
+        if _brings_results(turn.messages):
+            turn._record(turn.messages, delay=_SENDING_SECONDS)
         return turn
 
     async def prompt(self, tools: Any = None, *, reserve: int = 0) -> Sequence[Any]:
@@ -79,7 +83,7 @@ class Turn:
                 items = await condenser.condense(
                     items,
                     tools=tools,
-                    reserve=reserve + (self.recall.tokens and self.recall.tokens + _MESSAGE_TOKENS),
+                    reserve=reserve + (self.recall.tokens and self.recall.tokens + MESSAGE_TOKENS),
                     max_tokens=self.link.conversations.limits.get(self.episode_id),
                     memory=self._steps,
                     episode_id=self.episode_id,
@@ -98,13 +102,20 @@ class Turn:
         self.link.conversations.limits.put(self.episode_id, max(int(size * share), 1))
         return True
 
-    def finish(self, reply: Sequence[Any], response_id: str | None, *, chained: bool = False) -> None:
+    def finish(
+        self,
+        reply: Sequence[Any],
+        response_id: str | None,
+        *,
+        chained: bool = False,
+        drafts: Sequence[Draft] = (),
+    ) -> None:
         """Record a whole reply. With `chained`, the next request may name it instead of resending it."""
         if self._over:
             return
         try:
             answer = [m for m in _answers_only(reply) if m.content or calls_of(m) or m.role == "tool"]
-            messages = [*self._messages, *answer]
+            messages = [*self.messages, *answer]
             if not answer or (stands := point_of(self.own._scope, messages)) is None:
                 self.abandon()
                 return
@@ -116,6 +127,7 @@ class Turn:
                 self.link.conversations.hold(self.own._scope, name, Held(self.episode_id, messages))
             # A call is judged once the next request brings its result.
             self._record(messages, response_id, served=self.recall, judge=not calls_of(answer[-1]))
+            self._take_notes(drafts)
         except Exception as error:  # noqa: BLE001 - memory never takes the agent down
             report("Memory cannot read this reply, so it is not stored.", error)
             self.abandon()
@@ -130,17 +142,17 @@ class Turn:
         known, scope, wanted = self.link.conversations, self.own._scope, self._named
         held = None
         if self._behind and (held := known.held(scope, self._behind) or await self._in_time(self._stored)):
-            own_prompt = [message for message in self._messages[:1] if message.role == "system"]
+            own_prompt = [message for message in self.messages[:1] if message.role == "system"]
             earlier = held.messages[1:] if own_prompt and held.messages[0].role == "system" else held.messages
-            self._messages = [*own_prompt, *earlier, *self._messages[len(own_prompt) :]]
+            self.messages = [*own_prompt, *earlier, *self.messages[len(own_prompt) :]]
             wanted = wanted or held.episode_id
-        if (stands := point_of(scope, self._messages)) is None:
+        if (stands := point_of(scope, self.messages)) is None:
             return
         point, call_ids = stands
         if not known.is_new(point):
             run = known.take(point, call_ids, wanted)
         else:
-            stored = wanted or await self._in_time(lambda: self._steps._continued_episode(self._messages))
+            stored = wanted or await self._in_time(lambda: self._steps._continued_episode(self.messages))
             run = Run(stored, call_ids) if stored else None
         if run:
             self.episode_id, self._taken = run.episode_id, (point, run)
@@ -152,7 +164,7 @@ class Turn:
         return None
 
     async def _recall(self) -> Recall:
-        return await self.own.recall(self._messages, budget=self.link.budget, episode_id=self.episode_id)
+        return await self.own.recall(self.messages, budget=self.link.budget, episode_id=self.episode_id)
 
     async def _in_time(self, work: Callable[[], Awaitable[T]]) -> T | None:
         try:
@@ -171,7 +183,7 @@ class Turn:
         served: Recall = _NOTHING,
         judge: bool = True,
         delay: float = 0,
-    ) -> Future[None] | None:
+    ) -> None:
         judgings: list[Job] = []
 
         async def store() -> None:
@@ -191,7 +203,21 @@ class Turn:
         written = self.link.backlog.write(names, store, delay=delay)
         if written and judge and self._steps._parts.judge:
             self.link.backlog.follow(written, run_critic, self.link.home())
-        return written
+
+    def _take_notes(self, drafts: Sequence[Draft]) -> None:
+        """Notes go to the user's own view, also where steps are shared."""
+        parts, provenance = self.own._parts, Provenance(source=self.episode_id, tool=self.link.tool)
+
+        async def extract() -> None:
+            assert parts.chat is not None
+            with anyio.fail_after(parts.policy.encode.distill_timeout):
+                found = await extract_notes(parts.chat, self.messages, self.recall.notes, parts.zh)
+            await keep_drafts(self.own, found, provenance)
+
+        if drafts:
+            self.link.backlog.write([self.episode_id], lambda: keep_drafts(self.own, drafts, provenance))
+        elif self.extraction == "background" and _brings_words(self.messages):
+            self.link.backlog.follow(None, extract, self.link.home(), what="Extracting notes")
 
 
 def _answers_only(items: Sequence[Any]) -> list[StateMessage]:
@@ -202,6 +228,11 @@ def _answers_only(items: Sequence[Any]) -> list[StateMessage]:
         else message
         for message in parse(items)
     ]
+
+
+def _brings_words(messages: Sequence[StateMessage]) -> bool:
+    """Whether the user has spoken since the last assistant turn."""
+    return next((m.role for m in reversed(messages) if m.role in ("user", "assistant")), None) == "user"
 
 
 def _brings_results(messages: Sequence[StateMessage]) -> bool:
