@@ -3,14 +3,12 @@
 import inspect
 import re
 import threading
-import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, TypeAlias
 
-import numpy as np
 from anyio.lowlevel import checkpoint
-from numpy.typing import NDArray
 
+from taskmem._backends.instant_embed import InstantEmbed
 from taskmem._core.errors import InputError
 from taskmem._core.messages import ChatStreamChunk, LLMChatResponse, StateMessage
 from taskmem._core.parse import parse
@@ -19,8 +17,6 @@ __all__ = ["InstantEmbed", "ScriptedChat"]
 
 _Answer: TypeAlias = str | LLMChatResponse | BaseException
 _Reply: TypeAlias = _Answer | Callable[[list[StateMessage]], _Answer | Awaitable[_Answer]]
-
-_TERM = re.compile(r"([\u3040-\u9fff]+)|[^\W_\u3040-\u9fff]+")
 
 
 class ScriptedChat:
@@ -63,38 +59,3 @@ class ScriptedChat:
         for word in re.findall(r"\S+\s*|\s+", response.content):
             yield ChatStreamChunk(word)
         yield response
-
-
-class InstantEmbed:
-    """An embedder that hashes words and pairs of Chinese characters: it sees overlap, never meaning.
-
-    Its vectors are the same in every process, and a store made with it reopens without being given it.
-    """
-
-    def __init__(self, dimension: int = 384) -> None:
-        if not isinstance(dimension, int) or dimension < 1:
-            raise InputError(f"dimension must be a positive whole number, not {dimension!r}.")
-        self.dimension = dimension
-        self.model = f"instant:{dimension}"
-
-    async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        """One unit vector for each text."""
-        await checkpoint()
-        vectors = np.zeros((len(texts), self.dimension), np.float32)
-        for vector, text in zip(vectors, texts, strict=True):
-            for term in set(_terms(text)):
-                code = zlib.crc32(term.encode())
-                # Signs make collisions cancel out, so that long unrelated texts stay far apart.
-                vector[code % self.dimension] += 1 if code >> 31 else -1
-            if not vector.any():
-                vector[0] = 1
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-        return vectors
-
-
-def _terms(text: str) -> Iterator[str]:
-    for found in _TERM.finditer(text.casefold()):
-        if run := found[1]:
-            yield from (run[start : start + 2] for start in range(max(len(run) - 1, 1)))
-        else:
-            yield found[0]

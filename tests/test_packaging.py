@@ -42,7 +42,8 @@ def test_the_demo_runs_from_the_wheel_without_any_extra(wheel, tmp_path):
     wheel.extractall(tmp_path)
     program = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "sentence_transformers", "transformers", "fastapi", "mcp", "langchain"]))
+extras = ["torch", "sentence_transformers", "transformers", "fastapi", "mcp", "langchain"]
+sys.modules.update(dict.fromkeys(extras))
 import taskmem.__main__, taskmem.prompts
 print(taskmem.prompts.__file__)
 sys.argv = ["taskmem", "demo"]

@@ -1,6 +1,7 @@
 """The embedder for a store that was opened without one."""
 
 from taskmem._backends import hub
+from taskmem._backends.instant_embed import InstantEmbed
 from taskmem._backends.sentence_embed import DEFAULT_MODEL, MULTILINGUAL_MODEL, SentenceTransformerEmbed
 from taskmem._core.errors import InputError
 from taskmem._core.protocols import Embedder
@@ -12,8 +13,6 @@ def embedder_for(model: str | None, zh: bool) -> Embedder:
         return SentenceTransformerEmbed(MULTILINGUAL_MODEL if zh and hub.has_local_extra() else DEFAULT_MODEL)
     kind, _, rest = model.partition(":")
     if kind == "instant" and rest.isdecimal():
-        from taskmem.testing import InstantEmbed
-
         return InstantEmbed(int(rest))
     if kind == "openai":
         from taskmem._backends.openai_embed import reopen

@@ -160,8 +160,8 @@ class RemoteEngine:
             return None
         if response.status_code in (401, 403):
             raise StoreError(
-                f"{self.location} refused access ({response.status_code}). "
-                "Give a token with ChromaDB(token=...) or TASKMEM_STORE_TOKEN, and check the tenant and database."
+                f"{self.location} refused access ({response.status_code}). Give a token with "
+                "ChromaDB(token=...) or TASKMEM_STORE_TOKEN, and check the tenant and database."
             )
         if not response.is_success:
             cure = " Stop it and run `taskmem check` on its folder." if blames_index(response.text) else ""
