@@ -1,7 +1,6 @@
 """The memory: `add_messages` and `recall`, stage by stage."""
 
 import copy
-import functools
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -87,7 +86,7 @@ class TaskMem(Browsing):
         episode_id: str | None = None,
         served: Recall | Iterable[str] | None = None,
         response_id: str | None = None,
-        judge: bool | Callable[[Callable[[], Awaitable[None]]], object] = True,
+        judge: bool = True,
     ) -> Recorded:
         """Store each assistant turn of a history as a step, once. It is durable when this returns.
 
@@ -98,8 +97,33 @@ class TaskMem(Browsing):
             episode_id: Names the run. Without it, a history continues the episode that it extends.
             served: What the agent was given, where the history and this process cannot tell.
             response_id: A provider's id for the last reply, which then also names the episode.
-            judge: False keeps the critic out of this add. A function is handed the judging, to run later.
+            judge: False keeps the critic out of this add.
         """
+        recorded, judging = await self._add(
+            messages,
+            verdict=verdict,
+            outcome=outcome,
+            episode_id=episode_id,
+            served=served,
+            response_id=response_id,
+            judge=judge,
+        )
+        if judging:
+            await judging()
+        return recorded
+
+    async def _add(
+        self,
+        messages: Iterable[Any],
+        *,
+        verdict: VerdictLike | None = None,
+        outcome: VerdictLike | None = None,
+        episode_id: str | None = None,
+        served: Recall | Iterable[str] | None = None,
+        response_id: str | None = None,
+        judge: bool = True,
+    ) -> tuple[Recorded, Callable[[], Awaitable[None]] | None]:
+        """Store the steps, and return the judging that is due, which the wrapper runs elsewhere."""
         parts = self._parts
         history = await self._history(parse(messages), episode_id)
         if response_id is not None:
@@ -122,15 +146,16 @@ class TaskMem(Browsing):
             judge=parts.policy.encode.judge if judge and parts.judge else "none",
         )
         added = await self._record(add)
-        if parts.judge and added.due:
-            judging = functools.partial(parts.judge.judge, history, added.due)
-            if callable(judge):
-                judge(judging)
-            else:
-                await judging()
-        await self._maintain_if_due(added.new_ids)
         logger.debug("Stored {} new steps of {}", len(added.new_ids), len(history.step_ids))
-        return Recorded(added.episode_id, added.new_ids)
+
+        async def finish() -> None:
+            if parts.judge and added.due:
+                await parts.judge.judge(history, added.due)
+            await self._maintain_if_due(added.new_ids)
+
+        if not added.due:
+            await finish()
+        return Recorded(added.episode_id, added.new_ids), finish if added.due else None
 
     async def feedback(self, episode_id: str, outcome: VerdictLike) -> None:
         """Attach an outcome to an episode, named by its id or by the id of one of its responses."""

@@ -187,13 +187,10 @@ class Turn:
         judgings: list[Job] = []
 
         async def store() -> None:
-            await self._steps.add_messages(
-                messages,
-                episode_id=self.episode_id,
-                served=served,
-                response_id=response_id,
-                judge=judge and judgings.append,
+            _, judging = await self._steps._add(
+                messages, episode_id=self.episode_id, served=served, response_id=response_id, judge=judge
             )
+            judgings.extend([judging] if judging else [])
 
         async def run_critic() -> None:
             for judging in judgings:
