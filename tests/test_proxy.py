@@ -58,12 +58,11 @@ def proxy(serve):
     return serve()
 
 
-@pytest.mark.parametrize("name", ["episode_id", "response_id", "id"])
+@pytest.mark.parametrize("name", ["episode_id", "response_id"])
 async def test_feedback_straight_after_a_reply_teaches_that_user_alone(proxy, llm, name):
     raw = proxy.sdk.chat.completions.with_raw_response.create(**ASK, user="安")
     id = raw.headers["x-taskmem-episode"] if name == "episode_id" else raw.parse().id
-    verdict = {"correctness": False, "comment": LESSON}
-    body = {name: id, **verdict} if name == "id" else {name: id, "verdict": verdict}
+    body = {name: id, "verdict": {"correctness": False, "comment": LESSON}}
     assert (
         proxy.http.post("/memory/feedback", json=body, headers={"X-TaskMem-User": "bob"}).status_code == 404
     )
@@ -137,6 +136,32 @@ async def test_a_stream_is_relayed_as_it_comes_and_hanging_up_cancels_it(proxy, 
     assert proxy.http.get("/memory/records", params={"all": True}).json()["data"] == []
 
 
+async def test_events_that_are_sent_as_plain_text_are_a_stream_too(proxy, llm, memory):
+    endless = Endless()
+    llm.script(
+        lambda request: Raw(endless(request).body, content_type="text/plain"),
+        Raw(events([chunk("Hi", "stop")]), content_type="text/plain"),
+    )
+    with proxy.sdk.with_options(timeout=20).chat.completions.create(**ASK, stream=True) as stream:
+        assert next(stream).choices[0].delta.content == "more "
+    assert list(proxy.sdk.chat.completions.create(**ASK, stream=True))
+    assert (await memory.episode("chatcmpl-1")).steps[0].action == "Hi"
+
+
+@pytest.mark.parametrize("share", [False, True])
+async def test_feedback_may_leave_out_the_project_but_not_name_another(serve, memory, share):
+    proxy = serve(Link(memory=memory, share=share))
+    reply = proxy.sdk.chat.completions.create(**ASK, user="ann", extra_headers={"X-TaskMem-Project": "shop"})
+
+    def status(**scope):
+        body = {"response_id": reply.id, "verdict": True}
+        return proxy.http.post("/memory/feedback", json=body, params=scope).status_code
+
+    assert status(user="ann", project="blog") == status(project="blog") == 404
+    assert status(user="ann") == status(project="shop") == 200
+    assert status(user="bob") == (200 if share else 404)
+
+
 async def test_hanging_up_cancels_a_call_that_is_not_streamed(proxy, llm):
     endless = Endless()
     llm.script(lambda request: Raw(endless(request).body))
@@ -153,6 +178,22 @@ async def test_an_upstream_that_fails_is_reported(serve, llm, memory):
         with pytest.raises(openai.APIConnectionError):
             list(proxy.sdk.chat.completions.create(**ASK, stream=True))
     assert await memory.count() == 0
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        'data: {"error": {"message": "Out of memory."}}\n\n',
+        'data: {"object": "error", "message": "Out of memory."}\n\n',
+        'event: error\ndata: {"message": "Out of memory."}\n\n',
+        'error: {"message": "Out of memory."}\n\n',
+    ],
+)
+async def test_a_stream_that_reports_an_error_is_not_a_step_even_if_it_ends_well(proxy, llm, memory, error):
+    pieces = [*events([chunk("Half")], done=False), error, *events([chunk(" way")])]
+    llm.script(sse(pieces))
+    assert proxy.http.post(CHAT, json={**ASK, "stream": True}).text == "".join(pieces)
+    assert await memory._parts.backlog.flush(20) and await memory.count() == 0
 
 
 async def test_64_streams_at_once_lose_no_step(proxy, llm, memory):
@@ -201,11 +242,11 @@ async def test_the_routes_are_documented_and_explain_bad_input(proxy):
     assert all(path in page for path in proxy.http.get("/openapi.json").json()["paths"])
     assert "response_id" in page and "<script" not in page
     for body, status, words in [
-        ({"correctness": True}, 400, "episode_id"),
-        ({"id": "x"}, 400, "blank"),
-        ({"id": "x", "verdict": "good"}, 400, "not a verdict"),
-        ({"id": "x", "scor": 1}, 422, "scor"),
-        ({"id": "x", "verdict": False}, 404, "no episode"),
+        ({"verdict": True}, 400, "episode_id"),
+        ({"episode_id": "x", "verdict": {}}, 400, "blank"),
+        ({"episode_id": "x", "verdict": "good"}, 400, "not a verdict"),
+        ({"episode_id": "x", "verdict": True, "scor": 1}, 422, "scor"),
+        ({"episode_id": "x", "verdict": False}, 404, "no episode"),
     ]:
         answer = proxy.http.post("/memory/feedback", json=body)
         assert answer.status_code == status and words in answer.json()["error"]["message"]
@@ -294,6 +335,10 @@ async def test_each_user_opts_in_to_extraction_with_a_header(proxy, llm, memory)
         (["--extract", "background"], "--model"),
         (["--critic", "json:nothing"], "Cannot load the critic"),
         (["--critic", "polite"], "module:function"),
+        (["--critic", "mine: critic", "--model", "m"], "use --rubric"),
+        (["--critic", ""], "module:function"),
+        (["--rubric", "mine:critic", "--model", "m"], "use --critic"),
+        (["--upstream", "http://localhost:8100"], "--upstream is this proxy's own"),
     ],
 )
 def test_the_command_refuses_what_cannot_work(llm, tmp_path, monkeypatch, options, words):
@@ -302,6 +347,14 @@ def test_the_command_refuses_what_cannot_work(llm, tmp_path, monkeypatch, option
         command_line, ["proxy", "--upstream", llm.url, "--store", str(tmp_path), *options]
     )
     assert done.exit_code == 1 and words in done.output
+
+
+def test_the_command_refuses_to_be_its_own_judge(llm, tmp_path, monkeypatch):
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it went on to listen"))
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://localhost:8100/v1")
+    options = ["--upstream", llm.url, "--store", str(tmp_path), "--model", "m", "--rubric", "Polite?"]
+    done = CliRunner().invoke(command_line, ["proxy", *options])
+    assert done.exit_code == 1 and "OPENAI_BASE_URL" in done.output
 
 
 @pytest.mark.parametrize("critic", [["--critic", "mine:critic"], ["--model", "judge", "--rubric", "Polite?"]])

@@ -246,6 +246,26 @@ async def test_a_retry_keeps_its_episode_and_a_regenerated_answer_starts_one(sdk
     assert episode_of(later, [*history, assistant("OK."), user("Thanks")]) == first
 
 
+async def test_retries_of_a_history_that_is_new_to_memory_make_one_episode(sdk, llm, memory):
+    client = with_memory(sdk, memory)
+    history = [user(QUESTION), call("look_up", order=17), result("Shipped")]
+    llm.script(500, 429)
+    for _ in range(2):
+        with pytest.raises(openai.APIStatusError):
+            episode_of(client, history)
+    last = episode_of(client, history)
+    assert client.flush() and [episode.id for episode in await stored(memory, "episode")] == [last]
+
+
+async def test_a_response_id_is_enough_for_feedback_through_a_view(sdk, memory):
+    client = with_memory(sdk, memory.scoped(project="shop"))
+    reply = client.chat.completions.create(**ASK, user="ann")
+    with pytest.raises(NotFoundError):
+        with_memory(sdk, memory.scoped(project="blog")).feedback(reply.id, False)
+    client.feedback(episode_id=reply.id, outcome=True)
+    assert (await memory.episode(reply.id)).outcome.correctness
+
+
 async def test_a_long_conversation_is_stored_in_order(sdk, llm, memory):
     client = with_memory(sdk, memory)
     messages = []
@@ -309,6 +329,15 @@ async def test_a_stream_is_a_step_once_its_last_chunk_is_read(sdk, llm, memory):
     next(each for each in stream if each.choices[0].finish_reason)
     assert (await memory.episode("chatcmpl-1")).steps[0].tools == ("look_up", "look_up")
     stream.close()
+
+
+@pytest.mark.parametrize("spell", [json.dumps, dict], ids=["text", "object"])
+async def test_streamed_calls_with_one_index_and_no_id_stay_apart(sdk, llm, memory, spell):
+    calls = [{"index": 0, "id": "", "function": {"name": "f", "arguments": spell({"n": n})}} for n in (1, 2)]
+    llm.script(sse(events([*(chunk(tool_calls=[each]) for each in calls), chunk(finish_reason="stop")])))
+    assert list(with_memory(sdk, memory).chat.completions.create(**ASK, stream=True))
+    made = (await memory.episode("chatcmpl-1")).messages[-1].tool_calls
+    assert [(each.name, each.arguments) for each in made] == [("f", '{"n": 1}'), ("f", '{"n": 2}')]
 
 
 async def test_what_memory_cannot_read_goes_through(sdk, llm, memory):

@@ -4,7 +4,7 @@ import json
 
 import openai
 import pytest
-from fixtures import call, result, system, user
+from fixtures import assistant, call, result, system, user
 from loopback import Raw
 from upstream import LESSON, QUESTION, serve_responses, stored, teach
 
@@ -34,6 +34,27 @@ async def test_the_request_fits_with_its_block_and_the_real_steps_are_stored(sdk
     assert SUMMARY in str(sent) and LESSON in str(sent) and condenser.count(sent, tools=tools) <= 1200
     episode = await memory.episode(reply.id)
     assert len(episode.steps) == 9 and SUMMARY not in str(episode)
+
+
+async def test_a_history_that_is_condensed_at_first_sight_is_stored_once_without_reasoning(sdk, llm, memory):
+    turns = ((assistant(f"<think>Hm.</think>Answer {n}."), user(f"line {n} " * 100)) for n in range(8))
+    history = [user(QUESTION), *(message for turn in turns for message in turn)]
+    client = with_memory(sdk, memory, condenser=Condenser(ScriptedChat(SUMMARY), 1200))
+    client.chat.completions.create(model="m", messages=history)
+    assert client.flush() and SUMMARY in str(llm.requests[-1])
+    assert await memory.count() == 9 and "Hm." not in str(await stored(memory))
+
+
+async def test_a_limit_that_was_guessed_too_low_does_not_stick(sdk, llm, memory):
+    await memory.remember(LESSON, pinned=True)
+    history = [system("word " * 500), user(QUESTION), assistant("Which card?"), user("The red one.")]
+    client = with_memory(sdk, memory, condenser=Condenser(ScriptedChat(SUMMARY), 100_000))
+    ask = {"model": "m", "messages": history, "extra_headers": {"X-TaskMem-Episode": "run"}}
+    llm.script(OVERFLOW)
+    with pytest.warns(TaskMemWarning, match="protected messages"), pytest.raises(openai.BadRequestError):
+        client.chat.completions.create(**ask)
+    client.chat.completions.create(**ask, max_tokens=10)
+    assert LESSON in str(llm.requests[-1])
 
 
 async def test_responses_keep_their_instructions_when_condensed(sdk, llm, memory):

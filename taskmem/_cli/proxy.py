@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import anyio
 import click
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _SECONDS = click.FloatRange(0, min_open=True)
 _FUNCTION = re.compile(r"([\w.]+):([\w.]+)")
+_LOCAL = ("localhost", "127.0.0.1", "::1")
 _STOPPING_SECONDS = 10
 
 
@@ -36,7 +38,7 @@ _STOPPING_SECONDS = 10
 @model_option
 @policy_option
 @zh_option
-@click.option("--critic", metavar="MODULE:FUNCTION|RUBRIC", help="Scores replies in the background.")
+@click.option("--critic", metavar="MODULE:FUNCTION", help="Judges each reply, in the background.")
 @click.option("--rubric", metavar="TEXT", help="Has --model judge each reply by this.")
 @click.option("--placement", type=click.Choice(["end", "system"]), default="end", help="Of the block.")
 @click.option("--budget", type=click.IntRange(0), metavar="TOKENS", help="For the block.")
@@ -62,6 +64,14 @@ def proxy(upstream: str, host: str, port: int, token: str | None, **options: Any
         raise InputError(
             f"Others can reach {host}, so it needs a token. Give --token or set TASKMEM_PROXY_TOKEN."
         )
+    if _is_own(upstream, host, port):
+        raise InputError("--upstream is this proxy's own address. Name the real endpoint, or another --port.")
+    # The variable that points an agent at the proxy is easily set for the proxy as well.
+    if (options["model"] or options["critic"]) and _is_own(os.environ.get("OPENAI_BASE_URL", ""), host, port):
+        raise InputError(
+            "OPENAI_BASE_URL is this proxy's own address, so its LLM calls would be recorded and judged "
+            "without end. Unset it for this command, or point it at the upstream."
+        )
     limits = {name: options.pop(name) for name in ("max_body", "timeout")}
     link = _link(str(upstream_url(upstream)), **options)
     app = create_app(
@@ -84,6 +94,15 @@ def proxy(upstream: str, host: str, port: int, token: str | None, **options: Any
             uvicorn.Server(config).run([listener])
 
 
+def _is_own(url: str, host: str, port: int) -> bool:
+    """Whether a URL plainly leads to the address that the proxy listens on."""
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        here = host in (*_LOCAL, "0.0.0.0", "::") and parts.hostname in _LOCAL
+        return parts.port == port and (here or parts.hostname == host)
+    return False
+
+
 def _link(
     upstream: str,
     *,
@@ -99,17 +118,18 @@ def _link(
     from taskmem.critics import llm_judge
     from taskmem.integrations._turns.link import Link
 
-    if critic and rubric:
+    if critic is not None and rubric is not None:
         raise InputError("Give --critic or --rubric, not both. taskmem.critics.combine joins critics.")
-    if critic and " " in critic.strip():
-        critic, rubric = None, critic
+    if rubric is not None and (not rubric.strip() or _FUNCTION.fullmatch(rubric)):
+        raise InputError("--rubric takes words for the LLM judge. For module:function, use --critic.")
     if not model and (rubric or condense):
-        raise InputError(f"{'A rubric' if rubric else '--condense'} needs an LLM. Name one with --model.")
+        raise InputError(f"{'--rubric' if rubric else '--condense'} needs an LLM. Name one with --model.")
     # What users say to a local upstream should not reach OpenAI for want of a variable.
     at_upstream = {"base_url": upstream, "api_key": os.environ.get("TASKMEM_UPSTREAM_KEY")}
     where = {} if os.environ.get("OPENAI_BASE_URL") else at_upstream
     chat = taskmem.OpenAIChatClient(model, client_kwargs=where) if model else None
-    judge = llm_judge(chat, rubric, zh_mode=zh) if chat and rubric else _load(critic) if critic else None
+    own = None if critic is None else _load(critic)
+    judge = llm_judge(chat, rubric, zh_mode=zh) if chat and rubric else own
     memory = taskmem.TaskMem(store, chat_client=chat, eval_func=judge, policy=policy, zh_mode=zh)
     condenser = taskmem.Condenser(chat, condense, zh_mode=zh) if chat and condense else None
     return Link(memory=memory, condenser=condenser, tool="proxy", **options)
@@ -118,7 +138,7 @@ def _link(
 def _load(name: str) -> "Critic":
     """A function from a module that is installed or lies in the working folder."""
     if not (found := _FUNCTION.fullmatch(name)):
-        raise InputError(f"--critic takes module:function or a rubric of several words, not {name!r}.")
+        raise InputError(f"--critic takes module:function, not {name!r}. For a rubric, use --rubric.")
     sys.path.append(os.getcwd())
     try:
         critic: Critic = operator.attrgetter(found[2])(import_module(found[1]))

@@ -48,20 +48,21 @@ class WithMemory(openai.OpenAI):
         """This client's view of the memory, with blocking methods."""
         return Blocking(self._link.own(Caller()))
 
-    def feedback(self, id: str, outcome: VerdictLike) -> None:
-        """Judge the episode that has this id, or a response with this id."""
-        block_on(lambda: self._link.feedback(id, outcome, Caller()))
+    def feedback(self, episode_id: str, outcome: VerdictLike) -> None:
+        """Attach an outcome to an episode, named by its id or by the id of one of its responses."""
+        block_on(lambda: self._link.feedback(episode_id, outcome, Caller()))
 
     def flush(self, timeout: float | None = FLUSH_SECONDS) -> bool:
         """Wait for recording and judging, and say whether they finished within `timeout` seconds."""
         return block_on(lambda: self._link.backlog.flush(timeout))
 
     def close(self) -> None:
-        """Finish pending work, then close the connections."""
+        """Finish pending work, then close the connections, which the original client shares."""
         block_on(self._link.backlog.close)
         super().close()
 
     def copy(self, **options: Any) -> Self:
+        """A client with other options and the same memory."""
         copied = super().copy(**options)
         copied._link = self._link
         return copied
@@ -96,20 +97,21 @@ class AsyncWithMemory(openai.AsyncOpenAI):
         """This client's view of the memory."""
         return self._link.own(Caller())
 
-    async def feedback(self, id: str, outcome: VerdictLike) -> None:
-        """Judge the episode that has this id, or a response with this id."""
-        await self._link.feedback(id, outcome, Caller())
+    async def feedback(self, episode_id: str, outcome: VerdictLike) -> None:
+        """Attach an outcome to an episode, named by its id or by the id of one of its responses."""
+        await self._link.feedback(episode_id, outcome, Caller())
 
     async def flush(self, timeout: float | None = FLUSH_SECONDS) -> bool:
         """Wait for recording and judging, and say whether they finished within `timeout` seconds."""
         return await self._link.backlog.flush(timeout)
 
     async def close(self) -> None:
-        """Finish pending work, then close the connections."""
+        """Finish pending work, then close the connections, which the original client shares."""
         await self._link.backlog.close()
         await super().close()
 
     def copy(self, **options: Any) -> Self:
+        """A client with other options and the same memory."""
         copied = super().copy(**options)
         copied._link = self._link
         return copied
@@ -167,7 +169,7 @@ def with_memory(  # type: ignore[misc]
 ) -> Any:
     """A copy of an openai client whose Chat Completions and Responses calls recall and are recorded.
 
-    The copy also has `feedback(response_id, outcome)`, `flush(timeout)` and `memory`.
+    The copy also has `feedback(episode_id, outcome)`, `flush(timeout)` and `memory`.
 
     Args:
         client: An `openai.OpenAI` or `openai.AsyncOpenAI`. It is left as it is.

@@ -19,8 +19,11 @@ __all__ = ["MemoryMiddleware"]
 
 
 class MemoryMiddleware(AgentMiddleware):
-    """Recalls before each model call and records after it, in the background. The agent's state never
-    holds the block. The options are those of `with_memory`; a reply's `id` serves for feedback."""
+    """Recalls before each model call and records after it, in the background.
+
+    The agent's state never holds the block. The arguments are those of `with_memory`, and
+    `TaskMem.feedback` takes a reply's `id`.
+    """
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class MemoryMiddleware(AgentMiddleware):
         )
 
     def wrap_model_call(self, request: ModelRequest, handler: Callable[..., ModelResponse]) -> ModelResponse:
+        """Called by LangChain around each model call of `invoke` and `stream`."""
         turn, request = block_on(lambda: _begin(self._link, request))
         try:
             return _finish(turn, handler(request))
@@ -54,6 +58,7 @@ class MemoryMiddleware(AgentMiddleware):
     async def awrap_model_call(
         self, request: ModelRequest, handler: Callable[..., Awaitable[ModelResponse]]
     ) -> ModelResponse:
+        """Called by LangChain around each model call of `ainvoke` and `astream`."""
         turn, request = await _begin(replace(self._link, on_callers_loop=True), request)
         try:
             return _finish(turn, await handler(request))

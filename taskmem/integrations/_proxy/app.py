@@ -59,8 +59,7 @@ def create_app(
     app.router.routes.append(Route("/v1/{route:path}", forwarder))
     app.include_router(router)
 
-    @app.get(HEALTH[0])
-    @app.get(HEALTH[1], include_in_schema=False)
+    @app.get(HEALTH)
     async def health() -> dict[str, str]:
         """Answers as long as the proxy runs. It needs no token."""
         return {"status": "ok"}

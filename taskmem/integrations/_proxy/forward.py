@@ -142,7 +142,7 @@ async def _relay(response: httpx2.Response, exchange: Exchange | None, send: Sen
         headers.append((EPISODE_HEADER.encode(), exchange.episode_id.encode()))
     start = {"type": "http.response.start", "status": response.status_code, "headers": headers}
     reader = exchange if response.is_success else None
-    if exchange and "text/event-stream" not in response.headers.get("content-type", ""):
+    if exchange and not _is_stream(response, exchange):
         body = await response.aread()
         body = reader.read_body(body) if reader else body
         await send({**start, "headers": [*headers, (b"content-length", b"%d" % len(body))]})
@@ -158,6 +158,13 @@ async def _relay(response: httpx2.Response, exchange: Exchange | None, send: Sen
         report(f"The upstream's stream broke off ({type(error).__name__}).")
     else:
         await send({"type": "http.response.body", "body": b""})
+
+
+def _is_stream(response: httpx2.Response, exchange: Exchange) -> bool:
+    """Some servers send their events as plain text, or with no type."""
+    kind = response.headers.get("content-type", "").lower()
+    asked = bool(exchange.request.get("stream")) and response.is_success
+    return "text/event-stream" in kind or (asked and "application/json" not in kind)
 
 
 async def _pieces(response: httpx2.Response, exchange: Exchange | None) -> AsyncGenerator[bytes, None]:

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-HEALTH = ("/health", "/memory/health")
+HEALTH = "/health"
 TOKEN_HEADER = "x-taskmem-token"
 
 
@@ -37,7 +37,7 @@ class Guard:
         self._app, self._token, self._max_body = app, token, max_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in HEALTH:
+        if scope["type"] != "http" or scope["path"] == HEALTH:
             await self._app(scope, receive, send)
             return
         headers = Headers(scope=scope)

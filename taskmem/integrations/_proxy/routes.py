@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import HTMLResponse
-from pydantic import BaseModel, ConfigDict, Field, StrictBool
+from pydantic import BaseModel, ConfigDict, Field
 
 from taskmem._browse import RecordKind
 from taskmem._core.errors import InputError, NotFoundError
@@ -21,19 +21,13 @@ router = APIRouter(prefix="/memory")
 
 
 class Feedback(BaseModel):
-    """One of the three ids, and either `verdict` or its fields."""
+    """One of the two ids, and the verdict."""
 
     model_config = ConfigDict(extra="forbid")
 
-    id: str | None = Field(None, description="An episode's or a response's id.")
     episode_id: str | None = Field(None, description="From the X-TaskMem-Episode header.")
     response_id: str | None = Field(None, description="The id of any reply in the episode.")
-    verdict: Any = Field(None, description="An object with the next three fields, a boolean or a number.")
-    correctness: StrictBool | None = Field(None, description="Whether the episode succeeded.")
-    score: float | None = Field(None, description="Higher is better, usually from 0 to 1.")
-    comment: str | None = Field(None, description="What went wrong, and what to do instead.")
-    user: str | None = Field(None, description="Look only among this user's episodes.")
-    project: str | None = Field(None, description="The project, along with the user.")
+    verdict: Any = Field(description="An object with correctness, score and comment; a boolean; or a number.")
 
 
 async def _link(request: Request) -> Link:
@@ -78,24 +72,24 @@ Overview = Annotated[TaskMem, Depends(_overview)]
 @router.post("/feedback")
 async def give_feedback(given: Feedback, link: Linked, caller: Asking) -> dict[str, Any]:
     """Judge an episode, named by its id or by the id of one of its responses."""
-    if not (name := given.episode_id or given.response_id or given.id):
-        raise InputError("Name the episode with episode_id, response_id or id.")
-    verdict = as_verdict(given.verdict)
-    fields = given.model_dump(include={"correctness", "score", "comment"}, exclude_none=True)
-    if (verdict := as_verdict({**(dataclasses.asdict(verdict) if verdict else {}), **fields})) is None:
+    if not (name := given.episode_id or given.response_id):
+        raise InputError("Name the episode with episode_id or response_id.")
+    if (verdict := as_verdict(given.verdict)) is None:
         raise InputError("The verdict is blank. Give a correctness, a score or a comment.")
-    await link.feedback(name, verdict, Caller(caller.user or given.user, caller.project or given.project))
-    return {"id": name, "outcome": verdict}
+    await link.feedback(name, verdict, caller)
+    return {"id": name, "verdict": verdict}
 
 
 @router.get("/search")
 async def search(
-    view: View,
+    link: Linked,
+    caller: Asking,
     q: Annotated[str, Query(description="A situation, in words.")],
     budget: Annotated[int | None, Query(ge=0, description="The most tokens for the block.")] = None,
 ) -> dict[str, Any]:
     """What memory would offer: the steps, rules and notes, and the block of text."""
-    return dataclasses.asdict(await view.recall(q, budget=budget))
+    await link.backlog.stored()
+    return dataclasses.asdict(await link.own(caller).recall(q, budget=budget))
 
 
 @router.get("/records")

@@ -1,5 +1,6 @@
 """Where Chat Completions and Responses keep their messages, in requests, replies and streams."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,6 +26,7 @@ class Chat:
         self._words: list[str] = []
         self._calls: list[Json] = []
         self._by_index: dict[Any, Json] = {}
+        self._failed = False
 
     def items(self, request: Json) -> list[Any]:
         return as_list(request.get("messages", ""))
@@ -50,25 +52,26 @@ class Chat:
         legacy = [{"function": delta["function_call"]}] if delta.get("function_call") else []
         for piece in delta.get("tool_calls") or legacy:
             self._add_to_call(piece)
-        if event.get("error") or get(choice, "finish_reason") == "error":
-            self._words, self._calls = [], []
+        if event.get("error") or "error" in (event.get("object"), get(choice, "finish_reason")):
+            self._failed = True
         return self.read_done() if get(choice, "finish_reason") else None
 
     def read_done(self) -> Reply | None:
         """The reply so far, once the stream says that it is done."""
         message = {"role": "assistant", "content": "".join(self._words), "tool_calls": self._calls}
-        return Reply([message], self._id)
+        return None if self._failed else Reply([message], self._id)
 
     def _add_to_call(self, piece: Json) -> None:
         call = self._by_index.get(piece.get("index"))
         function = piece.get("function") or piece.get("custom") or {}
-        # Some servers give every call the same index, or none.
-        if call is None or (piece.get("id") not in (None, "", call["id"]) and function.get("name")):
+        given = function.get("arguments") or function.get("input") or ""
+        arguments = given if isinstance(given, str) else json.dumps(given)
+        if call is None or (function.get("name") and _starts_another(call, piece.get("id"), arguments)):
             call = self._by_index[piece.get("index")] = {"id": piece.get("id"), "name": "", "arguments": ""}
             self._calls.append(call)
         if function.get("name") != call["name"]:
             call["name"] += function.get("name") or ""
-        call["arguments"] += function.get("arguments") or function.get("input") or ""
+        call["arguments"] += arguments
 
 
 class Responses:
@@ -116,6 +119,11 @@ def api_for(path: str) -> Chat | Responses | None:
     """A reader for one exchange, if the route under the base URL is one that gets memory."""
     route = path.strip("/")
     return Chat() if route == "chat/completions" else Responses() if route == "responses" else None
+
+
+def _starts_another(call: Json, id: Any, arguments: str) -> bool:
+    """Some servers give every call the same index, or none, and some give no id either."""
+    return id != call["id"] if id else call["arguments"].endswith("}") and arguments.startswith("{")
 
 
 def _first_choice(body: Json) -> Any:

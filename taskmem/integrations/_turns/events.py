@@ -7,6 +7,7 @@ from typing import Any
 
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n|\r\r")
 _DATA = re.compile(rb"(?:^|(?<=\r))data: ?([^\r\n]*)", re.MULTILINE)
+_ERROR = re.compile(rb"^(?:error:|event: ?error\b)", re.MULTILINE)
 
 
 class Splitter:
@@ -32,6 +33,11 @@ class Splitter:
 
 def data_of(event: bytes) -> bytes:
     return b"\n".join(_DATA.findall(event)).strip()
+
+
+def is_error(event: bytes) -> bool:
+    """Whether the event reports an error outside its data: by its name, or in a field of its own."""
+    return _ERROR.search(event) is not None
 
 
 def write_event(value: dict[str, Any]) -> bytes:

@@ -10,11 +10,11 @@ from taskmem._core.backlog import report
 from taskmem._core.errors import InputError
 from taskmem._extract.inline import NoteStripper, inline_instruction
 from taskmem.integrations._turns.apis import Chat, Json, Reply, Responses
-from taskmem.integrations._turns.events import Splitter, data_of, write_event
+from taskmem.integrations._turns.events import Splitter, data_of, is_error, write_event
 from taskmem.integrations._turns.inline import InlineNotes, instructed, takes_notes
 from taskmem.integrations._turns.link import Caller, Link
 from taskmem.integrations._turns.overflow import STATUSES, share_that_fits
-from taskmem.integrations._turns.turn import MESSAGE_TOKENS, Turn
+from taskmem.integrations._turns.turn import Turn
 
 EPISODE_HEADER = "x-taskmem-episode"
 CALLER_HEADERS = ("x-taskmem-user", "x-taskmem-project", EPISODE_HEADER, "x-taskmem-extract")
@@ -101,11 +101,9 @@ class Exchange:
         self._turn.abandon()
 
     async def _prepare(self) -> None:
-        parts = self._turn.link.memory._parts
         # Known notes are in the block already. Without them the system prompt stays the same, and cached.
-        instruction = inline_instruction((), parts.zh) if self._notes else ""
-        reserve = parts.count_tokens(instruction) + MESSAGE_TOKENS if instruction else 0
-        self._sent = await self._turn.prompt(self._original.get("tools"), reserve=reserve)
+        instruction = inline_instruction((), self._turn.link.memory._parts.zh) if self._notes else ""
+        self._sent = await self._turn.prompt(self._original.get("tools"), room_for=instruction)
         if instruction:
             self._sent = instructed(self._sent, instruction)
         same = len(self._sent) == len(self._items) and all(map(operator.is_, self._sent, self._items))
@@ -114,6 +112,8 @@ class Exchange:
             self.request = self._original if same else self._api.with_items(self._original, self._sent)
 
     def _read_event(self, event: bytes) -> bytes:
+        # Servers may follow an error with [DONE], which does not make the reply whole.
+        self._faulty = self._faulty or is_error(event)
         with self._faults():
             if (data := data_of(event)) == b"[DONE]":
                 event = self._pass_on(self._notes.unfinished() if self._notes else ()) + event

@@ -1,5 +1,6 @@
 """A memory with the options of the edge that uses it, and the views that each caller gets."""
 
+import copy
 import os
 import threading
 import weakref
@@ -12,7 +13,7 @@ from taskmem._core.backlog import Backlog
 from taskmem._core.errors import InputError, NotFoundError
 from taskmem._core.loops import Loop, current_loop
 from taskmem._core.reshape import Placement, check_placement
-from taskmem._core.scope import ANONYMOUS
+from taskmem._core.scope import ANONYMOUS, Scope
 from taskmem._core.verdict import VerdictLike
 from taskmem._memory import TaskMem
 from taskmem.integrations._turns.conversations import Conversations
@@ -94,8 +95,7 @@ class Link:
 
     def own(self, caller: Caller) -> TaskMem:
         """The view that a caller recalls from and keeps notes in."""
-        user = self.memory._scope.user or self.user or caller.user or ANONYMOUS
-        return self.memory.scoped(user, self._project(caller))
+        return self.memory.scoped(self._user(caller) or ANONYMOUS, self._project(caller))
 
     def steps(self, caller: Caller) -> TaskMem:
         """The view that a caller's steps go to."""
@@ -125,13 +125,22 @@ class Link:
         return current_loop() if self.on_callers_loop else None
 
     async def feedback(self, name: str, outcome: VerdictLike, caller: Caller) -> None:
-        """Judge an episode. If no user is named, its id or a response's is enough to find it."""
+        """Judge an episode. Its id or a response's is enough; a user or project that is named must be its."""
         try:
             await self.steps(caller).feedback(name, outcome)
         except NotFoundError:
-            if self.user or caller.user:
+            # Its request may have named a user or a project that this call leaves out.
+            root = copy.copy(self.memory)
+            root._scope = Scope()
+            episode = await root.episode(name)
+            shared = self.share and episode.user is None and episode.project is not None
+            same_user = shared or self._user(caller) in (None, episode.user)
+            if not same_user or self._project(caller) not in (None, episode.project):
                 raise
-            await self.memory.feedback(name, outcome)
+            await root.scoped(episode.user, episode.project).feedback(episode.id, outcome)
+
+    def _user(self, caller: Caller) -> str | None:
+        return self.memory._scope.user or self.user or caller.user
 
     def _project(self, caller: Caller) -> str | None:
         return self.memory._scope.project or self.project or caller.project

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 import anyio
 
 from taskmem._core.backlog import Job, report
-from taskmem._core.errors import NotFoundError
-from taskmem._core.messages import StateMessage, calls_of
+from taskmem._core.errors import ContextError, NotFoundError
+from taskmem._core.messages import StateMessage, UserMessage, calls_of
 from taskmem._core.parse import parse
 from taskmem._core.records import Provenance, Recall
 from taskmem._core.reply import without_reasoning
@@ -25,7 +25,6 @@ from taskmem.integrations._turns.link import Caller, Link
 T = TypeVar("T")
 
 _NOTHING = Recall([], [], [], "", 0, "none")
-MESSAGE_TOKENS = 8
 # A write holds the interpreter's lock, so it waits until the request has left.
 _SENDING_SECONDS = 0.05
 
@@ -69,28 +68,34 @@ class Turn:
             report("Memory cannot read this request, so it goes through unchanged and is not stored.", error)
             return None
         link.resume()
-        await turn._find_episode()
+        unrecorded = await turn._find_episode()
         turn.recall = await turn._in_time(turn._recall) or _NOTHING
         if _brings_results(turn.messages):
             turn._record(turn.messages, delay=_SENDING_SECONDS)
+        elif unrecorded and link.condenser:  # It would store what it condenses itself, reasoning and all.
+            turn._record(turn.messages, judge=False)
         return turn
 
-    async def prompt(self, tools: Any = None, *, reserve: int = 0) -> Sequence[Any]:
+    async def prompt(self, tools: Any = None, *, room_for: str = "") -> Sequence[Any]:
         """The messages to send. It is the caller's own list if nothing in it changes."""
-        items, condenser = self._items, self.link.condenser
+        items, condenser, limits = self._items, self.link.condenser, self.link.conversations.limits
         try:
             if condenser and not self._behind:
                 items = await condenser.condense(
                     items,
                     tools=tools,
-                    reserve=reserve + (self.recall.tokens and self.recall.tokens + MESSAGE_TOKENS),
-                    max_tokens=self.link.conversations.limits.get(self.episode_id),
+                    reserve=condenser.count(
+                        UserMessage(text) for text in (self.recall.text, room_for) if text
+                    ),
+                    max_tokens=limits.get(self.episode_id),
                     memory=self._steps,
                     episode_id=self.episode_id,
                 )
             return inject(items, self.recall.text, self.link.placement) if self.recall.text else items
         except Exception as error:  # noqa: BLE001 - memory never takes the agent down
             report("The request could not be prepared, so it goes through unchanged.", error)
+            if condenser and isinstance(error, ContextError):  # A limit guessed too low must not stick.
+                limits.put(self.episode_id, condenser.max_tokens)
             self.recall = _NOTHING
             return self._items
 
@@ -138,7 +143,8 @@ class Turn:
             self.link.conversations.leave(*self._taken)
         self._abandoned = True
 
-    async def _find_episode(self) -> None:
+    async def _find_episode(self) -> bool:
+        """Take up the run that the history continues. True if it has steps, yet continues none."""
         known, scope, wanted = self.link.conversations, self.own._scope, self._named
         held = None
         if self._behind and (held := known.held(scope, self._behind) or await self._in_time(self._stored)):
@@ -147,15 +153,16 @@ class Turn:
             self.messages = [*own_prompt, *earlier, *self.messages[len(own_prompt) :]]
             wanted = wanted or held.episode_id
         if (stands := point_of(scope, self.messages)) is None:
-            return
+            return False
         point, call_ids = stands
         if not known.is_new(point):
             run = known.take(point, call_ids, wanted)
         else:
             stored = wanted or await self._in_time(lambda: self._steps._continued_episode(self.messages))
             run = Run(stored, call_ids) if stored else None
-        if run:
-            self.episode_id, self._taken = run.episode_id, (point, run)
+        self.episode_id = run.episode_id if run else self.episode_id
+        self._taken = (point, run or Run(self.episode_id, call_ids))
+        return run is None
 
     async def _stored(self) -> Held | None:
         with suppress(NotFoundError):
