@@ -70,14 +70,14 @@ async def test_below_the_threshold_nothing_changes():
     assert summaries(await Condenser(chat, round(size / 0.91)).condense(history))
 
 
-@pytest.mark.parametrize("share", [0.75, 0.5])
-async def test_the_oldest_share_becomes_the_summary(share):
+@pytest.mark.parametrize("fraction", [0.75, 0.5])
+async def test_the_oldest_share_becomes_the_summary(fraction):
     history, chat = run(40), ScriptedChat(SUMMARY)
-    condenser = Condenser(chat, Condenser(chat, 1000).count(history), share=share)
+    condenser = Condenser(chat, Condenser(chat, 1000).count(history), fraction=fraction)
     sent = await condenser.condense(history)
     assert sent[:2] == history[:2] and SUMMARY in sent[2]["content"]
     assert sent[3:] == history[-len(sent[3:]) :]
-    assert 0.95 - share < condenser.count(sent[3:]) / condenser.count(history[2:]) <= 1 - share
+    assert 0.95 - fraction < condenser.count(sent[3:]) / condenser.count(history[2:]) <= 1 - fraction
     assert "out0 " in prompts(chat)[0] and TASK in prompts(chat)[0] and "out39" not in prompts(chat)[-1]
 
 
@@ -272,7 +272,7 @@ async def test_chinese_through_the_real_sdk_with_an_async_callback(llm):
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_tokens": 0}, {"share": 2}, {"threshold": "x"}, {"memory": "db"}, {"on_condense": 1}]
+    "options", [{"max_tokens": 0}, {"fraction": 2}, {"threshold": "x"}, {"memory": "db"}, {"on_condense": 1}]
 )
 def test_bad_settings_are_named(options):
     with pytest.raises(InputError, match=next(iter(options))):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import uuid
@@ -273,7 +274,7 @@ def test_install_merges_without_disturbing_and_uninstall_undoes_it(tmp_path):
     real.chmod(0o640)
     link.symlink_to(real)
     for options in (["--level", "eager"], ["--store", str(tmp_path / "my store")]):
-        assert CliRunner().invoke(app, ["hook", "install", "--settings", str(link), *options]).exit_code == 0
+        assert CliRunner().invoke(app, ["hook", "install", str(link), *options]).exit_code == 0
     merged = json.loads(real.read_bytes())
     assert list(merged) == list(settings) and merged["hooks"]["Stop"][0] == theirs
     assert [len(merged["hooks"][event]) for event in EVENTS] == [1 + (event == "Stop") for event in EVENTS]
@@ -284,6 +285,14 @@ def test_install_merges_without_disturbing_and_uninstall_undoes_it(tmp_path):
     assert (tmp_path / "my store" / "hooks" / "s1.session").exists() and "eager" not in command
     CliRunner().invoke(app, ["hook", "uninstall", str(link)])
     assert real.read_bytes() == original
+
+
+def test_a_second_install_changes_nothing(tmp_path):
+    path = tmp_path / "settings.json"
+    command = ["hook", "install", str(path), "--store", str(tmp_path / "my store")]
+    first, written = CliRunner().invoke(app, command).output, path.read_bytes()
+    assert shlex.split(first.splitlines()[-1])[-1] == str(tmp_path / "my store")
+    assert CliRunner().invoke(app, command).output.startswith("Already") and path.read_bytes() == written
 
 
 @pytest.mark.parametrize("content", ['{"a": 1,}', "[]", '{"hooks": {"Stop": {}}}'])

@@ -28,13 +28,13 @@ async def test_every_tool_over_stdio(memory, tmp_path):
         assert (await call(client, "recall", query=TASK)).startswith("Nothing relevant")
 
         failure = {"action": "make migrate", "result": "locked", "comment": "Stop the workers first."}
-        attempt = await call(client, "record_attempt", task=TASK, success=False, **failure)
+        attempt = await call(client, "record_attempt", task=TASK, correctness=False, **failure)
         note = await call(client, "remember", text="Staging migrations on the database take 十分钟.")
         block = await call(client, "recall", query=TASK)
         assert "Stop the workers first." in block and f"十分钟. [{note['id']}]" in block
 
-        retry = await call(client, "record_attempt", task=TASK, action="make stop migrate", success=True)
-        await call(client, "feedback", episode_id=retry["episode_id"], success=True)
+        retry = await call(client, "record_attempt", task=TASK, action="make stop migrate", correctness=True)
+        await call(client, "feedback", episode_id=retry["episode_id"], correctness=True)
         # The store stays open to other processes while the server runs.
         stored = await memory.get(note["id"])
         assert (stored.user, stored.wins, stored.provenance.tool) == ("ada", 1, "mcp")
@@ -49,7 +49,7 @@ async def test_attempts_chain_into_a_run_and_notes_are_replaced(memory):
         old = await call(client, "remember", text="Staging is on port 80.")
         new = await call(client, "remember", text='{"staging": 81}', replaces=old["id"], pinned=True)
         run = (await call(client, "record_attempt", task=TASK, action="one"))["episode_id"]
-        await call(client, "record_attempt", task=TASK, action="two", episode_id=run, used=[new["id"]])
+        await call(client, "record_attempt", task=TASK, action="two", episode_id=run, served=[new["id"]])
         assert "port 80" not in await call(client, "recall", query="")
     episode = await memory.episode(run)
     assert [step.action for step in episode.steps] == ["one", "two"] and episode.served == (new["id"],)
@@ -58,7 +58,7 @@ async def test_attempts_chain_into_a_run_and_notes_are_replaced(memory):
 @pytest.mark.parametrize(
     ("tool", "arguments", "cause"),
     [
-        ("feedback", {"episode_id": "nope", "success": True}, "nope"),
+        ("feedback", {"episode_id": "nope", "correctness": True}, "nope"),
         ("feedback", {"episode_id": "nope"}, "outcome is blank"),
         ("record_attempt", {"task": TASK, "action": " "}, "needs both"),
         ("remember", {"text": "x", "kind": "gossip"}, "preference"),

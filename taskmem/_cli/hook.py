@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ import click
 
 from taskmem._cli import common
 from taskmem.integrations._hooks import settings
-from taskmem.integrations._hooks.event import DEFAULTS, VARIABLES, respond
+from taskmem.integrations._hooks.event import DEFAULTS, respond
 
 _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "user": (None, "NAME", "Whose preferences these are; by default, your login name."),
@@ -28,15 +29,9 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
 
 def _options(command: Callable[..., None]) -> Callable[..., None]:
     for name, (kind, metavar, text) in reversed(_OPTIONS.items()):
-        option = click.option(
-            f"--{name}",
-            type=kind,
-            metavar=metavar,
-            envvar=VARIABLES[name],
-            show_envvar=True,
-            help=f"{text} Default: {DEFAULTS[name]}." if DEFAULTS[name] else text,
-        )
-        command = option(command)
+        # With no default of click's, `install` writes only the options that were given.
+        about = f"{text} Default: {DEFAULTS[name]}." if DEFAULTS[name] else text
+        command = click.option(f"--{name}", type=kind, metavar=metavar, help=about)(command)
     return command
 
 
@@ -64,7 +59,6 @@ def hook(context: click.Context, /, **options: Any) -> None:
 
 @hook.command()
 @click.argument("file", required=False, type=click.Path(dir_okay=False))
-@click.option("--settings", "settings_file", type=click.Path(dir_okay=False), help="The same as FILE.")
 @click.option(
     "--store",
     envvar="TASKMEM_STORE",
@@ -75,7 +69,7 @@ def hook(context: click.Context, /, **options: Any) -> None:
     help="One store for all projects lets preferences follow you.",
 )
 @_options
-def install(file: str | None, settings_file: str | None, store: str, **options: Any) -> None:
+def install(file: str | None, store: str, **options: Any) -> None:
     """Merge the hook's entries into a settings file, by default ~/.claude/settings.json.
 
     Everything else in the file stays. Running it again replaces the entries.
@@ -84,20 +78,19 @@ def install(file: str | None, settings_file: str | None, store: str, **options: 
     flags = [
         word for name, value in _as_text({"store": store, **options}).items() for word in (f"--{name}", value)
     ]
-    path = _settings_path(file or settings_file)
+    path = _settings_path(file)
     timeout = math.ceil(options["wait"] or float(DEFAULTS["wait"])) + 5
     changed = settings.merge(path, settings.command_line(flags), timeout)
     common.say(f"{'Installed' if changed else 'Already installed'} in {path}.")
     if "://" not in store:
-        common.say(f"To see what is remembered, run: taskmem list --store {store}")
+        common.say(f"To see what is remembered, run: taskmem list --store {shlex.quote(store)}")
 
 
 @hook.command()
 @click.argument("file", required=False, type=click.Path(dir_okay=False))
-@click.option("--settings", "settings_file", type=click.Path(dir_okay=False), help="The same as FILE.")
-def uninstall(file: str | None, settings_file: str | None) -> None:
+def uninstall(file: str | None) -> None:
     """Take the hook's entries out of a settings file. The store stays."""
-    path = _settings_path(file or settings_file)
+    path = _settings_path(file)
     common.say(f"Removed from {path}." if settings.merge(path, None) else f"Not installed in {path}.")
 
 

@@ -59,7 +59,7 @@ class Condenser:
         chat_client: The LLM that writes the summary.
         max_tokens: The most that a request may take: the context window less room for the reply.
         threshold: The share of `max_tokens` above which a history is condensed.
-        share: How much of the condensable tokens goes into the summary, oldest first.
+        fraction: How much of the condensable tokens goes into the summary, oldest first.
         summary_words: The most words in the summary. A Chinese character counts as a word.
         summarizer_tokens: The context window of `chat_client`, if it is not `max_tokens`.
         timeout: Seconds to wait for each of its answers.
@@ -75,7 +75,7 @@ class Condenser:
         max_tokens: int,
         *,
         threshold: float = 0.9,
-        share: float = 0.75,
+        fraction: float = 0.75,
         summary_words: int = 200,
         summarizer_tokens: int | None = None,
         timeout: float = 120.0,
@@ -92,7 +92,7 @@ class Condenser:
             _check_whole("summarizer_tokens", summarizer_tokens, _SMALLEST_WINDOW)
         for name, value, most in (
             ("threshold", threshold, 1),
-            ("share", share, 1),
+            ("fraction", fraction, 1),
             ("timeout", timeout, 86_400),
         ):
             if not isinstance(value, int | float) or not 0 < value <= most:
@@ -101,7 +101,7 @@ class Condenser:
             if function is not None and not callable(function):
                 raise InputError(f"{name} must be a function, not a {type(function).__name__}.")
         self.max_tokens = max_tokens
-        self._threshold, self._share, self._window = threshold, share, summarizer_tokens
+        self._threshold, self._fraction, self._window = threshold, fraction, summarizer_tokens
         self._memory, self._on_condense = _checked(memory), on_condense
         self._scales = Scales(count_tokens or estimate_tokens, max_tokens)
         self._summariser = Summariser(chat_client, self._scales.count, summary_words, timeout, zh_mode)
@@ -150,7 +150,7 @@ class Condenser:
             progress = await self._find(turns, layout, memory)
             before, calls, gone = layout.size(progress), 0, list[int]()
             if before > layout.near:
-                cut, gone = layout.next_cut(progress, self._share)
+                cut, gone = layout.next_cut(progress, self._fraction)
             if gone:
                 window = self._window or max(limit, _SMALLEST_WINDOW)
                 progress, calls = await self._fold(layout, progress, cut, gone, goal, window)

@@ -41,12 +41,12 @@ class Layout:
         summary = self._summary_tokens(progress, self._lost(progress))
         return self._tokens(shown) + (summary if progress.summary or progress.owed else 0)
 
-    def next_cut(self, progress: Progress, share: float) -> tuple[int, list[int]]:
+    def next_cut(self, progress: Progress, fraction: float) -> tuple[int, list[int]]:
         """The new cut and the turns to condense; none if that would cost a call and gain little."""
         turns, last = self.turns, len(self.turns) - 1
         loose = [n for n in (*progress.kept, *range(progress.cut, len(turns))) if n not in self.protected]
         # In a history many times the limit, a quarter of it would fill the window again at once.
-        keep = (1 - share) * min(self._tokens(loose), self.free)
+        keep = (1 - fraction) * min(self._tokens(loose), self.free)
         keep = min(keep, self.free - (self.limit - self.near) - self.summary_room)
         cut = max(last, progress.cut)
         if turns[last].summary is not None:

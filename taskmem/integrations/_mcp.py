@@ -25,7 +25,7 @@ _INSTRUCTIONS = (
     "when the user states a lasting preference, fact or decision."
 )
 
-_Success = Annotated[bool | None, Field(description="Whether it went well. Leave out if not known yet.")]
+_Correctness = Annotated[bool | None, Field(description="Whether it went well. Leave out if not known yet.")]
 _Score = Annotated[float | None, Field(description="From 0 to 1; higher is better.")]
 _Comment = Annotated[str, Field(description="Why, and what to do next time.")]
 
@@ -57,11 +57,11 @@ class _Tools:
         task: Annotated[str, Field(description="The task or error, in the words used for recall.")],
         action: Annotated[str, Field(description="What was done: the command, edit or answer.")],
         result: Annotated[str, Field(description="What came of it.")] = "",
-        success: _Success = None,
+        correctness: _Correctness = None,
         score: _Score = None,
         comment: _Comment = "",
         episode_id: Annotated[str, Field(description="An earlier attempt's, to continue that run.")] = "",
-        used: Annotated[list[str] | None, Field(description="Ids of the recalled items followed.")] = None,
+        served: Annotated[list[str] | None, Field(description="Ids of the items recalled for it.")] = None,
     ) -> Attempt:
         """Store what was tried and how it went, so that a later recall can learn from it."""
         if not task.strip() or not action.strip():
@@ -69,21 +69,21 @@ class _Tools:
         messages: list[StateMessage] = [UserMessage(task), AssistantMessage(action)]
         recorded = await self._memory.add_messages(
             [*messages, ToolMessage(result)] if result else messages,
-            verdict=Verdict(success, score, comment),
+            verdict=Verdict(correctness, score, comment),
             episode_id=episode_id or None,
-            served=used,
+            served=served,
         )
         return Attempt(episode_id=recorded.episode_id, step_ids=recorded.step_ids)
 
     async def feedback(
         self,
         episode_id: Annotated[str, Field(description="From record_attempt.")],
-        success: _Success = None,
+        correctness: _Correctness = None,
         score: _Score = None,
         comment: _Comment = "",
     ) -> str:
         """Say how a whole run turned out. This also credits or blames what was recalled for it."""
-        await self._memory.feedback(episode_id, Verdict(success, score, comment))
+        await self._memory.feedback(episode_id, Verdict(correctness, score, comment))
         return "The outcome is stored."
 
     async def remember(

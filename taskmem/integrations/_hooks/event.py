@@ -16,9 +16,6 @@ DEFAULTS = {
     "budget": "800",
     "wait": "10",
 }
-VARIABLES = {
-    name: "TASKMEM_STORE" if name == "store" else f"TASKMEM_HOOK_{name.upper()}" for name in DEFAULTS
-}
 EVENTS = ("SessionStart", "UserPromptSubmit", "Stop", "PreCompact", "SessionEnd")
 
 
@@ -33,9 +30,8 @@ def from_arguments(arguments: list[str]) -> None:
 
 def respond(given: dict[str, str]) -> None:
     """Handle the event on standard input. A fault goes to standard error and never reaches the agent."""
-    options = {
-        name: given.get(name) or os.environ.get(VARIABLES[name]) or DEFAULTS[name] for name in DEFAULTS
-    }
+    defaults = {**DEFAULTS, "store": os.environ.get("TASKMEM_STORE") or DEFAULTS["store"]}
+    options = {name: given.get(name) or default for name, default in defaults.items()}
     try:
         _respond(json.loads(sys.stdin.buffer.read()), options)
     except json.JSONDecodeError:

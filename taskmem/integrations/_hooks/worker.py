@@ -71,10 +71,8 @@ async def _catch_up(memory: TaskMem, sessions: Sessions, session: Session) -> No
 
 async def _serve(memory: TaskMem, sessions: Sessions, session: Session, job: dict[str, Any]) -> str:
     progress = sessions.progress(session)
-    if not job.get("compacted") and session.scope() != (
-        progress.user,
-        progress.project,
-    ):  # Resumed elsewhere.
+    resumed_elsewhere = not job.get("compacted") and session.scope() != (progress.user, progress.project)
+    if resumed_elsewhere:
         progress.user, progress.project = session.scope()
         progress.saved_thread = progress.thread_id = ""
     block = await opening_block(memory.scoped(progress.user, progress.project), progress, job["budget"])
