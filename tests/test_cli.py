@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 from fixtures import exchange
 
-from taskmem import ChromaDB, TaskMem
+from taskmem import ChromaDB, Policy, TaskMem
 from taskmem._cli.app import app
 from taskmem.testing import InstantEmbed
 
@@ -71,3 +71,22 @@ def test_a_users_error_is_one_line(run, words, cure):
     done = run(*words)
     assert (done.exit_code, type(done.exception)) == (1, SystemExit)
     assert cure in done.stderr
+
+
+@pytest.mark.parametrize("spelling", ["open thread", "open-thread", "open_thread"])
+def test_a_kind_may_be_spelt_as_in_the_library(run, spelling):
+    note_id = run("remember", "The migration is half done.", "--kind", spelling).stdout.strip()
+    assert json.loads(run("show", note_id, "--json").stdout)["kind"] == "open_thread"
+
+
+@pytest.mark.parametrize("command", ["list", "stats", "export", "check", "maintain"])
+def test_looking_into_some_other_folder_does_not_make_it_a_store(tmp_path, command):
+    done = CliRunner().invoke(app, [command, "--store", str(tmp_path)])
+    assert done.exit_code == 1 and "There is no store" in done.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_recall_is_never_held_out(run, tmp_path):
+    Policy(retrieve={"holdout": 1.0}).save(tmp_path / "policy.json")
+    assert "1 rule quoted from 1 step," in run("recall", TASK).stderr
+    assert "budget" in run("recall", TASK, "--budget", "0").stderr

@@ -1,6 +1,7 @@
 """The report page, in a real headless browser."""
 
 import json
+import os
 import shutil
 
 import anyio
@@ -10,6 +11,7 @@ from fixtures import exchange
 
 from taskmem import ChromaDB, Policy, TaskMem
 from taskmem._cli.app import app
+from taskmem._lab.front import Candidate, Ledger, write_ledger
 from taskmem.testing import InstantEmbed, ScriptedChat
 
 HOSTILE = "</script><img src=x onerror=\"document.title='owned'\"><!-- $data"
@@ -66,3 +68,12 @@ def test_the_page_works_alone_and_stored_text_stays_text(store, tmp_path):
         assert HOSTILE in page.inner_text("#episodes .step")
         assert (page.title(), page.locator("img").count()) == ("taskmem report", 0)
     assert (faults, requests) == ([], [out.as_uri()])
+
+
+def test_the_page_has_the_front_of_the_stores_own_policy_and_is_private(store, tmp_path):
+    write_ledger(f"{store}/policy.json", Ledger("inputs", [Candidate(name="g7-3", policy=Policy())]))
+    out = tmp_path / "report.html"
+    out.write_text("An earlier page that anyone could read.")
+    assert CliRunner().invoke(app, ["report", "--store", store, "--out", str(out)]).exit_code == 0
+    assert '"name": "g7-3"' in out.read_text(encoding="utf-8")
+    assert os.name == "nt" or out.stat().st_mode & 0o777 == 0o600

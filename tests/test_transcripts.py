@@ -114,6 +114,11 @@ def test_a_line_that_is_not_a_json_object_is_named(bad):
     assert outline(f"{lines(ROWS[:1])}{bad}\n{bad}\n{lines(ROWS[1:])}") == ["run-0", 2, 3, "run-1", "run-2"]
 
 
+def test_a_task_id_is_the_same_however_it_is_spelt():
+    rows = [{"task_id": task, "messages": CHAT} for task in (7, 7.0, "7", " 7 ", "", [7])]
+    assert [run.task for run in runs_in(lines(rows))] == ["7", "7", "7", "7", None, None]
+
+
 def test_a_line_cut_anywhere_costs_only_that_line():
     first, second, third = lines(ROWS).splitlines()
     for length in range(1, len(second)):

@@ -120,6 +120,8 @@ async def test_the_embedder_of_an_existing_store_is_not_changed(cli, load):
     await load(stdin=lines(REFUND))
     done = await cli("import", "--embedder", "instant:64", stdin=lines(REFUND))
     assert done.exit_code == 1 and "taskmem reindex" in done.stderr
+    done = await cli("import", "--embedder", "all-MiniLM-L6-v2", stdin=lines(REFUND))
+    assert "reindex --embedder sentence-transformers/all-MiniLM-L6-v2" in done.stderr
 
 
 async def fill(memory):
@@ -175,6 +177,16 @@ async def test_an_export_joins_a_store_that_is_in_use(tmp_path, cli, load, memor
         "Pinned there.",
         "Pinned here.",
     }
+
+
+async def test_an_export_may_be_joined_to_other_files(cli, load, memory):
+    await memory.remember("Ships by sea.")
+    text = (await cli("export")).stdout
+    assert (await load(stdin=text + lines(REFUND)))["episodes"]["stored"] == 1
+    cut_off = "".join(text.splitlines(keepends=True)[:2])
+    (problem,) = (await load(stdin=cut_off + text, status=1))["problems"]
+    assert problem["line"] == 2 and "cut off" in problem["reason"]
+    await load(stdin=text.replace('"version": 1', '"version": 1.0'))
 
 
 async def test_an_edited_export_is_checked_and_redacted(cli, load, memory):

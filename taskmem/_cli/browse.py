@@ -1,6 +1,7 @@
 """Commands that look into a store, or change one record of it."""
 
 import dataclasses
+import re
 import textwrap
 from datetime import datetime
 from typing import Any, get_args
@@ -9,6 +10,7 @@ import click
 
 from taskmem._cli.common import (
     asynchronous,
+    counted,
     json_option,
     model_option,
     open_memory,
@@ -39,21 +41,22 @@ from taskmem._core.verdict import Verdict
 @asynchronous
 async def recall(text: str, budget: int | None, as_json: bool, **where: Any) -> None:
     """Print the block that an agent would get for TEXT."""
-    async with open_memory(**where) as memory:
+    # A query that fell into the holdout would look as if nothing were stored.
+    async with open_memory(changes={"retrieve": {"holdout": 0.0}}, **where) as memory:
         found = await memory.recall(text, budget=budget)
     if as_json:
         say_json(found)
     elif found.text:
         say(found.text)
-        source = f"{len(found.rules)} rules {found.source} from {len(found.steps)} steps, " * bool(
-            found.rules
+        rules = (
+            f"{counted(len(found.rules), 'rule')} {found.source} from {counted(len(found.steps), 'step')}, "
         )
-        say(f"{source}{len(found.notes)} notes, about {found.tokens} tokens.", err=True)
+        notes = counted(len(found.notes), "note")
+        say(f"{rules if found.rules else ''}{notes}, about {found.tokens} tokens.", err=True)
+    elif found.steps or budget == 0:
+        say("The budget is too small for any advice.", err=True)
     else:
-        say(
-            "The budget is too small for what was found." if found.steps else "Nothing relevant is stored.",
-            err=True,
-        )
+        say("Nothing relevant is stored.", err=True)
 
 
 @click.command("list")
@@ -106,9 +109,18 @@ async def show(id: str, as_json: bool, **where: Any) -> None:
         say(f"{step.id}  {_summary(step)}")
 
 
+class _NoteKinds(click.Choice[str]):
+    """Takes "open thread" and open-thread too, as `TaskMem.remember` does."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return super().convert(re.sub("[ -]", "_", value), param, ctx)
+
+
 @click.command()
 @click.argument("text")
-@click.option("--kind", type=click.Choice(get_args(NoteKind)), default="fact", show_default=True)
+@click.option(
+    "--kind", type=_NoteKinds(get_args(NoteKind)), default="fact", show_default=True, help="What it is."
+)
 @click.option("--pinned", is_flag=True, help="Serve it with every recall.")
 @click.option("--replaces", metavar="ID", help="An older note that should no longer be served.")
 @store_option

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+import os
+import pkgutil
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import anyio
@@ -13,6 +15,7 @@ import click
 
 import taskmem
 from taskmem._core.errors import InputError
+from taskmem._core.policy import policy_for
 from taskmem._core.text import printable
 
 _P = ParamSpec("_P")
@@ -68,15 +71,61 @@ async def open_memory(
     user: str | None = None,
     project: str | None = None,
     model: str | None = None,
-    policy: "taskmem.Policy | str | None" = None,
+    policy: str | None = None,
     zh: bool = False,
+    changes: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> AsyncIterator["taskmem.TaskMem"]:
-    """The view that the options name. Only commands that write may create a folder."""
-    if not create and "://" not in store and not Path(store).expanduser().exists():
-        raise InputError(f"There is no store at {store}. Name one with --store, or run: taskmem import FILE")
+    """The view that the options name, with `changes` to its policy. Only commands that add may `create`."""
+    if not create:
+        require_store(store)
+    settings = policy_for(policy, folder_of(store)).replace(**changes or {})
     chat = taskmem.OpenAIChatClient(model=model) if model else None
-    async with taskmem.TaskMem(store, chat_client=chat, policy=policy, zh_mode=zh) as memory:
+    async with taskmem.TaskMem(store, chat_client=chat, policy=settings, zh_mode=zh) as memory:
         yield memory.scoped(user, project)
+
+
+def is_store(store: str) -> bool:
+    """Whether it is a server or a folder with a database. Opening any other folder would create one."""
+    from taskmem._backends.chroma.local import DATABASE_FILE
+
+    return "://" in store or os.path.exists(os.path.join(os.path.expanduser(store), DATABASE_FILE))
+
+
+def require_store(store: str) -> None:
+    if not is_store(store):
+        raise InputError(f"There is no store at {store}. Name one with --store, or run: taskmem import FILE")
+
+
+def folder_of(store: str) -> str | None:
+    """The store's folder as an absolute path; None for a server, or if the folder is not there."""
+    folder = os.path.expanduser(store)
+    return os.path.realpath(folder) if "://" not in store and os.path.isdir(folder) else None
+
+
+def embedder_named(name: str) -> "taskmem.Embedder":
+    """The embedder for `--embedder`, which unlike a store's remembered name may leave out the owner."""
+    from taskmem._backends.choose import embedder_for
+
+    if name.startswith(("instant:", "openai:")):
+        return embedder_for(name, False)
+    return taskmem.SentenceTransformerEmbed(name)
+
+
+def load_function(name: str, role: str) -> Any:
+    """The user's `module:function`, which as with `python -m` may lie in the working folder."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        function = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, SyntaxError, ValueError) as error:
+        raise InputError(f"Cannot load the {role} {name!r}: {error}. Name it as module:function.") from error
+    if not callable(function):
+        raise InputError(f"{name!r} is not a function. Name the {role} as module:function.")
+    return function
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def say(text: str = "", *, err: bool = False) -> None:

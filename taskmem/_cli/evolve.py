@@ -1,8 +1,5 @@
 """The command that searches for a better policy, or puts the previous one back."""
 
-import os
-import pkgutil
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +8,10 @@ import click
 import taskmem
 from taskmem._cli.common import (
     asynchronous,
+    folder_of,
+    is_store,
     json_option,
+    load_function,
     model_option,
     open_memory,
     policy_option,
@@ -21,7 +21,6 @@ from taskmem._cli.common import (
     store_option,
     zh_option,
 )
-from taskmem._core.errors import InputError
 from taskmem._core.policy import PRESETS, Policy, policy_for, store_file
 
 
@@ -78,10 +77,13 @@ async def evolve(
     --agent on --tasks. The same command resumes a search; a larger --budget takes it further.
     """
     named = policy if policy not in PRESETS else None
-    target = out or named or str(store_file(_folder(store)) or "policy.json")
+    own = store_file(folder_of(store))
+    target = out or named or str(own or "policy.json")
     if restore:
-        Policy.restore(target)
-        return say(f"Restored the previous policy in {target}.", err=as_json)
+        restored = Policy.restore(target)
+        return (
+            say_json({"policy": restored}) if as_json else say(f"Restored the previous policy in {target}.")
+        )
     if bool(agent) != bool(tasks) or (agent and files):
         raise click.UsageError("Give --agent with --tasks, or FILES, or neither to replay the store.")
     if diagnose and not model:
@@ -89,35 +91,23 @@ async def evolve(
     chat = taskmem.OpenAIChatClient(model=model) if model and (agent or diagnose) else None
     options |= {"out": target, "zh_mode": zh, "diagnose_with": chat if diagnose else None}
     if policy or not Path(target).expanduser().exists():
-        options["policy"] = policy_for(policy, _folder(store))
+        options["policy"] = policy_for(policy, folder_of(store))
     if agent:
-        result = await taskmem.evolve(_load_agent(agent), tasks, chat_client=chat, **options)
+        options |= {"agent": load_function(agent, "agent"), "tasks": tasks, "chat_client": chat}
     elif files:
-        result = await taskmem.evolve(episodes=files, **options)
-    else:
+        options["episodes"] = files
+    replays_store = not agent and not files
+    if replays_store or (Path(target).expanduser().resolve() == own and is_store(store)):
         async with open_memory(store, user=user, project=project, zh=zh) as memory:
-            result = await taskmem.evolve(episodes=memory, **options)
+            if replays_store:
+                options["episodes"] = memory
+            # Floors and weights hold only for the embedder that they were tuned with.
+            result = await taskmem.evolve(embedding=await memory._parts.db.embedder(), **options)
+    else:
+        result = await taskmem.evolve(**options)
     if as_json:
         return say_json(result)
     say(str(result))
     if result.adopted:
         say(f"Saved to {target}. To undo: taskmem evolve --restore --out {target}")
     return None
-
-
-def _folder(store: str) -> str | None:
-    """A folder that is no store yet is not made one, and a server has no folder."""
-    folder = Path(store).expanduser()
-    return str(folder.resolve()) if "://" not in store and folder.is_dir() else None
-
-
-def _load_agent(name: str) -> Any:
-    if os.getcwd() not in sys.path:  # As with `python -m`, the user's own modules are found here.
-        sys.path.insert(0, os.getcwd())
-    try:
-        agent = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"Cannot load the agent {name!r}: {error}. Name it as module:function.") from error
-    if not callable(agent):
-        raise InputError(f"{name!r} is not a function. Name the agent as module:function.")
-    return agent

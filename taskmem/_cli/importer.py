@@ -9,6 +9,7 @@ import click
 from tqdm import tqdm
 
 from taskmem._backends.choose import embedder_for
+from taskmem._cli.common import embedder_named
 from taskmem._cli.tally import Tally
 from taskmem._core import bulk, transfer
 from taskmem._core.errors import InputError
@@ -27,6 +28,7 @@ _BATCH = 200
 """Steps or records in one write. Other processes wait for the store no longer than that takes."""
 _BATCH_CHARS = 8_000_000
 _FOREIGN = Skipped("the file holds no conversation.", bad=False)
+_CUT_OFF = Skipped("the export is cut off after this line. Copy it again.")
 
 
 class Importer:
@@ -51,7 +53,7 @@ class Importer:
         return self._tally
 
     async def _insist_on(self, name: str) -> None:
-        chosen = embedder_for(name, zh=False)
+        chosen = embedder_named(name)
         held = await transfer.adopt(self._memory._parts.db, lambda: chosen)
         if held != chosen.model:
             raise InputError(
@@ -65,11 +67,14 @@ class Importer:
         unfinished = 0  # The last line of an export whose end has not come yet.
         for line, item in found:
             if isinstance(item, Exported):
+                if unfinished and item.is_header:
+                    self._skip(label, unfinished, _CUT_OFF)
                 try:
-                    unfinished = line if await self._exported(item.record) else 0
+                    await self._exported(item)
+                    unfinished = 0 if item.is_end else line
                 except InputError as error:
                     self._skip(label, line, Skipped(str(error)))
-                    if isinstance(item.record, dict) and "format" in item.record:
+                    if item.is_header:
                         return
             elif isinstance(item, Run):
                 self._run(label, line, item)
@@ -78,7 +83,7 @@ class Importer:
             if self._weight >= _BATCH:
                 await self._flush()
         if unfinished:
-            self._skip(label, unfinished, Skipped("the export is cut off after this line. Copy it again."))
+            self._skip(label, unfinished, _CUT_OFF)
 
     def _read(self, name: str, asked_for: bool) -> Iterator[Found]:
         """A file's content. A folder also holds settings and other files, which are no fault."""
@@ -114,16 +119,12 @@ class Importer:
         self._weight += max(len(history.step_ids), _BATCH * size / _BATCH_CHARS)
         return None
 
-    async def _exported(self, line: object) -> bool:
-        """Take a line of an export. Returns whether more must follow."""
-        if isinstance(line, dict) and line.get("record") == "end":
-            return False
-        if isinstance(line, dict) and "format" in line:
-            await self._header(transfer.embedder_in(line))
-        else:
-            self._records.append(transfer.read_record(line))
+    async def _exported(self, line: Exported) -> None:
+        if line.is_header:
+            await self._header(transfer.embedder_in(line.record))
+        elif not line.is_end:
+            self._records.append(transfer.read_record(line.record))
             self._weight += 1
-        return True
 
     async def _header(self, embedder: str | None) -> None:
         if not self._memory._scope.is_root:

@@ -42,13 +42,12 @@ async def maintain(
     dry_run: bool, max_age_days: float | None, max_items: int | None, as_json: bool, **where: Any
 ) -> None:
     """Merge duplicates, forget by age and usefulness, and hold a size cap. Pinned notes stay."""
-    async with open_memory(**where) as memory:
-        policy = memory.policy
+    changes: dict[str, dict[str, Any]] = {}
     if max_age_days is not None:
-        policy = policy.replace(manage={"max_age_days": max_age_days})
+        changes["manage"] = {"max_age_days": max_age_days}
     if max_items is not None:
-        policy = policy.replace(store={"max_items": max_items})
-    async with open_memory(**{**where, "policy": policy}) as memory:
+        changes["store"] = {"max_items": max_items}
+    async with open_memory(changes=changes, **where) as memory:
         done = await memory.maintain(dry_run)
     if as_json:
         say_json(done)

@@ -1,7 +1,5 @@
 """Commands that sum up a store."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import click
@@ -16,7 +14,7 @@ from taskmem._cli.common import (
     scope_options,
     store_option,
 )
-from taskmem._core.errors import InputError
+from taskmem._cli.output import private_file
 from taskmem._lab.holdout import in_words
 
 
@@ -43,7 +41,7 @@ async def stats(as_json: bool, **where: Any) -> None:
 
 
 @click.command()
-@click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The HTML file.")
+@click.option("--out", required=True, type=click.Path(dir_okay=False, allow_dash=True), help="The HTML file.")
 @click.option(
     "--episodes",
     type=click.IntRange(min=0),
@@ -55,16 +53,13 @@ async def stats(as_json: bool, **where: Any) -> None:
 @scope_options
 @policy_option
 @asynchronous
-async def report(out: Path, episodes: int, **where: Any) -> None:
+async def report(out: str, episodes: int, **where: Any) -> None:
     """Write one self-contained HTML page on how memory is doing."""
     from taskmem._lab.report import render_report
 
     async with open_memory(**where) as memory:
         page = await render_report(memory, episodes=episodes, policy_file=where["policy"])
-    try:
-        # The page quotes conversations, so it is as private as the store.
-        with open(out.expanduser(), "w", encoding="utf-8", opener=lambda p, f: os.open(p, f, 0o600)) as file:
-            file.write(page)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another place with --out.") from error
-    say(f"Wrote {out}.")
+    with private_file(out) as file:
+        file.write(page.encode())
+    if out != "-":
+        say(f"Wrote {out}.")

@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from taskmem._cli.common import counted
+
 LISTED = 1000
 """How many skipped items are named one by one. All are counted."""
 
@@ -56,4 +58,4 @@ class Tally:
 
 def _amount(counts: Counter[str]) -> str:
     kinds = ("episode", "step", "note") if counts["note"] else ("episode", "step")
-    return ", ".join(f"{counts[kind]:,} {kind}{'s' * (counts[kind] != 1)}" for kind in kinds)
+    return ", ".join(counted(counts[kind], kind) for kind in kinds)

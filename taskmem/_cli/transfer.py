@@ -1,21 +1,12 @@
 """`taskmem import` and `taskmem export`."""
 
 import codecs
-import gzip
-import io
-import os
-import shutil
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import IO
 
 import click
 
 from taskmem._cli import common
-from taskmem._core.errors import InputError
+from taskmem._cli.output import private_file
 
 
 def _known_encoding(_context: click.Context, _option: click.Parameter, name: str | None) -> str | None:
@@ -32,7 +23,7 @@ def _known_encoding(_context: click.Context, _option: click.Parameter, name: str
 )
 @common.store_option
 @common.scope_options
-@click.option("--embedder", metavar="MODEL", help="The embedder of a new store. An export names its own.")
+@click.option("--embedder", metavar="NAME", help="The embedder of a new store. An export names its own.")
 @click.option(
     "--encoding", metavar="NAME", callback=_known_encoding, help="For files that are not UTF-8 or UTF-16."
 )
@@ -74,16 +65,13 @@ async def import_files(
 
 
 @click.command()
-@click.argument("file", required=False, type=click.Path(dir_okay=False, allow_dash=True))
-@click.option("-o", "--output", type=click.Path(dir_okay=False, allow_dash=True), help="The same as FILE.")
+@click.argument("file", default="-", type=click.Path(dir_okay=False, allow_dash=True))
 @common.store_option
 @click.option("--user", metavar="NAME", help="Only this user's records, in every project.")
 @click.option("--project", metavar="NAME", help="Only this project's records, of every user.")
 @common.json_option
 @common.asynchronous
-async def export(
-    file: str | None, output: str | None, store: str, user: str | None, project: str | None, as_json: bool
-) -> None:
+async def export(file: str, store: str, user: str | None, project: str | None, as_json: bool) -> None:
     """Write everything but caches as JSON Lines, to FILE (.gz compresses) or standard output.
 
     Importing it into an empty store gives the same records and recalls. This is also how to erase for good:
@@ -91,47 +79,13 @@ async def export(
     """
     from taskmem._core import transfer
 
-    target = file or output or "-"
     async with common.open_memory(store, user=user, project=project) as memory:
-        with _writing(target) as stream:
+        with private_file(file) as stream:
             counts = await transfer.export(
                 memory._parts.db, memory._scope, lambda line: stream.write(line.encode())
             )
-    if as_json and target != "-":
-        common.say_json({"file": target, "records": counts})
-    elif target != "-":
-        listed = ", ".join(f"{counts.get(kind, 0):,} {kind}s" for kind in ("episode", "step", "note"))
-        common.say(f"Exported {listed} to {target}.")
-
-
-@contextmanager
-def _writing(target: str) -> Iterator[IO[bytes] | io.BufferedIOBase]:
-    """A file that only its owner can read, and that replaces an earlier one only once it is whole."""
-    path = Path(target).expanduser()
-    try:
-        if target == "-" or (path.exists() and not path.is_file()):
-            # A slow reader, such as a pager, must not keep the store from its other users.
-            with tempfile.TemporaryFile() as spool, click.open_file(target, "wb") as stream:
-                yield spool
-                spool.seek(0)
-                shutil.copyfileobj(spool, stream)
-            return
-        path = path.resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-        try:
-            with os.fdopen(handle, "wb") as file:
-                if path.suffix == ".gz":
-                    with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
-                        yield packed
-                else:
-                    yield file
-                file.flush()
-                os.fsync(handle)
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise InputError(f"Cannot write the export to {target}: {error.strerror or error}.") from None
+    if as_json and file != "-":
+        common.say_json({"file": file, "records": counts})
+    elif file != "-":
+        listed = ", ".join(common.counted(counts.get(kind, 0), kind) for kind in ("episode", "step", "note"))
+        common.say(f"Exported {listed} to {file}.")

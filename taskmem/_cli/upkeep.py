@@ -2,17 +2,21 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 import taskmem
-from taskmem._cli.common import asynchronous, json_option, say, say_json, store_option
+from taskmem._cli.common import (
+    asynchronous,
+    counted,
+    embedder_named,
+    json_option,
+    require_store,
+    say,
+    say_json,
+    store_option,
+)
 from taskmem._core.errors import InputError
-
-if TYPE_CHECKING:
-    from taskmem._core.protocols import Embedder
 
 
 @click.command()
@@ -45,7 +49,7 @@ async def check(store: str, as_json: bool) -> None:
     else:
         for line in [f"Rebuilt the index of {name}." for name in rebuilt] + faults:
             say(line)
-        held = ", ".join(f"{count:,} {kind if count != 1 else kind[:-1]}" for kind, count in counts.items())
+        held = ", ".join(counted(count, kind.removesuffix("s")) for kind, count in counts.items())
         say(f"{'NOT OK' if faults else 'OK'}: {held} in {opened.location}")
     if faults:
         raise SystemExit(1)
@@ -72,10 +76,10 @@ async def reindex(store: str, embedder: str | None) -> None:
             bar.total = total
             bar.update(done - bar.n)
 
-        count = await opened.reindex(None if embedder is None else _embedder(embedder), progress=progress)
+        count = await opened.reindex(embedder_named(embedder) if embedder else None, progress=progress)
         with opened.lock(write=False):
             model = opened.manifest()["embedder"]
-    say(f"Reindexed {count:,} {'record' if count == 1 else 'records'} with {model}.")
+    say(f"Reindexed {counted(count, 'record')} with {model}.")
 
 
 @click.command()
@@ -100,18 +104,7 @@ def serve(store: str, port: int) -> None:
 
 @contextlib.contextmanager
 def _existing(store: str) -> Iterator["taskmem.ChromaDB"]:
-    from taskmem._backends.chroma.local import DATABASE_FILE
-
-    if "://" not in store and not (Path(store).expanduser() / DATABASE_FILE).exists():
-        raise InputError(f"There is no store at {store}. Name one with --store.")
+    require_store(store)
     opened = taskmem.ChromaDB(url=store) if "://" in store else taskmem.ChromaDB(persist_directory=store)
     with contextlib.closing(opened):
         yield opened
-
-
-def _embedder(name: str) -> "Embedder":
-    from taskmem._backends.choose import embedder_for
-
-    if name.startswith(("instant:", "openai:")):
-        return embedder_for(name, False)
-    return taskmem.SentenceTransformerEmbed(name)

@@ -61,7 +61,7 @@ async def export(db: Database, scope: Scope, write: Callable[[str], object]) -> 
 def embedder_in(header: dict[str, Any]) -> str | None:
     """The embedder that an export's header names. A header that we cannot follow is refused."""
     version, embedder = header.get("version"), header.get("embedder")
-    if str(version) not in (str(known) for known in range(1, FORMAT + 1)):
+    if str(version).removesuffix(".0") not in (str(known) for known in range(1, FORMAT + 1)):
         raise InputError(
             f"this export has version {version!r:.20}; this taskmem reads up to {FORMAT}. Upgrade taskmem."
         )

@@ -131,7 +131,7 @@ function showEpisodes() {
 
 function showFront() {
   const all = data.front;
-  if (!all.length) return byId("front").append(html("p", "quiet", "Run taskmem evolve, then give its file to this report with --policy."));
+  if (!all.length) return byId("front").append(html("p", "quiet", "Run taskmem evolve. If its policy file is not the store's own, name it with --policy."));
   const most = 1.05 * Math.max(1, ...all.map(({ tokens }) => tokens));
   const rates = all.map(({ success }) => success);
   const low = Math.min(0.8, Math.floor(5 * Math.min(...rates)) / 5);

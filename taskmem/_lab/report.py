@@ -13,7 +13,7 @@ from string import Template
 from typing import Any
 
 from taskmem._core.credit import BY_PREFIX, is_retired, usefulness
-from taskmem._core.policy import Manage
+from taskmem._core.policy import Manage, store_file
 from taskmem._core.quote import quote
 from taskmem._core.records import Step
 from taskmem._core.scope import Scope
@@ -38,8 +38,9 @@ _CHARS = 500
 async def render_report(
     memory: TaskMem, *, episodes: int = 500, policy_file: str | os.PathLike[str] | None = None
 ) -> str:
-    """The page, with the newest `episodes`, and the front of the evolution that made `policy_file`."""
+    """The page, with the newest `episodes`, and the front behind `policy_file` or the store's own policy."""
     db = memory._parts.db
+    policy_file = policy_file or store_file(getattr(db.store, "location", None))
     found = sorted([run async for run in runs(memory)], key=lambda run: run.episode.created)
     summary = await summary_of(memory, found)
     data = {

@@ -62,8 +62,11 @@ def read(row: Mapping[str, Any]) -> Iterator[Run]:
 
 
 def _task(row: Mapping[str, Any]) -> str | None:
-    task = row.get("task_id")
-    return str(task) if isinstance(task, str | int) else None
+    """Only evolution reads a task's id, so one that cannot be used does not cost the row."""
+    try:
+        return id_of(row.get("task_id"))
+    except InputError:
+        return None
 
 
 def _request(row: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -41,6 +41,20 @@ def named_like_json(path: Path) -> bool:
     return not _SUFFIXES.isdisjoint(suffix.lower() for suffix in path.suffixes)
 
 
+def text_in(path: Path) -> Iterator[str]:
+    """The text of a file, as `text_of` gives it. A file that cannot be opened is an error at once."""
+    try:
+        stream = path.open("rb")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+    def pieces() -> Iterator[str]:
+        with stream:
+            yield from text_of(stream)
+
+    return pieces()
+
+
 def text_of(
     stream: IO[bytes], encoding: str | None = None, on_read: Callable[[int], object] | None = None
 ) -> Iterator[str]:

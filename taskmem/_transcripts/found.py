@@ -6,6 +6,7 @@ from typing import Any
 
 from taskmem._core.messages import StateMessage
 from taskmem._core.verdict import Verdict
+from taskmem._transcripts.fields import word
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,14 @@ class Exported:
     """One line of a file that `taskmem export` wrote."""
 
     record: Any
+
+    @property
+    def is_header(self) -> bool:
+        return word(self.record, "format") == "taskmem"
+
+    @property
+    def is_end(self) -> bool:
+        return word(self.record, "record") == "end"
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 from taskmem._core.errors import InputError
 from taskmem._core.parse import MAX_MESSAGES
 from taskmem._transcripts import atif, chat, claude_code, codex
-from taskmem._transcripts.fields import word
 from taskmem._transcripts.found import Exported, Run, Skipped
 from taskmem._transcripts.values import Edge, values
 
@@ -33,14 +32,14 @@ def read(pieces: Iterator[str]) -> Iterator[Found]:
     logs = _Logs()
     exported = in_array = False
     for line, value in values(pieces):
-        exported = exported or word(value, "format") == "taskmem"
         if isinstance(value, Skipped):
             yield line, value
         elif isinstance(value, Edge):
             in_array = not in_array
             yield from logs.finish(spoilt=value.spoilt)
-        elif exported:
-            yield line, Exported(value)
+        elif (entry := Exported(value)).is_header or exported:
+            exported = not entry.is_end
+            yield line, entry
         else:
             try:
                 if not logs.take(line, value, in_array):

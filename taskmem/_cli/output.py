@@ -1,0 +1,51 @@
+"""Writes the files that quote conversations, and so are as private as the store."""
+
+import gzip
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import click
+
+from taskmem._core.errors import InputError
+
+
+@contextmanager
+def private_file(target: str) -> Iterator[IO[bytes] | io.BufferedIOBase]:
+    """A file that only its owner can read, and that replaces an earlier one only once it is whole.
+
+    `-` is standard output, and a name that ends in .gz is compressed.
+    """
+    path = Path(target).expanduser()
+    try:
+        if target == "-" or (path.exists() and not path.is_file()):
+            # A slow reader, such as a pager, must not keep the store from its other users.
+            with tempfile.TemporaryFile() as spool, click.open_file(target, "wb") as stream:
+                yield spool
+                spool.seek(0)
+                shutil.copyfileobj(spool, stream)
+            return
+        path = path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        try:
+            with os.fdopen(handle, "wb") as file:
+                if path.suffix == ".gz":
+                    with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
+                        yield packed
+                else:
+                    yield file
+                file.flush()
+                os.fsync(handle)
+            os.replace(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror or error}.") from None
