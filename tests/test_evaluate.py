@@ -70,6 +70,26 @@ async def test_tasks_load_by_field_name_and_run_within_the_bound(tmp_path):
     assert (result.with_memory.success, result.with_memory.errors, max(peaks)) == (7 / 8, 1, 3)
 
 
+@pytest.mark.parametrize("answer", [None, " ", float("nan"), ["Lima", "Ciudad de los Reyes"]])
+async def test_an_answer_that_cannot_be_matched_is_named_before_any_task_runs(answer):
+    tasks = [TASKS[0], {"question": "Capital of Peru?", "answer": answer}]
+    with pytest.raises(InputError, match=r"answer of tasks\[1\]"):
+        await evaluate(reader, tasks)
+    assert (await evaluate(reader, tasks, score=tell, embedding=InstantEmbed())).difference == 0
+
+
+async def test_a_production_holdout_does_not_dilute_the_arm_with_memory():
+    async def unmetered(question, memory):
+        return {**await reader(question, memory), "tokens": None}
+
+    policy = Policy(retrieve={"holdout": 0.9})
+    tasks = TASKS[:3]
+    result = await evaluate(
+        unmetered, tasks, train=tasks, score=tell, embedding=InstantEmbed(), policy=policy
+    )
+    assert (result.with_memory.success, result.with_memory.tokens) == (1, 0)
+
+
 @pytest.mark.parametrize("named", [True, False])
 async def test_held_out_episodes_get_no_memory_from_start_to_end(make_memory, named):
     memory = make_memory(policy=Policy(retrieve={"holdout": 0.5}))

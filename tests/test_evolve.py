@@ -132,6 +132,11 @@ async def test_the_users_agent_is_the_fitness(run):
     assert found.adopted and found.winner.success == 1
 
 
+def test_a_search_does_not_resume_on_figures_from_another_score():
+    arenas = [AgentArena(agent, load_tasks(TASKS), 0, each, 1, {}) for each in (score, score, None)]
+    assert arenas[0].inputs == arenas[1].inputs != arenas[2].inputs
+
+
 async def test_an_agent_that_ignores_good_advice_is_diagnosed():
     async def stubborn(question, memory):
         await memory.recall(question)
@@ -270,7 +275,22 @@ def test_the_command_evolves_a_store_whose_other_commands_then_use_the_winner(tm
     found = json.loads(command("evolve", "--budget", "5", "--json").stdout)
     assert found["adopted"] and found["policy"] == asdict(Policy.load(".taskmem/policy.json"))
     assert "refund" in command("recall", "money back for the broken vase").stdout
-    command("evolve", "--restore")
+    assert json.loads(command("evolve", "--restore", "--json").stdout)["policy"] == asdict(DEAF)
     assert not command("recall", "money back for the broken vase").stdout
     assert command("recall", "money back for the broken vase", "--policy", "riva").stdout
     assert "module:function" in command("evolve", "--agent", "no:such", "--tasks", "x", status=1).output
+
+
+def test_a_stores_policy_is_tuned_with_the_stores_embedder(tmp_path, monkeypatch):
+    used = []
+
+    async def measure(arena, policy, *, held_out):
+        used.append(arena._embedding.model)
+        return Fitness([True], 100, 0.01, [])
+
+    monkeypatch.setattr(ReplayArena, "measure", measure)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    CliRunner().invoke(app, ["import", "runs.jsonl", "--embedder", "instant:96"])
+    assert CliRunner().invoke(app, ["evolve", "runs.jsonl", "--budget", "1"]).exit_code == 0
+    assert set(used) == {"instant:96"}

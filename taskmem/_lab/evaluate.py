@@ -1,5 +1,6 @@
 """Does memory help this agent? The same tasks are run with and without it."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -9,22 +10,22 @@ from tqdm import tqdm
 
 from taskmem._core.errors import InputError
 from taskmem._core.log import warn
-from taskmem._core.policy import Policy
+from taskmem._core.policy import Policy, policy_for
 from taskmem._core.protocols import Embedder
-from taskmem._lab.runner import Agent, Score, Trial, WatchedMemory, run_tasks
+from taskmem._lab.runner import Agent, Score, Trial, WatchedMemory, check_whole, run_tasks
 from taskmem._lab.statistics import paired_interval
 from taskmem._lab.tasks import Tasks, load_tasks
 
 
 @dataclass(frozen=True)
 class Arm:
-    """Means over the tasks of one arm, and how many of them raised."""
+    """Means over the tasks of one arm, with `latency` in seconds, and how many of the tasks raised."""
 
     success: float
     injected_tokens: float
     tokens: float
     llm_calls: float
-    seconds: float
+    latency: float
     errors: int
     trials: Sequence[Trial] = field(repr=False)
 
@@ -43,7 +44,7 @@ class Evaluation:
             f"{'':16}{'success':>9}{'injected':>10}{'tokens':>9}{'LLM calls':>11}{'seconds':>9}{'errors':>8}"
         ]
         for name, arm in (("without memory", self.without_memory), ("with memory", self.with_memory)):
-            costs = f"{arm.injected_tokens:>10.0f}{arm.tokens:>9.0f}{arm.llm_calls:>11.2f}{arm.seconds:>9.2f}"
+            costs = f"{arm.injected_tokens:>10.0f}{arm.tokens:>9.0f}{arm.llm_calls:>11.2f}{arm.latency:>9.2f}"
             lines.append(f"{name:16}{arm.success:>9.1%}{costs}{arm.errors:>8}")
         low, high = self.interval
         finding = "Memory helps" if low > 0 else "Memory hurts" if high < 0 else "No clear effect"
@@ -85,13 +86,15 @@ async def evaluate(
         embedding: The embedder, if not the default.
         memory_options: Passed to `TaskMem`, such as `chat_client`, `eval_func` and `policy`.
     """
-    scored, warm_up = load_tasks(tasks, question, answer), load_tasks(train, question, answer)
+    scored, warm_up = (load_tasks(each, question, answer, matched=score is None) for each in (tasks, train))
     if not scored:
         raise InputError("There are no tasks to evaluate on.")
-    if not isinstance(concurrency, int) or concurrency < 1:
-        raise InputError(f"concurrency must be a whole number, 1 or more, not {concurrency!r}.")
+    check_whole("concurrency", concurrency, 1)
     if "path" in memory_options or "vectorstore" in memory_options:
         raise InputError("evaluate makes its own isolated stores. To start from experience, pass train=.")
+    if isinstance(policy := memory_options.get("policy"), Policy | str | os.PathLike):
+        # A holdout meant for production would leave some of the tasks "with memory" without it.
+        memory_options["policy"] = policy_for(policy).replace(retrieve={"holdout": 0.0})
     silent = Policy(retrieve={"holdout": 1.0})
     total = len(warm_up) + 2 * len(scored)
     async with (
@@ -100,16 +103,16 @@ async def evaluate(
     ):
         with tqdm(total=total, unit="task", disable=None if progress else True, leave=False) as bar:
             how: dict[str, Any] = {"score": score, "concurrency": concurrency, "on_done": bar.update}
-            without = summarise(await run_tasks(agent, scored, control, **how))
+            without = arm_of(await run_tasks(agent, scored, control, **how))
             await run_tasks(agent, warm_up, learning, label="train", **how)
-            with_memory = summarise(await run_tasks(agent, scored, learning, **how))
+            with_memory = arm_of(await run_tasks(agent, scored, learning, **how))
     if not any(trial.recalls for trial in with_memory.trials):
         warn("The agent never called recall or retrieval_update on the memory it was given.")
     gain = paired_interval(*([float(t.success) for t in arm.trials] for arm in (with_memory, without)))
     return Evaluation(with_memory, without, gain.mean, (gain.low, gain.high))
 
 
-def summarise(trials: Sequence[Trial]) -> Arm:
+def arm_of(trials: Sequence[Trial]) -> Arm:
     errors = [trial.error for trial in trials if trial.error]
     if len(errors) == len(trials):
         raise InputError(
@@ -117,6 +120,6 @@ def summarise(trials: Sequence[Trial]) -> Arm:
         )
     if errors:
         warn(f"The agent raised on {len(errors)} tasks, which count as failed. The first: {errors[0]}")
-    measures = ("success", "injected_tokens", "tokens", "llm_calls", "seconds")
+    measures = ("success", "injected_tokens", "tokens", "llm_calls", "latency")
     means = {name: fmean(getattr(trial, name) for trial in trials) for name in measures}
     return Arm(**means, errors=len(errors), trials=trials)

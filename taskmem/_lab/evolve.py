@@ -20,7 +20,7 @@ from taskmem._lab.front import Candidate, Ledger, pareto_front, read_ledger, wri
 from taskmem._lab.mutate import DELETING, LADDERS, mutate, value_of, with_values
 from taskmem._lab.recorded import Episodes, load_recordings
 from taskmem._lab.replay import ReplayArena
-from taskmem._lab.runner import Agent, Score
+from taskmem._lab.runner import Agent, Score, check_whole
 from taskmem._lab.statistics import paired_interval
 from taskmem._lab.tasks import Tasks, load_tasks
 from taskmem._memory import TaskMem
@@ -107,9 +107,9 @@ async def evolve(
         seed: Decides the split of the tasks and the mutations.
         diagnose_with: An LLM that also reads a few failures of each candidate.
     """
-    for name, value, least in (("budget", budget, 1), ("concurrency", concurrency, 1), ("seed", seed, 0)):
-        if not isinstance(value, int) or isinstance(value, bool) or value < least:
-            raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    check_whole("budget", budget, 1)
+    check_whole("concurrency", concurrency, 1)
+    check_whole("seed", seed, 0)
     if "path" in memory_options or "vectorstore" in memory_options:
         raise InputError("evolve makes its own isolated stores. To learn from a memory, pass episodes=.")
     file = Path(out).expanduser()
@@ -122,7 +122,8 @@ async def evolve(
     arena: Arena
     if agent is not None and tasks is not None and episodes is None:
         options = {**memory_options, "embedding": embed}
-        arena = AgentArena(agent, load_tasks(tasks, question, answer), seed, score, concurrency, options)
+        loaded = load_tasks(tasks, question, answer, matched=score is None)
+        arena = AgentArena(agent, loaded, seed, score, concurrency, options)
     elif agent is None and tasks is None and episodes is not None:
         if unused := sorted(memory_options.keys() - {"zh_mode"}):
             raise InputError(f"A replay of episodes has no use for {unused[0]}. Give an agent and tasks.")

@@ -18,7 +18,7 @@ from taskmem._core.protocols import Embedder, Vector
 from taskmem._core.records import Step
 from taskmem._core.text import digest
 from taskmem._lab.diagnose import Failure, cause_of
-from taskmem._lab.evaluate import summarise
+from taskmem._lab.evaluate import arm_of
 from taskmem._lab.mutate import DISTILLING
 from taskmem._lab.runner import Agent, Score, Trial, WatchedMemory, run_tasks
 from taskmem._lab.tasks import Task
@@ -99,7 +99,9 @@ class AgentArena:
             raise InputError("Evolution needs at least two different tasks, and dozens to be of use.")
         self._agent, self._score, self._concurrency, self._options = agent, score, concurrency, options
         chat = options.get("chat_client")
-        names = (getattr(agent, "__qualname__", ""), str(getattr(chat, "model", bool(chat))))
+        functions = (agent, score, options.get("eval_func"))
+        names = [getattr(function, "__qualname__", "") for function in functions]
+        names += [str(getattr(chat, "model", bool(chat))), str(options.get("user_summary_prompt"))]
         self.inputs = digest(*names, *(text for task in tasks for text in (task.question, str(task.answer))))
         self.fixed = frozenset() if chat else NO_LLM
 
@@ -111,14 +113,14 @@ class AgentArena:
             if held_out:
                 tasks = self._held_out
                 trials = await run_tasks(self._agent, tasks, memory, label="held-out", **how)
-        arm = summarise(trials)
+        arm = arm_of(trials)
         if not any(trial.recalls for trial in trials):
             raise InputError("The agent never called recall or retrieval_update, so no policy can matter.")
         failed = [(task, t) for task, t in zip(tasks, trials, strict=True) if not t.success and not t.error]
         return Fitness(
             [trial.success for trial in trials],
             arm.injected_tokens + arm.tokens,
-            median(trial.seconds for trial in trials),
+            median(trial.latency for trial in trials),
             [_failure(task, trial) for task, trial in failed],
         )
 

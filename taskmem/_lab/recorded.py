@@ -16,7 +16,7 @@ from taskmem._core.scope import Scope
 from taskmem._core.verdict import Verdict
 from taskmem._memory import TaskMem
 from taskmem._transcripts import chat
-from taskmem._transcripts.files import files_under, named_like_json, text_of
+from taskmem._transcripts.files import files_under, named_like_json, text_in
 from taskmem._transcripts.found import Run, Skipped
 from taskmem._transcripts.read import read
 
@@ -62,18 +62,13 @@ def _recordings(item: Any) -> Iterator[Recording]:
 
 
 def _runs_in(path: Path) -> Iterator[Run]:
-    try:
-        stream = path.open("rb")
-    except OSError as error:
-        raise InputError(f"Cannot read episodes from {path}: {error.strerror}.") from error
-    with stream:
-        for line, found in read(text_of(stream)):
-            if isinstance(found, Run):
-                yield found
-            elif not isinstance(found, Skipped):
-                raise InputError(f"{path} is an export. Import it into a store, and evolve on the store.")
-            elif found.bad:
-                warn(f"Left out {path}:{line}: {found.reason}")
+    for line, found in read(text_in(path)):
+        if isinstance(found, Run):
+            yield found
+        elif not isinstance(found, Skipped):
+            raise InputError(f"{path} is an export. Import it into a store, and evolve on the store.")
+        elif found.bad:
+            warn(f"Left out {path}:{line}: {found.reason}")
 
 
 def _recording(run: Run, verdicts: Mapping[int, Verdict]) -> Recording:

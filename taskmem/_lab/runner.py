@@ -33,7 +33,7 @@ class Trial:
     answer: str = ""
     success: bool = False
     error: str | None = None
-    seconds: float = 0.0
+    latency: float = 0.0
     injected_tokens: int = 0
     tokens: int = 0
     llm_calls: int = 0
@@ -101,6 +101,11 @@ class WatchedMemory(TaskMem):
             await view.feedback(episode_id, outcome)
 
 
+def check_whole(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
 async def run_tasks(
     agent: Agent,
     tasks: Sequence[Task],
@@ -139,7 +144,7 @@ async def _attempt(agent: Agent, task: Task, memory: WatchedMemory, score: Score
         trial.error = describe(error)
         return
     finally:
-        trial.seconds = time.perf_counter() - started
+        trial.latency = time.perf_counter() - started
     _take_reply(trial, reply)
     given = (score or _exact)(trial.answer, task.answer)
     verdict = as_verdict(await given if inspect.isawaitable(given) else given)
@@ -161,8 +166,8 @@ def _take_reply(trial: Trial, reply: Any) -> None:
             "or a dict with answer, tokens and llm_calls."
         )
     trial.answer = str(reply["answer"])
-    trial.tokens += int(reply.get("tokens", 0))
-    trial.llm_calls += int(reply.get("llm_calls", 0))
+    trial.tokens += int(reply.get("tokens") or 0)
+    trial.llm_calls += int(reply.get("llm_calls") or 0)
 
 
 async def _exact(answer: str, expected: Any) -> bool:

@@ -1,12 +1,14 @@
 """The tasks of an evaluation, from a file or from objects."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from taskmem._core.errors import InputError
-from taskmem._transcripts.files import text_of
+from taskmem._transcripts.files import text_in
 from taskmem._transcripts.found import Skipped
 from taskmem._transcripts.values import Edge, values
 
@@ -19,42 +21,52 @@ class Task(NamedTuple):
 Tasks: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | tuple[str, Any]]
 
 
-def load_tasks(tasks: Tasks, question: str = "question", answer: str = "answer") -> list[Task]:
-    """Tasks from a JSON Lines file, from dicts with the named fields, or from (question, answer) pairs."""
+def load_tasks(
+    tasks: Tasks, question: str = "question", answer: str = "answer", *, matched: bool = True
+) -> list[Task]:
+    """Tasks from a JSON Lines file, from dicts with the named fields, or from (question, answer) pairs.
+
+    `matched` says that the default score will compare the answers as text.
+    """
     if isinstance(tasks, str | os.PathLike):
         rows = _rows(Path(tasks).expanduser())
-    else:
+    elif isinstance(tasks, Iterable):
         rows = ((f"tasks[{position}]", row) for position, row in enumerate(tasks))
-    return [_task(place, row, question, answer) for place, row in rows]
+    else:
+        raise InputError("Give the tasks as a JSON Lines file, dicts, or (question, answer) pairs.")
+    return [_task(place, row, question, answer, matched) for place, row in rows]
 
 
 def _rows(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        stream = path.open("rb")
-    except OSError as error:
-        raise InputError(f"Cannot read tasks from {path}: {error.strerror}.") from error
-    with stream:
-        for line, value in values(text_of(stream)):
-            if isinstance(value, Skipped):  # Leaving a task out would silently change the result.
-                raise InputError(f"{path}:{line}: {value.reason}")
-            if not isinstance(value, Edge):
-                yield f"{path}:{line}", value
+    for line, value in values(text_in(path)):
+        if isinstance(value, Skipped):  # Leaving a task out would silently change the result.
+            raise InputError(f"{path}:{line}: {value.reason}")
+        if not isinstance(value, Edge):
+            yield f"{path}:{line}", value
 
 
-def _task(place: str, row: Any, question: str, answer: str) -> Task:
+def _task(place: str, row: Any, question: str, answer: str, matched: bool) -> Task:
     if isinstance(row, Mapping):
-        for argument, name in (("question", question), ("answer", answer)):
-            if row.get(name) is None:
+        for role, name in (("question", question), ("answer", answer)):
+            if name not in row:
                 fields = ", ".join(map(repr, row))
                 raise InputError(
-                    f"{place} has no {name!r}. Its fields are {fields}; name one with {argument}=."
+                    f"{place} has no {name!r}. Its fields are {fields}; name one with {role}= or --{role}."
                 )
         row = (row[question], row[answer])
-    if (
-        not isinstance(row, tuple | list)
-        or len(row) != 2
-        or not isinstance(row[0], str)
-        or not row[0].strip()
-    ):
-        raise InputError(f"{place} is not a task. Give a question as text, and its answer.")
-    return Task(*row)
+    if not isinstance(row, tuple | list) or len(row) != 2:
+        raise InputError(f"{place} is not a task. Give a question and its answer.")
+    task = Task(*row)
+    if not isinstance(task.question, str) or not task.question.strip():
+        raise InputError(f"The question of {place} is blank or not text.")
+    if matched and not _is_plain(task.answer):
+        raise InputError(
+            f"The answer of {place} is blank, or neither text nor a number. Mend it, or pass your own score=."
+        )
+    return task
+
+
+def _is_plain(answer: Any) -> bool:
+    if isinstance(answer, float):
+        return math.isfinite(answer)
+    return bool(answer.strip()) if isinstance(answer, str) else isinstance(answer, Number)
