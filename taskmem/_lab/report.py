@@ -138,7 +138,9 @@ def _step(step: Step) -> dict[str, Any]:
 
 
 def _verdict(verdict: Verdict | None) -> dict[str, Any] | None:
-    return verdict and {**dataclasses.asdict(verdict), "comment": clip(verdict.comment or "", _CHARS)}
+    if verdict is None:
+        return None
+    return {**dataclasses.asdict(verdict), "comment": clip(verdict.comment or "", _CHARS)}
 
 
 def _hash(text: str) -> str:
