@@ -1,12 +1,9 @@
 """The command that serves the OpenAI-compatible proxy."""
 
-import operator
 import os
 import re
 import socket
-import sys
 from contextlib import suppress
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -14,15 +11,14 @@ import anyio
 import click
 
 import taskmem
-from taskmem._cli.common import model_option, policy_option, say, store_option, zh_option
+from taskmem._cli.common import load_function, model_option, policy_option, say, store_option, zh_option
 from taskmem._core.errors import InputError, missing_extra
 
 if TYPE_CHECKING:
-    from taskmem._core.protocols import Critic
     from taskmem.integrations._turns.link import Link
 
 _SECONDS = click.FloatRange(0, min_open=True)
-_FUNCTION = re.compile(r"([\w.]+):([\w.]+)")
+_FUNCTION = re.compile(r"[\w.]+:[\w.]+")
 _LOCAL = ("localhost", "127.0.0.1", "::1")
 _STOPPING_SECONDS = 10
 
@@ -120,6 +116,8 @@ def _link(
 
     if critic is not None and rubric is not None:
         raise InputError("Give --critic or --rubric, not both. taskmem.critics.combine joins critics.")
+    if critic is not None and not _FUNCTION.fullmatch(critic):
+        raise InputError(f"--critic takes module:function, not {critic!r}. For a rubric, use --rubric.")
     if rubric is not None and (not rubric.strip() or _FUNCTION.fullmatch(rubric)):
         raise InputError("--rubric takes words for the LLM judge. For module:function, use --critic.")
     if not model and (rubric or condense):
@@ -128,23 +126,11 @@ def _link(
     at_upstream = {"base_url": upstream, "api_key": os.environ.get("TASKMEM_UPSTREAM_KEY")}
     where = {} if os.environ.get("OPENAI_BASE_URL") else at_upstream
     chat = taskmem.OpenAIChatClient(model, client_kwargs=where) if model else None
-    own = None if critic is None else _load(critic)
+    own = None if critic is None else load_function(critic, "critic")
     judge = llm_judge(chat, rubric, zh_mode=zh) if chat and rubric else own
     memory = taskmem.TaskMem(store, chat_client=chat, eval_func=judge, policy=policy, zh_mode=zh)
     condenser = taskmem.Condenser(chat, condense, zh_mode=zh) if chat and condense else None
     return Link(memory=memory, condenser=condenser, tool="proxy", **options)
-
-
-def _load(name: str) -> "Critic":
-    """A function from a module that is installed or lies in the working folder."""
-    if not (found := _FUNCTION.fullmatch(name)):
-        raise InputError(f"--critic takes module:function, not {name!r}. For a rubric, use --rubric.")
-    sys.path.append(os.getcwd())
-    try:
-        critic: Critic = operator.attrgetter(found[2])(import_module(found[1]))
-    except (ImportError, AttributeError, SyntaxError, TypeError) as error:
-        raise InputError(f"Cannot load the critic {name}: {error}. Run from its module's folder.") from error
-    return critic
 
 
 def _listen(host: str, port: int) -> socket.socket:

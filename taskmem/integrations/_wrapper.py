@@ -69,7 +69,7 @@ class WithMemory(openai.OpenAI):
 
     with_options = copy
 
-    def request(self, cast_to: Any, options: Any, **rest: Any) -> Any:  # type: ignore[override]
+    def request(self, cast_to: Any, options: Any, **rest: Any) -> Any:
         opening = _opening(self, options)
         with _taking(opening and block_on(opening)) as exchange:
             try:
@@ -118,7 +118,7 @@ class AsyncWithMemory(openai.AsyncOpenAI):
 
     with_options = copy
 
-    async def request(self, cast_to: Any, options: Any, **rest: Any) -> Any:  # type: ignore[override]
+    async def request(self, cast_to: Any, options: Any, **rest: Any) -> Any:
         opening = _opening(self, options)
         with _taking(opening and await opening()) as exchange:
             try:
@@ -154,7 +154,7 @@ def with_memory(
 def with_memory(
     client: openai.AsyncOpenAI, memory: MemoryLike, user_id: str | None = None, **options: Unpack[_Options]
 ) -> AsyncWithMemory: ...
-def with_memory(  # type: ignore[misc]
+def with_memory(
     client: Any,
     memory: MemoryLike,
     user_id: str | None = None,
@@ -198,7 +198,7 @@ def with_memory(  # type: ignore[misc]
         on_callers_loop=isinstance(client, openai.AsyncOpenAI),
     )
     wrapped: Any = client.copy()
-    wrapped.__class__, wrapped._link = _subclass(type(client)), link
+    wrapped.__class__, wrapped._link = _subclass(wrapped.__class__), link
     return wrapped
 
 
