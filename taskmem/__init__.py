@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from taskmem._core.protocols import ChatClient, Embedder, Row, Store
     from taskmem._core.records import Episode, Maintained, Note, Provenance, Recall, Recorded, Rule, Step
     from taskmem._core.verdict import Verdict
-    from taskmem._lab.evaluate import evaluate
+    from taskmem._lab.evaluate import Evaluation, evaluate
     from taskmem._lab.evolve import Evolution, evolve
     from taskmem._memory import TaskMem
     from taskmem.integrations._blocking import blocking
@@ -51,6 +51,7 @@ __all__ = [
     "ContextError",
     "Embedder",
     "Episode",
+    "Evaluation",
     "Evolution",
     "InputError",
     "LLMChatResponse",
@@ -96,6 +97,7 @@ _HOMES = {
     "ContextError": "_core.errors",
     "Embedder": "_core.protocols",
     "Episode": "_core.records",
+    "Evaluation": "_lab.evaluate",
     "Evolution": "_lab.evolve",
     "InputError": "_core.errors",
     "LLMChatResponse": "_core.messages",

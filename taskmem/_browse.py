@@ -60,8 +60,8 @@ class Browsing:
         newest_first: bool = False,
     ) -> AsyncIterator[Any]:
         """Iterate over one kind of record, or over steps and then notes. They are read a page at a time."""
-        if offset < 0 or (limit is not None and limit < 0):
-            raise InputError("limit and offset cannot be negative.")
+        if not all(isinstance(n, int) and n >= 0 for n in (offset, 0 if limit is None else limit)):
+            raise InputError("limit and offset must be whole numbers, and cannot be negative.")
         wanted = [_kind(name) for name in ([kind] if kind else ["step", "note"])]
         listed = await self._read(lambda tx: [(k, i) for k in wanted for i in tx.ids(k, self._scope.listed)])
         listed = (listed[::-1] if newest_first else listed)[offset:][:limit]

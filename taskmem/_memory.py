@@ -85,8 +85,6 @@ class TaskMem(Browsing):
         outcome: VerdictLike | None = None,
         episode_id: str | None = None,
         served: Recall | Iterable[str] | None = None,
-        response_id: str | None = None,
-        judge: bool = True,
     ) -> Recorded:
         """Store each assistant turn of a history as a step, once. It is durable when this returns.
 
@@ -96,17 +94,9 @@ class TaskMem(Browsing):
             outcome: Judges the whole episode.
             episode_id: Names the run. Without it, a history continues the episode that it extends.
             served: What the agent was given, where the history and this process cannot tell.
-            response_id: A provider's id for the last reply, which then also names the episode.
-            judge: False keeps the critic out of this add.
         """
         recorded, judging = await self._add(
-            messages,
-            verdict=verdict,
-            outcome=outcome,
-            episode_id=episode_id,
-            served=served,
-            response_id=response_id,
-            judge=judge,
+            messages, verdict=verdict, outcome=outcome, episode_id=episode_id, served=served
         )
         if judging:
             await judging()
@@ -123,7 +113,10 @@ class TaskMem(Browsing):
         response_id: str | None = None,
         judge: bool = True,
     ) -> tuple[Recorded, Callable[[], Awaitable[None]] | None]:
-        """Store the steps, and return the judging that is due, which the wrapper runs elsewhere."""
+        """Store the steps, and return the judging that is due, which the wrapper runs elsewhere.
+
+        `response_id` is a provider's id for the last reply, which then also names the episode.
+        """
         parts = self._parts
         history = await self._history(parse(messages), episode_id)
         if response_id is not None:
@@ -234,7 +227,9 @@ class TaskMem(Browsing):
         older = ids_of([replaces] if isinstance(replaces, str) else replaces or (), "replaces")
         (vector,) = await self._parts.db.vectors([note.situation])
         return note_view(
-            await self._parts.rules.write(lambda tx: keep_note(tx, self._scope, note, vector, older))
+            await self._parts.rules.write(
+                lambda tx: keep_note(tx, self._scope, note, vector, older, self.policy)
+            )
         )
 
     async def judge_pending(self) -> int:

@@ -177,3 +177,37 @@ async def test_a_case_that_differs_in_one_number_keeps_its_own_verdict(memory):
     small = await stored(memory, asked.format(20), "approve")
     await stored(memory, asked.format(9000), "approve", verdict=False)
     assert small in await recalled(memory, asked.format(20))
+
+
+async def test_tasks_in_the_system_prompt_are_told_apart(memory):
+    tasks = [{"role": "system", "content": text} for text in ("Rebuild the kernel.", "Bake the bread.")]
+    steps = [
+        (await memory.add_messages([task, assistant("Done.")], verdict=True)).step_ids[0] for task in tasks
+    ]
+    for task in tasks:
+        await memory.recall([task])
+    await memory.add_messages([tasks[0], assistant("I gave up.")], outcome=False)
+    assert [await record_of(memory, step) for step in steps] == [(1, 0), (0, 0)]
+
+
+async def test_runs_that_open_with_a_greeting_are_held_out_by_their_task(make_memory):
+    memory = make_memory(policy=Policy(retrieve={"holdout": 0.5}))
+    await memory.remember("Be brief.", pinned=True)
+    groups = []
+    for n in range(12):
+        run = [{"role": "system", "content": "You help."}, assistant("Hi!"), *exchange(f"Task {n}", "Done.")]
+        await memory.recall(run[:1])
+        began = await memory.add_messages(run[:2])
+        served = await memory.recall(run[:3], episode_id=began.episode_id)
+        await memory.add_messages(run, episode_id=began.episode_id)
+        groups.append((await memory.episode(began.episode_id)).held_out)
+        assert groups[-1] == (not served.text)
+    assert set(groups) == {True, False}
+
+
+async def test_a_retired_note_that_is_said_again_is_served_again(memory):
+    note = await memory.remember("Never email my manager.")
+    await serve(memory, note.id, [False] * 8)
+    assert not (await memory.recall("Email my manager.")).notes
+    await memory.remember("Never email my manager.")
+    assert (await memory.recall("Email my manager.")).notes

@@ -226,3 +226,9 @@ def test_the_command_has_a_dry_run_and_limits(tmp_path):
     assert "Would forget as old: 4" in run("--dry-run", "--max-age-days", "0")
     done = json.loads(run("--max-items", "1", "--json"))
     assert (len(done["merged"]), len(done["over_cap"]), done["kept"]) == (2, 1, 1)
+
+
+async def test_actions_that_differ_by_a_sign_are_not_duplicates(memory):
+    for action in ("return x + 1", "return x - 1", "git branch -d old", "git branch -D old"):
+        await memory.add_messages(exchange("Fix it.", action), outcome=True)
+    assert (await memory.maintain()).kept == 4

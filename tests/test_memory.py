@@ -8,6 +8,7 @@ import pytest
 from fixtures import assistant, call, exchange, result, system, user
 
 from taskmem import InputError, NotFoundError, Policy, TaskMem, Verdict
+from taskmem.testing import ScriptedChat
 
 RUN = [
     system("You sell tickets."),
@@ -120,7 +121,7 @@ async def test_a_named_episode_accepts_a_sliding_window(memory):
 
 async def test_feedback_comes_later_from_another_memory_by_either_id(make_memory):
     first = make_memory()
-    recorded = await first.add_messages(RUN, response_id="resp_1")
+    recorded, _ = await first._add(RUN, response_id="resp_1")
     await first.aclose()
     later = make_memory()
     await later.feedback(recorded.episode_id, (True, 1, "Fine."))
@@ -147,7 +148,6 @@ async def test_the_critic_sees_a_new_last_step_and_again_its_result(make_memory)
     assert [len(messages) for messages in seen] == [3, 4, 9]
     assert (seen[1][-1].role, seen[1][-1].name) == ("tool", "find_booking")
     await memory.add_messages(exchange("Hello", "Hi"), verdict=True)
-    await memory.add_messages(exchange("Hello", "Hey"), judge=False)
     assert len(seen) == 3
 
 
@@ -238,3 +238,63 @@ async def test_memories_without_a_store_are_isolated():
     async with TaskMem() as one, TaskMem() as other:
         await one.add_messages(RUN[:3])
         assert (await one.count(), await other.count()) == (1, 0)
+
+
+@pytest.mark.parametrize("keep_task", [False, True])
+@pytest.mark.parametrize("size", [4, 5, 6])
+async def test_overlapping_windows_store_each_step_once(make_memory, size, keep_task):
+    judged = []
+    memory = make_memory(eval_func=lambda messages: judged.append(1) or True)
+    run = [m for n in range(8) for m in exchange(f"question {n}", f"answer {n}")]
+    for end in sorted([*range(2, len(run) + 1, 2)] * 2):
+        start = max(end - size, 0)
+        await memory.add_messages(run[: keep_task and start > 0] + run[start:end], episode_id="run")
+    episode = await memory.episode("run")
+    assert [m.content for m in episode.messages] == [m["content"] for m in run]
+    assert await memory.count() == len(judged) == 8
+
+
+async def test_judging_a_run_spares_the_episode_of_a_shorter_one(memory):
+    await memory.add_messages(RUN)
+    short = await memory.add_messages(RUN[:5])
+    await memory.add_messages(RUN, outcome=True)
+    assert len((await memory.episode(short.episode_id)).steps) == 2
+
+
+async def test_a_slow_critic_does_not_overrule_a_later_verdict(make_memory):
+    async def slow(_):
+        await memory.add_messages(RUN[:3], verdict=False)
+        return True
+
+    memory = make_memory(eval_func=slow)
+    (step_id,) = (await memory.add_messages(RUN[:3])).step_ids
+    assert (await memory.get(step_id)).verdicts == (Verdict(True), Verdict(False))
+
+
+async def test_another_result_of_a_shared_call_is_judged_once_and_outlives_the_first(make_memory):
+    memory = make_memory(eval_func=lambda messages: (None, None, messages[-1].content))
+    (step_id,) = (await memory.add_messages([*RUN[:3], result("Lee owes 900")], episode_id="a")).step_ids
+    await memory.add_messages([*RUN[:3], result("Error: gone")], episode_id="b")
+    await memory.add_messages([*RUN[:3], result("Lee owes 900")], episode_id="a")
+    assert [v.comment for v in (await memory.get(step_id)).verdicts] == ["Lee owes 900", "Error: gone"]
+    await memory.forget("a")
+    step = await memory.get(step_id)
+    assert (step.result, step.verdicts) == ("Error: gone", (Verdict(comment="Error: gone"),))
+    assert (await memory.episode("b")).messages[-1].content == "Error: gone"
+
+
+async def test_a_rule_that_was_not_saved_yet_goes_with_its_step(make_memory):
+    memory = make_memory(chat_client=ScriptedChat("- When the router is down, restart the router. [1]"))
+    recorded = await memory.add_messages(exchange("The router is down.", "Restart the router."), verdict=True)
+    assert (await memory.recall("The router is down.")).source == "distilled"
+    await memory.forget(recorded.episode_id)
+    assert await memory.count("rule") == 0
+
+
+@pytest.mark.parametrize(("admit", "verdict"), [("all", False), ("judged", None)])
+async def test_a_crowd_of_look_alikes_does_not_hide_the_success(make_memory, admit, verdict):
+    memory = make_memory(policy=Policy(store={"admit": admit}, retrieve={"candidates": 6}))
+    await memory.add_messages(exchange("The office router is down again", "Restart it."), verdict=True)
+    for n in range(8):
+        await memory.add_messages(exchange("The router is down again", f"Try thing {n}."), verdict=verdict)
+    assert "Restart it." in [step.action for step in (await memory.recall("The router is down again")).steps]

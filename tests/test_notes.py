@@ -77,7 +77,9 @@ async def test_an_order_number_finds_its_note_among_hundreds_alike(memory, make_
     notes = [new_note(memory._scope, text, "fact", False, 0.5, None) for text in texts]
     vectors = await memory._parts.db.vectors([note.situation for note in notes])
     await memory._parts.db.write(
-        lambda tx: [keep_note(tx, memory._scope, *pair, ()) for pair in zip(notes, vectors, strict=True)]
+        lambda tx: [
+            keep_note(tx, memory._scope, *pair, (), Policy()) for pair in zip(notes, vectors, strict=True)
+        ]
     )
     tool_says = [user("Check the queue."), call("peek"), result('{"file": "orders/ZX-40417.pdf"}')]
     for query in "ZX-40417", "what happened to order #zx-40417?", "parcel 40417", tool_says:

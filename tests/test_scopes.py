@@ -51,7 +51,7 @@ async def test_a_view_cannot_change_what_it_only_reads(memory):
 
 
 async def test_the_root_finds_a_users_episode_unless_its_id_is_ambiguous(memory):
-    await memory.scoped("a").add_messages(exchange(TASK, "One."), episode_id="run", response_id="resp")
+    await memory.scoped("a")._add(exchange(TASK, "One."), episode_id="run", response_id="resp")
     await memory.feedback("resp", True)
     assert (await memory.episode("run")).outcome.correctness
     await memory.scoped("b").add_messages(exchange(TASK, "Two."), episode_id="run")

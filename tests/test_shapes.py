@@ -144,3 +144,13 @@ async def test_what_is_not_a_history_is_refused_with_its_cause(memory, messages,
     with pytest.raises(InputError, match=cause):
         await memory.add_messages(messages)
     assert await memory.count() == 0
+
+
+async def test_a_tools_data_keeps_its_fields_though_it_has_a_type(memory):
+    data = [
+        {"type": "file", "name": "a.txt"},
+        {"type": "profile", "id": 7},
+        {"type": "sms", "text": "hi", "to": "bo"},
+    ]
+    (step_id,) = (await memory.add_messages([user("Look."), call("look"), result(data)])).step_ids
+    assert [json.loads(line) for line in (await memory.get(step_id)).result.splitlines()] == data

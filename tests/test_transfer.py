@@ -131,9 +131,7 @@ async def fill(memory):
     )
     note = await view.remember("Order ZX-40417 ships by sea.\x9b\u2028", replaces=old.id)
     await view.remember("Answer briefly.", kind="preference", pinned=True)
-    await view.add_messages(
-        REFUND, verdict=(True, 9.0, "Good."), outcome=True, served=[note.id], response_id="r1"
-    )
+    await view._add(REFUND, verdict=(True, 9.0, "Good."), outcome=True, served=[note.id], response_id="r1")
     await view.add_messages(REFUND, verdict=(False, None, "Too curt."))
     await memory.scoped("u2").add_messages(exchange("Refund order 7", "No."), outcome=False)
     await memory.add_messages(exchange("Refund my order", "Which one?"))

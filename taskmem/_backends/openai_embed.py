@@ -12,6 +12,8 @@ from taskmem._core.errors import InputError
 from taskmem._core.parse import get
 from taskmem._core.text import clean
 
+_TIMEOUT = 30.0
+"""Every recall waits for an embedding, and the SDK alone would wait ten minutes a try."""
 _BATCH = 32  # The smallest limit among common servers.
 
 
@@ -41,7 +43,7 @@ class OpenAIEmbed:
         self.model = f"openai:{model}" + (f"#{dimensions}" if dimensions else "")
         self._request = {"model": model, **({"dimensions": dimensions} if dimensions else {})}
         self._max_chars = max_chars
-        self._clients = Clients(client_kwargs)
+        self._clients = Clients({"timeout": _TIMEOUT, **(client_kwargs or {})})
 
     async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """One unit vector for each text."""

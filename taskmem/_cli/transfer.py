@@ -1,7 +1,9 @@
 """`taskmem import` and `taskmem export`."""
 
 import codecs
+import shutil
 import sys
+import tempfile
 
 import click
 
@@ -80,10 +82,12 @@ async def export(file: str, store: str, user: str | None, project: str | None, a
     from taskmem._core import transfer
 
     async with common.open_memory(store, user=user, project=project) as memory:
-        with private_file(file) as stream:
-            counts = await transfer.export(
-                memory._parts.db, memory._scope, lambda line: stream.write(line.encode())
-            )
+        with private_file(file) as stream, tempfile.TemporaryFile() as spool:
+            # The store is held while it is read, so a slow pipe must not set the pace.
+            write = spool.write if file == "-" else stream.write
+            counts = await transfer.export(memory._parts.db, memory._scope, lambda line: write(line.encode()))
+            spool.seek(0)
+            shutil.copyfileobj(spool, stream)
     if as_json and file != "-":
         common.say_json({"file": file, "records": counts})
     elif file != "-":

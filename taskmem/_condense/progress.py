@@ -58,7 +58,7 @@ async def save(memory: "TaskMem", turns: Sequence[Turn], progress: Progress, epi
     elif actions and episode_id and not await _holds(memory, episode_id, safe(render(actions[-1]))):
         # Look-up reads the episode, and a caller may record only when the run is over.
         items = [item for turn in gone for item in turn.items]
-        await memory.add_messages(items, episode_id=episode_id, judge=False)
+        await memory._add(items, episode_id=episode_id, judge=False)
     if not progress.owed:  # After a restart the summariser gets another chance.
         value = json.dumps(asdict(progress), ensure_ascii=False)
         await memory._save_state(_key(turns, progress.cut), value, episode_id or "")

@@ -39,17 +39,17 @@ class RecentRecalls:
         self._served: Memo[tuple[str, str | None], Served] = Memo(20_000)
 
     def note(self, history: History, episode_id: str | None, ids: list[str], held_out: bool | None) -> None:
-        key = (history.digests[history.position(history.upcoming)], episode_id)
+        key = (history.before(history.upcoming), episode_id)
         self._served.put(key, Served(ids, held_out, time.monotonic()))
 
     def served_to(self, history: History, episode_id: str | None) -> Served:
         """Everything recalled ahead of one of the history's steps."""
         oldest = time.monotonic() - _RECENT_SECONDS
-        before = (history.digests[position] for position in history.actions)
+        before = map(history.before, range(len(history.actions)))
         found = (self._served.get((key, episode_id)) or self._served.get((key, None)) for key in before)
         recent = [served for served in found if served and served.at > oldest]
         return Served(
-            [item for served in recent for item in served.ids], recent[0].held_out if recent else None
+            [item for served in recent for item in served.ids], recent[-1].held_out if recent else None
         )
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+from dataclasses import replace
 
 from taskmem._core.errors import InputError, NotFoundError
 from taskmem._core.history import History
@@ -17,19 +18,23 @@ _OWN_ID = re.compile(r"e([a-z2-7]{6})[a-z2-7]{12}")
 
 def is_held_out(share: float, history: History, episode_id: str | None) -> bool:
     """Whether the episode falls in the share that gets no memory."""
-    if episode_id is None:
+    own = _OWN_ID.fullmatch(episode_id or "")
+    if episode_id is None or (own and history.greetings):  # An id made at the greeting knew no task yet.
         key = history.opening[:6]
     else:
-        key = own[1] if (own := _OWN_ID.fullmatch(episode_id)) else episode_id
+        key = own[1] if own else episode_id
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=4).digest()) < share * 2**32
 
 
 def episode_for(
-    tx: Transaction, scope: Scope, history: History, episode_id: str | None, now: float
+    tx: Transaction, scope: Scope, history: History, episode_id: str | None, now: float, *, tidy: bool = False
 ) -> StoredEpisode:
-    """The episode that an add goes to, which is new and not stored yet if there is none."""
+    """The episode that an add goes to, which is new and not stored yet if there is none.
+
+    With `tidy`, a run that was resent turn by turn gives up the episode that stood for it meanwhile.
+    """
     if episode_id is None:
-        if continued := _continued(tx, scope, history):
+        if continued := _continued(tx, scope, history, tidy):
             return continued
         episode_id = _own_id(history, history.digests[-1])
         if tx.one(StoredEpisode, episode_row(scope, episode_id)):  # Another run began this way and moved on.
@@ -40,9 +45,27 @@ def episode_for(
     )
 
 
+def aligned(tx: Transaction, episode: StoredEpisode, history: History) -> History:
+    """The history with the stored ids for its first steps, if it is a window that overlaps the episode."""
+    if not history.step_ids or not set(episode.steps[:2]).isdisjoint(history.step_ids[:2]):
+        return history
+    latest = list(tx.get(StoredStep, episode.steps[-len(history.step_ids) :]).values())
+
+    def repeats(steps: list[StoredStep]) -> bool:
+        # A window may be cut anywhere before its first step, or keep the task there.
+        begins = len(steps) > 1 or history.lead(0)[-1:] in ((), steps[0].lead[-1:])
+        return begins and all(
+            step.action == history.messages[history.actions[n]] and (n == 0 or step.lead == history.lead(n))
+            for n, step in enumerate(steps)
+        )
+
+    shared = next((latest[at:] for at in range(len(latest)) if repeats(latest[at:])), [])
+    return replace(history, step_ids=[*(step.id for step in shared), *history.step_ids[len(shared) :]])
+
+
 def find_episode(tx: Transaction, scope: Scope, name: str) -> StoredEpisode | None:
     """The episode with this id or response id, among those that the view lists."""
-    scopes = dict.fromkeys((scope, Scope(scope.user), Scope(project=scope.project), Scope()))
+    scopes = scope.wider
     for episode in tx.get(StoredEpisode, [episode_row(each, name) for each in scopes]).values():
         return episode
     responses = list(tx.get(StoredResponse, [response_row(each, name) for each in scopes]).values())[:1]
@@ -73,7 +96,7 @@ def _own_id(history: History, salt: str) -> str:
     return f"e{history.opening[:6]}{digest(salt, history.opening)[:12]}"
 
 
-def _continued(tx: Transaction, scope: Scope, history: History) -> StoredEpisode | None:
+def _continued(tx: Transaction, scope: Scope, history: History, tidy: bool) -> StoredEpisode | None:
     """The longest episode whose whole stored history this one extends."""
     lengths = {value: length for length, value in enumerate(history.digests)}
     step_ids = set(history.step_ids)
@@ -90,7 +113,7 @@ def _continued(tx: Transaction, scope: Scope, history: History) -> StoredEpisode
         ]
         if extended:
             longest = max(extended, key=lambda episode: lengths[episode.digest])
-            if longest.digest == history.digests[-1]:
+            if tidy and longest.digest == history.digests[-1]:
                 tx.delete(StoredEpisode, [e.id for e in extended if e is not longest and _is_echo(e, steps)])
             return longest
     return None

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,8 +55,13 @@ class History:
 
     @property
     def opening(self) -> str:
-        """Identifies how the run began, and stays the same as it grows."""
-        return digest(self.task(self.actions[0] if self.actions else len(self.messages)))
+        """Identifies the run's task. Once a user has spoken, it stays the same as the run grows."""
+        return digest(self.task(len(self.messages)))
+
+    @property
+    def greetings(self) -> int:
+        """How many steps come before the first user message, if there is one."""
+        return bisect(self.actions, self.first_user) if self.first_user < len(self.messages) else 0
 
     @property
     def tail(self) -> Sequence[StateMessage]:
@@ -71,14 +77,19 @@ class History:
     @property
     def first_turn(self) -> bool:
         """Whether the upcoming step is the first of the run, a greeting aside."""
-        done = self.upcoming
-        return not done or self.actions[done - 1] < self.first_user < len(self.messages)
+        return self.upcoming <= self.greetings
 
     def task(self, position: int) -> str:
         """The first user message, or the system prompt for a turn that no user message precedes."""
         if self.first_user < position:
             return self.messages[self.first_user].content
         return "\n".join(message.content for message in self.prompt)
+
+    def before(self, step: int) -> str:
+        """Identifies all that leads to a step. Until a user speaks, that includes the system prompt."""
+        position = self.position(step)
+        known = self.digests[position]
+        return known if self.first_user < position else digest(known, self.task(position))
 
     def position(self, step: int) -> int:
         return self.actions[step] if step < len(self.actions) else len(self.messages)

@@ -43,8 +43,8 @@ class Judge:
         self._busy: set[tuple[str, int]] = set()
         self._claiming = threading.Lock()
 
-    async def judge(self, history: History, due: list[int]) -> None:
-        await self._judge_all({history.step_ids[n]: history.through(n) for n in due})
+    async def judge(self, history: History, due: Mapping[str, int]) -> None:
+        await self._judge_all({step_id: history.through(n) for step_id, n in due.items()})
 
     async def resume(self, scope: Scope) -> int:
         """Judge the steps whose critic was cut short, and count them."""
@@ -63,6 +63,7 @@ class Judge:
         with self._claiming:  # The same history added twice at once is judged once.
             claimed = {(step_id, len(messages)) for step_id, messages in histories.items()} - self._busy
             self._busy |= claimed
+        asked = time.time()
         verdicts: dict[str, Verdict | None] = {}
         faults: list[Exception] = []
         limiter = anyio.CapacityLimiter(_AT_ONCE)
@@ -80,7 +81,7 @@ class Judge:
 
         def store(tx: Transaction) -> None:
             for step in tx.get(StoredStep, verdicts).values():
-                tx.put(with_verdict(step, verdicts[step.id], time.time()))
+                tx.put(with_verdict(step, verdicts[step.id], asked))
 
         try:
             async with anyio.create_task_group() as group:

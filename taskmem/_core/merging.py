@@ -19,6 +19,7 @@ from taskmem._core.wording import essential_words
 _Item = TypeVar("_Item", StoredStep, StoredNote)
 
 _NEGATION = re.compile(r"\b(?:no|not|cannot)\b|n['’]t\b|[不没]", re.IGNORECASE)
+_LAST_STOP = re.compile(r"(?<=\w)[.!。！]$")
 _DIGITS = re.compile(r"\d+")
 _OPERATOR = re.compile(r"[<>=*/%$€£¥]|!=|-(?=\d)")
 
@@ -37,11 +38,11 @@ def likeness(item: StoredStep | StoredNote, merge: str) -> str:
         return digest(item.scope.key, item.kind, _gist(item.text), *_DIGITS.findall(item.text))
     context = item.context
     texts = [context.task, context.request, context.previous, observation_of(context, item.lead)]
-    texts += [render(message) for message in (item.action, *item.results)]
-    if merge == "same":
-        return digest(item.scope.key, repr(context.trail), *map(_words, texts))
+    done = [render(message) for message in (item.action, *item.results)]
+    if merge == "same":  # One sign or capital can be all that tells a right command from a wrong one.
+        return digest(item.scope.key, repr(context.trail), *map(_words, texts), *map(_sentence, done))
     # Look-alikes that were judged differently both stay: what little differs is the lesson.
-    return digest(item.scope.key, repr(context.trail), repr(went_well(item)), *map(_gist, texts))
+    return digest(item.scope.key, repr(context.trail), repr(went_well(item)), *map(_gist, texts + done))
 
 
 def merge_steps(tx: Transaction, heir: StoredStep, others: Sequence[StoredStep]) -> None:
@@ -71,6 +72,12 @@ def merge_notes(tx: Transaction, heir: StoredNote, others: Sequence[StoredNote])
 def _credited(heir: _Item, others: Sequence[_Item]) -> _Item:
     group: list[Credited] = [heir, *others]
     return replace(heir, trials=sum(item.trials for item in group), wins=sum(item.wins for item in group))
+
+
+def _sentence(text: str) -> str:
+    """The text without its first capital and its last full stop."""
+    text = _LAST_STOP.sub("", text.strip())
+    return text[:1].lower() + text[1:]
 
 
 def _words(text: str) -> str:

@@ -82,6 +82,11 @@ def render(message: StateMessage) -> str:
     return "\n".join(line for line in lines if line)
 
 
+def said(messages: Sequence[StateMessage]) -> list[str]:
+    """The messages without their call ids, which differ between runs that did the same."""
+    return [render(message) for message in messages]
+
+
 def pair_results(calls: Sequence[ToolCall], results: Sequence[ToolMessage]) -> list[int | None]:
     """For each result, the position of the call that it answers, or None.
 

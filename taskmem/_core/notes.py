@@ -51,7 +51,8 @@ def new_note(
     text = safe(text).strip()
     if kind == "preference" and scope.user:
         scope = Scope(scope.user)
-    identity = ("thread", provenance.source or "") if kind == "open_thread" else ("words", statement(text))
+    thread = provenance.source if kind == "open_thread" else None
+    identity = ("thread", thread) if thread else ("words", statement(text))
     now = time.time()
     return StoredNote(
         id=make_id("n", scope.key, *identity),
@@ -67,7 +68,7 @@ def new_note(
 
 
 def keep_note(
-    tx: Transaction, scope: Scope, note: StoredNote, vector: Vector, replaces: Sequence[str]
+    tx: Transaction, scope: Scope, note: StoredNote, vector: Vector, replaces: Sequence[str], policy: Policy
 ) -> StoredNote:
     """Store a note, merged with the one that it repeats, and retire those that it replaces."""
     older = tx.get(StoredNote, [name for name in replaces if name.startswith("n")])
@@ -75,7 +76,9 @@ def keep_note(
         raise NotFoundError(f"This view has no note {unknown[0]!r} to replace. Nothing was stored.")
     if known := tx.one(StoredNote, note.id):
         index_note(tx, known, present=False)
-        note = replace(note, created=known.created, trials=known.trials, wins=known.wins)
+        note = replace(note, created=known.created)
+        if not is_retired(known, policy.manage):  # Saying it again gives a retired note another chance.
+            note = replace(note, trials=known.trials, wins=known.wins)
         if known.id not in older:
             kind = known.kind if note.kind == "fact" else note.kind  # "fact" is what a caller gets unasked.
             note = replace(note, kind=kind, pinned=note.pinned or known.pinned)

@@ -32,6 +32,8 @@ _ROLES = {
 _CALL_BLOCKS = {"tool_use", "server_tool_use", "mcp_tool_use", "tool_call", "function_call"}
 _UNSPOKEN = {"thinking", "redacted_thinking", "reasoning"}
 _UNSPOKEN_ITEMS = {"reasoning", "item_reference", "compaction", "mcp_list_tools"}
+_MEDIA = {name: name for name in ("image", "audio", "video", "file", "document")} | {"screenshot": "image"}
+_PAYLOADS = ("image_url", "source", "data", "base64", "url", "file_id", "file_data", "file_url")
 _SHAPES = "Pass taskmem messages, OpenAI or Anthropic messages, Responses items or LangChain messages."
 
 
@@ -127,8 +129,9 @@ def role_of(item: Any) -> str | None:
 def _response_item(item: Any, kind: str) -> list[StateMessage]:
     if kind in _UNSPOKEN_ITEMS or kind.startswith("mcp_approval"):
         return []
-    if kind.endswith("_call_output"):
-        return [ToolMessage(_text(get(item, "output")), str(get(item, "call_id") or ""))]
+    if kind.endswith("_output"):
+        output = get(item, "tools") if get(item, "output") is None else get(item, "output")
+        return [ToolMessage(_text(output), str(get(item, "call_id") or ""))]
     if kind.endswith("_call"):
         call = _call(item, kind.removesuffix("_call"))
         output = get(item, "output") or get(item, "results")  # Hosted tools answer within the item.
@@ -200,10 +203,19 @@ def _part(part: Any) -> str:
     kind = _kind(part)
     if kind in _UNSPOKEN:
         return ""
-    if isinstance(text := get(part, "refusal" if kind == "refusal" else "text"), str):
+    # A tool's own data may have a `type` too, and must not lose its other fields.
+    words = kind.replace("-", "_").split("_")
+    text = get(part, "refusal" if kind == "refusal" else "text")
+    if isinstance(text, str) and (
+        "text" in words or kind == "refusal" or not isinstance(part, dict) or len(part) == 2
+    ):
         return text
-    medium = next((name for name in ("image", "audio", "video", "file", "document") if name in kind), None)
-    return f"[{medium}]" if medium else _json(part)
+    medium = next((_MEDIA[word] for word in words if word in _MEDIA), None)
+    return (
+        f"[{medium}]"
+        if medium and any(get(part, name) is not None for name in (kind, *_PAYLOADS))
+        else _json(part)
+    )
 
 
 def _json(value: Any) -> str:
@@ -222,7 +234,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     # An object without its own text would only give a repr with an address, which differs each run.
-    speaks = type(value).__str__ is not object.__str__ and not isinstance(value, bytes)
+    speaks = any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]) and not isinstance(
+        value, bytes
+    )
     return str(value) if speaks else f"[{type(value).__name__}]"
 
 

@@ -236,8 +236,6 @@ def _fault(spec: dataclasses.Field[Any], value: Any) -> str | None:
         return None
     if choices := spec.metadata.get("choices"):
         return None if value in choices else "one of " + ", ".join(choices)
-    if "range" not in spec.metadata:
-        return None if isinstance(value, bool) else "True or False"
     low, high = spec.metadata["range"]
     whole = spec.type in (int, int | None)
     number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)

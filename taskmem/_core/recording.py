@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from taskmem._core.credit import cited_in, rejudged, settle
-from taskmem._core.episodes import episode_for
+from taskmem._core.episodes import aligned, episode_for
 from taskmem._core.errors import InputError
 from taskmem._core.history import History, safe
+from taskmem._core.messages import said
 from taskmem._core.protocols import Vector
 from taskmem._core.scope import Scope
 from taskmem._core.stored import (
@@ -49,14 +50,17 @@ class Added:
 
     episode_id: str = ""
     new_ids: list[str] = field(default_factory=list)
-    due: list[int] = field(default_factory=list)
+    due: dict[str, int] = field(default_factory=dict)
     unembedded: list[int] = field(default_factory=list)
 
 
 def record(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added:
     """Store an add, or say which steps need a vector first."""
-    history, now = add.history, time.time()
-    episode = episode_for(tx, add.scope, history, add.episode_id, now)
+    now = time.time()
+    # An add that only brings a judgement is no resent run catching up.
+    episode = episode_for(tx, add.scope, add.history, add.episode_id, now, tidy=not add.outcome)
+    history = aligned(tx, episode, add.history)
+    add = replace(add, history=history)
     joining = _joining(episode, history)
     last = len(history.step_ids) - 1
     # The step before a joining one may just have got its result.
@@ -74,18 +78,22 @@ def record(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added:
             step = replace(step, results=results)
         if n == last and episode.episode_id not in step.ends:
             step = replace(step, ends=(*step.ends, episode.episode_id)[-EPISODES_A_STEP:])
-        fresh = known is None or step.results != known.results or known.pending
+        # A step that episodes share keeps its first result, but another result deserves another verdict.
+        other = (
+            bool(results) and said(results) != said(step.results) and episode.digest != history.digests[-1]
+        )
+        fresh = known is None or step.results != known.results or known.pending or other
         if n == last and add.verdict:
             step = with_verdict(step, add.verdict, now)
         elif fresh and (add.judge == "each" or (add.judge == "last" and n == last)):
             step = replace(step, pending=True)
-            added.due.append(n)
+            added.due[step.id] = n
         tx.put(step, None if known else vectors[n])
         added.new_ids += [] if known else [step.id]
 
     changed = _extended(tx, episode, add, joining)
     if add.response_id and history.step_ids:
-        changed = _with_response(tx, changed, add.response_id, history.step_ids[-1], now)
+        changed = _with_response(tx, changed, add.response_id, now)
     if add.outcome or (changed.outcome and joining):
         changed = with_outcome(tx, changed, add.outcome, now)
     changed = settle(tx, changed)
@@ -94,7 +102,11 @@ def record(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added:
 
 
 def with_verdict(step: StoredStep, verdict: Verdict | None, now: float) -> StoredStep:
-    """The step once it has been judged, even if the critic said nothing."""
+    """The step once it has been judged, even if the critic said nothing. `now` is when it was asked."""
+    if later := tuple(judgement for judgement in step.verdicts if judgement.at > now):  # A slow critic.
+        earlier = step.verdicts[: -len(later)]
+        repeat = verdict == later[0].verdict
+        return replace(step, verdicts=(*_appended(earlier, None if repeat else verdict, now), *later))
     verdicts = _appended(step.verdicts, verdict, now)
     if verdict is not None:  # A verdict that is given again is kept once, and is as new as that.
         verdicts = (*verdicts[:-1], replace(verdicts[-1], at=now))
@@ -128,12 +140,8 @@ def _joining(episode: StoredEpisode, history: History) -> dict[int, str]:
     """The steps of the history that the episode does not list yet."""
     listed = set(episode.steps)
     # The id of a greeting depends on the system prompt, whose clock may have moved since it was listed.
-    greeted = bool(listed) and history.first_user < len(history.messages)
-    return {
-        n: step_id
-        for n, step_id in enumerate(history.step_ids)
-        if step_id not in listed and not (greeted and history.actions[n] < history.first_user)
-    }
+    first = history.greetings if listed else 0
+    return {n: step_id for n, step_id in enumerate(history.step_ids) if n >= first and step_id not in listed}
 
 
 def _new_step(add: Add, episode: StoredEpisode, n: int, now: float) -> StoredStep:
@@ -157,7 +165,7 @@ def _extended(tx: Transaction, episode: StoredEpisode, add: Add, joining: Mappin
     # A history that is not the whole episode, such as a sliding window, adds its steps at the end.
     whole = set(episode.steps) <= set(history.step_ids)
     steps = tuple(history.step_ids) if whole else (*episode.steps, *joining.values())
-    if not episode.updated and add.held_out is not None:
+    if add.held_out is not None and (not episode.updated or 0 < len(episode.steps) <= history.greetings):
         episode = replace(episode, held_out=add.held_out, opening=history.opening[:12])
     if not episode.prompt and history.prompt:
         prompt_id = "p" + digest(add.scope.key, *(message.content for message in history.prompt))
@@ -181,16 +189,13 @@ def _extended(tx: Transaction, episode: StoredEpisode, add: Add, joining: Mappin
     )
 
 
-def _with_response(
-    tx: Transaction, episode: StoredEpisode, response_id: str, step_id: str, now: float
-) -> StoredEpisode:
+def _with_response(tx: Transaction, episode: StoredEpisode, response_id: str, now: float) -> StoredEpisode:
     response = StoredResponse(
         id=response_row(episode.scope, response_id),
         scope=episode.scope,
         created=now,
         episode_id=episode.episode_id,
         response_id=response_id,
-        step_id=step_id,
     )
     tx.put(response)
     return replace(episode, has_responses=True)

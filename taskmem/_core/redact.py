@@ -47,9 +47,9 @@ _PREFIXED = {
 
 
 def _word(start: str) -> str:
-    """A pattern for a literal that begins a word. An escape such as `\\n` or `%20` ends the word before."""
+    """A pattern for a literal that begins a word. `\\n`, `%20` or a colour code ends the word before."""
     start = re.escape(start)
-    escapes = (r"\\[nrtbf]", r"\\u[0-9a-fA-F]{4}", "%[0-9a-fA-F]{2}")
+    escapes = (r"\\[nrtbf]", r"\\u[0-9a-fA-F]{4}", "%[0-9a-fA-F]{2}", r"[\[;]\dm", r"[\[;]\d\dm", r"\[[mK]")
     return rf"{start}(?:(?<!{_ALNUM}{start})|{'|'.join(f'(?<={escape}{start})' for escape in escapes)})"
 
 
@@ -72,6 +72,8 @@ _LABELLED = [
         "bearer": rf"bearer(?:[ \t]{{1,4}}|%20)(?=[a-z._~+/=-]{{0,19}}+\d|[a-z._~+/=-]{{20}})"
         rf"(?P<secret>{_CREDENTIAL}{{8,}}+)",
         "authorization": rf"{_HEADER}(?:bearer|basic|token) (?P<secret>{_CREDENTIAL}{{4,}}+)",
+        "--password": r"""--password +(?P<secret>[^\s"'\\$<-][^\s"'\\]{3,256}+)""",
+        "curl": r"""(?: -u| --user)[ =]\\{0,7}+["']?[\w.@-]{1,64}+:(?P<secret>[^\s"'\\$]{1,256}+)""",
         "@": r""":\\{0,3}/\\{0,3}/[^\s/:"\\\[]{0,128}+:(?!\d++[/?#,])"""
         r"""(?P<secret>(?:[^\s"\\@:]|:(?!//)|\\{1,4}u[0-9a-f]{4}){1,256}+(?:@[^\s"\\/@?,]{0,64}+(?=@)){0,8}+)@""",
     }.items()
@@ -85,7 +87,7 @@ _ASSIGNMENT = r"""(?x:
         # or a bracket is really the gap after a string that ended in the label.
         (?P<e>\\{0,7}+)(?P<q>["'])(?![\s,:}\]])
         (?P<quoted>(?:(?!(?P=q))[^"\\\n]|(?P=e)\\(?P=e)["\\]|\\++[^"\\\n]){1,2048}+)(?P=e)(?P=q)
-    |   (?P<bare>(?:[!#$%*+./0-9:=?@^_a-z~-]|\\++/)++)(?P<code>[(\[{])?
+    |   (?P<bare>(?:[!#$%*+./0-9:=?@^_a-z~-]|\\++/|&(?![\w.-]{1,64}+[=;]|&)(?=\w))++)(?P<code>[(\[{])?
     ))"""
 # The last is how 密码 ends in escaped JSON.
 _PASSWORDS = (
@@ -93,6 +95,7 @@ _PASSWORDS = (
     "passwd",
     "passphrase",
     "_pwd",
+    "_pass",
     "密码",
     r"\u7801",
 )
@@ -100,6 +103,7 @@ _NAMES = {
     **dict.fromkeys(_PASSWORDS, ""),
     r"\u7801": r"(?:(?<=u5bc6\\u7801)|(?<=u5bc6\\\\u7801))",
     "secret": "",
+    "secret_key_base": "",
     "key": "(?:(?<=api.key)|(?<=apikey)|(?<=secret.key)|(?<=secretkey)|(?<=access.key)|(?<=accesskey)"
     "|(?<=private.key)|(?<=privatekey)|(?<=accountkey)|(?<=subscription.key))",
     # Tokens that page through results are ordinary ids.
@@ -107,6 +111,7 @@ _NAMES = {
 }
 _ASSIGNED = [(name, re.compile(re.escape(name) + before + _ASSIGNMENT)) for name, before in _NAMES.items()]
 _REFERENCE = re.compile(r"\$\{?[a-z_]+\}?|[a-z_]+(?:\.[a-z_]+)+|[*.]+|<.*>|\{.*\}|none|null|true|false")
+_DIGIT = re.compile(r"\d")
 _OPAQUE = re.compile(r"[a-z].{0,40}?\d|\d.{0,40}?[a-z]|[a-z][!#$%*+=@^]+[a-z]|[a-z]{20}|\d{6}")
 
 
@@ -138,12 +143,14 @@ def _assigned(name: str, found: re.Match[str]) -> _Span | None:
     """The value given to a secret's name, unless it reads as prose, code or a placeholder."""
     group = "quoted" if found["quoted"] else "bare"
     value = found[group] if found["quoted"] else found[group].rstrip(".:")
-    if found["code"] or not value or _REFERENCE.fullmatch(value) or value.endswith(name):
+    variable = group == "bare" and value.endswith(name) and value.isidentifier() and not _DIGIT.search(value)
+    if found["code"] or not value or value == name or variable or _REFERENCE.fullmatch(value):
         return None
     start, end = found.start(group), found.start(group) + len(value)
     opaque = " " not in value and bool(_OPAQUE.search(value))
     if name in _PASSWORDS:
-        is_secret = group == "quoted" or found["sign"] == "=" or (opaque and len(value) >= 5)
+        plain = name != "_pass" and (group == "quoted" or found["sign"] == "=")  # Think of `first_pass=2`.
+        is_secret = plain or (opaque and len(value) >= 5)
     else:
         is_secret = opaque and len(value) >= (12 if name == "token" else 8)
     if not is_secret:

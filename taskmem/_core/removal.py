@@ -1,12 +1,13 @@
 """Removes records together with whatever depends on them."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from taskmem._core.credit import BY_PREFIX, may_change
 from taskmem._core.episodes import find_episode
 from taskmem._core.errors import NotFoundError
+from taskmem._core.messages import said
 from taskmem._core.note_index import index_note
 from taskmem._core.scope import Scope
 from taskmem._core.stored import (
@@ -22,6 +23,7 @@ from taskmem._core.stored import (
 )
 from taskmem._core.text import ID_PATTERN
 from taskmem._core.transaction import Transaction
+from taskmem._core.views import results_in
 
 
 def find_item(tx: Transaction, scope: Scope, item_id: str) -> Credited | None:
@@ -108,10 +110,24 @@ def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> Non
         owner = step.episode_id if step.episode_id in names else names[0]
         outcomes = {name: outcome for name, outcome in step.outcomes.items() if name in names}
         ends = tuple(name for name in step.ends if name in names)
-        tx.put(replace(step, episode_id=owner, outcomes=outcomes, ends=ends))
+        tx.put(replace(_as_seen_by(tx, step, sharing), episode_id=owner, outcomes=outcomes, ends=ends))
     tx.delete(StoredPrompt, prompts)
     tx.delete(StoredStep, steps.keys() - heirs.keys())
     _remove_rules_from(tx, steps.keys() - heirs.keys())
+
+
+def _as_seen_by(tx: Transaction, step: StoredStep, episodes: Sequence[StoredEpisode]) -> StoredStep:
+    """A shared step without a result that none of these episodes got, and without the verdicts on that."""
+    seen = [results_in(tx, episode, step) for episode in episodes] if step.results else [()]
+    if step.results in seen:
+        return step
+    # An episode that ends here does not repeat the results that it shares with the step.
+    counted = max(episode.tail_results if episode.steps[-1] == step.id else 0 for episode in episodes)
+    results = step.results[:counted] or max(seen, key=len)
+    if said(results) == said(step.results):
+        return step
+    began = min(episode.created for episode in episodes)
+    return replace(step, results=results, verdicts=tuple(v for v in step.verdicts if v.at >= began))
 
 
 def _remove_rules_from(tx: Transaction, step_ids: set[str]) -> None:

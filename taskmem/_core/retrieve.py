@@ -21,6 +21,7 @@ from taskmem._core.views import outcome_of, tools_of, verdict_of
 # An LLM that guides the choice is shown this many times `top_k` steps.
 _SHORTLIST = 3
 _KEYWORD_POOL = 200
+_WIDEST_POOL = 280
 _DUPLICATE_OVERLAP = 0.8
 _COMPARED_CHARS = 1000
 _WORD = re.compile(r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+")
@@ -42,7 +43,11 @@ def find_steps(
     def usable(step: StoredStep) -> bool:
         return (step.id not in taken or bool(step.verdicts)) and is_admitted(step, policy)
 
-    near = [pair for pair in tx.search(StoredStep, vector, scope.recalls, limit) if usable(pair[0])]
+    for wanted in (limit, max(limit, _WIDEST_POOL)):
+        hits = tx.search(StoredStep, vector, scope.recalls, wanted)
+        near = [pair for pair in hits if usable(pair[0])]
+        if len(hits) < wanted or hits[-1][1] < settings.floor or not _crowded([s for s, _ in near], count):
+            break
     matched = [(step, found) for (step, _), found in zip(near, _matches(query, near, settings), strict=True)]
     is_stale = overturned(query, [(step, found.relevance) for step, found in matched])
     scored = [
@@ -70,6 +75,12 @@ def is_admitted(step: StoredStep, policy: Policy) -> bool:
     if policy.store.admit == "judged":
         return bool(step.verdicts or step.outcomes)
     return policy.store.admit == "all" or went_well(step) is True
+
+
+def _crowded(usable: Sequence[StoredStep], count: int) -> bool:
+    """Whether look-alikes that cannot be served, or that all failed, may be hiding a better step."""
+    signs = {went_well(step) for step in usable}
+    return len(usable) < count or (False in signs and True not in signs)
 
 
 def _matches(query: Situation, near: Sequence[tuple[StoredStep, float]], settings: Retrieve) -> list[Match]:

@@ -29,11 +29,15 @@ class Scope:
     def is_root(self) -> bool:
         return self.user is None and self.project is None
 
+    @property
+    def wider(self) -> tuple["Scope", ...]:
+        """The scopes whose records a recall may use, narrowest first."""
+        return tuple(dict.fromkeys((self, Scope(self.user), Scope(project=self.project), Scope())))
+
     @cached_property
     def recalls(self) -> tuple[str, ...]:
-        """The keys of the scopes whose records a recall may use, narrowest first."""
-        wider = (self, Scope(self.user), Scope(project=self.project), Scope())
-        return tuple(dict.fromkeys(scope.key for scope in wider))
+        """The keys of those scopes."""
+        return tuple(scope.key for scope in self.wider)
 
     @property
     def listed(self) -> Where:

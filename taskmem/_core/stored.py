@@ -1,6 +1,8 @@
 """The stored format: each row is one of these records as compressed JSON.
 
-A field may be added with a default. Any other change needs a new FORMAT and a migration.
+Defaults are left out of a row, so they are part of the format, as are the recipes for ids and vectors. A
+field may be added if an older release, which drops it when it rewrites the row, does no harm by that. Any
+other change needs a new FORMAT and a migration.
 """
 
 import functools
@@ -214,7 +216,6 @@ class StoredResponse(OfEpisode):
     label = "response"
 
     response_id: str
-    step_id: str
 
     def tags(self) -> dict[str, str]:
         return {**super().tags(), "name": digest(self.response_id)}

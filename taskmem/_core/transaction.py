@@ -7,13 +7,14 @@ from taskmem._core.stored import S, Stored, from_row, to_row
 
 PAGE = 250
 
-# Steps go first: a crash may leave a step that no episode lists yet, never an episode that lacks a step.
+# Steps go first. An add that is cut short leaves no episode that lacks a step, and a removal that is cut
+# short still has the episode by which to repeat it.
 _ORDER: tuple[Table, ...] = ("steps", "notes", "ledger")
 _Key = tuple[Table, str]
 
 
 class Transaction:
-    """`get` sees the changes made so far; `ids` and `search` see the store as it was."""
+    """Every read but `search` sees the changes made so far, also by earlier work in the same commit."""
 
     def __init__(self, store: Store, parent: "Transaction | None" = None) -> None:
         self._store = store
@@ -35,9 +36,14 @@ class Transaction:
         return self.get(kind, [record_id]).get(record_id)
 
     def ids(self, kind: type[Stored], where: Where) -> list[str]:
-        return self._store.ids(
-            kind.table, {**where, "kind": [kind.label]} if kind.table == "ledger" else where
-        )
+        tagged = {**where, "kind": [kind.label]} if kind.table == "ledger" else where
+        stored = self._store.ids(kind.table, tagged)
+        changed = {**self._parent._changed, **self._changed} if self._parent else self._changed
+        latest = {key[1]: record for key, record in changed.items() if key[0] == kind.table}
+        if not latest:
+            return stored
+        fits = {name: isinstance(record, kind) and _matches(record, where) for name, record in latest.items()}
+        return [name for name in dict.fromkeys((*stored, *fits)) if fits.get(name, True)]
 
     def all(self, kind: type[S], where: Where) -> Iterator[S]:
         """Every matching record as changed so far, a page in memory at a time."""
@@ -99,6 +105,11 @@ class Transaction:
         if key in self._changed:
             return self._changed[key]
         return self._parent._current(key) if self._parent else self._read.get(key)
+
+
+def _matches(record: Stored, where: Where) -> bool:
+    tags = {"scope": record.scope.key, **record.tags()}
+    return all(tags.get(name) in values for name, values in where.items())
 
 
 def _same(record: Stored, other: Stored | None) -> bool:

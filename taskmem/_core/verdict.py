@@ -1,6 +1,6 @@
 """A critic's judgement, and the looser forms that stand for one."""
 
-import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -71,7 +71,7 @@ def _scalar(value: Any) -> Any:
     """Python's own value for a numpy or torch scalar; None for NaN and infinity."""
     if getattr(value, "ndim", None) == 0:
         value = value.item()
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return None if isinstance(value, int | float) and not abs(value) <= sys.float_info.max else value
 
 
 def _name(value: Any) -> str:

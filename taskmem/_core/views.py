@@ -94,6 +94,15 @@ def messages_through(tx: Transaction, step: StoredStep) -> list[StateMessage]:
     return [*_conversation(tx, episode, list(steps.values())), *step.results]
 
 
+def results_in(tx: Transaction, episode: StoredEpisode, step: StoredStep) -> tuple[StateMessage, ...]:
+    """The results that one of its steps got in this episode."""
+    at = episode.steps.index(step.id) + 1
+    following = (*step.results[: episode.tail_results], *episode.tail)
+    if at < len(episode.steps):
+        following = after.lead if (after := tx.one(StoredStep, episode.steps[at])) else ()
+    return tuple(message for message in following if message.role == "tool")
+
+
 def tools_of(step: StoredStep) -> tuple[str, ...]:
     return tuple(call.name for call in calls_of(step.action))
 
