@@ -36,7 +36,7 @@ class ScriptedChat:
         self.calls: list[list[StateMessage]] = []
         self._lock = threading.Lock()
 
-    async def create(self, messages: Iterable[Any], **_options: Any) -> LLMChatResponse:
+    async def create(self, messages: Iterable[Any], **options: Any) -> LLMChatResponse:
         """The next reply."""
         parsed = parse(messages)
         with self._lock:
