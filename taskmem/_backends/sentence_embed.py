@@ -3,8 +3,9 @@
 import functools
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import anyio.to_thread
 import numpy as np
@@ -13,13 +14,14 @@ from numpy.typing import NDArray
 from taskmem._backends import hub
 from taskmem._backends.encoders import OnnxMiniLM, TorchModel
 from taskmem._core.errors import InputError, missing_extra
+from taskmem._core.grouping import Grouped
 from taskmem._core.text import clean
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 _CHARS_PER_TOKEN = 16  # Well above any real text's average, so clipping drops only what is never read.
-_TEXTS_PER_CALL = 128  # A cancelled call's thread stops after this many.
+_TEXTS_PER_CALL = 64  # After this many, another caller gets a turn, and a cancelled call's thread stops.
 _LOADING = threading.Lock()
 
 
@@ -49,6 +51,7 @@ class SentenceTransformerEmbed:
         if self.backend == "torch" and not hub.has_local_extra():
             raise missing_extra("local", f"Running {self.model} on torch")
         self._encoder: OnnxMiniLM | TorchModel | None = None
+        self._runs: Grouped[list[str]] = Grouped()
 
     async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """One unit vector for each text. The model reads only a text's start: 256 tokens by default."""
@@ -71,7 +74,17 @@ class SentenceTransformerEmbed:
             with _LOADING:
                 self._encoder = _onnx() if self.backend == "onnx" else _torch(self.model, self.device)
         limit = self._encoder.max_tokens * _CHARS_PER_TOKEN
-        return self._encoder.encode([_opening(text, limit) for text in texts])
+        encoder = self._encoder
+
+        def run(batch: Sequence[tuple[list[str], Future[Any]]]) -> None:
+            distinct = list(dict.fromkeys(text for job, _ in batch for text in job))
+            vectors = dict(zip(distinct, encoder.encode(distinct), strict=True))
+            for job, result in batch:
+                result.set_result(np.array([vectors[text] for text in job]))
+
+        # A run uses several cores. Many at once would be no faster, and would leave the event loop none.
+        found: NDArray[np.float32] = self._runs.submit([_opening(text, limit) for text in texts], run)
+        return found
 
 
 # Embedders share what they load, so a process with many memories holds one copy of the weights.

@@ -1,6 +1,5 @@
 """A store and its embedder as one asynchronous thing: work runs in threads, and writes are grouped."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from anyio import CapacityLimiter, to_thread
 from anyio.lowlevel import RunVar
 
 from taskmem._core.errors import ModelError, StoreError, TaskMemError
+from taskmem._core.grouping import Grouped
 from taskmem._core.log import describe
 from taskmem._core.memo import Memo
 from taskmem._core.protocols import Embedder, Row, Store, Table, Vector
@@ -40,8 +40,7 @@ class Database:
         self._checked = False
         self._dimension: int | None = None
         self._embedded: Memo[str, Vector] = Memo(4096)
-        self._waiting: list[tuple[Work[Any], Future[Any]]] = []
-        self._committing = threading.Lock()
+        self._writes: Grouped[Work[Any]] = Grouped()
 
     async def read(self, work: Work[T]) -> T:
         """Run `work` in a thread on a current view. Its changes are discarded."""
@@ -91,19 +90,9 @@ class Database:
             return work(Transaction(self.store))
 
     def _write(self, work: Work[T]) -> T:
-        """Whichever thread gets the turn commits everything that has queued up, in one write a table."""
-        result: Future[T] = Future()
-        self._waiting.append((work, result))
-        with self._committing:
-            if not result.done():
-                batch = [self._waiting.pop(0) for _ in range(len(self._waiting))]
-                try:
-                    self._commit(batch)
-                except BaseException as error:  # noqa: BLE001 - each waiting caller raises it
-                    for _, waiting in batch:
-                        if not waiting.done():
-                            waiting.set_exception(error)
-        return result.result()
+        """Writes that queue up are committed together, in one write a table."""
+        result: T = self._writes.submit(work, self._commit)
+        return result
 
     def _commit(self, batch: Sequence[tuple[Work[Any], Future[Any]]]) -> None:
         finished = []

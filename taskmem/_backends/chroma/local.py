@@ -5,6 +5,7 @@ shares one in-memory database among all its clients. The bindings do none of tha
 """
 
 import json
+import time
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -15,6 +16,7 @@ from taskmem._core.protocols import Vector
 
 BINDINGS = "chromadb_rust_bindings"
 DATABASE_FILE = "chroma.sqlite3"
+_BREATH = 0.003
 _WHERE = {"tenant": "default_tenant", "database": "default_database"}
 
 
@@ -22,7 +24,7 @@ class LocalEngine:
     """One engine over a folder, or over nothing but memory."""
 
     # A write holds the GIL, and with it the caller's event loop, for about a millisecond a record.
-    write_batch = 16
+    write_batch = 8
     id_page = 30_000
 
     def __init__(self, folder: str | None) -> None:
@@ -83,6 +85,8 @@ class LocalEngine:
         metadatas: Sequence[Metadata] | None,
     ) -> None:
         self._call(verb, collection, list(ids), vectors, metadatas)
+        if len(ids) > 2:  # More writes are likely to follow, and would take the GIL straight back.
+            time.sleep(_BREATH)
 
     def delete(self, collection: str, ids: Sequence[str]) -> None:
         self._call("delete", collection, list(ids))
