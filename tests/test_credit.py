@@ -154,6 +154,24 @@ async def test_a_critics_slips_among_successes_overturn_nothing(memory):
     assert (await recalled(memory))[0] == old
 
 
+async def test_failures_in_unrelated_situations_overturn_nothing(memory):
+    old = await stored(memory)
+    for topic in [
+        "violin",
+        "tractor",
+        "passport",
+        "glacier",
+        "pizza",
+        "dentist",
+        "penguin",
+        "wedding",
+        "mortgage",
+        "football",
+    ]:
+        await stored(memory, f"a question about some {topic}", verdict=corrected(topic))
+    assert (await recalled(memory, REWORDED[0]))[0] == old
+
+
 async def test_older_failures_do_not_overturn_a_newer_success(memory):
     for wording in REWORDED:
         await stored(memory, wording, verdict=corrected("tracking"))

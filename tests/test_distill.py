@@ -251,7 +251,14 @@ def test_a_failed_action_does_not_become_advice(reply, kept):
 def test_an_action_that_worked_elsewhere_is_still_no_advice_where_it_failed():
     frozen = step("d", "The scanner is frozen", "reboot_printer()", verdict=Verdict(True))
     reply = "- For a paper jam: reboot_printer. [1]\n- For a frozen scanner: reboot_printer. [2]"
-    assert rules(reply, [REBOOTED, frozen]) == [("For a frozen scanner: reboot_printer.", (frozen.id,))]
+    kept, correction = rules(reply, [REBOOTED, frozen])
+    assert kept == ("For a frozen scanner: reboot_printer.", (frozen.id,))
+    assert "Call open_tray" in correction[0]
+    assert correction[1] == (REBOOTED.id,)
+
+
+def test_a_step_that_the_distiller_passed_over_is_not_quoted():
+    assert rules(f"- {ADVICE} [2]") == [(ADVICE, (CHECKED.id,))]
 
 
 def test_a_cut_off_reply_gives_only_its_finished_rules():

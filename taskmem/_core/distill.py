@@ -18,6 +18,7 @@ from taskmem._core.evidence import (
 from taskmem._core.grounding import Grounds
 from taskmem._core.messages import AssistantMessage, LLMChatResponse, StateMessage, SystemMessage, UserMessage
 from taskmem._core.policy import Encode
+from taskmem._core.quote import quote
 from taskmem._core.records import Step
 from taskmem._core.redact import redact
 from taskmem._core.reply import without_reasoning
@@ -50,18 +51,31 @@ def request_for(steps: Sequence[Step], guidance: str, zh: bool, encode: Encode) 
     ]
 
 
-def read_rules(response: LLMChatResponse, steps: Sequence[Step]) -> list[tuple[str, tuple[str, ...]]]:
-    """The reply's rules that the steps bear out, each with the ids of its sources."""
+def read_rules(
+    response: LLMChatResponse, steps: Sequence[Step], zh: bool = False
+) -> list[tuple[str, tuple[str, ...]]]:
+    """The reply's rules that the steps bear out, each with the ids of its sources.
+
+    Where dropping a rule would lose a critic's correction, the correction is quoted in its place.
+    """
     reply = without_reasoning(clean(response.content))
     cut_off = (
         response.finish_reason in ("length", "max_tokens", "content_filter") or len(reply) > _REPLY_CHARS
     )
     grounds = Grounds(steps, _example_lines())
     rules: dict[str, tuple[str, ...]] = {}
+    misread: set[int] = set()
     for draft in drafts_in(redact(reply[:_REPLY_CHARS]), [step.id for step in steps], cut_off=cut_off):
         if sources := grounds.sources(draft.text, draft.cited):
             text = clip(draft.text, _RULE_CHARS)
             rules[text] = tuple(dict.fromkeys(rules.get(text, ()) + sources))
+        else:
+            misread.update(draft.cited)
+    covered = {source for sources in rules.values() for source in sources}
+    for at, (step, quoted) in enumerate(zip(steps, quote(steps, zh), strict=True)):
+        is_correction = standing(step, steps) == "wrong" and comment_of(step)
+        if covered and at in misread and step.id not in covered and is_correction:
+            rules[quoted.text] = (step.id,)
     return list(rules.items())
 
 

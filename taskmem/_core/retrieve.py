@@ -48,12 +48,12 @@ def find_steps(
         near = [pair for pair in hits if usable(pair[0])]
         if len(hits) < wanted or hits[-1][1] < settings.floor or not _crowded([s for s, _ in near], count):
             break
-    matched = [(step, found) for (step, _), found in zip(near, _matches(query, near, settings), strict=True)]
+    matches = zip(near, _matches(query, near, settings), strict=True)
+    matched = [(step, found) for (step, _), found in matches if found.relevance >= settings.floor]
     is_stale = overturned(query, [(step, found.relevance) for step, found in matched])
     scored = [
         (found.score + _evidence(step) + settings.usefulness_weight * usefulness(step), step)
         for step, found in matched
-        if found.relevance >= settings.floor
     ]
     scored.sort(key=lambda pair: (-round(pair[0], 3), -judged_at(pair[1]), pair[1].id))
 

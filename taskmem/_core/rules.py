@@ -146,7 +146,7 @@ class RuleBook:
         timeout = self._policy.encode.distill_timeout
         try:
             with anyio.move_on_after(timeout) as deadline:
-                found = read_rules(await chat.create(request), evidence)
+                found = read_rules(await chat.create(request), evidence, self._zh)
             if deadline.cancelled_caught:
                 raise TimeoutError(f"no answer within encode.distill_timeout, {timeout:g} s")
             if not found:
