@@ -4,6 +4,7 @@ import copy
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from anyio import to_thread
@@ -29,7 +30,7 @@ from taskmem._core.scope import Scope, check_name
 from taskmem._core.situation import Situation
 from taskmem._core.stored import situation_of_text
 from taskmem._core.transaction import Transaction
-from taskmem._core.verdict import VerdictLike, as_verdict
+from taskmem._core.verdict import Verdict, VerdictLike, as_verdict
 from taskmem._core.views import note_view, step_view
 from taskmem._parts import assemble
 
@@ -96,7 +97,7 @@ class TaskMem(Browsing):
             served: What the agent was given, where the history and this process cannot tell.
         """
         recorded, judging = await self._add(
-            messages, verdict=verdict, outcome=outcome, episode_id=episode_id, served=served
+            messages, verdict=verdict, outcome=outcome, episode_id=episode_id, served=served, patient=True
         )
         if judging:
             await judging()
@@ -112,10 +113,12 @@ class TaskMem(Browsing):
         served: Recall | Iterable[str] | None = None,
         response_id: str | None = None,
         judge: bool = True,
+        patient: bool = False,
     ) -> tuple[Recorded, Callable[[], Awaitable[None]] | None]:
         """Store the steps, and return the judging that is due, which the wrapper runs elsewhere.
 
         `response_id` is a provider's id for the last reply, which then also names the episode.
+        A `patient` caller would wait for the critic anyway, so a new last step is judged here.
         """
         parts = self._parts
         history = await self._history(parse(messages), episode_id)
@@ -138,7 +141,7 @@ class TaskMem(Browsing):
             response_id=response_id,
             judge=parts.policy.encode.judge if judge and parts.judge else "none",
         )
-        added = await self._record(add)
+        added = await self._record(add, patient)
         logger.debug("Stored {} new steps of {}", len(added.new_ids), len(history.step_ids))
 
         async def finish() -> None:
@@ -267,17 +270,27 @@ class TaskMem(Browsing):
         share = self.policy.retrieve.holdout
         return is_held_out(share, history, episode_id) if share else None
 
-    async def _record(self, add: Add) -> Added:
+    async def _record(self, add: Add, patient: bool) -> Added:
         """Embed only the steps that the store lacks, and never while holding its lock."""
-        db = self._parts.db
+        db, judge = self._parts.db, self._parts.judge
         vectors: dict[int, Vector] = {}
-        added = await db.read(lambda tx: record(tx, add, vectors))
-        while True:
-            situations = [add.history.situation(step) for step in added.unembedded]
-            vectors.update(zip(added.unembedded, await db.vectors(situations), strict=True))
-            added = await self._parts.rules.write(lambda tx: record(tx, add, vectors))
-            if not added.unembedded:
-                return added
+
+        async def embed(steps: Sequence[int]) -> None:
+            vectors.update(
+                zip(steps, await db.vectors([add.history.situation(n) for n in steps]), strict=True)
+            )
+
+        async def write(verdict: Verdict | None) -> Added:
+            judged = replace(add, verdict=verdict)
+            while (added := await self._parts.rules.write(lambda tx: record(tx, judged, vectors))).unembedded:
+                await embed(added.unembedded)
+            return added
+
+        lacking = await db.read(lambda tx: record(tx, add, vectors))
+        await embed(lacking.unembedded)
+        if patient and judge and lacking.unembedded and lacking.due:
+            return await judge.judge_new(add.history, lacking.due, write)
+        return await write(add.verdict)
 
     async def _find(
         self, history: History, query: Situation, policy: Policy

@@ -7,7 +7,7 @@ import anyio
 import pytest
 from fixtures import assistant, call, exchange, result, system, user
 
-from taskmem import InputError, NotFoundError, Policy, TaskMem, Verdict
+from taskmem import ChromaDB, InputError, NotFoundError, Policy, StoreError, TaskMem, Verdict
 from taskmem.testing import ScriptedChat
 
 RUN = [
@@ -261,8 +261,45 @@ async def test_judging_a_run_spares_the_episode_of_a_shorter_one(memory):
     assert len((await memory.episode(short.episode_id)).steps) == 2
 
 
+async def test_a_slow_critic_does_not_hold_its_step_back(make_memory):
+    async def slow(_):
+        while not await memory.count("step"):
+            await anyio.sleep(0.01)
+        return True
+
+    memory = make_memory(eval_func=slow, policy=Policy(encode={"critic_timeout": 20}))
+    (step_id,) = (await memory.add_messages(RUN[:3])).step_ids
+    assert (await memory.get(step_id)).verdicts == (Verdict(True),)
+
+
+@pytest.mark.parametrize("broken", [False, True])
+async def test_a_verdict_that_comes_at_once_is_written_with_its_step(make_memory, monkeypatch, broken):
+    async def critic(_):
+        return True
+
+    def put(self, table, rows):
+        if broken:
+            raise StoreError("The disk is full.")
+        tables.append(table)
+        real(self, table, rows)
+
+    tables, real = [], ChromaDB.put
+    monkeypatch.setattr(ChromaDB, "put", put)
+    monkeypatch.setattr("taskmem._core.judging._GRACE", 20)
+    memory = make_memory(eval_func=critic)
+    if broken:
+        with pytest.raises(StoreError, match="disk is full"):
+            await memory.add_messages(RUN[:3])
+        broken = False
+    (step_id,) = (await memory.add_messages(RUN[:3])).step_ids
+    assert (tables.count("steps"), await memory.judge_pending()) == (1, 0)
+    assert (await memory.get(step_id)).verdicts == (Verdict(True),)
+
+
 async def test_a_slow_critic_does_not_overrule_a_later_verdict(make_memory):
     async def slow(_):
+        while not await memory.count("step"):
+            await anyio.sleep(0.01)
         await memory.add_messages(RUN[:3], verdict=False)
         return True
 

@@ -4,7 +4,8 @@ import functools
 import inspect
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 
 import anyio
 
@@ -13,7 +14,7 @@ from taskmem._core.history import History, name_results
 from taskmem._core.log import warn
 from taskmem._core.messages import StateMessage
 from taskmem._core.protocols import Critic
-from taskmem._core.recording import with_verdict
+from taskmem._core.recording import Added, with_verdict
 from taskmem._core.scope import Scope
 from taskmem._core.stored import StoredStep
 from taskmem._core.transaction import Transaction
@@ -21,6 +22,9 @@ from taskmem._core.verdict import Verdict, as_verdict
 from taskmem._core.views import messages_through
 
 _AT_ONCE = 4
+# Seconds that a new step's write waits for its verdict: enough for a critic that needs no LLM.
+_GRACE = 0.005
+_Verdicts = dict[str, Verdict | None]
 
 
 async def call_critic(critic: Critic, messages: list[StateMessage]) -> Verdict | None:
@@ -34,7 +38,7 @@ async def call_critic(critic: Critic, messages: list[StateMessage]) -> Verdict |
 
 
 class Judge:
-    """Steps are stored before they are judged, and stay marked as pending until the verdict is."""
+    """Steps are stored without waiting for a slow critic, and stay marked as pending until it answers."""
 
     def __init__(self, db: Database, critic: Critic, timeout: float) -> None:
         self._db = db
@@ -45,6 +49,35 @@ class Judge:
 
     async def judge(self, history: History, due: Mapping[str, int]) -> None:
         await self._judge_all({step_id: history.through(n) for step_id, n in due.items()})
+
+    async def judge_new(
+        self, history: History, due: Mapping[str, int], write: Callable[[Verdict | None], Awaitable[Added]]
+    ) -> Added:
+        """Judge one step while `write` stores it. A verdict that comes at once needs no write of its own."""
+        answered, stored = anyio.Event(), anyio.Event()
+        answers: _Verdicts = {}
+        early: Verdict | None = None
+
+        async def offer(verdicts: _Verdicts) -> bool:
+            answers.update(verdicts)
+            answered.set()
+            await stored.wait()
+            return early is not None
+
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._judge_all, {key: history.through(n) for key, n in due.items()}, offer)
+                with anyio.CancelScope(shield=True):  # A step that the critic has seen is not given up.
+                    with anyio.move_on_after(_GRACE):
+                        await answered.wait()
+                    early = next(iter(answers.values()), None)
+                    added = await write(early)
+                stored.set()
+        except ExceptionGroup as errors:
+            error = errors.exceptions[0]
+        else:
+            return replace(added, due={key: n for key, n in added.due.items() if key not in due})
+        raise error
 
     async def resume(self, scope: Scope) -> int:
         """Judge the steps whose critic was cut short, and count them."""
@@ -59,12 +92,17 @@ class Judge:
             judged += await self._judge_all(await self._db.read(functools.partial(load, step_id=step_id)))
         return judged
 
-    async def _judge_all(self, histories: Mapping[str, list[StateMessage]]) -> int:
+    async def _judge_all(
+        self,
+        histories: Mapping[str, list[StateMessage]],
+        offer: Callable[[_Verdicts], Awaitable[bool]] | None = None,
+    ) -> int:
+        """`offer` sees the verdicts first, and says whether it has stored them."""
         with self._claiming:  # The same history added twice at once is judged once.
             claimed = {(step_id, len(messages)) for step_id, messages in histories.items()} - self._busy
             self._busy |= claimed
         asked = time.time()
-        verdicts: dict[str, Verdict | None] = {}
+        verdicts: _Verdicts = {}
         faults: list[Exception] = []
         limiter = anyio.CapacityLimiter(_AT_ONCE)
 
@@ -87,7 +125,7 @@ class Judge:
             async with anyio.create_task_group() as group:
                 for step_id, _ in claimed:
                     group.start_soon(ask, step_id)
-            if verdicts:
+            if not (offer and await offer(verdicts)) and verdicts:
                 await self._db.write(store)
         finally:
             with self._claiming:

@@ -68,7 +68,8 @@ def record(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added:
     stored = tx.get(StoredStep, [history.step_ids[n] for n in touched])
     touched = [n for n in touched if n in joining or n == last or history.step_ids[n] in stored]
     if unembedded := [n for n in touched if history.step_ids[n] not in stored and n not in vectors]:
-        return Added(unembedded=unembedded)
+        due = last in unembedded and add.judge == "last" and not add.verdict
+        return Added(due={history.step_ids[last]: last} if due else {}, unembedded=unembedded)
 
     added = Added(episode.episode_id)
     for n in touched:
