@@ -5,6 +5,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,6 @@ class OnnxMiniLM:
         # Official builds report to Microsoft, and only this switch acts before their first report.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
-        from tokenizers import Tokenizer
 
         vocabulary, weights = hub.fetch(*_EXPORT, "tokenizer.json"), hub.fetch(*_EXPORT, "onnx/model.onnx")
         onnxruntime.disable_telemetry_events()
@@ -43,7 +43,7 @@ class OnnxMiniLM:
         # Idle workers would otherwise spin, taking the cores that the agent and the store need next.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
-            self._tokenizer = Tokenizer.from_file(str(vocabulary))
+            self._tokenizer = _tokenizer(vocabulary)
             self._session = onnxruntime.InferenceSession(str(weights), options, ["CPUExecutionProvider"])
         except Exception as error:  # Both libraries raise direct subclasses of Exception.
             raise ModelError(
@@ -54,8 +54,6 @@ class OnnxMiniLM:
             # A forked child lacks the session's threads, and would wait for them for ever as it freed it.
             session = ctypes.py_object(self._session)
             os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(session))
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(_MAX_TOKENS)
         self._unknown = self._tokenizer.token_to_id("[UNK]") or 0
 
     def encode(self, texts: Sequence[str]) -> NDArray[np.float32]:
@@ -114,6 +112,20 @@ class TorchModel:
             return 1.0
         ids = list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
         return 1 - ids.count(unknown) / max(len(ids), 1)
+
+
+def _tokenizer(vocabulary: Path) -> Any:
+    """A base install gets tokenizers 1, while transformers holds the `local` extra to the API before it."""
+    import tokenizers
+
+    library: Any = tokenizers
+    tokenizer = library.Tokenizer.from_file(str(vocabulary))
+    if hasattr(tokenizer, "compile"):
+        tokenizer.padding, tokenizer.truncation = None, library.Truncation(max_length=_MAX_TOKENS)
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(_MAX_TOKENS)
+    return tokenizer
 
 
 def _threads() -> int:
