@@ -23,15 +23,15 @@ from taskmem._core.parse import as_list, parse
 from taskmem._core.policy import Policy, for_turn
 from taskmem._core.protocols import ChatClient, Critic, Store, TokenCounter, Vector
 from taskmem._core.recording import Add, Added, record, with_outcome
-from taskmem._core.records import Note, NoteKind, Provenance, Recall, Recorded, Step
+from taskmem._core.records import Note, NoteKind, Provenance, Recall, Recorded
 from taskmem._core.reshape import Placement, check_placement, inject
 from taskmem._core.retrieve import find_steps
 from taskmem._core.scope import Scope, check_name
 from taskmem._core.situation import Situation
-from taskmem._core.stored import situation_of_text
+from taskmem._core.stored import StoredStep, situation_of_text
 from taskmem._core.transaction import Transaction
 from taskmem._core.verdict import Verdict, VerdictLike, as_verdict
-from taskmem._core.views import note_view, step_view
+from taskmem._core.views import evidence_view, note_view, step_view
 from taskmem._parts import assemble
 
 
@@ -182,8 +182,9 @@ class TaskMem(Browsing):
         policy = for_turn(parts.policy, first=history.first_turn)
         budget = policy.retrieve.budget if budget is None else budget
         held_out = self._held_out(history, episode_id)
-        steps, notes = ([], []) if held_out or not budget else await self._find(history, query, policy)
-        steps, rules, source = await parts.rules.advise(query, steps, policy)
+        found, notes = ([], []) if held_out or not budget else await self._find(history, query, policy)
+        chosen, rules, source = await parts.rules.advise(query, [*map(evidence_view, found)], policy)
+        steps = [step_view(step) for each in chosen for step in found if step.id == each.id]
         block = pack(rules, notes, budget=budget, count=parts.count_tokens, zh=parts.zh)
         recall = Recall(
             steps,
@@ -294,14 +295,14 @@ class TaskMem(Browsing):
 
     async def _find(
         self, history: History, query: Situation, policy: Policy
-    ) -> tuple[list[Step], list[Note]]:
+    ) -> tuple[list[StoredStep], list[Note]]:
         db, scope = self._parts.db, self._scope
         taken = set(history.step_ids[: history.upcoming])
         vector = (await db.vectors([query]))[0] if query.observation.strip() else None
 
-        def search(tx: Transaction) -> tuple[list[Step], bool]:
+        def search(tx: Transaction) -> tuple[list[StoredStep], bool]:
             found = [] if vector is None else find_steps(tx, scope, query, vector, taken, policy)
-            return [step_view(step) for step in found], has_notes(tx, scope)
+            return found, has_notes(tx, scope)
 
         steps, any_notes = await db.read(search)
         if not any_notes:

@@ -229,3 +229,11 @@ async def test_a_retired_note_that_is_said_again_is_served_again(memory):
     assert not (await memory.recall("Email my manager.")).notes
     await memory.remember("Never email my manager.")
     assert (await memory.recall("Email my manager.")).notes
+
+
+async def test_feedback_on_a_single_answer_is_advised_as_its_correction(memory):
+    recorded = await memory.add_messages(exchange(QUESTION, "delivery"))
+    await memory.feedback(recorded.episode_id, corrected("tracking"))
+    recall = await memory.recall(REWORDED[0])
+    assert recall.rules[0].text.endswith("The right queue is tracking. (This failed: delivery)")
+    assert recall.steps == [await memory.get(recorded.step_ids[0])]

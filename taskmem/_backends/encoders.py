@@ -71,7 +71,7 @@ class OnnxMiniLM:
         return vectors
 
     def readable(self, text: str) -> float:
-        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         return 1 - ids.count(self._unknown) / max(len(ids), 1)
 
     def _run(self, rows: list[list[int]], width: int) -> NDArray[np.float32]:

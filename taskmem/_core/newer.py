@@ -15,8 +15,8 @@ from taskmem._core.keywords import keywords, unspaced
 from taskmem._core.messages import render
 from taskmem._core.situation import Situation
 from taskmem._core.stored import StoredStep
-from taskmem._core.verdict import Verdict, succeeded
-from taskmem._core.views import outcome_of, verdict_of
+from taskmem._core.verdict import succeeded
+from taskmem._core.views import judgement_of
 
 _TOKEN = re.compile(r"\w+|[^\w\s.,!?'\"。，！？]")
 _TERM = re.compile(r"[^\W\u3400-\u9fff]+")
@@ -44,7 +44,7 @@ def overturned(query: Situation, found: Sequence[tuple[StoredStep, float]]) -> C
     judged = [
         (step, relevance, worked)
         for step, relevance in found
-        if (worked := succeeded(_verdict(step))) is not None
+        if (worked := succeeded(judgement_of(step))) is not None
     ]
     if all(worked for _, _, worked in judged):
         return lambda _: False
@@ -73,11 +73,6 @@ def judged_at(step: StoredStep) -> float:
     return step.verdicts[-1].at if step.verdicts else step.concluded or step.created
 
 
-def _verdict(step: StoredStep) -> Verdict | None:
-    """An episode's outcome says little about one step, unless that step was all of it."""
-    return verdict_of(step) or (outcome_of(step) if step.concluded else None)
-
-
 def _has_failed(old: _Trial, tried: Sequence[_Trial], query: Situation) -> bool:
     """Whether what `old` advises has stopped working. `tried` are the trials of that advice, in order."""
     doubt, refuted = 0.0, False
@@ -101,7 +96,7 @@ def _repeats(new: _Trial, old: _Trial, query: Situation) -> bool:
 
 def _named_by(correction: _Trial, deeds: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
     """The actions that a critic's comment proposes: it has all that sets one apart from what was done."""
-    verdict = _verdict(correction.step)
+    verdict = judgement_of(correction.step)
     if verdict is None or not verdict.comment:
         return []
     said, done = _terms(verdict.comment), _deed_terms(correction.deed)

@@ -26,7 +26,7 @@ from taskmem._core.situation import Situation
 from taskmem._core.stored import StoredRule, StoredStep
 from taskmem._core.text import digest, make_id
 from taskmem._core.transaction import Transaction
-from taskmem._core.views import rule_view, step_view
+from taskmem._core.views import evidence_view, rule_view
 
 _MOST_RULES = 8
 _MOST_EPISODE_STEPS = 36
@@ -112,7 +112,9 @@ class RuleBook:
                 runs.setdefault(step.episode_id, step)
             room = max(_MOST_EPISODE_STEPS // max(len(runs), 1), 1)
             whole = {s.id: s for _, step in sorted(runs.items()) for s in episode_part(tx, step, room)}
-            return [step_view(step) for step in whole.values() if not is_retired(step, self._policy.manage)]
+            return [
+                evidence_view(step) for step in whole.values() if not is_retired(step, self._policy.manage)
+            ]
 
         read = {step.id: step for step in await self._db.read(load)}
         return [*read.values(), *(step for step in steps if step.id not in read)]

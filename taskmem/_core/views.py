@@ -47,6 +47,17 @@ def step_view(step: StoredStep) -> Step:
     )
 
 
+def judgement_of(step: StoredStep) -> Verdict | None:
+    """An episode's outcome says little about one step, unless that step was all of it."""
+    return verdict_of(step) or (outcome_of(step) if step.concluded else None)
+
+
+def evidence_view(step: StoredStep) -> Step:
+    """The step as rules are drawn from it."""
+    view, verdict = step_view(step), judgement_of(step)
+    return view if verdict == view.verdict else replace(view, verdict=verdict, outcome=None)
+
+
 def rule_view(rule: StoredRule) -> Rule:
     return Rule(**_shared(rule), text=rule.text, source_ids=rule.source_ids)
 

@@ -21,7 +21,7 @@ from taskmem._core.stored import Credited, StoredNote, StoredRule, StoredStep
 from taskmem._core.text import clip
 from taskmem._core.transaction import Transaction
 from taskmem._core.verdict import Verdict
-from taskmem._core.views import episode_view, step_view
+from taskmem._core.views import episode_view, evidence_view, step_view
 from taskmem._lab.front import load_front
 from taskmem._lab.holdout import in_words
 from taskmem._lab.summary import Run, runs, summary_of
@@ -98,7 +98,7 @@ def _items(tx: Transaction, scope: Scope, found: Sequence[Run], manage: Manage) 
 def _item(tx: Transaction, item: Credited, manage: Manage) -> dict[str, Any]:
     if isinstance(item, StoredStep):
         steps = [step_view(item)]
-        kind, text = "quoted", quote(steps, False)[0].text
+        kind, text = "quoted", quote([evidence_view(item)], False)[0].text
     elif isinstance(item, StoredRule):
         steps = [step_view(step) for step in tx.get(StoredStep, item.source_ids).values()]
         kind, text = "distilled", item.text
