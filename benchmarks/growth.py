@@ -86,23 +86,23 @@ async def compare(folders, copies, users, episodes):
     times, found, chance = defaultdict(lambda: defaultdict(list)), defaultdict(list), random.Random(0)
     for size, memory in memories.items():
         await timed(
-            times["opening and first recall"][size], view(memory, 0, users).recall("Change my flight.")
+            times["opening and first recall"][size], view(memory, 0, users[size]).recall("Change my flight.")
         )
     for probe in chance.sample(range(min(folders) // STEPS), min(100, min(folders) // STEPS)):
         history = copies(str(probe))
         before = history[: chance.choice(turns(history))]
         for size, memory in memories.items():
-            label = "first recall of a user" if users else "recall of a stored step"
-            recall = await timed(times[label][size], view(memory, probe, users).recall(before))
+            label = "first recall of a user" if users[size] else "recall of a stored step"
+            recall = await timed(times[label][size], view(memory, probe, users[size]).recall(before))
             found[size].append([step.episode_id for step in recall.steps[:1]] == [str(probe)])
     for number in range(episodes):
         name = f"{time.time_ns()}"  # A kept store must not know these steps already.
         history = copies(name)
-        for memory in memories.values():
-            await view(memory, number, users).recall("Change my flight.")
+        for size, memory in memories.items():
+            await view(memory, number, users[size]).recall("Change my flight.")
         for at in turns(history):
             for size, memory in memories.items():
-                own = view(memory, number, users)
+                own = view(memory, number, users[size])
                 await timed(times["recall"][size], own.recall(history[:at], episode_id=name))
                 await timed(
                     times["add"][size], own.add_messages(history[: at + 1], verdict=True, episode_id=name)
@@ -143,12 +143,20 @@ def show(title, columns, figures):
 
 async def run(options, temporary):
     copies, sizes, results = Copies(options.data), (options.small, options.large), {}
-    for key, users in ("root", 0), ("users", options.users):
-        folders = {size: (options.stores or temporary) / f"{size}-steps-{users}-users" for size in sizes}
+    many = options.users
+    few = max(1, many * options.small // options.large)
+    for key, title, counts in (
+        ("root", "The root", (0, 0)),
+        ("users", f"One of {many:,} users", (many, many)),
+        ("same_user", f"A user of one size, among {few:,} and {many:,}", (few, many)),
+    ):
+        users = dict(zip(sizes, counts, strict=True))
+        folders = {
+            size: (options.stores or temporary) / f"{size}-steps-{users[size]}-users" for size in sizes
+        }
         for size, folder in folders.items():
-            await fill(folder, copies, size, users)
+            await fill(folder, copies, size, users[size])
         results[key] = await compare(folders, copies, users, options.episodes)
-        title = f"One of {users:,} users" if users else "The root"
         show(title, [f"{size:,} steps" for size in sizes], results[key])
     results["episode"] = await long_episode(temporary / "episode", copies, options.length)
     show("One episode", ["Step 5", f"Step {options.length}"], results["episode"])
