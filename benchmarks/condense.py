@@ -38,12 +38,14 @@ STAND_IN = ScriptedChat(lambda request: " ".join(request[-1].content.split()[-20
 size = Condenser(STAND_IN, 100_000).count
 
 
-async def replay(messages: Messages, chat: ChatClient, show: bool) -> Counter[str]:
+async def replay(messages: Messages, chat: ChatClient, show: bool, window: int | None = None) -> Counter[str]:
     """Condense the history before each assistant turn, as an agent would."""
     tally: Counter[str] = Counter()
     reports: list[Condensation] = []
     limit = size(messages) // 3
-    condenser = Condenser(Metered(chat, tally), limit, on_condense=reports.append, timeout=1800)
+    condenser = Condenser(
+        Metered(chat, tally), limit, summarizer_tokens=window, on_condense=reports.append, timeout=1800
+    )
     previous: Messages = []
     for end in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
         try:
@@ -88,6 +90,7 @@ async def main() -> None:
     parser.add_argument("--longest", type=int, default=10, help="episodes from each file")
     parser.add_argument("--model", help="a real summariser, whose summaries are printed")
     parser.add_argument("--base-url", default=os.environ.get("OPENAI_BASE_URL"))
+    parser.add_argument("--window", type=int, help="the summariser's context in tokens, if below the limit")
     options = parser.parse_args()
     chat: ChatClient = STAND_IN
     if options.model:
@@ -104,7 +107,7 @@ async def main() -> None:
     for path in options.files:
         tally: Counter[str] = Counter()
         for messages in longest(path, options.longest):
-            tally.update(await replay(messages, chat, bool(options.model)))
+            tally.update(await replay(messages, chat, bool(options.model), options.window))
         print(row(path.name.split(".")[0], tally))
 
 
