@@ -37,7 +37,9 @@ def real_count():
         try_to_load_from_cache(name, "tokenizer.json") or hf_hub_download(name, "tokenizer.json")
         for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
     ]
-    tokenizers = [Tokenizer.from_file(file) for file in files]
+    loaded = [Tokenizer.from_file(file) for file in files]
+    # From version 1, which an install without the `local` extra gets, only a compiled tokenizer encodes.
+    tokenizers = [each.compile() if hasattr(each, "compile") else each for each in loaded]
     return lambda text: max(len(tokenizer.encode(text).ids) for tokenizer in tokenizers)
 
 
