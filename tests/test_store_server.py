@@ -215,3 +215,14 @@ def test_a_busy_server_is_asked_again(chroma_server):
     with gateway(chroma_server.url, answer=lambda _: next(busy, None)) as (url, seen):
         add_one(url=url)
     assert seen[2][::2] == seen[3][::2] == seen[4][::2]
+
+
+def test_every_record_of_a_large_write_can_be_found(chroma_server):
+    """Indexing in parallel strands a record in about one such store of fifteen."""
+    for _ in range(60):
+        store = ChromaDB(url=chroma_server.url, collection_name=uuid.uuid4().hex)
+        with store.lock(write=True):
+            for numbers in range(40), range(100, 200), range(200, 300):
+                store.put("steps", rows(numbers))
+            assert len(store.search("steps", unit(0), ["root"], 290)) == 240
+        store.close()
