@@ -65,6 +65,18 @@ def test_the_log_holds_every_vector_until_the_first_flush_and_the_id_map_marks_a
     assert count == 12 and size > 32 * 4
 
 
+@pytest.mark.parametrize("read_first", [False, True])
+def test_a_first_read_that_follows_writes_has_them_indexed_again(tmp_path, read_first):
+    engine, collection = started(tmp_path)
+    if read_first:
+        engine.get(collection, ["-"])
+    add(engine, collection, range(6))
+    engine.get(collection, ["-"])
+    add(engine, collection, [6])
+    flushed = bool(list(tmp_path.glob("*/index_metadata.pickle")))  # It flushes after indexing ten.
+    assert flushed != read_first
+
+
 def test_a_torn_id_map_fails_even_get(tmp_path):
     engine, collection = started(tmp_path)
     add(engine, collection, range(12))

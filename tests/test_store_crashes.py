@@ -122,7 +122,7 @@ def test_a_kill_costs_a_rebuild_only_if_a_flush_was_not_sealed(folder, spawn, wh
 
 def test_a_rebuild_that_is_killed_starts_again(folder, spawn):
     (index_of(folder) / "index_metadata.pickle").write_bytes(b"")
-    for writes in (0, 2):
+    for writes in (0, 1):
         assert spawn(DIES_AT, folder, "local", "LocalEngine", "write", writes, "open").wait(60) == -9
     assert reopen(folder)
 

@@ -94,6 +94,8 @@ class Layout:
             made = self.find(shelf, generation)
         if not made:
             raise self._foreign(name)
+        # A first read that follows writes has Chroma index them twice, which cuts records out of its graph.
+        self._engine.get(made.id, ["-"])
         return made
 
     def drop(self, generation: int) -> None:

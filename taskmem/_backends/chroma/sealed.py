@@ -64,11 +64,18 @@ class SealedEngine:
         self.seal.renew(collection)
 
     def _refill(self, collection: str) -> None:
-        size = 0
-        for ids in batches(all_ids(self._engine, collection, None), 128):
+        """Index what Chroma's log did not bring back. Indexing a record twice can cut others' links."""
+        size, every = 0, all_ids(self._engine, collection, None)
+        replayed: set[str] | None = None
+        for ids in batches(every, 128):
             records = self._engine.get(collection, ids)
             copies = [codec.halves_of(records[id]) for id in ids]
             # A filtered query fails if any record lacks a vector, so a damaged one gets a blank.
             size = max(size, *map(len, copies))
-            vectors = [codec.indexed(id, copy or bytes(size)) for id, copy in zip(ids, copies, strict=True)]
-            self._engine.write("upsert", collection, ids, vectors, None)
+            vectors = {
+                id: codec.indexed(id, copy or bytes(size)) for id, copy in zip(ids, copies, strict=True)
+            }
+            if replayed is None:
+                replayed = set(self._engine.query(collection, vectors[ids[0]], len(every), None))
+            if missing := [id for id in ids if id not in replayed]:
+                self._engine.write("upsert", collection, missing, [vectors[id] for id in missing], None)

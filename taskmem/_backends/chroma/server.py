@@ -18,7 +18,7 @@ _HOST = "127.0.0.1"
 
 def serve(path: Path, port: int, timeout: float, announce: Callable[[str], None]) -> None:
     """Serve until SIGINT or SIGTERM. Lock and server share a process, so neither can outlive the other."""
-    # Chroma's threads race when they index one batch, and can leave a record that no search reaches.
+    # A restart can have Chroma index records again. Its threads race at that, and strand some of them.
     os.environ["RAYON_NUM_THREADS"] = "1"
     with socket.socket() as claim:
         if os.name == "posix":  # A restart finds the last server's connections still closing.

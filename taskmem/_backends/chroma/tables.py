@@ -89,7 +89,8 @@ class Tables:
                 spill = [_Record(part, b"", values) for part, values in parts.items()]
                 self._write("upsert", self.layout.make("parts").id, spill)
             (kept if before and before.halves == halves else moved).append(_Record(id, halves, metadata))
-        if moved and len(kept) == 1:  # Indexing one row again is cheaper than a second write.
+        # Indexing one row again is cheaper than a second write, but cuts links that a search needs.
+        if moved and len(kept) == 1 and table not in SEARCHED:
             moved, kept = kept + moved, []
         if latest:
             self._write("upsert", self.layout.make(table).id, moved)
