@@ -218,7 +218,7 @@ def test_a_busy_server_is_asked_again(chroma_server):
 
 
 def test_every_record_of_a_large_write_can_be_found(chroma_server):
-    for _ in range(5):
+    for _ in range(60):  # Stranding is a matter of chance, so one store would seldom show it.
         store = ChromaDB(url=chroma_server.url, collection_name=uuid.uuid4().hex)
         with store.lock(write=True):
             for numbers in range(40), range(100, 200), range(200, 300):
