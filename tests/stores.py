@@ -104,6 +104,10 @@ def rows(numbers, scope="root"):
     return [Row(f"r{n}", b"payload %d" % n, {"scope": scope}, unit(n)) for n in numbers]
 
 
+def equal_rows(numbers):
+    return [Row(f"same{n}", b"", {"scope": "root"}, unit(999)) for n in numbers]
+
+
 def memory_at(where, **options):
     """A memory with the instant embedder, in a folder or at a URL."""
     place = {"url": where} if "://" in str(where) else {"persist_directory": where}

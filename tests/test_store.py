@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from stores import rows, unit
+from stores import equal_rows, rows, unit
 
 from taskmem import ChromaDB, InputError, Row, StoreError
 from taskmem._backends.chroma import cached, layout
@@ -84,7 +84,7 @@ def test_the_manifest_and_a_payload_of_megabytes_survive_closing(store):
 def test_equal_vectors_stay_reachable_and_hide_nothing(store, monkeypatch, exact_rows):
     monkeypatch.setattr(cached, "EXACT_ROWS", exact_rows)
     with store.lock(write=True):
-        store.put("steps", [Row(f"same{n}", b"", {"scope": "root"}, unit(999)) for n in range(200)])
+        store.put("steps", equal_rows(range(200)))
         store.put("steps", rows(range(50)))
         equal = sum(score > 0.999 for _, score in store.search("steps", unit(999), ["root"], 250))
         others = sum(store.search("steps", unit(n), ["root"], 1)[0][0].id == f"r{n}" for n in range(50))

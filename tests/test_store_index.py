@@ -1,7 +1,7 @@
 """No vector is indexed twice: Chroma would redraw the links around it, and lose records that hang by one."""
 
 import pytest
-from stores import rows, unit
+from stores import equal_rows, rows, unit
 
 from taskmem import ChromaDB, Row
 from taskmem._backends.chroma import cached
@@ -11,10 +11,6 @@ from taskmem._backends.chroma.local import LocalEngine
 @pytest.fixture(autouse=True)
 def _through_the_index(monkeypatch):
     monkeypatch.setattr(cached, "EXACT_ROWS", 0)
-
-
-def equal(numbers):
-    return [Row(f"same{n}", b"", {"scope": "root"}, unit(999)) for n in numbers]
 
 
 def test_a_new_store_indexes_its_first_records_once(store, tmp_path):
@@ -50,7 +46,7 @@ def test_a_row_that_keeps_its_vector_is_not_indexed_again(store, monkeypatch):
 def test_a_rebuild_keeps_records_among_many_equal_ones_reachable(tmp_path):
     store = ChromaDB(persist_directory=tmp_path)
     with store.lock(write=True):
-        store.put("steps", equal(range(120)) + rows(range(8)) + equal(range(120, 240)))
+        store.put("steps", equal_rows(range(120)) + rows(range(8)) + equal_rows(range(120, 240)))
     store.close()
     next(tmp_path.glob("*/index_metadata.pickle")).unlink()
     with store.lock(write=False):

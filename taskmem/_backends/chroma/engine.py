@@ -64,6 +64,11 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
+def replay_log(engine: Engine, collection: str) -> None:
+    """Make the first read, on which Chroma indexes its whole log, even what it has indexed already."""
+    engine.get(collection, ["-"])
+
+
 def batches(items: Iterable[_T], size: int = QUOTA_RECORDS) -> Iterator[list[_T]]:
     listed = list(items)
     return (listed[at : at + size] for at in range(0, len(listed), size))

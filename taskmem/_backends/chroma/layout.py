@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-from taskmem._backends.chroma.engine import Collection, Engine, Metadata
+from taskmem._backends.chroma.engine import Collection, Engine, Metadata, replay_log
 from taskmem._core.errors import StoreError
 
 Shelf: TypeAlias = Literal["steps", "notes", "ledger", "parts"]
@@ -94,8 +94,8 @@ class Layout:
             made = self.find(shelf, generation)
         if not made:
             raise self._foreign(name)
-        # A first read that follows writes has Chroma index them twice, which cuts records out of its graph.
-        self._engine.get(made.id, ["-"])
+        # While the log is empty: indexing records twice cuts some of them out of Chroma's graph.
+        replay_log(self._engine, made.id)
         return made
 
     def drop(self, generation: int) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from taskmem._backends.chroma import codec
-from taskmem._backends.chroma.engine import Collection, Metadata, Verb, batches
+from taskmem._backends.chroma.engine import Collection, Metadata, Verb, batches, replay_log
 from taskmem._backends.chroma.forks import start_engine
 from taskmem._backends.chroma.seal import Seal
 from taskmem._backends.chroma.tables import all_ids
@@ -29,7 +29,7 @@ class SealedEngine:
         """Make a collection safe to use, rebuilding its index in place from the records if need be."""
         sound = self.seal.admit(collection.id)
         if sound:
-            self._engine.get(collection.id, ["-"])  # The first read replays Chroma's log, and may flush.
+            replay_log(self._engine, collection.id)  # It may flush, so it comes before the seal is renewed.
         else:
             logger.warning("Rebuilding the index of {}", collection.name)
             self._refill(collection.id)
