@@ -12,7 +12,7 @@ import pytest
 from stores import equal_rows, rows, unit
 
 from taskmem import ChromaDB, InputError, Row, StoreError
-from taskmem._backends.chroma import cached, layout
+from taskmem._backends.chroma import cached, exact, layout
 from taskmem._backends.chroma.local import LocalEngine
 from taskmem._backends.chroma.turns import Gate
 
@@ -82,18 +82,18 @@ def test_the_manifest_and_a_payload_of_megabytes_survive_closing(store):
 
 @pytest.mark.parametrize("exact_rows", [0, 8000])
 def test_equal_vectors_stay_reachable_and_hide_nothing(store, monkeypatch, exact_rows):
-    monkeypatch.setattr(cached, "EXACT_ROWS", exact_rows)
+    monkeypatch.setattr(exact, "EXACT_ROWS", exact_rows)
     with store.lock(write=True):
         store.put("steps", equal_rows(range(200)))
         store.put("steps", rows(range(50)))
         equal = sum(score > 0.999 for _, score in store.search("steps", unit(999), ["root"], 250))
         others = sum(store.search("steps", unit(n), ["root"], 1)[0][0].id == f"r{n}" for n in range(50))
-    slack = 0 if exact_rows and "://" not in store.location else 3  # Chroma's index is approximate.
+    slack = 0 if exact_rows else 3  # Chroma's index is approximate.
     assert equal >= 200 - slack and others >= 50 - slack
 
 
 def test_a_scope_finds_its_own_best_among_nearer_strangers(store, monkeypatch):
-    monkeypatch.setattr(cached, "EXACT_ROWS", 20)
+    monkeypatch.setattr(exact, "EXACT_ROWS", 20)
     monkeypatch.setattr(cached, "_WIDEST_QUERY", 64)
     crowd = [Row(f"c{n}", b"", {"scope": "crowd"}, unit(0) * 0.99 + unit(n + 500) * 0.1) for n in range(300)]
     with store.lock(write=True):
@@ -290,10 +290,10 @@ def test_readers_share_the_gate_and_do_not_overtake_a_writer():
 
 def test_caches_stay_bounded_without_changing_results(monkeypatch):
     monkeypatch.setattr(cached, "_ROW_BYTES", 5000)
-    monkeypatch.setattr(cached, "_SCOPE_BYTES", 5000)
+    monkeypatch.setattr(exact, "_SCOPE_BYTES", 5000)
     store = ChromaDB()
     with store.lock(write=True):
         store.put("steps", [row for n in range(40) for row in rows([n], f"user{n}")])
         for n in [*range(40)] * 2:
             assert [row.id for row, _ in store.search("steps", unit(0), [f"user{n}"], 5)] == [f"r{n}"]
-        assert len(store._tables()._rows) < 10 and len(store._tables()._scopes) < 10
+        assert len(store._tables()._rows) < 10 and len(store._tables()._scopes._kept) < 10

@@ -11,7 +11,7 @@ import pytest
 from stores import rows, unit
 
 from taskmem import ChromaDB, StoreError
-from taskmem._backends.chroma import cached
+from taskmem._backends.chroma import exact
 from taskmem._backends.chroma.verify import verify
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs kill -9 and resource limits")
@@ -53,7 +53,7 @@ def filled(tmp_path_factory):
 @pytest.fixture
 def folder(filled, tmp_path, monkeypatch):
     """A copy of a store whose index has been flushed. Searches go through that index, not around it."""
-    monkeypatch.setattr(cached, "EXACT_ROWS", 0)
+    monkeypatch.setattr(exact, "EXACT_ROWS", 0)
     return shutil.copytree(filled, tmp_path / "db")
 
 

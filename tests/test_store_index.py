@@ -4,13 +4,13 @@ import pytest
 from stores import equal_rows, rows, unit
 
 from taskmem import ChromaDB, Row
-from taskmem._backends.chroma import cached
+from taskmem._backends.chroma import exact
 from taskmem._backends.chroma.local import LocalEngine
 
 
 @pytest.fixture(autouse=True)
 def _through_the_index(monkeypatch):
-    monkeypatch.setattr(cached, "EXACT_ROWS", 0)
+    monkeypatch.setattr(exact, "EXACT_ROWS", 0)
 
 
 def test_a_new_store_indexes_its_first_records_once(store, tmp_path):

@@ -16,7 +16,7 @@ import pytest
 from stores import Server, checked, memory_at, rows, step, taskmem, unit, unrecalled
 
 from taskmem import ChromaDB, Row, StoreError, TaskMem
-from taskmem._backends.chroma import lease
+from taskmem._backends.chroma import exact, lease
 
 
 @contextlib.contextmanager
@@ -217,7 +217,8 @@ def test_a_busy_server_is_asked_again(chroma_server):
     assert seen[2][::2] == seen[3][::2] == seen[4][::2]
 
 
-def test_every_record_of_a_large_write_can_be_found(chroma_server):
+def test_every_record_of_a_large_write_can_be_found(chroma_server, monkeypatch):
+    monkeypatch.setattr(exact, "EXACT_ROWS", 0)
     for _ in range(60):  # Stranding is a matter of chance, so one store would seldom show it.
         store = ChromaDB(url=chroma_server.url, collection_name=uuid.uuid4().hex)
         with store.lock(write=True):

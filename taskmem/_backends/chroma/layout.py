@@ -8,7 +8,9 @@ new index.
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
 
 from taskmem._backends.chroma.engine import Collection, Engine, Metadata, replay_log
@@ -107,6 +109,24 @@ class Layout:
     def commit(self, manifest: Mapping[str, Any], generation: int) -> None:
         self._engine.relabel(self.make("ledger").id, _label(manifest, generation))
         self.manifest, self.generation = json.loads(json.dumps(dict(manifest))), generation
+
+    def edition(self, shelf: Shelf) -> str:
+        """Stays the same while rows are only added, or replaced with the same scope and vector."""
+        collection = self.make(shelf)
+        return f"{collection.id} {collection.metadata.get('edition', '')}"
+
+    @contextmanager
+    def revising(self, shelf: Shelf) -> Iterator[None]:
+        """Starts an edition before a change, which may be cut short, and after it, for who read meanwhile."""
+        self._new_edition(shelf)
+        yield
+        self._new_edition(shelf)
+
+    def _new_edition(self, shelf: Shelf) -> None:
+        if shelf in SEARCHED and (found := self.find(shelf)):
+            label = {**found.metadata, "edition": uuid.uuid4().hex}
+            self._engine.relabel(found.id, label)
+            self._found[found.name] = found._replace(metadata=label)
 
     def _vet(self, found: Collection, *, root: bool) -> None:
         version = found.metadata.get("taskmem")

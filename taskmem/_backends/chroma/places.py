@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Protocol
 
 from taskmem._backends.chroma.address import Address
 from taskmem._backends.chroma.cached import CachedTables
+from taskmem._backends.chroma.exact import KeptScopes
 from taskmem._backends.chroma.folder import folder_at
 from taskmem._backends.chroma.forks import start_engine
 from taskmem._backends.chroma.layout import DEFAULT_NAME
+from taskmem._backends.chroma.mirrored import Mirror, MirroredTables
 from taskmem._backends.chroma.tables import Tables
 from taskmem._backends.chroma.turns import Gate
 from taskmem._core.errors import StoreError
@@ -78,6 +80,7 @@ class OnServer:
         self._connection: tuple[RemoteEngine, Lease] | None = None
         self._connecting = threading.Lock()
         self._vetted = False
+        self._mirrors: KeptScopes[Mirror] = KeptScopes()
 
     @contextmanager
     def session(self, *, write: bool) -> Iterator[Tables]:
@@ -87,7 +90,7 @@ class OnServer:
         with self._open.enter(alone=False):
             engine, lease = self._connect()
             if not write:
-                yield Tables(engine, self._name)
+                yield MirroredTables(engine, self._name, self._mirrors)
                 return
             with self._writing.enter(alone=True):
                 if (
@@ -97,7 +100,7 @@ class OnServer:
                     self._vetted = True
                 lease.acquire(deadline)
                 try:
-                    yield Tables(engine, self._name)
+                    yield MirroredTables(engine, self._name, self._mirrors)
                 finally:
                     lease.release()
 
@@ -106,7 +109,7 @@ class OnServer:
             with self._open.enter(alone=True):
                 if self._connection:
                     self._connection[0].close()
-                self._connection = None
+                self._connection, self._mirrors = None, KeptScopes()
 
     def _connect(self) -> "tuple[RemoteEngine, Lease]":
         # httpx is slow to import, and a folder does without it.

@@ -1,6 +1,7 @@
 """A store's three tables on any Chroma engine. Nothing here outlives a lock."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,8 +71,9 @@ class Tables:
         except _DamagedRecordError:  # One bad record must not end recall for all its neighbours.
             read = ((id, self.decode(id, record)) for id, record in self.records(table, ids))
             entries = {id: entry for id, entry in read if entry}
-        # Scored from the stored copies, so that the result does not depend on how the candidates were found.
-        scored = [(entry.row, round(float(entry.vector @ vector), 6)) for entry in entries.values()]
+        # Judged from the stored copies, so that the result does not depend on how the candidates were found.
+        ours = [entry for entry in entries.values() if entry.row.tags.get("scope") in scopes]
+        scored = [(entry.row, round(float(entry.vector @ vector), 6)) for entry in ours]
         return sorted(scored, key=lambda hit: (-hit[1], hit[0].id))[:limit]
 
     def put(self, table: Table, rows: Sequence[Row]) -> dict[str, Entry]:
@@ -93,16 +95,19 @@ class Tables:
         if moved and len(kept) == 1 and table not in SEARCHED:
             moved, kept = kept + moved, []
         if latest:
-            self._write("upsert", self.layout.make(table).id, moved)
-            self._write("update", self.layout.make(table).id, kept)
+            displaced = any(_place(entry) != _place(stored[id]) for id, entry in old.items())
+            with self.layout.revising(table) if displaced else nullcontext():
+                self._write("upsert", self.layout.make(table).id, moved)
+                self._write("update", self.layout.make(table).id, kept)
         self._delete_parts(part for id in old for part in old[id].parts if part not in stored[id].parts)
         return stored
 
     def delete(self, table: Table, ids: Sequence[str]) -> None:
-        for batch in batches(ids, self.engine.write_batch):
-            if (found := dict(self.records(table, batch))) and (collection := self.layout.find(table)):
-                self.engine.delete(collection.id, list(found))
-                self._delete_parts(part for record in found.values() for part in _parts_of(record))
+        with self.layout.revising(table):
+            for batch in batches(ids, self.engine.write_batch):
+                if (found := dict(self.records(table, batch))) and (collection := self.layout.find(table)):
+                    self.engine.delete(collection.id, list(found))
+                    self._delete_parts(part for record in found.values() for part in _parts_of(record))
 
     def reindex(self, vectors: Mapping[Table, Mapping[str, ArrayLike]], manifest: Mapping[str, Any]) -> None:
         """Copy the searched tables with new vectors, then switch to the copies and manifest in one write."""
@@ -160,9 +165,9 @@ class Tables:
                 self.engine.delete(collection.id, batch)
 
 
-def all_ids(engine: Engine, collection: str, where: Filter) -> list[str]:
+def all_ids(engine: Engine, collection: str, where: Filter, start: int = 0) -> list[str]:
     ids: list[str] = []
-    while len(page := engine.ids(collection, where, engine.id_page, len(ids))) == engine.id_page:
+    while len(page := engine.ids(collection, where, engine.id_page, start + len(ids))) == engine.id_page:
         ids += page
     return ids + page
 
@@ -180,6 +185,10 @@ def _halves(table: Table, row: Row, before: Entry | None) -> bytes:
     if row.vector is None or not row.vector.size or not np.isfinite(row.vector).all():
         raise StoreError(f"Row {row.id} cannot be added to the {table} without a vector of finite numbers.")
     return codec.pack(row.vector)
+
+
+def _place(entry: Entry) -> tuple[str | None, bytes]:
+    return entry.row.tags.get("scope"), entry.halves
 
 
 def _parts_of(record: Metadata) -> tuple[str, ...]:
