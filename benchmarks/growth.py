@@ -11,13 +11,16 @@ import argparse
 import asyncio
 import json
 import random
+import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
+import httpx
 from recall import read
 
 from taskmem import ChromaDB, TaskMem
@@ -25,6 +28,7 @@ from taskmem.testing import InstantEmbed
 
 STEPS = 10
 AT_ONCE = 16
+SERVED = (750, 7500)  # The second is near the most that a client searches exactly.
 
 
 class Copies:
@@ -50,8 +54,22 @@ def turns(messages):
     return [at for at, message in enumerate(messages) if message["role"] == "assistant"]
 
 
-def memory_at(folder):
-    return TaskMem(vectorstore=ChromaDB(persist_directory=folder, embedding=InstantEmbed()))
+def memory_at(where):
+    place = {"persist_directory": where} if isinstance(where, Path) else {"url": where}
+    return TaskMem(vectorstore=ChromaDB(**place, embedding=InstantEmbed()))
+
+
+@contextmanager
+def served(folder):
+    command = [sys.executable, "-m", "taskmem", "serve", "--store", folder, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stdout.readline().split()[-1]
+            with httpx.Client(transport=httpx.HTTPTransport(retries=6)) as client:
+                client.get(f"{url}/api/v2/heartbeat")
+            yield url
+        finally:
+            server.terminate()
 
 
 def view(memory, episode, users):
@@ -133,6 +151,15 @@ async def long_episode(folder, copies, length):
     return {"ms": {label: [median(side) for side in sides] for label, sides in times.items()}}
 
 
+async def on_a_server(temporary, copies, sizes, episodes):
+    folders = {size: temporary / f"served-{size}" for size in sizes}
+    for size, folder in folders.items():
+        await fill(folder, copies, size, 0)
+    with ExitStack() as servers:
+        urls = {size: servers.enter_context(served(folder)) for size, folder in folders.items()}
+        return await compare(urls, copies, dict.fromkeys(sizes, 0), episodes)
+
+
 def show(title, columns, figures):
     print(f"\n| {title} | {columns[0]} | {columns[1]} | Ratio |\n| --- | ---: | ---: | ---: |")
     for label, (small, large) in figures["ms"].items():
@@ -160,6 +187,8 @@ async def run(options, temporary):
         show(title, [f"{size:,} steps" for size in sizes], results[key])
     results["episode"] = await long_episode(temporary / "episode", copies, options.length)
     show("One episode", ["Step 5", f"Step {options.length}"], results["episode"])
+    results["server"] = await on_a_server(temporary, copies, SERVED, options.episodes)
+    show("On a server", [f"{size:,} steps" for size in SERVED], results["server"])
     return {"sizes": sizes, "user_count": options.users, "length": options.length, **results}
 
 

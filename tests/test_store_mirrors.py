@@ -126,20 +126,31 @@ def test_a_row_that_is_moving_away_is_not_shown_to_its_old_scope(clients, monkey
         assert [row.id for row, _ in reader.search("steps", unit(1), ["root"], 2)] == ["r2"]
 
 
+def test_a_damaged_record_hides_no_other(clients):
+    reader, writer = clients
+    with writer.lock(write=True):
+        writer.put("steps", rows(range(3)))
+        tables = writer._tables()
+        tables.engine.write("update", tables.layout.find("steps").id, ["r2"], None, [{"_0": "AAAA"}])
+    assert sorted(found(reader, unit(2), 9)) == ["r0", "r1"]
+    put(writer, rows([3]))
+    assert sorted(found(reader, unit(2), 9)) == ["r0", "r1", "r3"]
+
+
 def test_a_reader_follows_changes_made_while_the_server_was_down(tmp_path):
     folder, backup = tmp_path / "db", tmp_path / "backup"
     with closing(ChromaDB(persist_directory=folder)) as direct:
         put(direct, rows(range(3)))
     shutil.copytree(folder, backup)
     with Server(folder) as server, closing(ChromaDB(url=server.url)) as reader:
-        put(reader, rows([3]))
+        put(reader, rows([3, 4]))
         assert found(reader, unit(3)) == ["r3"]
         server.stop()
         shutil.rmtree(folder)
         shutil.copytree(backup, folder)
         server.start()
-        put(reader, rows([4]))
-        assert found(reader, unit(4)) == ["r4"]
+        put(reader, rows([5]))
+        assert found(reader, unit(5)) == ["r5"]
         server.stop()
         with closing(ChromaDB(persist_directory=folder)) as direct:
             put(direct, [Row("r0", b"", {"scope": "root"}, unit(50))])
