@@ -46,6 +46,13 @@ def test_it_is_sound_and_has_lost_no_field(folder):
         assert now[record["id"]].items() >= record.items()
 
 
+def test_an_export_names_the_policy_file_that_it_leaves_behind(unpacked, imported):
+    said = [
+        CliRunner().invoke(app, ["export", "--store", str(store)]).stderr for store in (unpacked, imported)
+    ]
+    assert "policy.json" in said[0] and said[1] == ""
+
+
 async def test_it_recalls_and_carries_on(folder):
     async with TaskMem(folder) as memory:
         step = (await memory.recall("You billed me two times for one bicycle.")).steps[0]
@@ -53,6 +60,7 @@ async def test_it_recalls_and_carries_on(folder):
         assert step.verdicts == (Verdict(False, 2.0, "Too slow."), Verdict(True, 9.0, "Look first."))
         episode = await memory.episode("resp_1")
         assert (list(episode.messages), episode.outcome) == (REFUND, Verdict(True))
+        assert [(rule.text, rule.wins) async for rule in memory.records("rule")] == [(RULE, 1)]
 
         ann = memory.scoped("ann", "shop")
         pinned, thread, order = (await ann.recall("ZX-40417")).notes
@@ -70,7 +78,6 @@ async def test_the_folder_keeps_its_caches_policy_and_vectors(unpacked):
     async with TaskMem(unpacked) as memory:
         db = memory._parts.db
         assert all(await db.read(lambda tx: [tx.ids(kind, {}) for kind in KINDS.values()]))
-        assert [rule.text async for rule in memory.records("rule")] == [RULE]
         assert memory.policy.retrieve.top_k == 2
         steps = await db.read(lambda tx: list(tx.all(StoredStep, {})))
         vectors = await db.vectors([step.situation for step in steps])

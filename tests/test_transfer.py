@@ -9,8 +9,9 @@ import pytest
 from click.testing import CliRunner
 from fixtures import assistant, call, exchange, result, system, user
 
-from taskmem import Provenance, TaskMem, Verdict
+from taskmem import Policy, Provenance, TaskMem, Verdict
 from taskmem._cli.app import app
+from taskmem.testing import ScriptedChat
 
 REFUND = [
     system("Be kind."),
@@ -152,6 +153,26 @@ async def test_an_export_gives_an_empty_store_the_same_records_and_recalls(tmp_p
     assert text == (await cli("export")).stdout and "\x9b" not in text
     again = await cli("import", "all.jsonl.gz", "--json", store="copy")
     assert json.loads(again.stdout)["stored"] == 0
+
+
+async def test_tried_rules_are_exported_and_a_retired_one_stays_retired(tmp_path, cli, make_memory):
+    policy = Policy(manage={"retire_after": 3})
+    reply = "- When a refund is asked for: check the order. [1]\n- When an order is late: refund it. [1]"
+    memory = make_memory(chat_client=ScriptedChat(reply), policy=policy)
+    await memory.add_messages(
+        exchange("Refund my late order", "I check it and send the refund."), verdict=True
+    )
+    bad, good = (await memory.recall("Refund my order")).rules
+    await memory.remember("A write, which saves the rules.")
+    assert await memory.count("rule") == 2 and '"record": "rule"' not in (await cli("export")).stdout
+    for n in range(3):
+        await memory.add_messages(exchange(f"Hello {n}", "Bye"), served=[bad.id], outcome=False)
+        await memory.add_messages(exchange(f"Hi {n}", "Bye"), served=[*bad.source_ids], outcome=True)
+
+    assert (await cli("import", store="copy", stdin=(await cli("export")).stdout)).exit_code == 0
+    async with TaskMem(tmp_path / "copy", chat_client=ScriptedChat(reply), policy=policy) as copy:
+        assert (await copy.get(bad.id)).trials == 3
+        assert (await copy.recall("Refund my order")).rules == [good]
 
 
 async def test_an_export_leaves_forgotten_text_and_other_users_behind(cli, memory):

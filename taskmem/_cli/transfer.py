@@ -80,6 +80,7 @@ async def export(file: str, store: str, user: str | None, project: str | None, a
     Chroma keeps deleted text in its file, so forget, export, import into a new store and delete the old one.
     """
     from taskmem._core import transfer
+    from taskmem._core.policy import store_file
 
     async with common.open_memory(store, user=user, project=project) as memory:
         with private_file(file) as stream, tempfile.TemporaryFile() as spool:
@@ -88,6 +89,8 @@ async def export(file: str, store: str, user: str | None, project: str | None, a
             counts = await transfer.export(memory._parts.db, memory._scope, lambda line: write(line.encode()))
             spool.seek(0)
             shutil.copyfileobj(spool, stream)
+    if (policy := store_file(common.folder_of(store))) and policy.exists():
+        common.say(f"The store's policy is not in the export. Copy it too: {policy}", err=True)
     if as_json and file != "-":
         common.say_json({"file": file, "records": counts})
     elif file != "-":

@@ -70,7 +70,7 @@ class Judgement:
 
 @dataclass(frozen=True, kw_only=True)
 class Stored:
-    """A record. One with `cache` set can be lost at the price of an LLM call, and is not exported."""
+    """A record. One with `cache` set can be lost at the price of an LLM call, until it has credit."""
 
     table: ClassVar[Table] = "ledger"
     label: ClassVar[str]

@@ -6,7 +6,7 @@ An export is a header, one line for each stored record, and a last line that sho
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ from taskmem._core.stored import (
     StoredEpisode,
     StoredKeyword,
     StoredNote,
+    StoredRule,
     StoredStep,
     adapter,
     episode_row,
@@ -47,15 +48,25 @@ async def export(db: Database, scope: Scope, write: Callable[[str], object]) -> 
         embedder = {name: manifest.get(name) for name in ("embedder", "dimension")}
         write(_line({"format": "taskmem", "version": FORMAT, **embedder}))
         counts: Counter[str] = Counter()
-        for kind in (kind for kind in KINDS.values() if not kind.cache):
-            for record in tx.all(kind, {}):
-                if scope.user in (None, record.scope.user) and scope.project in (None, record.scope.project):
-                    write(_line({"record": kind.label, **adapter(kind).dump_python(record, mode="json")}))
-                    counts[kind.label] += 1
+        for record in _exported(tx, scope):
+            write(_line({"record": record.label, **adapter(type(record)).dump_python(record, mode="json")}))
+            counts[record.label] += 1
         write(_line({"record": "end", "count": counts.total()}))
         return dict(counts)
 
     return await db.read(work)
+
+
+def _exported(tx: Transaction, scope: Scope) -> Iterator[Stored]:
+    def chosen(record: Stored) -> bool:
+        return scope.user in (None, record.scope.user) and scope.project in (None, record.scope.project)
+
+    for kind in KINDS.values():
+        if not kind.cache:
+            yield from filter(chosen, tx.all(kind, {}))
+    # No LLM call brings back a rule's credit. The rules of one call are served together, so they go together.
+    tried = {rule.evidence for rule in tx.all(StoredRule, {}) if rule.trials}
+    yield from (rule for rule in tx.all(StoredRule, {}) if rule.evidence in tried and chosen(rule))
 
 
 def embedder_in(header: dict[str, Any]) -> str | None:
@@ -94,7 +105,7 @@ def read_record(line: Any) -> Stored:
     """A line of an export as a record. The file may have been edited, so it is checked and redacted."""
     label = line.get("record") if isinstance(line, dict) else None
     kind = KINDS.get(label) if isinstance(label, str) else None
-    if kind is None or kind.cache:
+    if kind is None or (kind.cache and kind is not StoredRule):
         raise InputError("this is no record of an export. If a newer taskmem wrote it, upgrade taskmem.")
     fields = {name: _made_safe(value, clean if name in _NAMES else safe) for name, value in line.items()}
     try:
@@ -164,6 +175,12 @@ def _fault(record: Stored) -> str | None:
         return "action"
     if isinstance(record, StoredNote) and not (record.text.strip() and 0 <= record.importance <= 1):
         return "text or importance"
+    if isinstance(record, StoredRule) and not (
+        record.text.strip()
+        and set() < set(record.source_ids) <= set(record.evidence)
+        and all(re.fullmatch(ID_PATTERN, i) for i in record.evidence)
+    ):
+        return "text, source_ids or evidence"
     return None
 
 

@@ -37,7 +37,9 @@ async def fill(folder):
         await memory.add_messages(REFUND[:4], verdict=(True, 9.0, "Look first."), episode_id="refund")
         await memory._add(REFUND, outcome=True, episode_id="refund", response_id="resp_1")
         await memory._save_state("summary", "Looked at the charges.", "refund")
-        await memory.recall(REFUND[1].content)
+        recall = await memory.recall(REFUND[1].content)
+        thanks = [UserMessage("Thanks for the help."), AssistantMessage("Ride safely.")]
+        await memory.add_messages(thanks, outcome=True, served=recall, episode_id="thanks")
         ann = memory.scoped("ann", "shop")
         old = await ann.remember("Order ZX-40417 ships by air.")
         source = Provenance(source="chat 7", tool="proxy", branch="main", rules_version="1")
