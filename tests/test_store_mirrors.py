@@ -42,7 +42,7 @@ def found(store, vector, limit=1, scopes=("root",)):
 
 def test_every_record_is_found_among_look_alikes(clients):
     reader, writer = clients
-    # All are nearer to the first than to each other, which leaves most without a link in Chroma's graph.
+    # All are nearer to the first than to each other, which leaves some out of reach in Chroma's graph.
     vectors = [unit(0, 384), *(unit(0, 384) + 0.3 * unit(n, 384) for n in range(1, 290))]
     put(writer, [Row(f"r{n}", b"", {"scope": "root"}, v / np.linalg.norm(v)) for n, v in enumerate(vectors)])
     assert [found(reader, vectors[n]) for n in range(0, 290, 10)] == [[f"r{n}"] for n in range(0, 290, 10)]

@@ -177,7 +177,8 @@ def _fault(record: Stored) -> str | None:
         return "text or importance"
     if isinstance(record, StoredRule) and not (
         record.text.strip()
-        and set() < set(record.source_ids) <= set(record.evidence)
+        and record.source_ids
+        and set(record.source_ids) <= set(record.evidence)
         and all(re.fullmatch(ID_PATTERN, i) for i in record.evidence)
     ):
         return "text, source_ids or evidence"

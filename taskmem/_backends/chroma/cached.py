@@ -52,15 +52,14 @@ class CachedTables(Tables):
         stored = super().put(table, rows)
         self._remember(table, stored)
         for id, entry in stored.items():
-            key, before = entry.row.tags.get("scope", ""), old.get(id)
-            was = before.row.tags.get("scope", "") if before else ""
-            if before and (was, before.halves) == (key, entry.halves):
+            before = old.get(id)
+            if before and before.is_found_like(entry):
                 continue
-            if before and (scope := self._scopes.get(table, was)):
+            if before and (scope := self._scopes.get(table, before.scope)):
                 scope.remove([id])
-            if scope := self._scopes.get(table, key):
+            if scope := self._scopes.get(table, entry.scope):
                 scope.add(id, entry.halves)
-                self._scopes.keep(table, key, scope)
+                self._scopes.keep(table, entry.scope, scope)
         return stored
 
     def delete(self, table: Table, ids: Sequence[str]) -> None:
@@ -68,8 +67,9 @@ class CachedTables(Tables):
         self._remember(table, dict.fromkeys(ids))
         gone = set(ids)
         for key, scope in self._scopes.of(table).items():
-            scope.remove(scope.ids.keys() & gone)
-            self._scopes.keep(table, key, scope)
+            if own := scope.ids.keys() & gone:
+                scope.remove(own)
+                self._scopes.keep(table, key, scope)
 
     def reindex(self, vectors: Mapping[Table, Mapping[str, ArrayLike]], manifest: Mapping[str, Any]) -> None:
         super().reindex(vectors, manifest)

@@ -38,6 +38,14 @@ class Entry(NamedTuple):
     def vector(self) -> Vector:
         return unpack(self.halves)
 
+    @property
+    def scope(self) -> str:
+        return self.row.tags.get("scope", "")
+
+    def is_found_like(self, other: "Entry") -> bool:
+        """Whether the same searches lead to both."""
+        return (self.scope, self.halves) == (other.scope, other.halves)
+
 
 def pack(vector: ArrayLike) -> bytes:
     return np.asarray(vector).astype("<f2").tobytes()

@@ -72,7 +72,7 @@ class Tables:
             read = ((id, self.decode(id, record)) for id, record in self.records(table, ids))
             entries = {id: entry for id, entry in read if entry}
         # Judged from the stored copies, so that the result does not depend on how the candidates were found.
-        ours = [entry for entry in entries.values() if entry.row.tags.get("scope") in scopes]
+        ours = [entry for entry in entries.values() if entry.scope in scopes]
         scored = [(entry.row, round(float(entry.vector @ vector), 6)) for entry in ours]
         return sorted(scored, key=lambda hit: (-hit[1], hit[0].id))[:limit]
 
@@ -95,7 +95,7 @@ class Tables:
         if moved and len(kept) == 1 and table not in SEARCHED:
             moved, kept = kept + moved, []
         if latest:
-            displaced = any(_place(entry) != _place(stored[id]) for id, entry in old.items())
+            displaced = any(not entry.is_found_like(stored[id]) for id, entry in old.items())
             with self.layout.revising(table) if displaced else nullcontext():
                 self._write("upsert", self.layout.make(table).id, moved)
                 self._write("update", self.layout.make(table).id, kept)
@@ -185,10 +185,6 @@ def _halves(table: Table, row: Row, before: Entry | None) -> bytes:
     if row.vector is None or not row.vector.size or not np.isfinite(row.vector).all():
         raise StoreError(f"Row {row.id} cannot be added to the {table} without a vector of finite numbers.")
     return codec.pack(row.vector)
-
-
-def _place(entry: Entry) -> tuple[str | None, bytes]:
-    return entry.row.tags.get("scope"), entry.halves
 
 
 def _parts_of(record: Metadata) -> tuple[str, ...]:
