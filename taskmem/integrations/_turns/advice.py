@@ -181,7 +181,7 @@ class Advice:
         due = not (same and key.own and before.episodes == sent.episodes) or bool(names and sent.blocks)
         if not due and self._number - before.saved < LOOK_BACK - 1:
             sent, after = replace(sent, saved=before.saved), None
-        size = 300 + sum(200 + len(line.text) for line in sent.lines)
+        size = 1000 + sum(200 + len(line.text) for line in sent.lines)
         for each in keys:
             self._link.conversations.sent.put((self._service.scope.key, each.name), sent, size)
         if after is None or not keys or self._service.parts.db.read_only:

@@ -14,9 +14,10 @@ from taskmem.integrations._turns.replay import Sent
 Point: TypeAlias = tuple[str, int]
 """A scope, and a history up to its last assistant turn."""
 
-_POINTS = 100_000
+# These hold the last few thousand turns. For an earlier one the store is asked, as after a restart.
+_ENTRIES = 10_000
+_BYTES = 16_000_000
 _RUNS_A_POINT = 256
-_HELD_CHARS = 32_000_000
 
 
 class Run(NamedTuple):
@@ -59,15 +60,16 @@ class Conversations:
     """
 
     def __init__(self) -> None:
-        self.resumed: set[Scope] = set()
-        self.limits: Memo[str, int] = Memo(10_000)
+        self.resumed: Memo[str, bool] = Memo(_ENTRIES)
+        """The scopes whose unfinished judging has been taken up."""
+        self.limits: Memo[str, int] = Memo(_ENTRIES)
         """For an episode that overflowed the upstream's context, the tokens to keep it within."""
-        self.sent: Memo[tuple[str, str], Sent] = Memo(_HELD_CHARS)
+        self.sent: Memo[tuple[str, str], Sent] = Memo(_BYTES)
         """The advice that this process has sent, for a store that is down or takes no writes."""
         self.outage = Outage()
-        self._met: Memo[tuple[Point, tuple[str, ...]], bool] = Memo(_POINTS)
-        self._runs: Memo[Point, list[Run]] = Memo(_POINTS)
-        self._held: Memo[tuple[str, str], Held] = Memo(_HELD_CHARS)
+        self._met: Memo[tuple[Point, tuple[str, ...]], bool] = Memo(_ENTRIES)
+        self._runs: Memo[Point, list[Run]] = Memo(_ENTRIES)
+        self._held: Memo[tuple[str, str], Held] = Memo(_BYTES)
         self._lock = threading.RLock()
 
     def is_new(self, point: Point, marks: tuple[str, ...]) -> bool:

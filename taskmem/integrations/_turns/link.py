@@ -125,9 +125,9 @@ class Link:
 
     def resume(self) -> None:
         """Once for each memory, take up the judging that an earlier process left unfinished."""
-        scope = service_of(self.memory).scope
-        if service_of(self.memory).parts.judge and scope not in self.conversations.resumed:
-            self.conversations.resumed.add(scope)
+        service, resumed = service_of(self.memory), self.conversations.resumed
+        if service.parts.judge and not resumed.get(service.scope.key):
+            resumed.put(service.scope.key, True)
             self.backlog.follow(None, self.memory.judge_pending, self.home())
 
     def home(self) -> Loop | None:
