@@ -1,7 +1,6 @@
 """Commands that look into a store, or change one record of it."""
 
 import dataclasses
-import sys
 import textwrap
 from collections import Counter
 from contextlib import suppress
@@ -12,6 +11,7 @@ import click
 
 from taskmem._cli.common import (
     asynchronous,
+    confirm,
     counted,
     json_option,
     model_option,
@@ -171,7 +171,7 @@ async def remember(
 @_text_option
 @_kind_option
 @click.option("--dry-run", is_flag=True, help="List what would go, and change nothing.")
-@click.option("--yes", is_flag=True, help="With --text on a terminal, don't ask first.")
+@click.option("--yes", is_flag=True, help="With --text, don't ask first. Needed where there is no terminal.")
 @store_option
 @scope_options
 @asynchronous
@@ -195,8 +195,8 @@ async def forget(id: str | None, text: str | None, kind: Any, dry_run: bool, yes
             say(f"Left alone: {counted(len(found) - len(own), 'record')} of a wider scope.", err=True)
         if dry_run:
             return say(f"Would forget {counted(len(own), 'record')}. This was a dry run: nothing changed.")
-        if own and not yes and sys.stdin.isatty():
-            click.confirm(f"Forget {counted(len(own), 'record')}?", abort=True, err=True)
+        if own and not yes:
+            confirm(f"Forget {counted(len(own), 'record')}?")
         for record in own:
             # Users may share an episode's name, and a rule may have gone with its step.
             view = narrowed(memory, record.user, record.project) if scope.is_root else memory

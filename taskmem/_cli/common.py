@@ -141,6 +141,13 @@ def load_function(name: str, role: str) -> Any:
     return function
 
 
+def confirm(question: str) -> None:
+    """Stop unless a person agrees. Where there is no terminal to ask on, only --yes does."""
+    if not sys.stdin.isatty():
+        raise click.UsageError(f"{question} It cannot be undone. Confirm it with --yes.")
+    click.confirm(f"{question} It cannot be undone.", abort=True, err=True)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

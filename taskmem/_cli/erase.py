@@ -1,10 +1,17 @@
 """The command that erases a user."""
 
-import sys
-
 import click
 
-from taskmem._cli.common import asynchronous, counted, json_option, open_memory, say, say_json, store_option
+from taskmem._cli.common import (
+    asynchronous,
+    confirm,
+    counted,
+    json_option,
+    open_memory,
+    say,
+    say_json,
+    store_option,
+)
 
 
 @click.command()
@@ -20,10 +27,8 @@ async def erase(user: str, yes: bool, store: str, as_json: bool) -> None:
     If it is cut short, run it again.
     """
     async with open_memory(store) as memory:
-        if not yes and not sys.stdin.isatty():
-            raise click.UsageError("Erasing cannot be undone. Confirm it with --yes.")
         if not yes:
-            click.confirm(f"Erase all that came from {user!r}? It cannot be undone.", abort=True, err=True)
+            confirm(f"Erase all that came from {user!r}?")
         erased = await memory.erase(user)
     if as_json:
         return say_json(erased)

@@ -81,9 +81,10 @@ def test_forgetting_by_text_has_a_dry_run_and_keeps_to_its_view(run):
     assert "Would forget 3 records" in run("forget", "--text", "cents", "--dry-run").stdout and left() == 3
     step = run("list", "--kind", "step").stdout.split()[0]
     assert step in run("forget", step, "--dry-run").stdout and step in run("list").stdout
-    assert "2 records of a wider scope" in run("forget", "--text", "cents", "--user", "ana").stderr
-    assert left() == 2
-    assert "Forgot 1 record." in run("forget", "--text", "oslo", "--kind", "episode").stdout and left() == 1
-    assert "Forgot 1 record." in run("forget", "--text", "cents").stdout and left() == 0
+    assert "2 records of a wider scope" in run("forget", "--text", "cents", "--user", "ana", "--yes").stderr
+    assert "--yes" in run("forget", "--text", "cents").stderr and left() == 2
+    assert "Forgot 1 record." in run("forget", "--text", "oslo", "--kind", "episode", "--yes").stdout
+    assert left() == 1
+    assert "Forgot 1 record." in run("forget", "--text", "cents", "--yes").stdout and left() == 0
     for words in ([], ["--text", " "], [step, "--text", "a"]):
         assert run("forget", *words).exit_code == 2
