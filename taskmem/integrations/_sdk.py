@@ -4,17 +4,20 @@ A wrapped client is a copy of the caller's, of a subclass that steps in at two p
 request ready, and where it has a successful response. The helpers that the SDKs build on those need no code.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from taskmem._core.model.verdict import VerdictLike
 from taskmem._core.runtime.loops import MEMORY_HEADER, block_on, inside_memory
+from taskmem._core.text.overflow import STATUSES
 from taskmem._memory import TaskMem
 from taskmem.integrations._blocking import Blocking
 from taskmem.integrations._turns.apis import api_for
 from taskmem.integrations._turns.exchange import CALLER_HEADERS, EPISODE_HEADER, Exchange
+from taskmem.integrations._turns.inline import Unanswered
 from taskmem.integrations._turns.link import FLUSH_SECONDS, Caller, Link
 
 if TYPE_CHECKING:
@@ -47,14 +50,12 @@ class _Wrapped(_Client):  # type: ignore[misc]
         headers = {name.lower(): value for name, value in given.items() if isinstance(value, str)}
         merged = {**options.json_data, **(options.extra_json or {})}
         request = {name: value for name, value in merged.items() if not isinstance(value, self._sdk.Omit)}
+        if request.get("stream") and any(kind.__name__ == "BaseBedrockClient" for kind in type(self).__mro__):
+            headers["x-taskmem-extract"] = "off"  # Notes could not be taken out of its binary frames.
         return lambda: Exchange.begin(self._link, api, headers, request)
 
-    def _sending(self, options: Any, exchange: Exchange | None) -> Any:
+    def _sending(self, options: Any, exchange: Exchange) -> Any:
         """The request's options with the exchange's body, and without the headers that were meant for us."""
-        if inside_memory.get():
-            return options.model_copy(update={"headers": {**(options.headers or {}), MEMORY_HEADER: "off"}})
-        if exchange is None:
-            return options
         given = options.headers or {}
         ours = (name for name in (*self._custom_headers, *given) if name.lower() in CALLER_HEADERS)
         headers = {**given, **dict.fromkeys(ours, self._sdk.Omit())}
@@ -84,29 +85,30 @@ class SyncClient(_Wrapped):
         super().close()
 
     def request(self, cast_to: Any, options: Any, **rest: Any) -> Any:
-        if hasattr(
-            self, "_copy_and_prepare"
-        ):  # Anthropic's SDK leaves models and iterators in a body till then.
+        if hasattr(self, "_copy_and_prepare"):  # Anthropic's SDK leaves iterators in a body until then.
             options = self._copy_and_prepare(options)
         opening = self._opening(options)
         with _taking(opening and block_on(opening)) as exchange:
-            while True:
+            while exchange:
                 try:
                     return super().request(cast_to, self._sending(options, exchange), **rest)
-                except _Unanswered as reply:
-                    block_on(reply.args[0].drop_notes)
+                except Unanswered:
+                    block_on(exchange.drop_notes)
                 except self._sdk.APIStatusError as error:
-                    if not (again := _retry(exchange, error)) or not block_on(again):
+                    cure = partial(exchange.retry, error.response.text)
+                    if error.status_code not in STATUSES or not block_on(cure):
                         raise
+            return super().request(cast_to, _passing(options), **rest)
 
     def _process_response(self, *, response: Any, **rest: Any) -> Any:
-        if (exchange := _current.get()) and exchange.read_ahead(response):
-            raise _Unanswered(exchange)
-        if exchange and _is_stream(response, rest):
-            _tap(response, exchange)
-        elif exchange:
+        if (exchange := _current.get()) and not _is_stream(response, rest):
             _pass_body(response, exchange, response.read())
             _wait(exchange)
+        elif exchange and _follow(response, exchange):
+            events = _saving(exchange, exchange.read_stream(response.iter_bytes()))
+            response.iter_bytes = lambda chunk_size=None: events
+            if exchange.notes:
+                next(events)
         return super()._process_response(response=response, **rest)
 
 
@@ -136,28 +138,26 @@ class AsyncClient(_Wrapped):
             options = await self._copy_and_prepare(options)
         opening = self._opening(options)
         with _taking(opening and await opening()) as exchange:
-            while True:
+            while exchange:
                 try:
                     return await super().request(cast_to, self._sending(options, exchange), **rest)
-                except _Unanswered as reply:
-                    await reply.args[0].drop_notes()
+                except Unanswered:
+                    await exchange.drop_notes()
                 except self._sdk.APIStatusError as error:
-                    if not (again := _retry(exchange, error)) or not await again():
+                    if error.status_code not in STATUSES or not await exchange.retry(error.response.text):
                         raise
+            return await super().request(cast_to, _passing(options), **rest)
 
     async def _process_response(self, *, response: Any, **rest: Any) -> Any:
-        if (exchange := _current.get()) and await exchange.aread_ahead(response):
-            raise _Unanswered(exchange)
-        if exchange and _is_stream(response, rest):
-            _tap(response, exchange)
-        elif exchange:
+        if (exchange := _current.get()) and not _is_stream(response, rest):
             _pass_body(response, exchange, await response.aread())
             await exchange.turn.saved()
+        elif exchange and _follow(response, exchange):
+            events = exchange.aread_stream(response.aiter_bytes())
+            response.aiter_bytes = lambda chunk_size=None: events
+            if exchange.notes:
+                await anext(events)
         return await super()._process_response(response=response, **rest)
-
-
-class _Unanswered(Exception):
-    """The reply to this exchange held inline notes and no answer."""
 
 
 @contextmanager
@@ -173,15 +173,21 @@ def _taking(exchange: Exchange | None) -> Iterator[Exchange | None]:
         _current.reset(token)
 
 
-def _retry(exchange: Exchange | None, error: Any) -> Callable[[], Awaitable[bool]] | None:
-    if exchange is None or not exchange.may_retry(error.status_code):
-        return None
-    return lambda: exchange.retry(error.response.text)
+def _passing(options: Any) -> Any:
+    """A request that gets no memory here. If memory itself makes it, a proxy is told to add none either."""
+    headers = {**(options.headers or {}), MEMORY_HEADER: "off"}
+    return options.model_copy(update={"headers": headers}) if inside_memory.get() else options
 
 
 def _wait(exchange: Exchange) -> None:
     if exchange.turn.saving:
         block_on(exchange.turn.saved)
+
+
+def _saving(exchange: Exchange, events: Iterator[bytes]) -> Iterator[bytes]:
+    for event in events:
+        _wait(exchange)
+        yield event
 
 
 def _is_stream(response: Any, arguments: dict[str, Any]) -> bool:
@@ -193,31 +199,9 @@ def _pass_body(response: Any, exchange: Exchange, body: bytes) -> None:
     response._content = exchange.read_body(body)
 
 
-def _tap(response: Any, exchange: Exchange) -> None:
-    """Have the body pass through the exchange as it is read. The SDKs take responses of two libraries."""
-    response.headers[EPISODE_HEADER] = exchange.turn.episode_id
-    if "amazon.eventstream" in response.headers.get(
-        "content-type", ""
-    ):  # Binary frames, and not ours to cut.
-        exchange.close()
-        return
-    pieces, async_pieces = response.iter_bytes, response.aiter_bytes
+def _follow(response: Any, exchange: Exchange) -> bool:
+    """Have the exchange end with a streamed response. False if that is in Bedrock's binary frames."""
     shut, async_shut = response.close, response.aclose
-
-    def events(chunk_size: int | None) -> Iterator[bytes]:
-        for piece in pieces(chunk_size):
-            yield from exchange.read_stream(piece)
-        yield from exchange.end_stream()
-
-    def iter_bytes(chunk_size: int | None = None) -> Iterator[bytes]:
-        for event in events(chunk_size):
-            _wait(exchange)
-            yield event
-
-    async def aiter_bytes(chunk_size: int | None = None) -> AsyncIterator[bytes]:
-        async with aclosing(async_pieces(chunk_size)) as source, aclosing(exchange.relay(source)) as relayed:
-            async for event in relayed:
-                yield event
 
     def close() -> None:
         exchange.close()
@@ -227,4 +211,6 @@ def _tap(response: Any, exchange: Exchange) -> None:
         exchange.close()
         await async_shut()
 
-    vars(response).update(iter_bytes=iter_bytes, aiter_bytes=aiter_bytes, close=close, aclose=aclose)
+    response.close, response.aclose = close, aclose
+    response.headers[EPISODE_HEADER] = exchange.turn.episode_id
+    return "amazon.eventstream" not in response.headers.get("content-type", "")

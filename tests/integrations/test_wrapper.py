@@ -384,6 +384,6 @@ def test_a_stream_is_cut_into_the_same_events_however_it_arrives(parts, size):
     def split(step):
         splitter = Splitter()
         found = [event for at in range(0, len(whole), step) for event in splitter.feed(whole[at : at + step])]
-        return [*found, *splitter.rest()]
+        return [*found, *splitter.end()]
 
     assert split(size) == split(10_000) and b"".join(split(size)) == whole

@@ -71,6 +71,23 @@ async def test_a_model_that_writes_only_notes_is_asked_again_without_them(sdk, l
 
 
 @pytest.mark.filterwarnings("ignore:The model wrote notes")
+@pytest.mark.parametrize("beside", [{"function_call": None, "tool_calls": []}, {"reasoning_content": "Hm."}])
+async def test_neither_an_empty_field_nor_reasoning_passes_for_an_answer(sdk, llm, memory, beside):
+    notes = {"role": "assistant", "content": WITH_NOTES.removeprefix(ANSWER), **beside}
+    llm.script({"choices": [{"index": 0, "message": notes, "finish_reason": "stop"}]}, ANSWER)
+    assert WAYS["chat"](with_memory(sdk, memory, "ann", extract="inline")) == ANSWER
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_call_with_notes_is_an_answer_and_keeps_its_arguments(sdk, llm, memory, stream):
+    llm.script(Reply(WITH_NOTES.removeprefix(ANSWER), tool_calls=[("write", {"text": WITH_NOTES})]))
+    client = with_memory(sdk, memory, "ann", extract="inline")
+    list(client.chat.completions.create(**ASK, stream=stream))
+    assert client.flush() and len(llm.requests) == 1 and await memory.count("note") == 1
+    assert [step.action.count("<taskmem-notes>") for step in await stored(memory)] == [1]
+
+
+@pytest.mark.filterwarnings("ignore:The model wrote notes")
 async def test_an_async_stream_of_only_notes_is_asked_again(llm, memory):
     llm.script(WITH_NOTES.removeprefix(ANSWER), ANSWER, WITH_NOTES)
     async with with_memory(

@@ -1,7 +1,7 @@
 """Relays the `/v1` routes to the upstream, with memory on those that hold a conversation."""
 
 import json
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import Iterable
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -14,9 +14,11 @@ from starlette.types import Receive, Scope, Send
 from taskmem._core.errors import InputError
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import in_thread
+from taskmem._core.text.overflow import STATUSES
 from taskmem.integrations._proxy.guard import KEY_HEADERS, refusal, too_many_parts
 from taskmem.integrations._turns.apis import api_for
 from taskmem.integrations._turns.exchange import EPISODE_HEADER, Exchange
+from taskmem.integrations._turns.inline import Unanswered
 from taskmem.integrations._turns.link import Link
 
 RawHeaders = list[tuple[bytes, bytes]]
@@ -108,16 +110,19 @@ class Forwarder:
 
         response = None
         try:
-            response = await ask()
-            while exchange and exchange.may_retry(response.status_code):
-                await response.aread()
-                if not await exchange.retry(response.text):
-                    break
+            while True:
                 response = await ask()
-            if exchange and response.is_success and await exchange.aread_ahead(response):
-                await exchange.drop_notes()
-                response = await ask()
-            await _relay(response, exchange, send)
+                if exchange and response.status_code in STATUSES:
+                    await response.aread()
+                    if await exchange.retry(response.text):
+                        continue
+                try:
+                    await _relay(response, exchange, send)
+                    return None
+                except Unanswered:
+                    assert exchange
+                    await response.aclose()
+                    await exchange.drop_notes()
         except httpx2.RequestError as error:
             # Only the kind of error is told: its text may quote a header, and so the caller's key.
             late = isinstance(error, httpx2.TimeoutException)
@@ -130,7 +135,6 @@ class Forwarder:
             if response is not None:
                 with anyio.CancelScope(shield=True):
                     await response.aclose()
-        return None
 
     def _outgoing(self, request: Request, content: bytes) -> httpx2.Request:
         headers = _without(request.headers.raw, _NOT_SENT)
@@ -160,9 +164,12 @@ async def _relay(response: httpx2.Response, exchange: Exchange | None, send: Sen
         await send({**start, "headers": [*headers, (b"content-length", b"%d" % len(body))]})
         await send({"type": "http.response.body", "body": body})
         return
+    pieces = reader.aread_stream(response.aiter_bytes()) if reader else response.aiter_bytes()
+    if reader and reader.notes:
+        await anext(pieces)
     await send(start)
     try:
-        async with aclosing(_pieces(response, reader)) as pieces:
+        async with aclosing(pieces):
             async for piece in pieces:
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
     except httpx2.RequestError as error:
@@ -177,16 +184,6 @@ def _is_stream(response: httpx2.Response, exchange: Exchange) -> bool:
     kind = response.headers.get("content-type", "").lower()
     asked = bool(exchange.request.get("stream")) and response.is_success
     return "text/event-stream" in kind or (asked and "application/json" not in kind)
-
-
-async def _pieces(response: httpx2.Response, exchange: Exchange | None) -> AsyncGenerator[bytes, None]:
-    async for piece in response.aiter_bytes():
-        events = b"".join(exchange.read_stream(piece)) if exchange else piece
-        if exchange:
-            await exchange.turn.saved()
-        yield events
-    if exchange:
-        yield b"".join(exchange.end_stream())
 
 
 def _key_header(request: Request, key: str) -> tuple[bytes, bytes]:

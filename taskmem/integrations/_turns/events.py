@@ -25,10 +25,11 @@ class Splitter:
             searched = 0
             yield event
 
-    def rest(self) -> Iterator[bytes]:
-        """A last event that no blank line ended."""
+    def end(self) -> Iterator[bytes]:
+        """A last event that no blank line ended, and then an empty one."""
         if self._buffer:
             yield bytes(self._buffer)
+        yield b""
 
 
 def data_of(event: bytes) -> bytes:

@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from itertools import chain
 from typing import Any, Self
@@ -12,12 +12,11 @@ from taskmem._core.history.inject import in_system_prompt
 from taskmem._core.history.parse import get
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import MEMORY_HEADER
-from taskmem._core.text.overflow import STATUSES
 from taskmem._extract.inline import NoteStripper, inline_instruction
 from taskmem._memory import service_of
 from taskmem.integrations._turns.apis import Api, Json, Messages, Reply
-from taskmem.integrations._turns.events import Splitter, data_of, is_error, write_event
-from taskmem.integrations._turns.inline import InlineNotes, Opening, takes_notes
+from taskmem.integrations._turns.events import Splitter, data_of, is_error
+from taskmem.integrations._turns.inline import InlineNotes, takes_notes
 from taskmem.integrations._turns.link import Caller, Link
 from taskmem.integrations._turns.turn import Turn
 
@@ -40,20 +39,20 @@ def caller_of(headers: Mapping[str, str], request: Mapping[str, Any]) -> Caller:
 
 
 class Exchange:
-    """Send `request`, then pass the reply through `read_body`, or `read_stream` and `end_stream`.
+    """Send `request`, pass the reply through `read_body` or `read_stream`, and `close` however it ends.
 
-    Call `close` however it ends. No method raises.
+    Nothing is raised but `Unanswered`, and only with `notes`: by the body, or by a stream's first, empty
+    event. Then call `drop_notes`, and send again.
     """
 
     def __init__(self, turn: Turn, api: Api, request: Json, items: Sequence[Any]) -> None:
         self.request = self._original = request
         self.turn, self._api = turn, api
         self._sent = self._items = items
-        self._splitter = Splitter()
         self._shortened = self._unbound = self._faulty = False
-        self._notes: InlineNotes | None = None
+        self.notes: InlineNotes | None = None
         if turn.extraction == "inline" and takes_notes(request):
-            self._notes = InlineNotes(lambda: NoteStripper(turn.messages, turn.advice.notes))
+            self.notes = InlineNotes(lambda: NoteStripper(turn.messages, turn.advice.notes))
 
     @classmethod
     async def begin(cls, link: Link, api: Api, headers: Mapping[str, str], request: Json) -> Self | None:
@@ -74,9 +73,6 @@ class Exchange:
         await exchange._prepare()
         return exchange
 
-    def may_retry(self, status: int) -> bool:
-        return status in STATUSES
-
     async def retry(self, error: str) -> bool:
         """After an error, whether `request` is now one that is worth another try. Each cure is tried once."""
         before, turn = self.request, self.turn
@@ -89,69 +85,37 @@ class Exchange:
                 await self._prepare()
         return self.request != before
 
-    def read_ahead(self, response: Any) -> bool:
-        """Whether a reply is notes and nothing else. If not, the response can be read from its start."""
-        if self._notes:
-            opening, pieces = Opening(), response.iter_bytes()
-            response.iter_bytes = lambda _=None: chain(opening.pieces, pieces)
-            return not any(map(opening.answers, pieces)) and opening.only_notes()
-        return False
-
-    async def aread_ahead(self, response: Any) -> bool:
-        if not self._notes:
-            return False
-        opening, pieces = Opening(), response.aiter_bytes()
-
-        async def again(_: object = None) -> AsyncGenerator[bytes, None]:
-            async with aclosing(pieces):
-                yield b"".join(opening.pieces)
-                async for piece in pieces:
-                    yield piece
-
-        response.aiter_bytes = again
-        async for piece in pieces:
-            if opening.answers(piece):
-                return False
-        return opening.only_notes()
-
     async def drop_notes(self) -> None:
         """Make `request` one that does not ask for notes."""
-        report(
-            "The model wrote notes in place of an answer, so it was asked again. Use extract='background'."
-        )
-        self._notes = None
+        report("The model wrote notes and no answer, so it was asked again. Use extract='background'.")
+        self.notes = None
         await self._prepare()
 
     def read_body(self, body: bytes) -> bytes:
         """The whole body of a successful reply, as the caller should see it."""
+        body = self.notes.strip_body(body) if self.notes else body
         with self._faults():
-            value = json.loads(body)
-            if self._notes:
-                self._notes.strip_body(value)
-                body = json.dumps(value).encode()
-            self._finish(self._api.read_body(value))
+            self._finish(self._api.read_body(json.loads(body)))
         self.close()
         return body
 
-    def read_stream(self, piece: bytes) -> Iterator[bytes]:
-        """The events that this piece completes. Each is read only when it is asked for, so a caller
+    def read_stream(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
+        """The events as the caller should see them. Each is read only when it is asked for, so a caller
         that stops early has not finished the reply, however much of it has arrived."""
-        for event in self._splitter.feed(piece):
-            yield self._read_event(event)
+        splitter = Splitter()
+        for piece in pieces:
+            yield from self._read_events(splitter.feed(piece))
+        yield from self._read_events(splitter.end())
 
-    def end_stream(self) -> Iterator[bytes]:
-        for event in self._splitter.rest():
-            yield self._read_event(event)
-        if self._notes:
-            yield self._pass_on(self._notes.unfinished())
-
-    async def relay(self, pieces: AsyncIterable[bytes]) -> AsyncGenerator[bytes, None]:
-        """`read_stream` and `end_stream` for a stream that is awaited."""
-        async for piece in pieces:
-            for event in self.read_stream(piece):
-                await self.turn.saved()
-                yield event
-        for event in self.end_stream():
+    async def aread_stream(self, pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+        """`read_stream` for a stream that is awaited. It also waits for `turn.saved`."""
+        splitter = Splitter()
+        async with aclosing(pieces):
+            async for piece in pieces:
+                for event in self._read_events(splitter.feed(piece)):
+                    await self.turn.saved()
+                    yield event
+        for event in self._read_events(splitter.end()):
             await self.turn.saved()
             yield event
 
@@ -159,7 +123,7 @@ class Exchange:
         self.turn.abandon()
 
     async def _prepare(self) -> None:
-        instruction = inline_instruction(service_of(self.turn.link.memory).parts.zh) if self._notes else ""
+        instruction = inline_instruction(service_of(self.turn.link.memory).parts.zh) if self.notes else ""
         self._sent = await self.turn.prompt(self._original.get("tools"), room_for=instruction)
         if instruction:
             self._sent = in_system_prompt(self._sent, instruction)
@@ -168,32 +132,20 @@ class Exchange:
         with self._faults():
             self.request = self._original if same else self._api.with_items(self._original, self._sent)
 
-    def _read_event(self, event: bytes) -> bytes:
-        # Servers may follow an error with [DONE], which does not make the reply whole.
-        self._faulty = self._faulty or is_error(event)
-        with self._faults():
-            if (data := data_of(event)) == b"[DONE]":
-                event = self._pass_on(self._notes.unfinished() if self._notes else ()) + event
-                self._finish(self._api.read_done())
-            elif data.startswith(b"{") and self._notes:
-                value = json.loads(data)
-                event = self._pass_on([*self._notes.strip_event(value), value])
-            elif data.startswith(b"{"):
-                self._finish(self._api.read_event(json.loads(data)))
-        return event
-
-    def _pass_on(self, values: Iterable[Json]) -> bytes:
-        """Edited events as bytes. The step is read from these, so it never holds the notes."""
-        events = b""
-        for value in values:
-            events += write_event(value)
+    def _read_events(self, events: Iterator[bytes]) -> Iterator[bytes]:
+        for event in chain.from_iterable(map(self.notes.strip_event, events)) if self.notes else events:
+            # Servers may follow an error with [DONE], which does not make the reply whole.
+            self._faulty = self._faulty or is_error(event)
             with self._faults():
-                self._finish(self._api.read_event(value))
-        return events
+                if (data := data_of(event)) == b"[DONE]":
+                    self._finish(self._api.read_done())
+                elif data.startswith(b"{"):
+                    self._finish(self._api.read_event(json.loads(data)))
+            yield event
 
     def _finish(self, reply: Reply | None) -> None:
         if reply and not self._faulty:
-            drafts = self._notes.drafts if self._notes else []
+            drafts = self.notes.drafts if self.notes else []
             self.turn.finish(reply.items, reply.id, chained=self._api.chained, drafts=drafts)
 
     @contextmanager

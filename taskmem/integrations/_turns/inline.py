@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -10,16 +11,21 @@ from taskmem._core.history.parse import get
 from taskmem._extract.drafts import Draft
 from taskmem._extract.inline import NoteStripper
 from taskmem.integrations._turns.apis import Json
-from taskmem.integrations._turns.events import Splitter, data_of
+from taskmem.integrations._turns.events import data_of, write_event
 
 # With these, the reply has a fixed form, or its text also comes back in a way that cannot be stripped.
 _CONSTRAINTS = (
     *("grammar", "json_schema", "structured_outputs", "guided_json", "guided_choice", "guided_regex"),
     *("guided_grammar", "logprobs", "top_logprobs", "audio", "background"),
 )
-_CALL_OR_THOUGHT = re.compile(
-    rb'"(?:arguments|tool_use)"|_call"|(?:thinking|reasoning\w*)": ?"[^"]|\.reasoning'
-)
+_ANSWER_TYPES = (None, "message", "text", "output_text", "response.output_text.done")
+_ANSWER_FIELDS = ("choices", "message", "output", "content", "text", "output_text")
+_CALL = re.compile(rb'"(?:arguments|tool_use)"|_call"(?!:)|"tool_calls": ?\[\s*\{')
+_THOUGHT = re.compile(rb'(?:thinking|reasoning\w{0,9})": ?"[^"]|\.reasoning')
+
+
+class Unanswered(Exception):
+    """The model wrote notes in place of an answer. Nothing of its reply has been passed on."""
 
 
 def takes_notes(request: Json) -> bool:
@@ -33,107 +39,82 @@ def takes_notes(request: Json) -> bool:
 
 
 class InlineNotes:
-    """Edits the JSON of one reply in place. Each choice or text part has a stripper of its own."""
+    """Edits one reply. Each choice or text part has a stripper of its own."""
 
     def __init__(self, new_stripper: Callable[[], NoteStripper]) -> None:
-        self._new = new_stripper
-        self._streaming: dict[Any, NoteStripper] = {}
-        self.strippers: list[NoteStripper] = []
+        self._strippers = defaultdict[Any, NoteStripper](new_stripper)
         self._chunk: Json = {}
+        self._held, self._flowing = [b""], False
 
     @property
     def drafts(self) -> list[Draft]:
-        return list(dict.fromkeys(draft for stripper in self.strippers for draft in stripper.drafts))
+        return next(filter(None, (stripper.drafts for stripper in self._strippers.values())), [])
 
-    def strip_body(self, body: Json) -> None:
-        for choice in body.get("choices") or ():
-            message = choice.get("message") or {}
-            self._strip(message, "content", of_the_step=not choice.get("index"))
-            for part in _parts(message):
-                self._strip(part, "text", of_the_step=not choice.get("index"))
-        for item in body.get("output") or ():
-            self._strip_item(item)
-        self._strip_item(body)
-        self._strip(body, "output_text")
+    def strip_body(self, body: bytes) -> bytes:
+        with suppress(Exception):  # What is no reply is for the exchange to report.
+            self._strip_whole(value := json.loads(body))
+            body = json.dumps(value).encode()
+        self._has_answer(body, at_end=True)
+        return body
 
-    def strip_event(self, event: Json) -> Iterator[Json]:
-        """Edit an event, and give any that must go before it."""
+    def strip_event(self, event: bytes) -> Iterator[bytes]:
+        """The events to pass on: none until the answer begins, then b"" first. b"" also ends the stream."""
+        data = data_of(event)
+        if not event or data == b"[DONE]":
+            self._held += map(write_event, self._unfinished())
+        with suppress(Exception):
+            self._held += map(write_event, self._strip_deltas(value := json.loads(data)))
+            self._strip_whole([value, *map(value.get, ("response", "item", "part"))])
+            event = event if value == json.loads(data) else write_event(value)
+        self._held.append(event)
+        if not self._flowing:  # A caller shows thinking as it comes, so that cannot wait for the answer.
+            self._flowing = bool(_THOUGHT.search(event)) or self._has_answer(event, at_end=not event)
+        while self._flowing and self._held:
+            yield self._held.pop(0)
+
+    def _has_answer(self, latest: bytes, *, at_end: bool) -> bool:
+        """Whether words or a call have come. A reply that ends with neither passes, unless it had notes."""
+        if _CALL.search(latest) or any(stripper.answered for stripper in self._strippers.values()):
+            return True
+        if at_end and any(stripper.noted for stripper in self._strippers.values()):
+            raise Unanswered
+        return at_end
+
+    def _strip_whole(self, value: Any) -> None:
+        """Edit the answer's whole texts, and leave calls, results and reasoning alone."""
+        for holder in value if isinstance(value, list) else [value]:
+            is_answer = isinstance(holder, dict) and holder.get("type") in _ANSWER_TYPES
+            for name in _ANSWER_FIELDS if is_answer else ():
+                if isinstance(text := holder.get(name), str):
+                    stripper = self._strippers[object()]
+                    holder[name] = stripper.feed(text) + stripper.finish()
+                else:
+                    self._strip_whole(text)
+
+    def _strip_deltas(self, event: Json) -> Iterator[Json]:
+        """Edit an event's pieces of text. If it ends a text, give an event with what was held back."""
         for choice in event.get("choices") or ():
-            self._chunk = event
-            self._strip_choice(choice)
-        kind, place = event.get("type"), (event.get("item_id"), event.get("content_index"))
+            self._chunk, delta = event, choice.get("delta") or {}
+            stripper = self._strippers[choice.get("index") or 0]
+            if isinstance(delta.get("content"), str):
+                delta["content"] = stripper.feed(delta["content"])
+            if choice.get("finish_reason") and (rest := stripper.finish()):
+                choice["delta"] = {**delta, "content": (delta.get("content") or "") + rest}
+        kind = event.get("type")
+        stripper = self._strippers[event.get("item_id"), event.get("content_index"), event.get("index")]
         if kind == "response.output_text.delta":
-            event["delta"] = self._stripper(place).feed(event["delta"])
-        elif kind == "response.output_text.done":
-            self._strip(event, "text")
-            if rest := self._stripper(place).finish():
-                at = {name: value for name, value in event.items() if name != "text"}
-                yield {**at, "type": "response.output_text.delta", "delta": rest}
-        elif kind == "content_block_delta" and get(event["delta"], "type") == "text_delta":
-            event["delta"]["text"] = self._stripper((event["index"],)).feed(event["delta"]["text"])
-        elif kind == "content_block_stop" and (event["index"],) in self._streaming:
-            if rest := self._stripper((event["index"],)).finish():
-                yield {**event, "type": "content_block_delta", "delta": {"type": "text_delta", "text": rest}}
-        elif kind == "response.content_part.done":
-            self._strip(event["part"], "text")
-        elif kind == "response.output_item.done":
-            self._strip_item(event["item"])
-        elif isinstance(event.get("response"), dict):
-            self.strip_body(event["response"])
+            event["delta"] = stripper.feed(event["delta"])
+        elif kind == "response.output_text.done" and (rest := stripper.finish()):
+            at = {name: value for name, value in event.items() if name != "text"}
+            yield {**at, "type": "response.output_text.delta", "delta": rest}
+        elif get(event.get("delta"), "type") == "text_delta":
+            event["delta"]["text"] = stripper.feed(event["delta"]["text"])
+        elif kind == "content_block_stop" and (rest := stripper.finish()):
+            yield {**event, "type": "content_block_delta", "delta": {"type": "text_delta", "text": rest}}
 
-    def unfinished(self) -> Iterator[Json]:
+    def _unfinished(self) -> Iterator[Json]:
         """Chunks with what is held back, for a chat stream that gave no reason for ending."""
-        for index, stripper in self._streaming.items():
+        for index, stripper in self._strippers.items():
             if isinstance(index, int) and (rest := stripper.finish()):
                 choice = {"index": index, "delta": {"content": rest}, "finish_reason": None}
                 yield {**self._chunk, "choices": [choice]}
-
-    def _strip_choice(self, choice: Json) -> None:
-        index, delta = choice.get("index") or 0, choice.get("delta") or {}
-        stripper = self._stripper(index, of_the_step=not index)
-        if isinstance(delta.get("content"), str):
-            delta["content"] = stripper.feed(delta["content"])
-        if choice.get("finish_reason") and (rest := stripper.finish()):
-            choice["delta"] = {**delta, "content": (delta.get("content") or "") + rest}
-
-    def _strip_item(self, item: Json) -> None:
-        for part in _parts(item) if item.get("type") == "message" else ():
-            self._strip(part, "text")
-
-    def _strip(self, holder: Json, field: str, *, of_the_step: bool = True) -> None:
-        if isinstance(text := holder.get(field), str):
-            stripper = self._stripper(object(), of_the_step=of_the_step)
-            holder[field] = stripper.feed(text) + stripper.finish()
-
-    def _stripper(self, place: Any, *, of_the_step: bool = True) -> NoteStripper:
-        if place not in self._streaming:
-            self._streaming[place] = self._new()
-            self.strippers += [self._streaming[place]] * of_the_step
-        return self._streaming[place]
-
-
-class Opening:
-    """The start of a reply, read ahead to learn whether the model wrote notes in place of an answer."""
-
-    def __init__(self) -> None:
-        self.pieces: list[bytes] = []
-        self._notes, self._splitter = InlineNotes(lambda: NoteStripper(())), Splitter()
-
-    def answers(self, piece: bytes) -> bool:
-        self.pieces.append(piece)
-        for event in self._splitter.feed(piece):
-            with suppress(Exception):  # What is no event is for the exchange to report.
-                list(self._notes.strip_event(json.loads(data_of(event))))
-        return bool(_CALL_OR_THOUGHT.search(piece)) or any(one.answered for one in self._notes.strippers)
-
-    def only_notes(self) -> bool:
-        """Ask once the whole reply has come without an answer."""
-        with suppress(Exception):
-            list(self._notes.unfinished())
-            self._notes.strip_body(json.loads(b"".join(self.pieces)))
-        return not self.answers(b"") and any(one.noted for one in self._notes.strippers)
-
-
-def _parts(message: Json) -> list[Json]:
-    content = message.get("content")
-    return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
