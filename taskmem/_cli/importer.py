@@ -27,6 +27,7 @@ from taskmem._core.text.redact import redact
 from taskmem._core.text.strings import printable
 from taskmem._core.upkeep import transfer
 from taskmem._core.write import bulk
+from taskmem._core.write.restore import Restorer
 from taskmem._service.service import Service
 from taskmem._transcripts.files import files_under, named_like_json, text_of
 from taskmem._transcripts.found import Exported, Options, Run, Skipped
@@ -60,6 +61,7 @@ class Importer:
         self._records: list[Stored] = []
         self._weight = 0.0
         self._has_format_1 = False
+        self._restorer: Restorer | None = None
 
     async def run(self, paths: Sequence[str], grades: str | None = None) -> Tally:
         if grades:
@@ -193,6 +195,7 @@ class Importer:
         if self._options.user or (service and not service.scope.is_root):
             raise InputError("an export keeps its own users and projects. Leave out --user and --project.")
         await self._flush()
+        self._restorer = service.restorer() if service else None
         self._tally.known["export"] += 1  # Even an empty one is not a mistake.
         if embedder and service:
             try:
@@ -208,9 +211,10 @@ class Importer:
         if service is None:
             tally.stored.update(record.label for record in records)
             return
-        restored = await service.restore(records)
-        for record, new in zip(records, restored, strict=True):
-            (tally.stored if new else tally.known)[record.label] += 1
+        if records and (restorer := self._restorer):
+            for record, new in zip(records, await restorer.store(records), strict=True):
+                (tally.stored if new else tally.known)[record.label] += 1
+                tally.renamed += new and record.id in restorer.renamed
         for user, own in runs.items():
             added = await self._view(service, user).add_runs(own)
             for run, landed in zip(own, added, strict=True):

@@ -29,6 +29,7 @@ from taskmem._core.text.strings import digest
 from taskmem._core.upkeep import audit, erase, maintain, transfer
 from taskmem._core.write import bulk, migrate
 from taskmem._core.write.episodes import episode_for
+from taskmem._core.write.restore import Restorer
 from taskmem._core.write.steps import attach_outcome
 from taskmem._service.add import checked_add, store_add
 from taskmem._service.learn import learn
@@ -231,9 +232,9 @@ class Service:
         """Give the records of a format-1 export what later formats store with them."""
         await migrate.complete_all(self.parts.db)
 
-    async def restore(self, records: Sequence[Stored]) -> list[bool]:
-        """Store an export's records, and say of each whether it was new."""
-        return await transfer.restore(self.parts.db, records) if records else []
+    def restorer(self) -> Restorer:
+        """What stores the records of an export."""
+        return Restorer(self.parts.db)
 
     async def forget(self, id: str) -> None:
         check_name("id", id)

@@ -57,7 +57,7 @@ def exact_matches(tx: Transaction, scope: Scope, text: str) -> list[tuple[Stored
 
 def standing_notes(tx: Transaction, scope: Scope) -> list[StoredNote]:
     """Pinned notes and the latest open threads."""
-    return list(_indexed(tx, scope, [_STANDING]))
+    return [note for note in _indexed(tx, scope, [_STANDING]) if not note.replaced_by]
 
 
 def pinned_beside(tx: Transaction, scope: Scope) -> list[StoredNote]:

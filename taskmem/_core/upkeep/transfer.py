@@ -1,4 +1,4 @@
-"""Writes everything that is not a cache as JSON Lines, and reads it back.
+"""Writes everything that is not a cache as JSON Lines, and checks the lines that are read back.
 
 An export is a header, one line for each stored record, and a last line that shows the file is whole.
 """
@@ -6,8 +6,8 @@ An export is a header, one line for each stored record, and a last line that sho
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import MAX_DEPTH, MAX_MESSAGE_CHARS
 from taskmem._core.model.policy import Policy, store_file
-from taskmem._core.model.protocols import Embedder, Vector
+from taskmem._core.model.protocols import Embedder
 from taskmem._core.model.scope import Scope, check_name
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.embedding import identity_of
@@ -25,10 +25,8 @@ from taskmem._core.storage.schema import (
     Credited,
     Stored,
     StoredEpisode,
-    StoredKeyword,
     StoredNote,
     StoredRule,
-    StoredScale,
     StoredStep,
     adapter,
     episode_row,
@@ -139,48 +137,6 @@ def read_record(line: Any) -> Stored:
     if fault := _fault(record):
         raise InputError(f"this {label} has no valid {fault}.")
     return record
-
-
-async def restore(db: Database, records: Sequence[Stored]) -> list[bool]:
-    """Store records in one write, and say which were new. What the store has stays, unless it is older."""
-
-    def wanted(tx: Transaction) -> list[Stored | None]:
-        for kind in {type(record) for record in records}:
-            tx.get(kind, [record.id for record in records if type(record) is kind])
-        return [_merged(record, tx) for record in records]
-
-    searched = [
-        record for record in await db.read(wanted) if isinstance(record, StoredStep | StoredNote | StoredRule)
-    ]
-    found = await db.vectors([record.situation for record in searched])
-    vectors: dict[str, Vector] = {record.id: vector for record, vector in zip(searched, found, strict=True)}
-
-    def work(tx: Transaction) -> list[bool]:
-        # A record without a vector was there a moment ago, so someone has just forgotten it.
-        merged = [r if r and (r.table == "ledger" or r.id in vectors) else None for r in wanted(tx)]
-        for record in filter(None, merged):
-            tx.put(record, None if record.table == "ledger" else vectors[record.id])
-        return [record is not None for record in merged]
-
-    return await db.write(work)
-
-
-def _merged(record: Stored, tx: Transaction) -> Stored | None:
-    """What to write for an exported record; None if the store has it already."""
-    known = tx.one(type(record), record.id)
-    if known is None:
-        return record
-    if known.scope != record.scope:
-        return None
-    if isinstance(known, StoredKeyword) and isinstance(record, StoredKeyword):
-        notes = tuple(dict.fromkeys((*record.notes, *known.notes)))
-        return replace(known, notes=notes) if len(notes) > len(known.notes) else None
-    if isinstance(known, StoredScale) and isinstance(record, StoredScale):
-        tops = replace(
-            known, verdict=max(known.verdict, record.verdict), outcome=max(known.outcome, record.outcome)
-        )
-        return None if tops == known else tops
-    return record if getattr(record, "updated", 0) > getattr(known, "updated", 0) else None
 
 
 def _fault(record: Stored) -> str | None:

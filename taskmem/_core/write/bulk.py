@@ -12,6 +12,7 @@ from taskmem._core.storage.schema import StoredEpisode, StoredStep, episode_row
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import digest, make_id
 from taskmem._core.write.credit import Served
+from taskmem._core.write.episodes import is_same_run
 from taskmem._core.write.outcomes import with_verdict
 from taskmem._core.write.ratings import rated
 from taskmem._core.write.steps import Add, apply_add
@@ -76,7 +77,7 @@ def _name(run: Finished) -> str:
 def _land(tx: Transaction, scope: Scope, run: Finished, vectors: Mapping[str, Vector]) -> Landed:
     history, name = run.history, _name(run)
     known = tx.one(StoredEpisode, episode_row(scope, name))
-    if known and not _same_run(known.steps, history.step_ids):
+    if known and not is_same_run(known.steps, history.step_ids):
         # Files often number their rows from 0. Two runs under one id would read as a single one.
         name = f"{name[:500]}~{digest(*_content(run))[:8]}"
         known = tx.one(StoredEpisode, episode_row(scope, name))
@@ -104,9 +105,3 @@ def _land(tx: Transaction, scope: Scope, run: Finished, vectors: Mapping[str, Ve
             tx.put(with_verdict(step, verdict, tx.now(), name))
     after = tx.one(StoredEpisode, episode_row(scope, name))
     return Landed(name, bool(added.new_ids) or after != known, added.new_ids)
-
-
-def _same_run(stored: Sequence[str], given: Sequence[str]) -> bool:
-    """Whether one extends the other. A log that was read while it grew may have had half of its last turn."""
-    settled = stored[:-1] if len(stored) > 2 and len(given) > len(stored) else stored
-    return set(settled) <= set(given) or set(given) <= set(stored)

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -68,6 +69,12 @@ def is_new_attempt(episode: StoredEpisode, history: History, outcome: Verdict | 
     return not set(history.step_ids) <= set(episode.steps) or outcome not in (None, episode.outcome)
 
 
+def is_same_run(stored: Sequence[str], given: Sequence[str]) -> bool:
+    """Whether one's steps extend the other's. A log that was read while it grew may end in half a turn."""
+    settled = stored[:-1] if len(stored) > 2 and len(given) > len(stored) else stored
+    return set(settled) <= set(given) or set(given) <= set(stored)
+
+
 def next_attempt(tx: Transaction, episode: StoredEpisode) -> StoredEpisode:
     """An empty episode under the same id. The finished attempt stays, as `id~1`, `id~2` and so on."""
     names = (f"{episode.episode_id[:500]}~{number}" for number in count(1))
@@ -112,13 +119,13 @@ def _separate(tx: Transaction, scope: Scope, history: History) -> None:
             tx.put(StoredEpisode(id=episode.id, scope=scope, episode_id=episode.episode_id, ambiguous=True))
 
 
-def _rename(tx: Transaction, episode: StoredEpisode, name: str) -> None:
-    old = episode.episode_id
+def rename_in_steps(tx: Transaction, steps: Iterable[str], old: str, name: str) -> None:
+    """Have these steps call an episode by its new id."""
 
     def new(each: str) -> str:
         return name if each == old else each
 
-    for step in tx.get(StoredStep, episode.steps).values():
+    for step in tx.get(StoredStep, steps).values():
         tx.put(
             replace(
                 step,
@@ -129,6 +136,10 @@ def _rename(tx: Transaction, episode: StoredEpisode, name: str) -> None:
                 roles={new(each): role for each, role in step.roles.items()},
             )
         )
+
+
+def _rename(tx: Transaction, episode: StoredEpisode, name: str) -> None:
+    rename_in_steps(tx, episode.steps, episode.episode_id, name)
     kinds: tuple[type[StoredResponse | StoredDistilled | StoredRule], ...] = (
         StoredResponse,
         StoredDistilled,

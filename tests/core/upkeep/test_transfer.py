@@ -199,6 +199,44 @@ async def test_an_export_joins_a_store_that_is_in_use(tmp_path, cli, load, memor
     }
 
 
+async def test_the_later_of_two_exports_counts_in_either_order(tmp_path, cli, memory):
+    asked = exchange("Refund my late order", "Refunded unchecked.")
+    run = await memory.add_messages(asked, outcome=True)
+    other = await memory.add_messages(exchange("Refund my broken order", "Refunded."), verdict=True)
+    quoted = await memory.add_messages(exchange("Refund my order twice", "No."), verdict=True)
+    rule = await memory.review(quoted.step_ids[0], "approved")
+    note = await memory.remember("Refunds take a week.", pinned=True)
+    earlier = (await cli("export")).stdout
+    await memory.feedback(run.episode_id, Verdict(False, comment="Check the order first."))
+    await memory.add_messages(exchange("Refund my broken order", "Refunded."), verdict=False)
+    await memory.review(rule.id, "rejected")
+    await memory.remember("Refunds take a day.", replaces=note.id)
+    await memory.add_messages(exchange("Hello", "Hi"), served=other.step_ids, outcome=False)
+    later = (await cli("export")).stdout
+    for store, exports in (("forwards", (earlier, later)), ("backwards", (later, earlier))):
+        for text in exports:
+            assert (await cli("import", store=store, stdin=text)).exit_code == 0
+        assert json.loads((await cli("import", "--json", store=store, stdin=later)).stdout)["stored"] == 0
+        async with TaskMem(tmp_path / store) as copy:
+            assert await everything(copy) == await everything(memory)
+            assert (await copy.get(rule.id)).status == "rejected"
+            assert await copy.recall(asked[:1]) == await memory.recall(asked[:1])
+
+
+async def test_an_exported_run_does_not_replace_another_of_its_id(cli, load, memory):
+    await memory.add_messages(exchange("Cancel my hotel", "Cancelled."), episode_id="1", outcome=False)
+    text = (await cli("export")).stdout
+    await memory.clear()
+    await memory.add_messages(exchange("Book a flight", "Booked."), episode_id="1", outcome=True)
+    assert (await load(stdin=text))["renamed"] == 1 and (await load(stdin=text))["stored"] == 0
+    runs = [run async for run in memory.records("episode")]
+    assert [(run.id[:2], run.steps[0].action, run.outcome.correctness) for run in runs] == [
+        ("1", "Booked.", True),
+        ("1~", "Cancelled.", False),
+    ]
+    assert [step.episode_id async for step in memory.records("step")] == [run.id for run in runs]
+
+
 async def test_an_export_may_be_joined_to_other_files(cli, load, memory):
     await memory.remember("Ships by sea.")
     text = (await cli("export")).stdout

@@ -1,0 +1,134 @@
+"""Stores the records of an export. Where the store has one already, it gains what has happened since."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from taskmem._core.model.protocols import Vector
+from taskmem._core.model.tags import joined_labels
+from taskmem._core.storage.database import Database
+from taskmem._core.storage.schema import (
+    Judgement,
+    OfEpisode,
+    S,
+    Stored,
+    StoredEpisode,
+    StoredKeyword,
+    StoredNote,
+    StoredRule,
+    StoredScale,
+    StoredStep,
+    episode_row,
+)
+from taskmem._core.storage.transaction import Transaction
+from taskmem._core.text.strings import digest
+from taskmem._core.write.episodes import is_same_run, rename_in_steps
+from taskmem._core.write.outcomes import drop_lessons, with_late_verdict, with_outcome
+
+_SEARCHED = StoredStep | StoredNote | StoredRule
+
+
+class Restorer:
+    """One import. It takes the records a batch at a time, in the order of their export."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._known_steps: set[str] = set()
+        self.renamed: dict[str, str] = {}
+        """By their rows, the new ids of episodes whose own belongs to another run in this store."""
+
+    async def store(self, records: Sequence[Stored]) -> list[bool]:
+        """Store records in one write, and say which of them brought something new."""
+        planned = await self._db.read(lambda tx: self._put_all(tx, records, None))
+        searched = [record for record in planned if isinstance(record, _SEARCHED)]
+        found = await self._db.vectors([record.situation for record in searched])
+        vectors = {record.id: vector for record, vector in zip(searched, found, strict=True)}
+        written = await self._db.write(lambda tx: self._put_all(tx, records, vectors))
+        return [record is not None for record in written]
+
+    def _put_all(
+        self, tx: Transaction, records: Sequence[Stored], vectors: Mapping[str, Vector] | None
+    ) -> list[Stored | None]:
+        """What was written for each record. Without `vectors` it is a trial, to learn which are needed."""
+        for kind in {type(record) for record in records}:  # One read for all.
+            known = tx.get(kind, [record.id for record in records if type(record) is kind])
+            self._known_steps.update(known if kind is StoredStep and vectors is None else ())
+        written = []
+        for record in records:
+            new = self._episode(tx, record) if isinstance(record, StoredEpisode) else self._other(tx, record)
+            if isinstance(new, _SEARCHED) and vectors is not None and new.id not in vectors:
+                new = None  # It needed nothing a moment ago, so someone has just forgotten it.
+            if new:
+                tx.put(new, vectors.get(new.id) if vectors else None)
+            written.append(new)
+        return written
+
+    def _episode(self, tx: Transaction, episode: StoredEpisode) -> StoredEpisode | None:
+        known = tx.one(StoredEpisode, episode.id)
+        if known and known.created != episode.created and not is_same_run(known.steps, episode.steps):
+            name = f"{episode.episode_id[:500]}~{digest(repr(episode.created))[:8]}"
+            rename_in_steps(tx, set(episode.steps) - set(known.steps), episode.episode_id, name)
+            self.renamed[episode.id] = name
+            episode = replace(episode, id=episode_row(episode.scope, name), episode_id=name)
+            known = tx.one(StoredEpisode, episode.id)
+        if known:
+            later = _later(episode.outcomes, known.outcomes)
+            if not later and episode.updated <= known.updated:
+                return None
+            newest = max(episode, known, key=lambda each: each.updated)
+            episode = replace(newest, outcomes=(*known.outcomes, *later))
+            if (episode.outcome, episode.steps) != (known.outcome, known.steps):
+                drop_lessons(tx, known)
+        if episode.outcomes and not self._known_steps.isdisjoint(episode.steps):  # They need their copy.
+            return with_outcome(tx, episode, None, episode.outcomes[-1].at)
+        return episode
+
+    def _other(self, tx: Transaction, record: Stored) -> Stored | None:
+        if isinstance(record, OfEpisode | StoredRule) and (
+            name := self.renamed.get(episode_row(record.scope, record.episode_id))
+        ):
+            record = replace(record, episode_id=name)
+        if (known := tx.one(type(record), record.id)) is None:
+            return record
+        joined = _joined(known, record) if known.scope == record.scope else known
+        return None if joined == known else joined
+
+
+def _joined(known: Stored, given: Stored) -> Stored:
+    match known, given:
+        case StoredStep(), StoredStep():
+            step = _joined_step(known, given)
+            return _with_credit(step, step, given)
+        case StoredNote(), StoredNote():
+            note = max(known, given, key=lambda each: (each.updated, bool(each.replaced_by)))
+            return _with_credit(note, known, given)
+        case StoredRule(), StoredRule():
+            return _with_credit(max(known, given, key=lambda each: each.reviewed), known, given)
+        case StoredKeyword(), StoredKeyword():
+            return replace(known, notes=(*(n for n in given.notes if n not in known.notes), *known.notes))
+        case StoredScale(), StoredScale():
+            verdict, outcome = max(known.verdict, given.verdict), max(known.outcome, given.outcome)
+            return replace(known, verdict=verdict, outcome=outcome)
+    return known
+
+
+def _joined_step(step: StoredStep, given: StoredStep) -> StoredStep:
+    """Its copies of outcomes are left to their episodes."""
+    if len(given.results) > len(step.results) and not step.scrubbed:
+        step = replace(step, results=given.results)
+    if given.changed > step.changed:
+        step = replace(step, latest=given.latest, changed=given.changed)
+    for judgement in _later(given.verdicts, step.verdicts):
+        giver = (given.episode_id, *judgement.episodes)[-1]
+        step = with_late_verdict(step, judgement.verdict, judgement.at, giver)
+    return replace(step, labels=joined_labels(*step.labels, *given.labels))
+
+
+def _with_credit(item: S, known: _SEARCHED, given: _SEARCHED) -> S:
+    """The item with the longer record of trials. Adding the two would count the trials that they share."""
+    tried = max(known, given, key=lambda each: (each.since, each.trials))
+    credit = {name: getattr(tried, name) for name in ("trials", "wins", "streak", "since")}
+    return replace(item, **credit)
+
+
+def _later(given: Sequence[Judgement], known: Sequence[Judgement]) -> list[Judgement]:
+    return [judgement for judgement in given if not known or judgement.at > known[-1].at]
