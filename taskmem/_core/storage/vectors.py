@@ -27,6 +27,8 @@ _RESULT_CHARS = 256
 # Two wordings of a request share fewer words than meaning, so their words count for this much more.
 _KEYWORD_GAIN = 1.25
 _LEAST_OWN = 0.02
+# Up to this share of a batch's requests in another language is no reason to change the embedder.
+_STRAY = 0.1
 _COURTESY_CHARS = 100
 _COURTESIES = keywords(
     "yes yeah yep ok okay sure fine good great right correct sounds thanks thank much go ahead proceed "
@@ -56,10 +58,11 @@ async def vectorise(
         if query and gauge:
             gains = [_KEYWORD_GAIN + trust[text] * (gauge.gain - _KEYWORD_GAIN) for text in texts]
             content *= np.average(gains, weights=weights)
-        if gauge and not trust.get(situation.request, 1):
-            gauge.tell()
         trail = _trail_vector(situation.trail)
         vectors.append(np.concatenate([(1 - _TRAIL_SHARE) ** 0.5 * content, _TRAIL_SHARE**0.5 * trail]))
+    requests = {situation.request for situation in situations}
+    if gauge and sum(not trust.get(request, 1) for request in requests) > _STRAY * len(requests):
+        gauge.tell()
     return vectors
 
 

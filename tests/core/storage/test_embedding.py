@@ -87,6 +87,16 @@ async def test_the_default_matches_other_languages_by_their_words(embedder, lang
     assert len([each for each in told if each.category is TaskMemWarning]) == 2  # Once for each memory.
 
 
+async def test_a_stray_foreign_request_among_english_ones_gives_no_warning(embedder, recwarn):
+    texts = ["Oui, s'il vous plaît. Merci beaucoup!", *(f"Cancel flight {number}." for number in range(20))]
+    situations = [embedding.Situation(text, text, text, "", (), False) for text in texts]
+    async with TaskMem(vectorstore=ChromaDB(embedding=embedder)) as memory:
+        await service_of(memory).parts.db.vectors(situations)
+        assert TaskMemWarning not in [each.category for each in recwarn]
+        with pytest.warns(TaskMemWarning, match="multilingual"):
+            await memory.add_messages(exchange(texts[0], "Done."))
+
+
 async def test_any_english_only_embedder_is_found_out(embedder):
     with pytest.warns(TaskMemWarning, match="multilingual"):
         found, silent = await measure(Altered(embedder, narrow), PAIRS["Hindi"][:6])
