@@ -4,16 +4,19 @@ Chroma's index is approximate, and among many look-alikes it can lose a record a
 it also costs as much as the whole collection is large.
 """
 
+import math
 import threading
 from collections.abc import Iterable
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import TLRUCache
 
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Vector
 
 _SCOPE_BYTES = 128 << 20
+_SMALL_BYTES = 256 << 10
+_IDLE_SECONDS = 120
 
 
 class ScopeVectors:
@@ -73,19 +76,27 @@ class ScopeVectors:
 
 
 class KeptScopes:
-    """The scopes that were searched last, as many as fit, by collection and scope key."""
+    """The scopes that were searched last, as many as fit, by collection and scope key.
+
+    A small one is quick to read again, so it goes once it is idle: users come and go, and would pile up.
+    """
 
     def __init__(self) -> None:
         self._mutex = threading.Lock()
-        self._kept: LRUCache[tuple[str, str], ScopeVectors] = LRUCache(
-            _SCOPE_BYTES, lambda scope: min(scope.size, _SCOPE_BYTES // 4)
+        self._kept: TLRUCache[tuple[str, str], ScopeVectors] = TLRUCache(
+            _SCOPE_BYTES,
+            ttu=lambda _, scope, now: now + (_IDLE_SECONDS if scope.size < _SMALL_BYTES else math.inf),
+            getsizeof=lambda scope: min(scope.size, _SCOPE_BYTES // 4),
         )
 
     def get(self, collection: str, key: str) -> ScopeVectors:
         with self._mutex:
-            if (collection, key) not in self._kept:
-                self._kept[collection, key] = ScopeVectors()
-            return self._kept[collection, key]
+            try:
+                scope = self._kept[collection, key]
+            except KeyError:
+                scope = ScopeVectors()
+            self._kept[collection, key] = scope  # Its idle time starts anew.
+            return scope
 
     def keep(self, collection: str, key: str, scope: ScopeVectors) -> None:
         """Call when a scope's size has changed."""

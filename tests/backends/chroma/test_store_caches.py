@@ -11,7 +11,7 @@ import pytest
 from servers import ChromaServer
 from stores import rows, store_at, unit
 
-from taskmem._backends.chroma import cached
+from taskmem._backends.chroma import cached, exact
 from taskmem._backends.chroma.server.engine import RemoteEngine
 from taskmem._core.storage.rows import Row
 
@@ -48,6 +48,15 @@ def test_every_record_is_found_among_look_alikes(clients):
     put(writer, [Row(f"r{n}", b"", {"scope": "root"}, v / np.linalg.norm(v)) for n, v in enumerate(vectors)])
     assert [found(reader, vectors[n]) for n in range(0, 290, 10)] == [[f"r{n}"] for n in range(0, 290, 10)]
     assert len(found(reader, vectors[0], 290)) == 290
+
+
+def test_a_small_scope_that_lies_idle_is_dropped_and_a_large_one_kept(store, monkeypatch):
+    monkeypatch.setattr(exact, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(exact, "_SMALL_BYTES", 4000)
+    put(store, [*rows(range(30), "large"), *rows([30], "small")])
+    assert found(store, unit(30), scopes=("large", "small")) == ["r30"]
+    with store.lock(write=False):
+        assert [key for _, key in store.tables()._scopes._kept] == ["large"]
 
 
 @pytest.mark.parametrize("seed", range(1))
