@@ -49,12 +49,13 @@ def merge_steps(tx: Transaction, survivor: StoredStep, others: Sequence[StoredSt
     group = sorted([*others, survivor], key=lambda step: step.concluded)
     verdicts = dict.fromkeys(judgement for step in group for judgement in step.verdicts)
     outcomes = {name: outcome for step in group for name, outcome in step.outcomes.items()}
+    outcomes = dict(list(outcomes.items())[-EPISODES_A_STEP:])
     ends = dict.fromkeys(name for step in group for name in step.ends)
     merged = replace(
         _credited(survivor, [step for step in others if went_well(step) in (None, went_well(survivor))]),
         verdicts=tuple(sorted(verdicts, key=lambda judgement: judgement.at))[-VERDICTS_A_STEP:],
-        outcomes=dict(list(outcomes.items())[-EPISODES_A_STEP:]),
-        roles={name: role for step in group for name, role in step.roles.items()},
+        outcomes=outcomes,
+        roles={name: role for step in group for name, role in step.roles.items() if name in outcomes},
         concluded=max(s.concluded for s in group)
         if all(s.concluded or not s.outcomes for s in group)
         else 0.0,
