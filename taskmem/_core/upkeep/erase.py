@@ -21,6 +21,7 @@ from taskmem._core.storage.schema import (
     StoredRule,
     StoredState,
     StoredStep,
+    episode_row,
     owner_tag,
 )
 from taskmem._core.storage.transaction import Transaction
@@ -57,8 +58,10 @@ def forget(tx: Transaction, scope: Scope, name: str) -> Removed:
     if isinstance(target, StoredStep):
         return _forget_step(tx, target)
     if isinstance(target, StoredEpisode):
-        for note in _extracted_from(tx, target):
+        notes, states = _made_from(tx, target)
+        for note in notes:
             remove_note(tx, note)
+        tx.delete(StoredState, states)
         remove_episodes(tx, [target])
         return Removed([target.id])
     if isinstance(target, StoredNote):
@@ -150,8 +153,9 @@ def _forget_step(tx: Transaction, step: StoredStep) -> Removed:
     changed: dict[str, StoredStep | StoredRule] = {}
     for episode in episodes:
         changed |= {each.id: each for each in _without_step(tx, episode, step)}
-        tx.delete(StoredState, tx.ids(StoredState, {"episode": [episode.id]}))
-        for note in _extracted_from(tx, episode):
+        notes, states = _made_from(tx, episode)
+        tx.delete(StoredState, states)
+        for note in notes:
             if not said.isdisjoint(keywords(note.text)):
                 remove_note(tx, note)
     replace_steps(tx, {step.id: None})
@@ -202,13 +206,24 @@ def _without_step(tx: Transaction, episode: StoredEpisode, gone: StoredStep) -> 
     return [step for step in changed if step.situation != before[step.id].situation]
 
 
-def _extracted_from(tx: Transaction, episode: StoredEpisode) -> list[StoredNote]:
-    """The notes that were taken from a conversation. They are its user's, also where it was shared."""
+def _made_from(tx: Transaction, episode: StoredEpisode) -> tuple[list[StoredNote], list[str]]:
+    """The notes that were taken from a conversation, and the ids of its summaries and other working state.
+
+    The notes are its user's, also where it was shared. Those of an earlier attempt, `id~1`, still name the
+    id that its retry has taken.
+    """
+    retry = tx.one(StoredEpisode, episode_row(episode.scope, episode.episode_id.rpartition("~")[0]))
+    retry = retry if retry and retry.created > episode.created else None
+
+    def is_source(note: StoredNote) -> bool:
+        if retry and note.provenance.source == retry.episode_id:
+            return episode.created <= note.updated < retry.created
+        return note.provenance.source == episode.episode_id
+
     owners = [episode.scope.owner] if episode.scope.owner else [None, ANONYMOUS]
-    return [
+    notes = [
         note
         for note in tx.all(StoredNote, {"owner": [*map(owner_tag, owners)]})
-        if note.is_extracted
-        and note.provenance.source == episode.episode_id
-        and note.scope.project in (None, episode.scope.project)
+        if note.is_extracted and is_source(note) and note.scope.project in (None, episode.scope.project)
     ]
+    return notes, tx.ids(StoredState, {"episode": [each.id for each in (episode, retry) if each]})

@@ -9,6 +9,8 @@ import pytest
 from click.testing import CliRunner
 from faults import failing
 from fixtures import assistant, call, exchange, result, user
+from servers import ChromaServer
+from stores import checked
 
 from taskmem import ChromaDB, InputError, Provenance, StoreError, TaskMem, Verdict
 from taskmem._backends.chroma import cached
@@ -123,6 +125,46 @@ async def test_forgotten_text_leaves_the_bytes_at_any_later_close(tmp_path, monk
     async with opened(tmp_path) as memory:
         assert await memory.count("episode") == 1
     assert not left_in(tmp_path, before)
+
+
+async def test_forgotten_text_leaves_the_bytes_when_its_server_stops(tmp_path):
+    async with opened(tmp_path) as memory:
+        for name in ("Okafor", "Zebrowski"):
+            await fill(memory, name)
+    before = values_in(tmp_path)
+    with ChromaServer(tmp_path) as server:
+        async with TaskMem(server.url) as memory:
+            await memory.erase("Zebrowski")
+        assert server.stop() == 0
+    assert not left_in(tmp_path, before)
+    async with opened(tmp_path) as memory:
+        assert await memory.count() == 6
+
+
+async def test_no_erased_vector_is_left_in_the_database(tmp_path):
+    def logged():
+        with contextlib.closing(sqlite3.connect(tmp_path / "chroma.sqlite3")) as database:
+            return dict(database.execute("SELECT id, vector FROM embeddings_queue WHERE vector NOT NULL"))
+
+    async with opened(tmp_path) as memory:
+        ann, bo = [await memory.scoped(name).add_messages(run_of(name)) for name in ("Ann", "Bo")]
+        await memory.forget((await memory.remember("This ends the journal's round.")).id)
+        vectors = logged()
+        await memory.erase("Ann")
+        data = (tmp_path / "chroma.sqlite3").read_bytes()
+        assert [vectors[id] in data for id in (*ann.step_ids, *bo.step_ids)] == [False] * 3 + [True] * 3
+    assert checked(tmp_path)["faults"] == []
+
+
+async def test_an_earlier_attempt_takes_its_notes_and_summary_with_it(memory):
+    origin = Provenance(source="task", rules_version="extract-2")
+    await memory.add_messages(exchange("Fix Ann's bike", "No."), episode_id="task", outcome=False)
+    await memory.remember("Ann has a bike.", provenance=origin)
+    await service_of(memory).save_state("summary", "Ann wants a repair.", "task")
+    await memory.add_messages(exchange("Fix the car", "Done."), episode_id="task", outcome=True)
+    await memory.remember("The car is red.", provenance=origin)
+    await memory.forget("task~1")
+    assert "Ann" not in (left := str(await stored(memory))) and "The car is red." in left
 
 
 async def test_an_erasure_that_is_cut_short_is_finished_by_the_next(tmp_path):

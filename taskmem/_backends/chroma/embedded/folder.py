@@ -77,27 +77,33 @@ class Folder:
         with self._gate.enter(alone=True):
             if self.engine and not self._fault and self.lock and self.lock.in_place():
                 self.engine.seal.add_checksums()
-                try:
+                with _wiping():
                     self._wipe()
-                except StoreError as error:
-                    logger.warning("Forgotten text stays in the file until the next close: {}", error)
             self._scopes = KeptScopes()
             self._release()
 
     @contextlib.contextmanager
     def lend(self, url: str, timeout: float) -> Iterator[None]:
-        """Put the indexes in order, then keep the lock but close the engine, for a server to take over."""
+        """Put the indexes in order, then keep the lock but close the engine, for a server to take over.
+
+        The text that its clients have removed leaves the file when it stops.
+        """
         with self._gate.enter(alone=True):
             try:
                 lock, engine = self._start(time.monotonic() + timeout)
-                for found in engine.collections():
-                    if is_store(found) and found.name not in self._tables:
-                        self._admit(engine, found.name)
+                for name in _stores(engine) - self._tables.keys():
+                    self._admit(engine, name)
                 engine.seal.tune()
                 self._stop_engine()
                 lock.announce(serving=url)
                 yield
                 engine.seal.accept_all()
+                with _wiping():
+                    _, engine = self._start(math.inf)
+                    for name in _stores(engine):
+                        if _holds_removed_text(engine, Layout(engine, name)):
+                            self._admit(engine, name)
+                    self._wipe()
             finally:
                 self._release()
 
@@ -106,10 +112,7 @@ class Folder:
         assert self.engine
         seal, due = self.engine.seal, {}
         for layout in {tables.layout for tables in self._tables.values()}:
-            if (
-                layout.root
-                and seal.wiped(layout.root.id) <= layout.manifest.get("removed_in", -1) < layout.round
-            ):
+            if layout.root and _holds_removed_text(self.engine, layout):
                 journal.drop(self.engine, layout)
                 due[layout.root.id] = layout.round
         if due:
@@ -226,6 +229,25 @@ class Folder:
         if lock := self.lock:
             self.lock = None
             lock.release()
+
+
+def _stores(engine: SealedEngine) -> set[str]:
+    return {found.name for found in engine.collections() if is_store(found)}
+
+
+def _holds_removed_text(engine: SealedEngine, layout: Layout) -> bool:
+    """Whether a removal has been completed since the database was last rewritten."""
+    removed_in: int = layout.manifest.get("removed_in", -1)
+    return layout.root is not None and engine.seal.wiped(layout.root.id) <= removed_in < layout.round
+
+
+@contextlib.contextmanager
+def _wiping() -> Iterator[None]:
+    """A close succeeds even if the database cannot be rewritten."""
+    try:
+        yield
+    except StoreError as error:
+        logger.warning("Forgotten text stays in the file until the next close: {}", error)
 
 
 def _forget_parent() -> None:
