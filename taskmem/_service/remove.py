@@ -66,7 +66,8 @@ async def erase_user(parts: Parts, scope: Scope, user: str) -> Erased:
         )
     if parts.db.store.shared:
         unreached.append(
-            "The server's files keep deleted text. Stop the server, and erase again on its folder."
+            "The server's files keep deleted text until `taskmem serve` stops. "
+            "Stop any other server, and erase again on its folder."
         )
     elif parts.location and Path(parts.location).is_absolute():
         await to_thread.run_sync(_erase_hook_files, Path(parts.location, "hooks"), user)
