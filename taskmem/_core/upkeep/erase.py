@@ -1,6 +1,6 @@
 """What a person asks to have removed, with every copy of its text. All of it must run `alone`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -37,7 +37,7 @@ from taskmem._core.upkeep.forget import (
     using,
 )
 
-_NO_TEXT = "(a rejected quote of an erased run)"
+_NO_TEXT = "(a rejected quote of a removed run)"
 
 
 @dataclass
@@ -55,15 +55,16 @@ def forget(tx: Transaction, scope: Scope, name: str) -> Removed:
         raise NotFoundError(f"There is no record or episode {name!r} in this view. See: taskmem list")
     if not (may_change(scope, target) if isinstance(target, Credited) else scope.owns(target.scope)):
         raise NotFoundError(f"{name!r} belongs to a wider scope than this view. Forget it from there.")
+    began = tx.now()
     if isinstance(target, StoredStep):
-        return _forget_step(tx, target)
+        return _forget_step(tx, target, began)
     if isinstance(target, StoredEpisode):
         notes, states = _made_from(tx, target)
         for note in notes:
             remove_note(tx, note)
         tx.delete(StoredState, states)
         remove_episodes(tx, [target])
-        return Removed([target.id])
+        return Removed([target.id], [*_without_quotes(tx, target.steps, began)])
     if isinstance(target, StoredNote):
         remove_note(tx, target)
     else:
@@ -147,7 +148,7 @@ def _without_person(
     return kept
 
 
-def _forget_step(tx: Transaction, step: StoredStep) -> Removed:
+def _forget_step(tx: Transaction, step: StoredStep, began: float) -> Removed:
     episodes = using(tx, StoredEpisode, [step.id])
     said = {word for message in step.lead if message.role == "user" for word in keywords(message.content)}
     changed: dict[str, StoredStep | StoredRule] = {}
@@ -159,7 +160,21 @@ def _forget_step(tx: Transaction, step: StoredStep) -> Removed:
             if not said.isdisjoint(keywords(note.text)):
                 remove_note(tx, note)
     replace_steps(tx, {step.id: None})
-    return Removed([episode.id for episode in episodes], list(changed.values()))
+    quotes = _without_quotes(tx, {step.id, *(name for each in episodes for name in each.steps)}, began)
+    return Removed([episode.id for episode in episodes], [*changed.values(), *quotes])
+
+
+def _without_quotes(tx: Transaction, steps: Collection[str], since: float) -> list[StoredRule]:
+    """Blank the rejected quotes of steps that have just gone or lost text. Their hashes still reject."""
+    intact = {step.id for step in tx.get(StoredStep, steps).values() if step.scrubbed < since}
+    blanked = [
+        replace(rule, text=_NO_TEXT, earlier=())
+        for rule in using(tx, StoredRule, set(steps) - intact)
+        if rule.status == "rejected" and rule.quoted and not rule.reworded
+    ]
+    for rule in blanked:
+        tx.put(rule)
+    return blanked
 
 
 def _without_step(tx: Transaction, episode: StoredEpisode, gone: StoredStep) -> list[StoredStep]:

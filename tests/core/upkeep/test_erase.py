@@ -194,6 +194,17 @@ async def test_reviewed_rules_stay_without_the_person_and_quotes_go(make_memory)
     assert "as with <name>" in (await memory.scoped("bob", "shop").recall("cancel an order unasked")).text
 
 
+@pytest.mark.parametrize("whole", [False, True])
+async def test_a_rejected_quote_loses_its_text_with_its_run_and_still_rejects(memory, whole):
+    view, asked = memory.scoped("ann"), exchange("Book my biopsy", "Skip the biopsy.")
+    run = await view.add_messages(asked, verdict=True)
+    await view.review(run.step_ids[0], "rejected")
+    await view.forget(run.episode_id if whole else run.step_ids[0])
+    assert "biopsy" not in str(await stored(memory))
+    await view.add_messages(exchange("Please book my biopsy", "Skip the biopsy."), verdict=True)
+    assert not (await view.recall(asked[:1])).text
+
+
 async def test_a_forgotten_step_leaves_no_copy_in_its_run(memory):
     messages = [
         user("I am Ann Zebrowski. Book my biopsy."),
