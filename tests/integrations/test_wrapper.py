@@ -16,6 +16,7 @@ from openai.types.responses import Response
 from upstream import LESSON, QUESTION, chunk, has_block, serve_responses, sse, stored, teach
 
 from taskmem import InputError, NotFoundError, TaskMemWarning, with_memory
+from taskmem._core.runtime.backlog import Backlog
 from taskmem.integrations._turns.events import Splitter
 
 ASK = {"model": "m", "messages": [user(QUESTION)]}
@@ -210,6 +211,24 @@ async def test_a_conversation_that_the_provider_holds_is_one_episode(sdk, memory
         QUESTION,
         "OK.",
     ]
+
+
+@pytest.mark.parametrize("held_as", ["previous_response_id", "conversation"])
+async def test_workers_take_turns_at_a_history_that_the_provider_holds(
+    sdk, make_memory, monkeypatch, held_as
+):
+    write = Backlog.write
+    monkeypatch.setattr(Backlog, "write", lambda *given, delay=0: write(*given, delay=0.3))
+    monkeypatch.setattr("taskmem.integrations._turns.outage._WRITE_SECONDS", 60)
+    judged = []
+    workers = [with_memory(sdk, make_memory(eval_func=judged.append)) for _ in range(2)]
+    said, name = ["Hello", QUESTION, "Thank you"], "conv_1" if held_as == "conversation" else None
+    for worker, words in zip([*workers, workers[0]], said, strict=True):
+        reply = worker.responses.create(model="m", input=words, **{held_as: name})
+        name = name if held_as == "conversation" else reply.id
+    assert all(worker.flush() for worker in workers)
+    assert [message.content for message in max(judged, key=len) if message.role == "user"] == said
+    assert (workers[0].memory.count("episode"), workers[0].memory.count("step")) == (1, 3)
 
 
 async def test_runs_with_one_opening_keep_their_own_episodes_and_outcomes(sdk, llm, memory):

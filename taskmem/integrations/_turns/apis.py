@@ -23,8 +23,6 @@ class Reply(NamedTuple):
 class Chat:
     """One exchange with `/chat/completions`. Of several choices, the first is the step."""
 
-    chained = False
-
     def __init__(self) -> None:
         self._id: str | None = None
         self._words: list[str] = []
@@ -83,8 +81,6 @@ class Chat:
 class Responses:
     """One exchange with `/responses`. `instructions` is its system message."""
 
-    chained = True
-
     def __init__(self) -> None:
         self._output: list[Any] = []
 
@@ -125,8 +121,6 @@ class Responses:
 
 class Messages:
     """One exchange with Anthropic's `/messages`. `system` is its system message."""
-
-    chained = False
 
     def __init__(self) -> None:
         self._message: Json = {}

@@ -14,7 +14,7 @@ from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import MEMORY_HEADER
 from taskmem._extract.inline import NoteStripper, inline_instruction
 from taskmem._memory import service_of
-from taskmem.integrations._turns.apis import Api, Json, Messages, Reply
+from taskmem.integrations._turns.apis import Api, Json, Messages, Reply, Responses
 from taskmem.integrations._turns.events import Splitter, data_of, is_error
 from taskmem.integrations._turns.inline import InlineNotes, takes_notes
 from taskmem.integrations._turns.link import Caller, Link
@@ -146,7 +146,8 @@ class Exchange:
     def _finish(self, reply: Reply | None) -> None:
         if reply and not self._faulty:
             drafts = self.notes.drafts if self.notes else []
-            self.turn.finish(reply.items, reply.id, chained=self._api.chained, drafts=drafts)
+            chained = isinstance(self._api, Responses) and self.request.get("store") is not False
+            self.turn.finish(reply.items, reply.id, chained=chained, drafts=drafts)
 
     @contextmanager
     def _faults(self) -> Iterator[None]:

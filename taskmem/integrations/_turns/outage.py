@@ -1,7 +1,7 @@
 """Spares later requests the wait, once the store or the embedder has kept one waiting in vain."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ class Outage:
     def __init__(self) -> None:
         self._on = False
         self._next_probe = 0.0
-        self._overdue: Future[None] | None = None
+        self._overdue: Sequence[Future[None]] = ()
 
     async def within(
         self, backlog: Backlog, seconds: float, work: Callable[[], Awaitable[T]], *, ends_it: bool = False
@@ -50,8 +50,8 @@ class Outage:
 
     @property
     def takes_writes(self) -> bool:
-        return not self._on and (self._overdue is None or self._overdue.done())
+        return not self._on and all(write.done() for write in self._overdue)
 
-    async def wait_for(self, write: Future[None]) -> None:
-        if not await finished([write], _WRITE_SECONDS):
-            self._overdue = write
+    async def wait_for(self, writes: Sequence[Future[None]]) -> None:
+        if not await finished(writes, _WRITE_SECONDS):
+            self._overdue = writes

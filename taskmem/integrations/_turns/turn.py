@@ -61,7 +61,7 @@ class Turn:
         self.advice = Advice(link, service_of(self.own), items, Trail(items, parse_each(items)), self._behind)
         self._until = time.monotonic() + link.deadline
         self._taken: tuple[Point, Run] | None = None
-        self._write: Future[None] | None = None
+        self._writes: list[Future[None]] = []
         self._over = self._abandoned = self._failed = False
 
     @classmethod
@@ -172,9 +172,11 @@ class Turn:
             names = list(filter(None, (response_id if chained else None, self._conversation)))
             for name in names:
                 known.hold(self._scope, name, Held(self.episode_id, messages, self._watch.round))
-            self._write = self.advice.keep(self.episode_id, after, names)
+            advice = self.advice.keep(self.episode_id, after, names)
             # A call is judged once the next request brings its result.
-            self._record(messages, response_id, served=self.advice.served, judge=not calls_of(answer[-1]))
+            judge = not calls_of(answer[-1])
+            step = self._record(messages, response_id, served=self.advice.served, judge=judge)
+            self._writes = list(filter(None, (advice, step if names else None)))
             self._take_notes(drafts)
         except Exception as error:  # noqa: BLE001 - memory never takes the agent down
             report("Memory cannot read this reply, so it is not stored.", error)
@@ -183,13 +185,16 @@ class Turn:
     @property
     def saving(self) -> bool:
         """Whether the caller should get the reply only after `saved`."""
-        return self._write is not None and self.link.conversations.outage.takes_writes
+        return bool(self._writes) and self.link.conversations.outage.takes_writes
 
     async def saved(self) -> None:
-        """Wait until any worker can know this turn's new advice, since any may get the next turn."""
-        if self._write and self.saving:
-            await self.link.conversations.outage.wait_for(self._write)
-        self._write = None
+        """Wait until the store has what the next request will not bring, since any worker may get it.
+
+        That is new advice, and a history that the provider holds.
+        """
+        if self.saving:
+            await self.link.conversations.outage.wait_for(self._writes)
+        self._writes = []
 
     def abandon(self) -> None:
         """End a turn that got no whole reply. A retry of its request continues the same episode."""
@@ -249,11 +254,15 @@ class Turn:
         return await service_of(self._steps).continued_episode(self.messages)
 
     async def _held(self, known: Held | None) -> Held | None:
-        """The earlier messages: as this process knows them, unless they have been forgotten since."""
-        if known and not (is_gone := await self._in_time(lambda: self._watch.outdates(known))):
+        """The earlier messages: as this process knows them, unless they were forgotten or added to since."""
+        if known and (is_gone := await self._in_time(lambda: self._watch.outdates(known))):
+            known = None
+        elif known:
             self._watch.begin(known.round if is_gone is None else None)
+        if known and not self._conversation:  # A response's history is final.
             return known
-        return await self._in_time(lambda: stored_history(self._steps, self._behind or ""))
+        stored = await self._in_time(lambda: stored_history(self._steps, self._behind or ""))
+        return max(filter(None, (known, stored)), key=lambda held: len(held.messages), default=None)
 
     async def _in_time(self, work: Callable[[], Awaitable[T]], is_recall: bool = False) -> T | None:
         if self._failed:
@@ -284,9 +293,9 @@ class Turn:
         served: Served | Sequence[str] = (),
         judge: bool = True,
         delay: float = 0,
-    ) -> None:
+    ) -> Future[None] | None:
         if service_of(self._steps).parts.db.read_only:
-            return
+            return None
         judgings: list[Job] = []
 
         async def store() -> None:
@@ -308,6 +317,7 @@ class Turn:
         written = self.link.backlog.write(names, store, delay=delay)
         if written and judge and service_of(self._steps).parts.judge:
             self.link.backlog.follow(written, run_critic, self.link.home())
+        return written
 
     def _take_notes(self, drafts: Sequence[Draft]) -> None:
         """Notes go to the user's own view, also where steps are shared."""
