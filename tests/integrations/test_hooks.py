@@ -208,6 +208,45 @@ async def test_nothing_is_handled_twice(tmp_path, memory):
     assert [note.text for note in await notes_in(memory)] == ["I prefer short names."]
 
 
+async def test_a_fork_is_known_after_its_parent_has_gone_on(tmp_path, memory):
+    parent, fork = Agent(tmp_path, "s1"), Agent(tmp_path, "s2")
+    parent.say("user", "I prefer tabs over spaces.")
+    fork.path.write_bytes(parent.path.read_bytes())
+    parent.say("assistant", "Running the tests now.")
+    await parent.fire("Stop")
+    await memory.forget((await notes_in(memory))[0].id)
+    fork.say("user", "I prefer short names.")
+    await fork.fire("Stop")
+    assert [note.text for note in await notes_in(memory)] == ["I prefer short names."]
+
+
+async def test_the_block_heeds_reviews(tmp_path, memory):
+    agent = Agent(tmp_path, "s1")
+    agent.say("user", "I prefer tabs over spaces.")
+    for tool in "lint", "build", "serve":
+        agent.run(f"npm run {tool}", "npm error Missing script")
+        agent.run(f"npx {tool}")
+    await agent.fire("Stop")
+    lint, build, _ = [step async for step in memory.records("step") if not step.verdict.correctness]
+    await memory.review(lint.id, "rejected")
+    await memory.review(build.id, "approved", "Build with make.")
+    block = await agent.fire("SessionStart")
+    shown = ("npx lint", "npx build", "Build with make.", "npx serve", "tabs")
+    assert [words in block for words in shown] == [False, False, True, True, True]
+    (tmp_path / "db" / "policy.json").write_text('{"version": 1, "retrieve": {"serve": "approved"}}')
+    block = await agent.fire("SessionStart")
+    assert [words in block for words in shown] == [False, False, True, False, False]
+
+
+async def test_git_ignores_the_working_files(tmp_path):
+    await anyio.run_process(["git", "init", tmp_path / "db"])
+    agent = Agent(tmp_path, "s1")
+    agent.say("user", NOISY[0])
+    await agent.fire("Stop")
+    listed = await anyio.run_process(["git", "status", "--porcelain", "hooks"], cwd=tmp_path / "db")
+    assert listed.stdout == b"" and NOISY[0] in (tmp_path / "db" / "hooks" / "s1.progress").read_text()
+
+
 async def test_a_repair_reaches_the_next_session_even_if_this_one_was_killed(tmp_path, memory):
     agent = Agent(tmp_path, "s1")
     agent.say("user", f"Run the unit tests with {KEY}")

@@ -34,6 +34,9 @@ class Lessons:
     repairs: list[tuple[str, Repair]] = field(default_factory=list)
     citations: list[tuple[str, str]] = field(default_factory=list)
 
+    def __len__(self) -> int:
+        return len(self.notes) + len(self.repairs) + len(self.citations)
+
 
 def read_on(session: Session, progress: Progress, known: Mapping[str, Thread]) -> Lessons:
     """Advance `progress` to the last whole line. `known` has the chains of turns that were read before."""
@@ -48,8 +51,11 @@ def read_on(session: Session, progress: Progress, known: Mapping[str, Thread]) -
             if messages:
                 progress.chain = _link(progress.chain, entry)
                 progress.branch = safe(word(entry, "gitBranch")) or progress.branch
+            count = len(lessons)
             for message in messages:
                 _learn(message, session.level, progress, lessons)
+            if len(lessons) > count:
+                progress.taught.append(progress.chain)
         progress.before_cursor = _before(file, progress.cursor)
     return lessons
 

@@ -9,13 +9,15 @@ from taskmem._core.errors import NotFoundError
 from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolCall, ToolMessage, UserMessage
 from taskmem._core.model.records import Note, Provenance, Rule
 from taskmem._core.model.verdict import Verdict
-from taskmem._core.storage.public import public_note
+from taskmem._core.search.rejected import Rejections
+from taskmem._core.storage.public import public_note, public_rule
 from taskmem._core.storage.schema import StoredEpisode, StoredNote, StoredStep
 from taskmem._core.storage.standing import is_retired, verdict_of
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.keywords import keywords
 from taskmem._core.text.strings import digest
 from taskmem._memory import TaskMem, service_of
+from taskmem._service.review import quote_id
 from taskmem.integrations._hooks import topics
 from taskmem.integrations._hooks.capture import Lessons
 from taskmem.integrations._hooks.repairs import Repair
@@ -56,6 +58,8 @@ async def opening_block(view: TaskMem, progress: Progress, budget: int) -> Packe
     live = [
         public_note(one) for one in stored if not (one.replaced_by or is_retired(one, view.policy.manage))
     ]
+    if view.policy.retrieve.serve == "approved":  # Nobody has approved what was taken from a conversation.
+        live = [note for note in live if not note.provenance.rules_version]
     live.sort(key=lambda note: -note.updated)
     pinned = sorted((note for note in live if note.pinned), key=lambda note: (-note.importance, note.created))
     loose = [note for note in live if not note.pinned]
@@ -122,16 +126,19 @@ def _calling(*commands: str) -> AssistantMessage:
 
 
 def _latest_repairs(tx: Transaction, view: TaskMem) -> list[Rule]:
-    """For each command that failed, the newest advice, under the id of its step."""
-    episodes = [
-        one
-        for one in tx.all(StoredEpisode, service_of(view).scope.owned)
-        if one.episode_id.startswith(_REPAIR)
-    ]
+    """For each command that failed, the newest advice, as a review has left it."""
+    scope, policy = service_of(view).scope, view.policy
+    reviews = Rejections()
+    reviews.load(tx, scope)
+    approved = {rule.id: rule for rule in reviews.reworded}
+    episodes = [one for one in tx.all(StoredEpisode, scope.owned) if one.episode_id.startswith(_REPAIR)]
     failures = [step for episode in episodes[: -10 * _REPAIRS_SERVED : -1] for step in episode.steps[:1]]
     rules: dict[StateMessage, Rule] = {}
     for step in tx.get(StoredStep, failures).values():
         verdict = verdict_of(step)
-        if verdict and verdict.comment and not is_retired(step, view.policy.manage):
+        withheld = policy.retrieve.serve == "approved" or is_retired(step, policy.manage)
+        if rule := approved.get(quote_id(step.id)):
+            rules.setdefault(step.action, public_rule(rule))
+        elif verdict and verdict.comment and not (withheld or reviews.stop_step(step)):
             rules.setdefault(step.action, Rule(id=step.id, text=verdict.comment, source_ids=(step.id,)))
     return list(islice(rules.values(), _REPAIRS_SERVED))

@@ -43,6 +43,8 @@ class Progress:
     """A hash of the bytes before the cursor, which shows whether the file was rewritten."""
     chain: str = ""
     """A hash of every turn read, by which a copy of them is known in another file."""
+    taught: list[str] = field(default_factory=list)
+    """What `chain` was at each turn that taught something, since a copy may end at any turn."""
     branch: str | None = None
     request: str = ""
     thread: Thread = field(default_factory=Thread)
@@ -73,6 +75,7 @@ class Sessions:
         return known or Progress(*session.scope())
 
     def save(self, session: Session, progress: Progress) -> None:
+        (self._folder / ".gitignore").write_bytes(b"*\n")  # The store may lie in a repository.
         with replacing(self.path(session, "progress")) as file:
             file.write(adapter(Progress).dump_json(progress))
 

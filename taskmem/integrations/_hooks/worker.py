@@ -59,7 +59,8 @@ async def _catch_up(memory: TaskMem, sessions: Sessions, session: Session) -> No
     progress = sessions.progress(session)
     earlier = [progress] if progress.cursor else [sessions.progress(one) for one in sessions.all()]
     scope = (progress.user, progress.project)
-    known = {one.chain: one.thread for one in earlier if one.chain and (one.user, one.project) == scope}
+    ours = (one for one in earlier if one.chain and (one.user, one.project) == scope)
+    known = {chain: one.thread for one in ours for chain in (*one.taught, one.chain)}
     lessons = read_on(session, progress, known)
     await keep(narrowed(memory, *scope), session, progress, lessons)
     sessions.save(session, progress)
