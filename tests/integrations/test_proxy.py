@@ -327,6 +327,14 @@ async def test_an_overflow_is_condensed_and_tried_once_more(serve, llm, memory):
     assert len(llm.requests) == 4
 
 
+@pytest.mark.parametrize("header", ["User", "Project", "Episode", "Tags"])
+async def test_a_header_that_is_not_utf8_names_nobody(proxy, memory, header):
+    headers = {f"X-TaskMem-{header}": b"name=Jos\xe9"}
+    with pytest.warns(TaskMemWarning, match="not stored"):
+        reply = proxy.http.post(CHAT, json=ASK, headers=headers)
+    assert reply.status_code == 200 and "x-taskmem-episode" not in reply.headers
+
+
 async def test_each_user_opts_in_to_extraction_with_a_header(proxy, llm, memory):
     llm.default = "Noted.\n<taskmem-notes>\n- fact: The user lives in Oslo.\n</taskmem-notes>"
     ask = {"model": "m", "messages": [user("I live in Oslo.")], "stream": True}

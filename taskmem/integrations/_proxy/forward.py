@@ -51,14 +51,8 @@ def upstream_url(given: str) -> httpx2.URL:
 
 
 def text_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
-    """Headers as UTF-8 where they are that, so that a user has one name in a header and in a body."""
-    found = {}
-    for name, value in raw:
-        try:
-            found[name.decode("latin-1")] = value.decode()
-        except UnicodeDecodeError:
-            found[name.decode("latin-1")] = value.decode("latin-1")
-    return found
+    """Headers as UTF-8, so that a user has one name in a header and in a body. Other bytes make no name."""
+    return {name.decode("latin-1"): value.decode(errors="surrogateescape") for name, value in raw}
 
 
 class Forwarder:
