@@ -18,7 +18,7 @@ from taskmem._core.storage.transaction import Transaction
 from taskmem._core.upkeep import erase
 from taskmem._service.parts import Parts
 
-_HOOKS_PLACE = ("user", "project", "cursor", "before_cursor", "chain")
+_HOOKS_PLACE = ("user", "project", "cursor", "before_cursor", "chain", "taught")
 
 
 async def remove(parts: Parts, work: Callable[[Transaction], erase.Removed]) -> erase.Removed:
