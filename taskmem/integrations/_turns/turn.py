@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import anyio
@@ -255,14 +256,14 @@ class Turn:
 
     async def _held(self, known: Held | None) -> Held | None:
         """The earlier messages: as this process knows them, unless they were forgotten or added to since."""
-        if known and (is_gone := await self._in_time(lambda: self._watch.outdates(known))):
-            known = None
-        elif known:
+        is_gone = known and await self._in_time(partial(self._watch.outdates, known))
+        if known and not is_gone:
             self._watch.begin(known.round if is_gone is None else None)
-        if known and not self._conversation:  # A response's history is final.
-            return known
+            if not self._conversation:  # A response's history is final.
+                return known
         stored = await self._in_time(lambda: stored_history(self._steps, self._behind or ""))
-        return max(filter(None, (known, stored)), key=lambda held: len(held.messages), default=None)
+        found = filter(None, (None if is_gone else known, stored))
+        return max(found, key=lambda held: len(held.messages), default=None)
 
     async def _in_time(self, work: Callable[[], Awaitable[T]], is_recall: bool = False) -> T | None:
         if self._failed:
