@@ -27,8 +27,9 @@ function reviewing(item) {
   if (!canAct(item)) return quiet(item.own ? "The store is open read-only." : "It belongs to a wider scope. Review it on the page that names no user or project.");
   const [status] = item.facets.status;
   const wording = html("textarea", { id: "rewording", value: item.text });
+  const unedited = wording.value.trim(); // A text area rewrites line ends, which is no rewording.
   const decide = (status) => async () => {
-    const text = status === "approved" && wording.value.trim() !== item.text ? wording.value : undefined;
+    const text = status === "approved" && wording.value.trim() !== unedited ? wording.value : undefined;
     const rule = await ask("review", {}, { id: item.key, status, text });
     if (status !== "learned") return address(`advice/${rule.id}`);
     // A quote goes back to its step, and a rule that outlived its evidence goes with its review.
