@@ -278,15 +278,13 @@ def _contents(found: Recall) -> str:
 
 def _summary(record: Record) -> str:
     if isinstance(record, Step):
-        mark = mark_of(record.verdict) or (record.outcome and f"run {mark_of(record.outcome)}") or "unjudged"
+        did = f"{line_of(record.request, 60)} -> {line_of(record.action, 60)}"
         said = line_of(_comment(record.verdict or record.outcome), 100)
-        return (
-            f"{mark:9}  {line_of(record.request, 60)} -> {line_of(record.action, 60)}{said and f'  ({said})'}"
-        )
+        return f"{mark_of(record):9}  {did}{said and f'  ({said})'}"
     if isinstance(record, Episode):
         task = record.steps[0].task if record.steps else ""
         ending = ending_of(record.outcome, record.steps[-1].verdict if record.steps else None)
-        return f"{mark_of(ending) or 'unjudged':9}  {len(record.steps):3} steps  {line_of(task, 70)}"
+        return f"{_mark(ending) or 'unjudged':9}  {len(record.steps):3} steps  {line_of(task, 70)}"
     if isinstance(record, Rule):
         label: str = "flagged" if record.flagged else "rule" if record.status == "learned" else record.status
     else:
@@ -298,7 +296,12 @@ def _comment(verdict: Verdict | None) -> str:
     return (verdict and verdict.comment) or ""
 
 
-def mark_of(verdict: Verdict | None) -> str:
+def mark_of(step: Step) -> str:
+    """How a step was judged, or else its run, in a word or two."""
+    return _mark(step.verdict) or (f"run {_mark(step.outcome)}" if step.outcome else "unjudged")
+
+
+def _mark(verdict: Verdict | None) -> str:
     if verdict is None:
         return ""
     if verdict.correctness is not None:

@@ -117,7 +117,6 @@ def _shown(each: Waiting, number: int, total: int) -> str:
     lines = [f"[{number}/{total}] {rule.id}  {', '.join(filter(None, about))}".rstrip(), rule.text]
     for step in each.evidence:
         verdict = step.verdict or step.outcome
-        judged = mark_of(step.verdict) or (step.outcome and f"run {mark_of(step.outcome)}") or "unjudged"
         told = {
             "asked": step.request,
             "did": step.action,
@@ -125,7 +124,7 @@ def _shown(each: Waiting, number: int, total: int) -> str:
             "said": verdict and verdict.comment,
         }
         lines += [
-            f"    {step.id}  {judged}",
+            f"    {step.id}  {mark_of(step)}",
             *(f"      {k + ':':7}{line_of(v, 160)}" for k, v in told.items() if v),
         ]
     return "\n".join(lines) + "\n"
