@@ -77,7 +77,7 @@ class Importer:
         with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as self._bar:
             for name, asked_for in files:
                 await self._file(name, asked_for)
-            if self._options.outcome and self._tally.runs and not (self._tally.outcomes or grades):
+            if self._misses_its_grades:
                 raise InputError(f"No run has a grade in {self._options.outcome!r}. Check it with --dry-run.")
             await self._flush()
             if self._service and self._has_format_1:
@@ -89,6 +89,11 @@ class Importer:
                 unjoined
             )
         return self._tally
+
+    @property
+    def _misses_its_grades(self) -> bool:
+        """Until a run has the field that was named, it may be mistyped, and nothing is stored."""
+        return bool(self._options.outcome and self._tally.runs) and not (self._tally.outcomes or self._grades)
 
     def _read_grades(self, name: str) -> None:
         try:
@@ -125,7 +130,7 @@ class Importer:
             else:
                 records += 1  # A line that is named as broken is not also counted as lost.
                 self._skip(label, line, item)
-            if self._weight >= _BATCH:
+            if self._weight >= _BATCH and not self._misses_its_grades:
                 await self._flush()
         if unfinished:
             self._skip(label, unfinished, _CUT_OFF)

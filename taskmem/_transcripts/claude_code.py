@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parse import parse_item
+from taskmem._core.history.parse import parse_item, role_of
 from taskmem._core.model.messages import AssistantMessage, StateMessage, UserMessage
 from taskmem._transcripts.fields import mapping, word
 from taskmem._transcripts.found import Run
@@ -21,7 +21,10 @@ def recognises(entry: Mapping[str, Any]) -> bool:
     if entry.get("type") in ("user", "assistant") and isinstance(entry.get("message"), dict):
         return True
     listing = any(name in entry for name in ("role", "messages", "steps"))
-    return bool(word(entry, "type")) and not listing and any(name in entry for name in _MARKS)
+    # Its own turns keep their words under `message`, so this is another program's.
+    is_turn = word(entry, "type") not in ("system", "") and role_of({"type": entry["type"]}) is not None
+    is_foreign = listing or (is_turn and not entry.keys().isdisjoint(("content", "text", "data")))
+    return bool(word(entry, "type")) and not is_foreign and any(name in entry for name in _MARKS)
 
 
 def sidechain_of(entry: Mapping[str, Any]) -> str:

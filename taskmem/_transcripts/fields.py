@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 from taskmem._core.errors import InputError
@@ -71,3 +72,15 @@ def word(row: Any, name: str) -> str:
     """A field that should be text; empty if it is anything else."""
     given = mapping(row).get(name)
     return given if isinstance(given, str) else ""
+
+
+def time_of(given: Any) -> float:
+    """A number that orders the records of one file; 0 if it is no number and no ISO date."""
+    try:
+        return float(given)
+    except (TypeError, ValueError, OverflowError):
+        try:
+            moment = datetime.fromisoformat(str(given).strip())
+        except ValueError:
+            return 0.0
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -4,10 +4,10 @@ import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.values import first
 from taskmem._core.model.verdict import Verdict, as_verdict
 from taskmem._transcripts.fields import decoded, field, headed, heading, id_of, mapping, word
 from taskmem._transcripts.found import Options, Run
@@ -44,12 +44,14 @@ _WORDS = {
     **dict.fromkeys(("down", "thumbs_down", "negative", "unresolved", "👎", "✗", "✘", "❌"), False),
     **dict.fromkeys(("falsch", "faux", "falso", "ложь", "否", "错", "错误"), False),
 }
+_OR_ANOTHER = "or name another field with --outcome-field, or give --no-outcome."
 _BLANK = {"", "null", "none", "nan", "n/a", "na", "-", "#n/a"}
 # Three digits after a comma may be thousands, so that spelling is refused.
 _NUMBER = re.compile(
     r"([+-]?(?:\d+,(?:\d{1,2}|\d{4,})|(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?))"
     r" ?(?:(%)|stars?|(?:/|of|out of) ?(\d+))?"
 )
+_SCALE = re.compile(r"\((?:[01] ?(?:[-–]|to)|out of|/) ?([1-9]\d{0,2})\)")
 
 
 class UnclearGradeError(InputError):
@@ -94,25 +96,43 @@ def outcome_of(given: Mapping[str, Any], options: Options) -> Verdict | None:
     if options.outcome == "":
         return None
     row = headed(given)
-    comment = field(row, options.comment) if options.comment else first(row, *_COMMENTS)
+    # "feedback": "good" is a grade, and no comment.
+    feedback = None if options.comment or options.outcome else row.get("feedback")
+    if isinstance(feedback, str | int | float) and _is_grade(feedback):
+        row.setdefault("thumbs", row.pop("feedback"))
+    remarks = [field(row, options.comment)] if options.comment else [row.get(name) for name in _COMMENTS]
     if options.outcome:
         name = options.outcome.removeprefix("not:")
-        verdict = _turned(grade(field(row, name), name), options)
+        verdict = _turned(_on_its_scale(grade(field(row, name), name), heading(name), given), options)
     else:
-        truth = next(((name, row[name]) for name in _TRUTHS if name in row), None)
-        graded = [(name, value) for name in _GRADES if (value := _usual(row, name)) is not None]
-        correctness = _truth(*truth) if truth else None
-        # Beside a plain yes or no, another field need not be a grade.
-        usable = (pair for pair in graded if correctness is None or pair[0] == "reward" or _is_grade(pair[1]))
-        verdicts = (grade(value, name) for name, value in usable)
-        verdict = next((found for found in verdicts if found != Verdict()), Verdict())
-        verdict = verdict if correctness is None else replace(verdict, correctness=correctness)
-        if not truth and not options.graded and row.keys().isdisjoint((*_GRADES, "reward_info")):
+        verdict = _by_usual_names(row, given)
+        if not options.graded and row.keys().isdisjoint((*_TRUTHS, *_GRADES, "reward_info")):
             _refuse_look_alikes(given)
-    if isinstance(comment, str) and comment.strip().lower() not in _BLANK:
-        is_word = verdict == Verdict() and not options.comment and _is_grade(comment)  # "feedback": "good"
-        verdict = grade(comment, "feedback") if is_word else replace(verdict, comment=comment.strip())
-    return as_verdict(verdict)
+    said = (one.strip() for one in remarks if isinstance(one, str) and one.strip().lower() not in _BLANK)
+    return as_verdict(replace(verdict, comment="\n".join(dict.fromkeys(said)) or verdict.comment))
+
+
+def _by_usual_names(row: Mapping[str, Any], given: Mapping[str, Any]) -> Verdict:
+    """The first truth with the first grade. `success` may only mean "no crash", so any failure counts."""
+    truths = [(name, row[name]) for name in _TRUTHS if name in row]
+    graded = [(name, value) for name in _GRADES if (value := _usual(row, name)) is not None]
+    correctness = next((truth for pair in truths if (truth := _truth(*pair)) is not None), None)
+    # Beside a plain yes or no, another field need not be a grade.
+    usable = (pair for pair in graded if correctness is None or pair[0] == "reward" or _is_grade(pair[1]))
+    verdicts = (_on_its_scale(grade(value, name), name, given) for name, value in usable)
+    verdict = next((found for found in verdicts if found != Verdict()), Verdict())
+    denied = any(_is_grade(v) and grade(v, name) in (Verdict(False), Verdict(score=0)) for name, v in truths)
+    if denied or any(_is_grade(v) and grade(v, name).correctness is False for name, v in graded):
+        correctness = False
+    return verdict if correctness is None else replace(verdict, correctness=correctness)
+
+
+def _on_its_scale(verdict: Verdict, name: str, given: Mapping[str, Any]) -> Verdict:
+    """A column such as `Rating (1-5)` says that 1 is no full mark."""
+    stated = (found for key in given if (found := _SCALE.search(str(key)[:200])) and heading(key) == name)
+    if verdict.score is None or verdict.out_of or not (scale := next(stated, None)):
+        return verdict
+    return replace(verdict, out_of=int(scale[1]))
 
 
 def scored(scores: Sequence[Score], options: Options) -> Verdict | None:
@@ -129,7 +149,8 @@ def scored(scores: Sequence[Score], options: Options) -> Verdict | None:
         if given := [grade(score.value, name) for score in same if _is_grade(score.value)]:
             comment = " ".join(dict.fromkeys(filter(None, (score.comment for score in same))))
             numbers = [float(one.correctness if one.score is None else one.score) for one in given]  # type: ignore[arg-type]
-            verdict = given[0] if len(set(given)) == 1 else Verdict(score=sum(numbers) / len(numbers))
+            mean = Verdict(score=fmean(numbers), out_of=given[0].out_of)
+            verdict = given[0] if len(set(given)) == 1 else mean
             return replace(_turned(verdict, options), comment=comment)
     said = (f"{score.name} {score.value}: {score.comment}".removesuffix(": ") for score in scores)
     return Verdict(comment="\n".join(said))
@@ -153,15 +174,8 @@ def grade(given: Any, name: str) -> Verdict:
         inner = {key: value for key, value in headed(given).items() if not isinstance(value, dict)}
         if found := outcome_of({"score": inner.get("value"), **inner}, Options()):
             return found
-    text = (
-        ""
-        if given is None
-        else unicodedata.normalize("NFKC", str(given)[:400])
-        .strip()
-        .lower()
-        .replace("\u2212", "-")
-        .rstrip("\ufe0f")
-    )
+    text = unicodedata.normalize("NFKC", str(given)[:400]).strip().lower()
+    text = text.replace("\u2212", "-").rstrip("\ufe0f")
     if text in _BLANK:
         return Verdict()
     if (said := _WORDS.get(text.replace(" ", "_").replace("-", "_"))) is not None:
@@ -170,14 +184,13 @@ def grade(given: Any, name: str) -> Verdict:
         best = 100 if number[2] else int(number[3] or 0)
         return Verdict(score=float(number[1].replace(",", ".")), out_of=best or None)
     raise InputError(
-        f"{name} is not a plain number, nor true or false. Write it like 1.0, or null; "
-        "or name another field with --outcome-field, or give --no-outcome."
+        f"{name} is not a plain number, nor true or false. Write it like 1.0, or null; {_OR_ANOTHER}"
     )
 
 
 def _usual(row: Mapping[str, Any], name: str) -> Any:
     outer, _, inner = name.partition(".")
-    return mapping(row.get(outer)).get(inner) if inner else row.get(outer)
+    return mapping(decoded(row.get(outer))).get(inner) if inner else row.get(outer)
 
 
 def _truth(name: str, given: Any) -> bool | None:
@@ -186,7 +199,7 @@ def _truth(name: str, given: Any) -> bool | None:
         return verdict.correctness if verdict.score is None else bool(verdict.score)
     if str(given).strip().lower() in _BLANK:
         return None
-    raise InputError(f"{name} is neither true nor false. Write true, false or null.")
+    raise InputError(f"{name} is neither true nor false. Write true, false or null; {_OR_ANOTHER}")
 
 
 def _is_grade(given: Any) -> bool:

@@ -10,7 +10,7 @@ from taskmem._core.history.values import first
 from taskmem._core.model.verdict import Verdict
 from taskmem._transcripts import atif, bodies, chat, claude_code, codex, inspect_logs, speakers, traces
 from taskmem._transcripts.bodies import is_message
-from taskmem._transcripts.fields import field, headed, id_of, mapping, word
+from taskmem._transcripts.fields import field, headed, id_of, mapping, time_of, word
 from taskmem._transcripts.found import Exported, Options, Run, Skipped
 from taskmem._transcripts.grades import (
     Score,
@@ -34,7 +34,11 @@ UNKNOWN = Skipped(
     "no conversation was recognised. Expected messages, a row that holds them, a trace, an agent's log or a "
     "taskmem export. If a field holds the messages, name it with --messages-field."
 )
-_CONVERSATION_IDS = ("conversation_id", "session_id", "thread_id", "chat_id", "episode_id", "dialogue_id")
+_CONVERSATION_IDS = (
+    *("conversation_id", "session_id", "thread_id", "chat_id", "episode_id", "dialogue_id", "dialog_id"),
+    *("conv_id", "ticket_id", "case_id", "conversation", "session", "thread"),
+)
+_ORDERS = ("turn", "turn_number", "turn_index", "index", "timestamp", "created_at", "sent_at")
 _GRADED_IDS = ("trace_id", "run_id", "episode_id", "id", "instance_id", "session_id", "conversation_id")
 _TRACE_COLUMNS = (("run_type", "inputs"), ("trace_id", "start_time"), ("timestamp", "bookmarked"))
 _NO_IDS = "it has no column of ids. Name one with --id-field."
@@ -171,6 +175,21 @@ def _holds_messages(row: dict[str, Any]) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
+def _is_example(row: dict[str, Any]) -> bool:
+    """A table of messages may name the column of its ids `conversation`."""
+    return chat.recognises({k: v for k, v in row.items() if k != "conversation" or not is_message(row)})
+
+
+def _oldest_first(rows: list[Any]) -> list[Any]:
+    """An export may list a conversation's messages from the newest back."""
+    ends = [headed(mapping(row)) for row in (rows[0], rows[-1])]
+    name = next((name for name in _ORDERS if all(name in end for end in ends)), None)
+    if name is None or not time_of(ends[0][name]) > time_of(ends[1][name]) or ends[1][name] in ("", None):
+        return rows
+    times = [time_of(field(row, name)) for row in rows]
+    return rows[::-1] if times == sorted(times, reverse=True) else rows
+
+
 class _Logs:
     """Gathers the values that are only part of a conversation."""
 
@@ -181,6 +200,7 @@ class _Logs:
     def _reset(self) -> None:
         self._claude, self._codex, self.traces = claude_code.Log(), codex.Log(), traces.Log()
         self._chats: dict[str | None, tuple[int, list[Any]]] = {}
+        self._latest: str | None = None
 
     @property
     def overfull(self) -> bool:
@@ -190,23 +210,29 @@ class _Logs:
         entry, options = mapping(value), self.options
         if options.messages or options.request or options.reply:
             return False
+        if "content" not in row and not is_message({"type": row.get("type")}) and _is_example(row):
+            return False  # It may have a column for a role, a source, a type or a session.
         if claude_code.recognises(entry):
             self._claude.feed(line, entry)
         elif codex.recognises(entry) or (self._codex.bare and is_message(entry)):
             self._codex.feed(line, entry)
-        elif row.keys().isdisjoint(("content", "type")) and chat.recognises(row):
-            return False  # An example may have a column for a role or a source.
         elif is_message(value) or (is_message(row) and (value := row)) or self._is_among_messages(row):
             # With a message on each line, a fault costs only its line. Named speakers need the whole chat.
             if not in_array and not options.agent and not speakers.recognises(value) and is_message(value):
                 bodies.messages_of([value])
-            name = id_of(field(row, options.id) if options.id else first(row, *_CONVERSATION_IDS))
-            messages = self._chats.setdefault(name, (line, []))[1]
+            messages = self._chats.setdefault(self._conversation_of(row), (line, []))[1]
             if len(messages) <= MAX_MESSAGES:
                 messages.append(value)
         else:
             return False
         return True
+
+    def _conversation_of(self, row: dict[str, Any]) -> str | None:
+        """A spreadsheet may give the id in a conversation's first row only."""
+        named = (field(row, self.options.id),) if self.options.id else map(row.get, _CONVERSATION_IDS)
+        given = next((one for one in named if isinstance(one, str | int | float)), None)
+        self._latest = self._latest if given == "" else id_of(given)
+        return self._latest
 
     def _is_among_messages(self, row: dict[str, Any]) -> bool:
         """An item of a type that we don't know, after messages, belongs to them."""
@@ -222,7 +248,7 @@ class _Logs:
                     Skipped(f"it is past the limit of {MAX_MESSAGES:,} messages. Split it into episodes."),
                 )
             elif not spoilt:
-                yield line, self._finished(name, messages)
+                yield line, self._finished(name, _oldest_first(messages))
         for line, found in (*claude.runs(), *rollouts.runs()):
             yield (
                 line,

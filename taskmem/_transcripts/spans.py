@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Any
 
 from taskmem._core.history.values import first, items_in
-from taskmem._transcripts.fields import decoded, headed, mapping, word
+from taskmem._transcripts.fields import decoded, headed, mapping, time_of, word
 from taskmem._transcripts.grades import Score, score_in
 
 _KINDS = {
@@ -98,14 +97,14 @@ def _otlp(resource: Any) -> Iterator[Span]:
             span = Span(word(record, "trace_id"), word(record, "span_id"), word(record, "parent_span_id"))
             span.fields = shared.copy()
             if "log_records" in scope:
-                span.start = _time(first(record, "time_unix_nano", "observed_time_unix_nano"))
+                span.start = time_of(first(record, "time_unix_nano", "observed_time_unix_nano"))
                 _add_event(
                     span,
                     word(record, "event_name"),
                     {**_attributes(record), **mapping(_value(record.get("body")))},
                 )
             else:
-                span.start, span.name = _time(record.get("start_time_unix_nano")), word(record, "name")
+                span.start, span.name = time_of(record.get("start_time_unix_nano")), word(record, "name")
                 span.attributes, status = _attributes(record), mapping(record.get("status"))
                 if status.get("code") in (2, "2", "STATUS_CODE_ERROR") or "error.type" in span.attributes:
                     span.error = word(status, "message") or word(span.attributes, "error.type") or "[failed]"
@@ -164,7 +163,7 @@ def _langfuse(trace: Mapping[str, Any], row: Mapping[str, Any]) -> Iterator[Span
 
 def _observation(row: Mapping[str, Any]) -> Span:
     names = (word(row, name) for name in ("trace_id", "id", "parent_observation_id"))
-    span = Span(next(names), next(names), next(names), _time(row.get("start_time")), word(row, "name"))
+    span = Span(next(names), next(names), next(names), time_of(row.get("start_time")), word(row, "name"))
     span.stated, span.input, span.output = word(row, "type"), row.get("input"), row.get("output")
     span.error = (word(row, "status_message") or "[failed]") if row.get("level") == "ERROR" else ""
     span.attributes = dict(mapping(decoded(mapping(decoded(row.get("metadata"))).get("attributes"))))
@@ -177,7 +176,7 @@ def _langsmith(root: Mapping[str, Any]) -> Iterator[Span]:
     while waiting:
         run, trace, parent = waiting.pop()
         name = word(run, "id") or word(run, "run_id") or f"{parent}/{len(waiting)}"
-        span = Span(trace or name, name, word(run, "parent_run_id") or parent, _time(run.get("start_time")))
+        span = Span(trace or name, name, word(run, "parent_run_id") or parent, time_of(run.get("start_time")))
         span.name, span.stated, span.error = word(run, "name"), word(run, "run_type"), word(run, "error")
         span.input, span.output = run.get("inputs"), run.get("outputs")
         span.fields = {**mapping(decoded(run.get("extra"))), **_light(run)}
@@ -197,15 +196,3 @@ def _langsmith(root: Mapping[str, Any]) -> Iterator[Span]:
 
 def _light(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in row.items() if name not in ("observations", "child_runs", "trace")}
-
-
-def _time(given: Any) -> float:
-    """A number that orders the spans of one file."""
-    try:
-        return float(given)
-    except (TypeError, ValueError, OverflowError):
-        try:
-            moment = datetime.fromisoformat(str(given).strip())
-        except ValueError:
-            return 0.0
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

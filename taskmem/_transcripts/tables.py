@@ -75,10 +75,10 @@ def _rows(lines: Iterator[str], start: int, separator: str, names: list[str]) ->
         except StopIteration:
             return
         except csv.Error as error:
-            yield (
-                line,
-                Skipped(f'this row cannot be read: {error}. Quote a cell that holds ", and double each ".'),
-            )
+            end = start + reader.line_num
+            lost = f"the lines from here to {end}" if end > line else "this row"
+            cure = 'Quote a cell that holds ", and double each ".'
+            yield line, Skipped(f"{lost} cannot be read: {error}. {cure}")
             continue
         except InputError as error:
             yield line, Skipped(str(error))
@@ -87,21 +87,13 @@ def _rows(lines: Iterator[str], start: int, separator: str, names: list[str]) ->
         if any(UNDECODED in cell for cell in cells):
             yield line, Skipped(NOT_UTF8)
         elif any(cell.strip() for cell in cells[len(names) :]):
-            yield (
-                line,
-                Skipped(f"it has more cells than the header. Put a cell that holds {separator!r} in quotes."),
-            )
+            cure = f"Put a cell that holds {separator!r} in quotes."
+            yield line, Skipped(f"it has more cells than the header. {cure}")
         elif filled == 1 and len(names) > 2:
             yield line, Skipped("the row has only one cell.", bad=False)
         elif filled and [heading(cell) for cell in cells[: len(names)]] != headings:
-            yield (
-                line,
-                {
-                    name: _as_typed(name, cell)
-                    for name, cell in zip_longest(names, cells, fillvalue="")
-                    if name
-                },
-            )
+            named = zip_longest(names, cells, fillvalue="")
+            yield line, {name: _as_typed(name, cell) for name, cell in named if name}
 
 
 def _as_typed(name: str, cell: str) -> str:
@@ -121,4 +113,5 @@ def _lines(pieces: Iterator[str]) -> Iterator[str]:
         held.append(rest)
         if (size := size + len(rest)) > MAX_MESSAGE_CHARS:
             raise InputError(f"this line is past the limit of {MAX_MESSAGE_CHARS:,} characters. Split it.")
-    yield "".join(held)
+    if last := "".join(held):
+        yield last

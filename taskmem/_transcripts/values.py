@@ -17,18 +17,8 @@ MAX_RECORD_CHARS = 64_000_000
 MAX_RECORD_VALUES = 4_000_000
 NOT_UTF8 = "it is not valid UTF-8. Save the file as UTF-8, or give --encoding."
 COLLECTIONS = (
-    *(
-        "episodes",
-        "simulations",
-        "trajectories",
-        "samples",
-        "data",
-        "rows",
-        "results",
-        "items",
-        "traces",
-        "runs",
-    ),
+    *("episodes", "simulations", "trajectories", "samples", "data"),
+    *("rows", "results", "items", "traces", "runs"),
 )
 """The keys under which a file gathers its runs."""
 

@@ -11,6 +11,7 @@ from fixtures import assistant, call, exchange, result, user
 from taskmem import TaskMem, Verdict
 from taskmem._cli.app import app
 from taskmem._core.model.messages import render
+from taskmem._core.model.verdict import succeeded
 from taskmem._transcripts import values
 from taskmem._transcripts.files import text_of
 from taskmem._transcripts.found import Options
@@ -41,6 +42,15 @@ def told(content, **options):
         ({"Rating (1-5)": "2 stars", "Feedback": " Rude. "}, {}, Verdict(score=2.0, comment="Rude.")),
         ({"feedback": "👎"}, {}, Verdict(False)),
         ({"outcome": {"passed": 1, "score": 0.9}}, {}, Verdict(True, 0.9)),
+        ({"success": True, "is_correct": 0}, {}, Verdict(False)),
+        ({"success": None, "resolved": False}, {}, Verdict(False)),
+        ({"success": True, "feedback": False}, {}, Verdict(False)),
+        ({"score": 0.9, "grade": "fail"}, {}, Verdict(False, 0.9)),
+        (
+            {"pass": 0, "comment": "", "feedback": "Off.", "correction": "42"},
+            {},
+            Verdict(False, None, "Off.\n42"),
+        ),
         ({"status": 200, "label": "billing", "cost": 1}, {}, None),
         ({"info": {"toxic": 0.75}}, {"outcome": "not:info.toxic"}, Verdict(score=0.25)),
         ({"success": True, "confidence_score": 1}, {"outcome": ""}, None),
@@ -48,6 +58,56 @@ def told(content, **options):
 )
 def test_a_rows_grade_is_read_under_its_usual_names_or_the_one_given(fields, options, outcome):
     assert found([{"messages": CHAT, **fields}], **options)[0].outcome == outcome
+
+
+def test_a_heading_may_give_the_scale():
+    (run,) = found("request,reply,Rating (1-5)\nRain?,No.,1\n")
+    assert succeeded(run.outcome) is False
+
+
+BEFORE = exchange("Hi", "Hello")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"chat_history": BEFORE, "question": "Rain?", "answer": "No."},
+        {"history": [*BEFORE, CHAT[0]], "input": "Rain?", "response": "No."},
+        {"history": [*BEFORE, *CHAT], "prompt": "Rain?", "reply": "No."},
+        {"history": [["Hi", "Hello"]], "instruction": "Rain?", "input": "", "output": "No."},
+        {"history": [*BEFORE, *CHAT], "task": "Tell the weather.", "answer": "Dry."},
+        {"messages": [*BEFORE, CHAT[0]], "completion": "No.", "answer": "Dry."},
+        {"messages": [*BEFORE, CHAT[0]], "response": [CHAT[1]]},
+        {"messages": [*BEFORE, *CHAT], "response": "No."},
+        {"messages": [*BEFORE, *CHAT], "output": "report.txt"},
+        {"request": {"messages": [*BEFORE, *CHAT]}, "response": {"error": {"message": "Busy"}}},
+        {"input": [*BEFORE, CHAT[0]], "output": CHAT[1]},
+        {"input": {"messages": [*BEFORE, CHAT[0]]}, "output": {"messages": [*BEFORE, *CHAT]}},
+    ],
+)
+def test_the_turns_of_a_row_are_each_read_once_wherever_it_keeps_them(row):
+    assert told([row]) == told([[*BEFORE, *CHAT]])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "question,answer,generated_answer\nRain?,Dry.,No.\n",
+        "task,message,response\nweather,Rain?,No.\n",
+        "model,input,prediction\nsmall,Rain?,No.\n",
+        "instruction,input,response\nRain?,,No.\n",
+        "conversation,history,question,answer\n12,,Rain?,No.\n",
+        "session_id,type,question,answer\na,faq,Rain?,No.\n",
+        [
+            {"session_id": "a", "type": kind, "content": text}
+            for kind, text in (("human", "Rain?"), ("ai", "No."))
+        ],
+        "conversation,role,text\n12,user,Rain?\n,assistant,No.\n",
+        "ticket_id,timestamp,role,text\n1,2026-03-01 10:01,assistant,No.\n1,2026-03-01 10:00,user,Rain?\n",
+    ],
+)
+def test_other_columns_do_not_hide_the_request_or_the_reply(content):
+    assert told(content) == told([CHAT])
 
 
 def test_a_score_where_higher_is_worse_needs_its_scale():
@@ -96,6 +156,10 @@ def test_a_table_gives_the_same_examples_however_it_was_saved(saved):
 def test_a_bad_row_of_a_table_costs_only_itself(row, cause):
     *_, (line, fault), (_, last) = read(pieces(f"{TABLE}{row}\nFog?,No.,1,\n"))
     assert (line, cause in fault.reason, last.messages[0].content) == (5, True, "Fog?")
+
+
+def test_an_unclosed_quote_names_the_lines_that_it_takes():
+    assert "from here to 7" in found(f'{TABLE}"Rain?,No.,1,\nFog?,No.,1,\nHail?,No.,1,\n')[-1].reason
 
 
 def test_json_under_a_comment_is_no_table():
@@ -227,7 +291,12 @@ def test_a_dry_run_shows_a_run_and_stores_nothing(importing, tmp_path):
     assert "3 runs, 2 with an outcome, 1 with a failure, 3 with tool calls" in done.output
     assert "1: grades in grades.csv are for no run" in done.output
     assert done.exit_code == 0 and not (tmp_path / "s").exists()
+
+
+def test_a_mistyped_outcome_field_stores_nothing(importing, monkeypatch):
+    monkeypatch.setattr("taskmem._cli.importer._BATCH", 1)
     assert "No run has a grade in 'typo'" in importing("runs.jsonl --outcome-field typo").output
+    assert "Stored: 3 episodes" in importing("runs.jsonl").output
 
 
 def test_each_run_goes_to_its_user_and_one_without_is_refused(importing):
