@@ -247,6 +247,7 @@ def _with_response(tx: Transaction, episode: StoredEpisode, response_id: str, no
         created=now,
         episode_id=episode.episode_id,
         response_id=response_id,
+        steps=len(episode.steps),
     )
     tx.put(response)
     return replace(episode, has_responses=True)

@@ -108,6 +108,8 @@ class StoredResponse(OfEpisode):
     label = "response"
 
     response_id: str
+    steps: int = 0
+    """How many steps the episode had with this reply; 0 if that is not known."""
 
     def tags(self) -> Tags:
         return {**super().tags(), "name": digest(self.response_id)}
