@@ -231,6 +231,20 @@ async def test_workers_take_turns_at_a_history_that_the_provider_holds(
     assert (workers[0].memory.count("episode"), workers[0].memory.count("step")) == (1, 3)
 
 
+@pytest.mark.parametrize("options", [{}, {"user_id": "ann", "project": "shop", "share": True}])
+async def test_an_answer_regenerated_in_another_worker_is_a_new_episode(sdk, make_memory, options):
+    one, other = (with_memory(sdk, make_memory(), **options) for _ in range(2))
+    first = one.responses.create(model="m", input=QUESTION)
+    replies = [
+        worker.responses.create(model="m", input=words, previous_response_id=first.id)
+        for worker, words in ((one, "Now."), (other, "Later."))
+    ]
+    assert one.flush() and other.flush()
+    episodes = [one.memory.episode(reply.id) for reply in replies]
+    said = [[message.content for message in each.messages if message.role == "user"] for each in episodes]
+    assert said == [[QUESTION, "Now."], [QUESTION, "Later."]]
+
+
 async def test_runs_with_one_opening_keep_their_own_episodes_and_outcomes(sdk, llm, memory):
     client = with_memory(sdk, memory)
     ids = {}

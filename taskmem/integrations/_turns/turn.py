@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 from typing import Any, Self, TypeVar
 
 import anyio
@@ -256,7 +255,7 @@ class Turn:
 
     async def _held(self, known: Held | None) -> Held | None:
         """The earlier messages: as this process knows them, unless they were forgotten or added to since."""
-        is_gone = known and await self._in_time(partial(self._watch.outdates, known))
+        is_gone = await self._in_time(lambda: self._watch.outdates(known)) if known else None
         if known and not is_gone:
             self._watch.begin(known.round if is_gone is None else None)
             if not self._conversation:  # A response's history is final.

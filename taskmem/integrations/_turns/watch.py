@@ -1,13 +1,13 @@
 """Keeps a request that is under way from storing what is forgotten or erased meanwhile, in any process."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from taskmem._core.errors import NotFoundError
 from taskmem._core.storage.removals import removed_in
+from taskmem._core.storage.schema import StoredResponse, response_row
 from taskmem._memory import TaskMem, service_of, with_service
-from taskmem.integrations._turns.conversations import Held
+from taskmem.integrations._turns.conversations import Held, new_episode_id
 
 
 class Watch:
@@ -38,7 +38,13 @@ class Watch:
 
 async def stored_history(view: TaskMem, name: str) -> Held | None:
     """The history that a response's or a conversation's id stands for, as the store has it."""
-    with suppress(NotFoundError):
+    service = service_of(view)
+    try:
         episode = await view.episode(name)
-        return Held(episode.id, episode.messages) if episode.messages else None
-    return None
+    except NotFoundError:
+        return None
+    response = await service.read(lambda tx: tx.one(StoredResponse, response_row(service.scope, name)))
+    if response and 0 < response.steps < len(episode.steps):  # The run went on from there, so this branches.
+        replies = [at for at, message in enumerate(episode.messages) if message.role == "assistant"]
+        return Held(new_episode_id(), episode.messages[: replies[response.steps - 1] + 1])
+    return Held(episode.id, episode.messages) if episode.messages else None
