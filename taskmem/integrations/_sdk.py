@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from taskmem._core.model.verdict import VerdictLike
 from taskmem._core.runtime.loops import MEMORY_HEADER, block_on, inside_memory
-from taskmem._core.text.overflow import STATUSES
 from taskmem._memory import TaskMem
 from taskmem.integrations._blocking import Blocking
 from taskmem.integrations._turns.apis import api_for
@@ -92,11 +91,8 @@ class SyncClient(_Wrapped):
             while exchange:
                 try:
                     return super().request(cast_to, self._sending(options, exchange), **rest)
-                except Unanswered:
-                    block_on(exchange.drop_notes)
-                except self._sdk.APIStatusError as error:
-                    cure = partial(exchange.retry, error.response.text)
-                    if error.status_code not in STATUSES or not block_on(cure):
+                except (self._sdk.APIStatusError, Unanswered) as error:
+                    if not block_on(partial(exchange.retry, getattr(error, "response", error))):
                         raise
             return super().request(cast_to, _passing(options), **rest)
 
@@ -141,10 +137,8 @@ class AsyncClient(_Wrapped):
             while exchange:
                 try:
                     return await super().request(cast_to, self._sending(options, exchange), **rest)
-                except Unanswered:
-                    await exchange.drop_notes()
-                except self._sdk.APIStatusError as error:
-                    if error.status_code not in STATUSES or not await exchange.retry(error.response.text):
+                except (self._sdk.APIStatusError, Unanswered) as error:
+                    if not await exchange.retry(getattr(error, "response", error)):
                         raise
             return await super().request(cast_to, _passing(options), **rest)
 

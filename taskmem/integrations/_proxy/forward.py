@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, cast
 
 import anyio
 import httpx2
@@ -14,7 +14,6 @@ from starlette.types import Receive, Scope, Send
 from taskmem._core.errors import InputError
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import in_thread
-from taskmem._core.text.overflow import STATUSES
 from taskmem.integrations._proxy.guard import KEY_HEADERS, refusal, too_many_parts
 from taskmem.integrations._turns.apis import api_for
 from taskmem.integrations._turns.exchange import EPISODE_HEADER, Exchange
@@ -106,17 +105,15 @@ class Forwarder:
         try:
             while True:
                 response = await ask()
-                if exchange and response.status_code in STATUSES:
+                if exchange and response.is_error:
                     await response.aread()
-                    if await exchange.retry(response.text):
+                    if await exchange.retry(response):
                         continue
                 try:
                     await _relay(response, exchange, send)
                     return None
-                except Unanswered:
-                    assert exchange
-                    await response.aclose()
-                    await exchange.drop_notes()
+                except Unanswered as unanswered:
+                    await cast("Exchange", exchange).retry(unanswered)
         except httpx2.RequestError as error:
             # Only the kind of error is told: its text may quote a header, and so the caller's key.
             late = isinstance(error, httpx2.TimeoutException)

@@ -12,11 +12,12 @@ from taskmem._core.history.inject import in_system_prompt
 from taskmem._core.history.parse import get
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import MEMORY_HEADER
+from taskmem._core.text.overflow import STATUSES
 from taskmem._extract.inline import NoteStripper, inline_instruction
 from taskmem._memory import service_of
 from taskmem.integrations._turns.apis import Api, Json, Messages, Reply, Responses
 from taskmem.integrations._turns.events import Splitter, data_of, is_error
-from taskmem.integrations._turns.inline import InlineNotes, takes_notes
+from taskmem.integrations._turns.inline import InlineNotes, Unanswered, takes_notes
 from taskmem.integrations._turns.link import Caller, Link
 from taskmem.integrations._turns.turn import Turn
 
@@ -41,8 +42,7 @@ def caller_of(headers: Mapping[str, str], request: Mapping[str, Any]) -> Caller:
 class Exchange:
     """Send `request`, pass the reply through `read_body` or `read_stream`, and `close` however it ends.
 
-    Nothing is raised but `Unanswered`, and only with `notes`: by the body, or by a stream's first, empty
-    event. Then call `drop_notes`, and send again.
+    Nothing is raised but `Unanswered`: by the body or, with `notes`, by a stream's first, empty event.
     """
 
     def __init__(self, turn: Turn, api: Api, request: Json, items: Sequence[Any]) -> None:
@@ -50,9 +50,8 @@ class Exchange:
         self.turn, self._api = turn, api
         self._sent = self._items = items
         self._shortened = self._unbound = self._faulty = False
-        self.notes: InlineNotes | None = None
-        if turn.extraction == "inline" and takes_notes(request):
-            self.notes = InlineNotes(lambda: NoteStripper(turn.messages, turn.advice.notes))
+        inline = turn.extraction == "inline" and takes_notes(request)
+        self.notes = InlineNotes(lambda: NoteStripper(turn.messages, turn.advice.notes)) if inline else None
 
     @classmethod
     async def begin(cls, link: Link, api: Api, headers: Mapping[str, str], request: Json) -> Self | None:
@@ -73,23 +72,26 @@ class Exchange:
         await exchange._prepare()
         return exchange
 
-    async def retry(self, error: str) -> bool:
-        """After an error, whether `request` is now one that is worth another try. Each cure is tried once."""
-        before, turn = self.request, self.turn
-        with self._faults():
-            if not self._unbound and turn.unbinds(error):
-                self._unbound = True
-                await self._prepare()
-            elif not self._shortened and turn.shortens(error, self._sent, self._original.get("tools")):
-                self._shortened = True
-                await self._prepare()
-        return self.request != before
+    async def retry(self, failure: Any) -> bool:
+        """After an error response or `Unanswered`, whether `request` is now one that is worth another try.
 
-    async def drop_notes(self) -> None:
-        """Make `request` one that does not ask for notes."""
-        report("The model wrote notes and no answer, so it was asked again. Use extract='background'.")
-        self.notes = None
-        await self._prepare()
+        Each cure is tried once.
+        """
+        before, turn, tools = self.request, self.turn, self._original.get("tools")
+        with self._faults():
+            if isinstance(failure, Unanswered):
+                report("The model wrote notes alone, so it was asked again. Use extract='background'.")
+                self.notes = None
+            elif failure.status_code not in STATUSES:
+                return False
+            elif not self._unbound and turn.unbinds(failure.text):
+                self._unbound = True
+            elif not self._shortened and turn.shortens(failure.text, self._sent, tools):
+                self._shortened = True
+            else:
+                return False
+            await self._prepare()
+        return self.request != before
 
     def read_body(self, body: bytes) -> bytes:
         """The whole body of a successful reply, as the caller should see it."""
