@@ -1,7 +1,7 @@
 """The calls that the store makes on Chroma, embedded or over HTTP."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Vector
@@ -9,7 +9,6 @@ from taskmem._core.model.protocols import Vector
 Metadata: TypeAlias = Mapping[str, Any]
 Filter: TypeAlias = Mapping[str, Any] | None
 Verb: TypeAlias = Literal["upsert", "update"]
-_T = TypeVar("_T")
 
 QUOTA_RECORDS = 300
 """The most that distributed Chroma reads or writes in one call."""
@@ -77,11 +76,6 @@ class Engine(Protocol):
 def replay_log(engine: Engine, collection: str) -> None:
     """Make the first read, on which Chroma indexes its whole log, even what it has indexed already."""
     engine.get(collection, ["-"])
-
-
-def batches(items: Iterable[_T], size: int = QUOTA_RECORDS) -> Iterator[list[_T]]:
-    listed = list(items)
-    return (listed[at : at + size] for at in range(0, len(listed), size))
 
 
 def blames_index(message: str) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from taskmem._backends.chroma import codec
-from taskmem._backends.chroma.engine import QUOTA_RECORDS, Engine, Metadata, batches
+from taskmem._backends.chroma.engine import QUOTA_RECORDS, Engine, Metadata
 from taskmem._backends.chroma.layout import Layout
 from taskmem._backends.chroma.tables import Record, all_ids, write_records
+from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.rows import Row, closes
 
 Rounds: TypeAlias = Mapping[int, tuple[Row, ...]]
@@ -48,7 +49,7 @@ def drop(engine: Engine, layout: Layout) -> None:
     """Delete the rounds that are folded, with any rows that reached them late."""
     layout.drop_old_journal()
     if found := layout.find("journal", last := layout.round - 1):
-        for ids in batches(all_ids(engine, found.id, {_NUMBER: {"$lte": last}})):
+        for ids in batches(all_ids(engine, found.id, {_NUMBER: {"$lte": last}}), QUOTA_RECORDS):
             engine.delete(found.id, ids)
 
 

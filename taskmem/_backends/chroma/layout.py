@@ -14,9 +14,10 @@ from typing import Any, Literal, TypeAlias
 
 from taskmem._backends.chroma.engine import Collection, Engine, Metadata, replay_log
 from taskmem._core.errors import StoreError
+from taskmem._core.storage.rows import SEARCHED, Table
 
-Shelf: TypeAlias = Literal["steps", "notes", "rules", "ledger", "parts", "journal"]
-SEARCHED: tuple[Literal["steps", "notes", "rules"], ...] = ("steps", "notes", "rules")
+Shelf: TypeAlias = Table | Literal["parts", "journal"]
+"""What a collection holds."""
 DEFAULT_NAME = "taskmem"
 VERSION = 1
 ROUNDS_A_COLLECTION = 64
@@ -130,11 +131,11 @@ class Layout:
         if self._next_edition:
             self.commit()
 
-    def commit(self, manifest: Mapping[str, Any] | None = None, **numbers: float) -> None:
-        """Change the label in one write. `numbers` may give the generation, the round and the time."""
+    def commit(self, manifest: Mapping[str, Any] | None = None) -> None:
+        """Write the label as the attributes now have it, in one write."""
         root = self.make("ledger")
         self.manifest = self.manifest if manifest is None else json.loads(json.dumps(dict(manifest)))
-        vars(self).update(numbers, edition=self._next_edition or self.edition, _next_edition=None)
+        self.edition, self._next_edition = self._next_edition or self.edition, None
         self._engine.keep_turn()
         self._engine.relabel(root.id, self._label())
         self._found[root.name] = root._replace(metadata=self._label())

@@ -136,7 +136,7 @@ class _Connection:
 
         self.pid, self._name = os.getpid(), name
         self.engine = RemoteEngine(address, timeout)
-        self.lease = Lease(self.engine, f"{name}.lock", f"{name}.lock")
+        self.lease = Lease(self.engine, f"{name}.lock")
         self.engine.keep_turn = self.lease.renew
         self.in_use, self.writing = Gate(), Gate()
         self._scopes = KeptScopes()

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from taskmem._backends.chroma import cached, journal
 from taskmem._backends.chroma.cached import CachedTables
@@ -69,6 +70,9 @@ class ChromaStore:
     def delete(self, table: Table, ids: Sequence[str]) -> None:
         self.tables(write=True).delete(table, ids)
 
+    def reindex(self, vectors: Mapping[Table, Mapping[str, ArrayLike]], manifest: Mapping[str, Any]) -> None:
+        self.tables(write=True).reindex(vectors, manifest)
+
     def journal(self) -> tuple[journal.Rounds, float]:
         return self.tables().rounds, self.tables().layout.time
 
@@ -93,7 +97,9 @@ class ChromaStore:
 
     def retire(self, time: float) -> None:
         tables = self.tables(write=True)
-        tables.layout.commit(round=(first := tables.layout.round + 1), time=time)
+        first = tables.layout.round + 1
+        tables.layout.round, tables.layout.time = first, time
+        tables.layout.commit()
         tables.rounds = {first: tables.rounds.get(first, ())}
         journal.drop(tables.engine, tables.layout)
 

@@ -88,7 +88,7 @@ class ChromaDB:
         from taskmem._core.write.migrate import migrate
 
         db = Database(self._store, Converting(embedding or self.embedding, embedder_for), migrate)
-        count = await reindex(db, lambda *new: self._store.tables(write=True).reindex(*new), progress)
+        count = await reindex(db, progress)
         self.embedding = embedding or self.embedding
         return count
 

@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 
 from taskmem._backends.chroma import codec
 from taskmem._backends.chroma.codec import Entry
-from taskmem._backends.chroma.engine import Engine, Filter, Metadata, Verb, batches
-from taskmem._backends.chroma.layout import SEARCHED, Layout
+from taskmem._backends.chroma.engine import QUOTA_RECORDS, Engine, Filter, Metadata, Verb
+from taskmem._backends.chroma.layout import Layout
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Where
-from taskmem._core.storage.rows import USES, DamagedError, Row, Table
+from taskmem._core.runtime.batching import batches
+from taskmem._core.storage.rows import SEARCHED, USES, DamagedError, Row, Table
 
 _BATCH_CHARACTERS = 200_000
 _PREDICATES = 8
@@ -47,7 +48,7 @@ class Tables:
         return found
 
     def records(self, table: Table, ids: Iterable[str]) -> Iterator[tuple[str, Metadata]]:
-        for batch in batches(dict.fromkeys(ids)):
+        for batch in batches(dict.fromkeys(ids), QUOTA_RECORDS):
             if collection := self.layout.find(table):
                 yield from self.engine.get(collection.id, batch).items()
 
@@ -103,9 +104,7 @@ class Tables:
             before = old.get(id)
             halves = _halves(table, row, before)
             stored[id], metadata, parts = codec.encode(row, halves, before)
-            if parts:
-                spill = [Record(part, b"", values) for part, values in parts.items()]
-                write_records(self.engine, "upsert", self.layout.make("parts").id, spill)
+            self._put_parts(parts)
             if halves and not (before and before.is_found_like(stored[id])):
                 metadata = {**metadata, codec.EDITION: edition}
             (kept if before and before.halves == halves else moved).append(Record(id, halves, metadata))
@@ -134,7 +133,7 @@ class Tables:
             part for _, record in self.records("ledger", self.ids("ledger", {})) for part in _parts_of(record)
         }
         for table in SEARCHED:
-            for batch in batches(self.ids(table, {})):
+            for batch in batches(self.ids(table, {}), QUOTA_RECORDS):
                 entries, records = Tables.entries(self, table, batch), []
                 for id in batch:
                     entry, metadata, parts = codec.encode(
@@ -142,11 +141,10 @@ class Tables:
                     )
                     records.append(Record(id, entry.halves, metadata))
                     live_parts.update(parts)
-                    if parts:
-                        spill = [Record(part, b"", values) for part, values in parts.items()]
-                        write_records(self.engine, "upsert", layout.make("parts").id, spill)
+                    self._put_parts(parts)
                 write_records(self.engine, "upsert", layout.make(table, current + 1).id, records)
-        layout.commit(manifest, generation=current + 1)
+        layout.generation = current + 1
+        layout.commit(manifest)
         layout.drop(SEARCHED, current)
         if spilled := layout.find("parts"):
             self._delete_parts(set(all_ids(self.engine, spilled.id, None)) - live_parts)
@@ -160,6 +158,10 @@ class Tables:
             return codec.decode(id, record, parts)
         except (KeyError, ValueError):
             return None
+
+    def _put_parts(self, parts: Mapping[str, Metadata]) -> None:
+        if records := [Record(id, b"", values) for id, values in parts.items()]:
+            write_records(self.engine, "upsert", self.layout.make("parts").id, records)
 
     def _delete_parts(self, parts: Iterable[str]) -> None:
         for batch in batches(parts, self.engine.write_batch):

@@ -7,11 +7,11 @@ import numpy as np
 from taskmem._backends.chroma import codec
 from taskmem._backends.chroma.codec import Entry
 from taskmem._backends.chroma.embedded.sealed import SealedEngine
-from taskmem._backends.chroma.engine import batches, blames_index
-from taskmem._backends.chroma.layout import SEARCHED
+from taskmem._backends.chroma.engine import QUOTA_RECORDS, blames_index
 from taskmem._backends.chroma.tables import Tables
 from taskmem._core.errors import StoreError
-from taskmem._core.storage.rows import Table
+from taskmem._core.runtime.batching import batches
+from taskmem._core.storage.rows import SEARCHED, TABLES, Table
 
 
 @dataclass
@@ -28,10 +28,9 @@ def verify(tables: Tables) -> Findings:
     if isinstance(engine, SealedEngine):
         findings.faults += engine.seal.database_faults()
         findings.rebuilt += engine.rebuilt
-    every: tuple[Table, ...] = (*SEARCHED, "ledger")
-    for table in every:
+    for table in TABLES:
         astray = 0
-        for batch in batches(tables.ids(table, {})):
+        for batch in batches(tables.ids(table, {}), QUOTA_RECORDS):
             entries = {id: tables.decode(id, record) for id, record in tables.records(table, batch)}
             damaged = [id for id, entry in entries.items() if not entry]
             findings.unreadable.update(damaged)

@@ -1,13 +1,18 @@
-"""Lets threads that want the same kind of work done at the same time share one run of it."""
+"""Work in batches: a long list in pieces, and the jobs of many threads in one run."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from taskmem._core.runtime.threads import Abandoned, pause
 
 _Job = TypeVar("_Job")
+
+
+def batches(items: Iterable[_Job], size: int) -> Iterator[list[_Job]]:
+    listed = list(items)
+    return (listed[at : at + size] for at in range(0, len(listed), size))
 
 
 class Grouped(Generic[_Job]):

@@ -20,7 +20,7 @@ class Abandoned(BaseException):
     """Ends a thread's wait, because the call that it works for was cancelled."""
 
 
-async def in_thread(work: Callable[[], T], limiter: CapacityLimiter, *, daemon: bool) -> T:
+async def in_abandonable_thread(work: Callable[[], T], limiter: CapacityLimiter, *, daemon: bool) -> T:
     """Cancelling returns at once, and ends the thread at its next `pause`. Exit awaits no `daemon`."""
     left = threading.Event()
 

@@ -15,11 +15,11 @@ from taskmem._core.model.protocols import Embedder, Vector
 from taskmem._core.model.situation import Situation
 from taskmem._core.runtime.batching import Grouped
 from taskmem._core.runtime.log import logger
-from taskmem._core.runtime.threads import in_thread, pause
+from taskmem._core.runtime.threads import in_abandonable_thread, pause
 from taskmem._core.storage.embedding import Embedding
 from taskmem._core.storage.journal import Journal
-from taskmem._core.storage.rows import Row, Store, Table
-from taskmem._core.storage.schema import FORMAT, KINDS, from_row
+from taskmem._core.storage.rows import Store
+from taskmem._core.storage.schema import FORMAT
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.storage.vectors import TRAIL_DIMENSIONS
 
@@ -62,7 +62,7 @@ class Database:
 
         On a server, a long `work` may meet later writes. `steady` prevents that, by putting off folds.
         """
-        return await in_thread(
+        return await in_abandonable_thread(
             functools.partial(self._read, work, steady and self.store.shared),
             _threads(_READERS),
             daemon=self.store.shared,
@@ -82,7 +82,7 @@ class Database:
             if alone
             else functools.partial(self._write, work, planned)
         )
-        return await in_thread(write, _threads(_WRITERS), daemon=self.store.shared)
+        return await in_abandonable_thread(write, _threads(_WRITERS), daemon=self.store.shared)
 
     def require_writable(self) -> None:
         if self.read_only:
@@ -110,11 +110,6 @@ class Database:
     async def vectors(self, situations: Sequence[Situation], *, query: bool = False) -> list[Vector]:
         """The vector of each situation: the one to store it under or, with `query`, to search by."""
         return await self.embedding.vectors(await self.embedder(), situations, query) if situations else []
-
-    async def vectors_for(self, table: Table, rows: Sequence[Row]) -> list[Vector]:
-        """The vectors of stored steps, notes or rules, from the text that they hold."""
-        kind: Any = KINDS[table.removesuffix("s")]
-        return await self.vectors([from_row(kind, row).situation for row in rows])
 
     def _read(self, work: Work[T], locked: bool) -> T:
         while True:

@@ -110,12 +110,12 @@ class Embedding:
         if not self._told:
             self._told = True
             older = "embedder" in self._manifest and "prefix" not in self._manifest
+            upgrade = "\nWhat taskmem 0.1.0 stored in this language is found only after a reindex."
             warn(
                 "The embedder cannot read this language, so requests in it are matched by their words alone. "
                 'A multilingual model would match their meaning: pip install ".[local]", then '
                 "taskmem reindex --embedder paraphrase-multilingual-MiniLM-L12-v2"
-                + older
-                * "\nWhat taskmem 0.1.0 stored in this language is found only after a reindex."
+                + (upgrade if older else "")
             )
 
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from taskmem._core.errors import StoreError
+from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger
 from taskmem._core.storage.changes import Change, pack
 from taskmem._core.storage.rounds import ROUND, Round, View
@@ -111,8 +112,8 @@ class Journal:
         folded = View(self._store, [first], 0.0)
         for kind in KINDS.values():
             ids = list(folded.changed(kind))
-            for start in range(0, len(ids), PAGE):
-                if records := _readable(folded, kind, ids[start : start + PAGE]):
+            for page in batches(ids, PAGE):
+                if records := _readable(folded, kind, page):
                     self._store.put(kind.table, [_stamped(folded, record) for record in records])
             if gone := [id for id in ids if folded.is_deleted(kind.table, id)]:
                 self._store.delete(kind.table, gone)

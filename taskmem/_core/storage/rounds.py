@@ -123,9 +123,8 @@ class View:
         return next((each for each in changes if each.vector is not None or each.verb == "delete"), None)
 
     def is_deleted(self, table: Table, id: str) -> bool:
-        return [change.verb for change in self._changes(table, id) if change.verb != "edit"][-1:] == [
-            "delete"
-        ]
+        verbs = [change.verb for change in self._changes(table, id) if change.verb != "edit"]
+        return bool(verbs) and verbs[-1] == "delete"
 
     def changed(self, kind: type[Stored]) -> Iterable[str]:
         label = kind.label

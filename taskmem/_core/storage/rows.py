@@ -5,12 +5,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
+from numpy.typing import ArrayLike
+
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Vector, Where
 
 Table: TypeAlias = Literal["steps", "notes", "rules", "ledger"]
 SEARCHED: tuple[Table, ...] = ("steps", "notes", "rules")
 """The tables whose rows have vectors."""
+TABLES: tuple[Table, ...] = (*SEARCHED, "ledger")
 Tags: TypeAlias = Mapping[str, str | Sequence[str]]
 USES = "uses"
 """The one tag that holds a list: the ids that a record depends on. A filter matches any one of them."""
@@ -81,8 +84,11 @@ class Store(Protocol):
     def delete(self, table: Table, ids: Sequence[str]) -> None:
         """Remove rows; unknown ids are ignored."""
 
+    def reindex(self, vectors: Mapping[Table, Mapping[str, ArrayLike]], manifest: Mapping[str, Any]) -> None:
+        """Give every row of the searched tables a new vector and set the manifest, all or nothing."""
+
     def journal(self) -> tuple[Mapping[int, Sequence[Row]], float]:
-        """The rows of the first round and, if it is closed, of the next; and thand `retire`'s latest time."""
+        """The rows of the first round and, if it is closed, of the next; and `retire`'s latest time."""
 
     def append(self, number: int, rows: Sequence[Row]) -> None:
         """Add rows to a round of the journal, then look at the store afresh."""

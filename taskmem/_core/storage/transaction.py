@@ -7,6 +7,7 @@ import numpy as np
 
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Vector, Where
+from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.changes import Change, Key, change_to
 from taskmem._core.storage.rounds import View, matches
 from taskmem._core.storage.schema import Credited, S, Stored, StoredState
@@ -56,9 +57,8 @@ class Transaction:
 
     def all(self, kind: type[S], where: Where) -> Iterator[S]:
         """Every matching record as changed so far, a page in memory at a time."""
-        ids = self.ids(kind, where)
-        for start in range(0, len(ids), PAGE):
-            stored = self.view.get(kind, page := ids[start : start + PAGE])
+        for page in batches(self.ids(kind, where), PAGE):
+            stored = self.view.get(kind, page)
             for id in page:
                 if isinstance(record := self._change((kind.table, id)) or stored.get(id), kind):
                     yield record
@@ -87,8 +87,8 @@ class Transaction:
 
     def delete(self, kind: type[Stored], ids: Iterable[str]) -> None:
         if (ids := list(ids)) and issubclass(kind, Credited):  # Advice that was sent holds their text.
-            for start in range(0, len(ids), PAGE):
-                self.delete(StoredState, self.view.ids(StoredState, {"about": ids[start : start + PAGE]}))
+            for page in batches(ids, PAGE):
+                self.delete(StoredState, self.view.ids(StoredState, {"about": page}))
         self._changed.update({(kind.table, record_id): kind for record_id in ids})
 
     def nested(self) -> "Transaction":

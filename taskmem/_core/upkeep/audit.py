@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from taskmem._core.errors import StoreError
 from taskmem._core.model.scope import Scope
+from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.database import Database
-from taskmem._core.storage.rows import SEARCHED, Row, Store, Table
+from taskmem._core.storage.rows import SEARCHED, TABLES, Row, Store, Table
 from taskmem._core.storage.schema import KINDS, Stored, StoredEpisode, from_row
 from taskmem._core.storage.transaction import PAGE, Transaction
 
@@ -16,13 +17,11 @@ def audit(store: Store, unreadable: set[str]) -> tuple[Counter[str], list[str]]:
     """A locked store's records by kind, and a line for each fault besides the `unreadable` records."""
     counts: Counter[str] = Counter()
     faults: list[str] = []
-    tables: tuple[Table, ...] = (*SEARCHED, "ledger")
-    listed = {table: store.ids(table, {}) for table in tables}
-    steps = set(listed["steps"])
-    for table in tables:
-        ids = [id for id in listed[table] if id not in unreadable]
-        for start in range(0, len(ids), PAGE):
-            for row in store.get(table, ids[start : start + PAGE]):
+    steps = set(store.ids("steps", {}))
+    for table in TABLES:
+        ids = [id for id in store.ids(table, {}) if id not in unreadable]
+        for page in batches(ids, PAGE):
+            for row in store.get(table, page):
                 if (record := _read(table, row)) is None:
                     faults.append(f"Record {row.id} in the {table} is damaged.")
                     continue
@@ -46,8 +45,9 @@ async def missed_by_index(db: Database, scope: Scope, *, mend: bool) -> int:
 
     count = 0
     for table, ids in await db.read(listed):
-        pages = (functools.partial(look, table, ids[at : at + PAGE]) for at in range(0, len(ids), PAGE))
-        missed = [id for page in pages for id in await db.read(page)]
+        missed = [
+            id for page in batches(ids, PAGE) for id in await db.read(functools.partial(look, table, page))
+        ]
         if missed and mend:
             await db.write(functools.partial(mark, table, missed), alone=True)
         count += len(missed)

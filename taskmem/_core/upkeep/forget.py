@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from taskmem._core.model.messages import said
+from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.note_index import index_note
 from taskmem._core.storage.public import results_in
 from taskmem._core.storage.rows import USES
@@ -86,9 +87,9 @@ def put_scrubbed(
     for step in steps:
         tx.put(replace(step, scrubbed=tx.now()))
     _delete_drawn_from(tx, ids)
-    names, stale = list({*ids, *staying}), {*ids, *going}
-    for start in range(0, len(names), PAGE):
-        lines = tx.all(StoredState, {"about": names[start : start + PAGE]})
+    stale = {*ids, *going}
+    for page in batches({*ids, *staying}, PAGE):
+        lines = tx.all(StoredState, {"about": page})
         tx.delete(StoredState, [line.id for line in lines if any(name in line.value for name in stale)])
 
 
@@ -119,8 +120,8 @@ def _words_of(step: StoredStep) -> set[str]:
 def _delete_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> None:
     """Delete episodes and what belongs to them alone, but not their steps."""
     tx.delete(StoredEpisode, rows := [episode.id for episode in episodes])
-    for start in range(0, len(rows), PAGE):
-        theirs = {"episode": rows[start : start + PAGE]}
+    for page in batches(rows, PAGE):
+        theirs = {"episode": page}
         delete_rules(tx, [rule.id for rule in tx.all(StoredRule, theirs) if rule.status == "learned"])
         for kind in (StoredResponse, StoredState, StoredDistilled):
             tx.delete(kind, tx.ids(kind, theirs))

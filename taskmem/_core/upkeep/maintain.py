@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from taskmem._core.model.policy import Manage, Policy
 from taskmem._core.model.records import Maintained
 from taskmem._core.model.scope import Scope
+from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import (
     StoredNote,
@@ -28,16 +29,13 @@ async def maintain(db: Database, scope: Scope, policy: Policy, dry_run: bool) ->
     plan = await plan_upkeep(db, scope, policy)
     rules, states = await stale_rules(db, scope, policy, plan), await stale_states(db, scope)
     if not dry_run:
-        planned, done = list(plan.doomed), set()
-        for start in range(0, len(planned), _BATCH):
-            done |= await db.write(
-                functools.partial(_remove, plan, planned[start : start + _BATCH]), alone=True
-            )
+        done = set()
+        for batch in batches(plan.doomed, _BATCH):
+            done |= await db.write(functools.partial(_remove, plan, batch), alone=True)
         plan.doomed = {name: reason for name, reason in plan.doomed.items() if name in done}
         rules = {name: steps for name, steps in rules.items() if not steps or steps & done}
-        stale = [*rules, *states]
-        for start in range(0, len(stale), _BATCH):
-            await db.write(functools.partial(_delete, stale[start : start + _BATCH]), alone=True)
+        for batch in batches([*rules, *states], _BATCH):
+            await db.write(functools.partial(_delete, batch), alone=True)
     why: dict[str, list[str]] = defaultdict(list)
     for name, reason in plan.doomed.items():
         why[reason].append(name)

@@ -12,6 +12,7 @@ from anyio import to_thread
 from taskmem._core.model.policy import Policy
 from taskmem._core.model.protocols import Where
 from taskmem._core.model.scope import Scope
+from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import (
     Credited,
@@ -165,8 +166,8 @@ async def _pages(db: Database, kind: type[S], ids: Sequence[str]) -> AsyncIterat
     def load(page: Sequence[str], tx: Transaction) -> list[S]:
         return list(tx.get(kind, page).values())
 
-    for start in range(0, len(ids), PAGE):
-        yield await db.read(functools.partial(load, ids[start : start + PAGE]))
+    for page in batches(ids, PAGE):
+        yield await db.read(functools.partial(load, page))
 
 
 def state_of(item: StoredStep | StoredNote) -> int:

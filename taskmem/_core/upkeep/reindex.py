@@ -1,22 +1,19 @@
-"""Embeds a store's steps and notes again, while others go on using it."""
+"""Embeds a store's steps, notes and rules again, while others go on using it."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from taskmem._core.model.situation import Situation
+from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.embedding import Embedding
-from taskmem._core.storage.rows import SEARCHED, Row, Table
-from taskmem._core.storage.schema import FORMAT, situation_of_text
+from taskmem._core.storage.rows import SEARCHED, Table
+from taskmem._core.storage.schema import FORMAT, KINDS, from_row, situation_of_text
 from taskmem._core.storage.transaction import PAGE, Transaction
-
-Vectors: TypeAlias = Mapping[Table, Mapping[str, NDArray[np.floating[Any]]]]
-Switch: TypeAlias = Callable[[Vectors, Mapping[str, Any]], None]
-"""Gives every step and note its new vector and sets the manifest, all or nothing. Called under the lock."""
-Progress: TypeAlias = Callable[[int, int], object]
 
 
 class Converting(Embedding):
@@ -26,7 +23,7 @@ class Converting(Embedding):
         pass
 
 
-async def reindex(db: Database, switch: Switch, progress: Progress | None = None) -> int:
+async def reindex(db: Database, progress: Callable[[int, int], object] | None = None) -> int:
     """Returns how many records there are. The store is locked only to read a page, and for the switch."""
     await db.vectors([situation_of_text("dimension")])
     store, identity = db.store, {"format": FORMAT, **db.embedding.described()}
@@ -36,20 +33,21 @@ async def reindex(db: Database, switch: Switch, progress: Progress | None = None
         stored = {table: store.ids(table, {}) for table in SEARCHED}
         missing = {table: [id for id in ids if id not in vectors[table]] for table, ids in stored.items()}
         if not any(missing.values()):
-            switch(vectors, {**store.manifest(), **identity})
+            store.reindex(vectors, {**store.manifest(), **identity})
         return missing, sum(map(len, stored.values()))
 
-    def page(table: Table, ids: Sequence[str], _: Transaction) -> list[Row]:
-        return store.get(table, ids)
+    def situations(table: Table, ids: Sequence[str], _: Transaction) -> dict[str, Situation]:
+        kind: Any = KINDS[table.removesuffix("s")]
+        return {row.id: from_row(kind, row).situation for row in store.get(table, ids)}
 
     while True:  # Each round embeds what was added during the one before.
         missing, total = await db.write(finish, alone=True)
         if not any(missing.values()):
             return total
         for table, ids in missing.items():
-            for start in range(0, len(ids), PAGE):
-                rows = await db.read(functools.partial(page, table, ids[start : start + PAGE]))
-                for row, vector in zip(rows, await db.vectors_for(table, rows), strict=True):
-                    vectors[table][row.id] = vector.astype(np.float16)
+            for page in batches(ids, PAGE):
+                stored = await db.read(functools.partial(situations, table, page))
+                for id, vector in zip(stored, await db.vectors([*stored.values()]), strict=True):
+                    vectors[table][id] = vector.astype(np.float16)
                 if progress:
                     progress(min(total, sum(map(len, vectors.values()))), total)

@@ -7,6 +7,7 @@ from taskmem._core.history.history import History
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import Verdict
+from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import StoredEpisode, StoredStep, episode_row
 from taskmem._core.storage.transaction import Transaction
@@ -60,8 +61,7 @@ async def add_all(db: Database, scope: Scope, runs: Sequence[Finished]) -> list[
         missing, landed = await db.write(work)
         if not missing:
             return landed
-        for start in range(0, len(missing), _EMBEDDED_AT_ONCE):
-            names = missing[start : start + _EMBEDDED_AT_ONCE]
+        for names in batches(missing, _EMBEDDED_AT_ONCE):
             found = await db.vectors([places[name][0].situation(places[name][1]) for name in names])
             vectors.update(zip(names, found, strict=True))
 

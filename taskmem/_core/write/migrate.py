@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from taskmem._core.model.situation import seen_before
+from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.journal import Journal
 from taskmem._core.storage.public import public_episode
@@ -64,8 +65,8 @@ async def complete_all(db: Database) -> None:
             complete(tx, episode)
 
     ids = await db.read(lambda tx: tx.ids(StoredEpisode, {}))
-    for start in range(0, len(ids), PAGE):
-        await db.write(functools.partial(work, ids[start : start + PAGE]))
+    for page in batches(ids, PAGE):
+        await db.write(functools.partial(work, page))
     await db.write(rate_stored, alone=True)
 
 
@@ -83,9 +84,9 @@ def complete(tx: Transaction, episode: StoredEpisode) -> None:
 
 def _in_pages(journal: Journal, ids: Sequence[str], work: Callable[[Transaction, str], None]) -> None:
     """A damaged record is left for `taskmem check` to name, and must not keep the store from opening."""
-    for start in range(0, len(ids), PAGE):
+    for page in batches(ids, PAGE):
         with journal.alone() as tx:
-            for id in ids[start : start + PAGE]:
+            for id in page:
                 try:
                     work(part := tx.nested(), id)
                 except DamagedError:

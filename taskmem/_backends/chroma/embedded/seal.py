@@ -132,13 +132,11 @@ class Seal:
     def disown_sparse(self) -> list[str]:
         """Have the indexes rebuilt that hold mostly deleted vectors, whose room Chroma never uses again."""
         with self._database() as database:
-            counts = database.execute(
-                "SELECT collection, count(*) FROM embeddings JOIN segments ON segments.id = segment_id "
-                "GROUP BY collection"
-            ).fetchall()
+            joined = "embeddings JOIN segments ON segments.id = segment_id"
+            counts = dict(database.execute(f"SELECT collection, count(*) FROM {joined} GROUP BY collection"))
         sparse = []
         for collection, index in self._segments.items():
-            live = dict(counts).get(collection, 0)
+            live = counts.get(collection, 0)
             with contextlib.suppress(OSError, struct.error):
                 if live <= _REBUILT_UP_TO and _slots(index)[0] - live > max(live, _FEW_DELETED):
                     self._record(collection, {"broken": True})

@@ -7,9 +7,10 @@ from typing import Any
 from taskmem._backends.chroma import codec
 from taskmem._backends.chroma.embedded.forks import start_engine
 from taskmem._backends.chroma.embedded.seal import Seal
-from taskmem._backends.chroma.engine import Collection, Metadata, Verb, batches, replay_log
+from taskmem._backends.chroma.engine import Collection, Metadata, Verb, replay_log
 from taskmem._backends.chroma.tables import all_ids
 from taskmem._core.model.protocols import Vector
+from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger
 
 

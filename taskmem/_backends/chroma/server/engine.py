@@ -17,12 +17,12 @@ from taskmem._backends.chroma.engine import (
     Filter,
     Metadata,
     Verb,
-    batches,
     blames_index,
 )
 from taskmem._backends.chroma.server.address import Address
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Vector
+from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.threads import pause
 from taskmem._core.text.strings import printable
 

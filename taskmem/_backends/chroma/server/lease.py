@@ -20,8 +20,8 @@ LEASE_SECONDS = 15.0
 class Lease:
     """It runs out unless renewed, so a holder that died blocks the others only for a while."""
 
-    def __init__(self, engine: RemoteEngine, name: str, stem: str) -> None:
-        self._engine, self._name, self._stem = engine, name, stem
+    def __init__(self, engine: RemoteEngine, name: str) -> None:
+        self._engine, self._name = engine, name
         self._owner = uuid.uuid4().hex
         self._held: Collection | None = None
         self._renewed, self._thread = 0.0, 0
@@ -41,9 +41,7 @@ class Lease:
                     )
                 if until < self._engine.now():
                     self._evict(holder, deadline)
-                elif (
-                    holder.metadata.get("owner") == self._owner
-                ):  # An answer or a release was lost on the way.
+                elif holder.metadata.get("owner") == self._owner:  # An answer or a release was lost.
                     self._held, self._renewed = holder, -LEASE_SECONDS
                     self.renew()
                     return
@@ -80,7 +78,7 @@ class Lease:
 
     def _evict(self, dead: Collection, deadline: float) -> None:
         """Dropping goes by name. Without a second lease, a late evictor could drop the successor's."""
-        right = Lease(self._engine, f"{self._stem}.{dead.id[:13]}", self._stem)
+        right = Lease(self._engine, f"{self._name}.{dead.id[:13]}")
         right.acquire(deadline)
         try:
             if self._engine.find(self._name) == dead:

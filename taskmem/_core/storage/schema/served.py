@@ -5,19 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from taskmem._core.model.failures import error_in, names_in_error
-from taskmem._core.model.messages import (
-    render,
-)
+from taskmem._core.model.messages import render
 from taskmem._core.model.records import NoteKind, Provenance, Status
 from taskmem._core.model.situation import Context, Situation, situation_of
 from taskmem._core.storage.rows import USES, Tags
-from taskmem._core.storage.schema.base import (
-    Judgement,
-    Message,
-    Stored,
-    StoredVerdict,
-    episode_row,
-)
+from taskmem._core.storage.schema.base import Judgement, Message, Stored, StoredVerdict, episode_row
 
 # An opening such as "Hi" is shared by any number of episodes; its record remembers the latest.
 EPISODES_A_STEP = 16
