@@ -11,7 +11,7 @@ from fixtures import assistant, call, exchange, result, system, user
 
 from taskmem import ChromaDB, Policy, StoreError, TaskMem, TaskMemWarning, Verdict
 from taskmem._cli.app import app
-from taskmem._core.storage.schema import StoredPrompt
+from taskmem._core.storage.schema import EPISODES_A_STEP, StoredPrompt, StoredStep
 from taskmem._core.upkeep import maintain as upkeep
 from taskmem._core.upkeep.audit import audit
 from taskmem._memory import service_of
@@ -211,3 +211,11 @@ async def test_actions_that_differ_by_a_sign_are_not_duplicates(memory):
     for action in ("return x + 1", "return x - 1", "git branch -d old", "git branch -D old"):
         await memory.add_messages(exchange("Fix it.", action), outcome=True)
     assert (await memory.maintain()).kept == 4
+
+
+async def test_a_step_stays_small_however_many_duplicates_it_replaces(memory):
+    for marks in range(EPISODES_A_STEP + 2):
+        await memory.add_messages(exchange("Where is my card" + "?" * marks, "At the depot."), outcome=True)
+    await memory.maintain()
+    (step,) = await service_of(memory).read(lambda tx: list(tx.all(StoredStep, {})))
+    assert step.roles.keys() == step.outcomes.keys() and len(step.roles) == EPISODES_A_STEP
