@@ -24,6 +24,7 @@ _VOTE_TEMPERATURE = 0.1
 _RESULT_LIFT = 0.3
 _SAME_TOPIC = 0.2
 _STRANGER_SCALE = 0.7
+_NAME_RELEVANCE = 0.4
 
 
 class Candidate(NamedTuple):
@@ -49,8 +50,10 @@ class _Profile(NamedTuple):
 
     request: frozenset[str]
     observation: frozenset[str]
+    previous: frozenset[str]
+    """The terms of the agent's previous turn."""
     talk: frozenset[str]
-    """The terms of the request and of the agent's previous turn."""
+    """Those, and the request's."""
     calls: tuple[str, ...]
     """The last two turns that called tools."""
     opening: bool
@@ -68,12 +71,12 @@ def match(query: Situation, candidates: Sequence[Candidate], settings: Retrieve)
         theirs = _profile(situation)
         score = nearness + settings.keyword_weight * _wording(ours, theirs)
         score += settings.trail_weight * _same_calls(ours.calls, theirs.calls)
+        name = keywords(tools[0] if tools else "")
+        named = len(name & undone) / max(len(name), 1)
         if tools:
-            name = keywords(tools[0])
-            named = len(name & undone) / max(len(name), 1)
             score += settings.action_weight * _fit(ours, theirs, _terms(action), named)
         content = content_cosine(nearness, query.trail, situation.trail)
-        relevances.append(_relevance(ours, theirs, content))
+        relevances.append(_relevance(ours, theirs, content, named))
         scores.append(score)
     votes = _votes([candidate.kind for candidate in candidates], scores)
     return [
@@ -82,15 +85,18 @@ def match(query: Situation, candidates: Sequence[Candidate], settings: Retrieve)
     ]
 
 
-def _relevance(ours: _Profile, theirs: _Profile, content: float) -> float:
-    """The cosine of what two situations say, corrected to mean the same at any point of an episode."""
+def _relevance(ours: _Profile, theirs: _Profile, content: float, named: float) -> float:
+    """The cosine of what two situations say, corrected to mean the same at any point of an episode.
+
+    It rises with `named`, the share of the candidate's tool name that the request asks for.
+    """
     if ours.opening or theirs.opening:
         # A lone message has nothing to match the tool result that dilutes the other vector.
         content *= 1 + _RESULT_LIFT * max(ours.result_share, theirs.result_share)
     elif ours.calls[-1:] != theirs.calls[-1:] and overlap(ours.request, theirs.request) < _SAME_TOPIC:
         # Another tool and another request: what is alike is most likely the look of the data.
         content *= _STRANGER_SCALE
-    return min(1.0, max(0.0, content))
+    return min(1.0, max(0.0, content + _NAME_RELEVANCE * named * (1 - content)))
 
 
 def _wording(ours: _Profile, theirs: _Profile) -> float:
@@ -98,7 +104,7 @@ def _wording(ours: _Profile, theirs: _Profile) -> float:
     if ours.opening:
         return _OPENING_WORDS * requests
     observations = overlap(ours.observation, theirs.observation)
-    return requests + observations
+    return requests + observations + overlap(ours.previous, theirs.previous) / 2
 
 
 def _same_calls(ours: tuple[str, ...], theirs: tuple[str, ...]) -> float:
@@ -106,10 +112,13 @@ def _same_calls(ours: tuple[str, ...], theirs: tuple[str, ...]) -> float:
 
 
 def _fit(ours: _Profile, theirs: _Profile, action: frozenset[str], named: float) -> float:
-    """A call echoes the words that prompted it. It fits where those words recur, or its tool is asked for."""
+    """A call echoes the words that prompted it. It fits where those words recur, or its tool is asked for.
+
+    A first message names the tool that ends its task, which is seldom the one to start with.
+    """
     talk = _share(action & theirs.talk, ours.talk)
     observation = _share(action & theirs.observation, ours.observation)
-    return talk + observation / 2 + named - _NEUTRAL_FIT
+    return talk + observation / 2 + (0.0 if ours.opening else named) - _NEUTRAL_FIT
 
 
 def _share(cues: frozenset[str], words: frozenset[str]) -> float:
@@ -137,11 +146,12 @@ def _votes(kinds: Sequence[str], scores: Sequence[float]) -> list[float]:
 @lru_cache(maxsize=1024)
 def _profile(situation: Situation) -> _Profile:
     weights = list(weighted_texts(situation).values())
-    request = _terms(situation.request)
+    request, previous = _terms(situation.request), _terms(situation.previous)
     return _Profile(
         request=request,
         observation=_terms(situation.observation),
-        talk=request | _terms(situation.previous),
+        previous=previous,
+        talk=request | previous,
         calls=tuple(filter(None, situation.trail))[-2:],
         opening=len(weights) == 1,
         result_share=situation.after_tool * (weights[0] / hypot(*weights)) ** 2,
