@@ -38,6 +38,7 @@ class _Prepared(NamedTuple):
 
 # Keyed by a hash, so that a message which needs no change costs the cache a few bytes, however long it is.
 _PREPARED: Memo[tuple[int, int, int], _Prepared] = Memo(64_000_000)
+_LEAST_COST = 3200  # So it holds at most 20,000 messages.
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,9 @@ def read_history(parsed: Sequence[StateMessage], scope: Scope, max_chars: int) -
         key = (hash(original), len(original.content), max_chars)
         if (prepared := _PREPARED.get(key)) is None:
             prepared = _prepare(original, max_chars)
-            _PREPARED.put(key, prepared, 400 + sum(len(render(kept)) for kept in prepared.instead or ()))
+            _PREPARED.put(
+                key, prepared, max(_LEAST_COST, sum(len(render(m)) for m in prepared.instead or ()))
+            )
         instead, identity, ids = prepared
         served += ids
         for message in (original,) if instead is None else instead:
@@ -162,7 +165,7 @@ def name_results(messages: Sequence[StateMessage]) -> list[StateMessage]:
     return named
 
 
-@functools.lru_cache(maxsize=16_384)
+@functools.lru_cache(maxsize=8192)
 def _step_id(chain: str, prompt: str) -> str:
     return make_id("s", chain, prompt)
 

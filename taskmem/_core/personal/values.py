@@ -45,7 +45,7 @@ def values_in(texts: Iterable[Said], given: Callable[[], str] = str) -> dict[str
     values, said = dict[str, str](), cache(given)
     for text in texts:
         if (fields := _FOUND.get(text)) is None:
-            fields = _FOUND.put(text, tuple(_fields(text)), 200 + len(text.text))
+            fields = _FOUND.put(text, tuple(_fields(text)), 1000 + len(text.text))
         for value, kind, if_given in fields:
             if values.get(value, "id") == "id" and not (if_given and not holds(said(), if_given)):
                 values[value] = kind

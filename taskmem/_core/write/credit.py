@@ -38,7 +38,7 @@ class RecentRecalls:
     """What this process served for which history, so that recall itself need not write."""
 
     def __init__(self) -> None:
-        self._served: Memo[tuple[str, str | None], Served] = Memo(20_000)
+        self._served: Memo[tuple[str, str | None], Served] = Memo(10_000)
 
     def note(self, history: History, episode_id: str | None, recall: Recall, held_out: bool | None) -> None:
         key = (history.before(history.upcoming), episode_id)
