@@ -45,7 +45,7 @@ def rules_for(
 
     def quoted(each: Evidence) -> Rule:
         if each.stored.id not in quotes:
-            quotes[each.stored.id] = quote(query.masker.evidence(each), parts.zh, room)
+            quotes[each.stored.id] = quote(query.masker.evidence(each), parts.zh, room, query.situation.task)
         return quotes[each.stored.id]
 
     approved = [group[0] for group in lessons if group[0].status == "approved"]

@@ -12,18 +12,22 @@ from taskmem._core.text.phrases import excerpt, long_excerpt, phrase
 _QUOTATION_MARKS = str.maketrans('"“”＂', "''''")
 _FAILED_CHARS = 200
 _PLAN_CHARS = 500
+_TASK_CHARS = 80
 # What was merely said in a won run is an example, and not worth the room of a command.
 _TALK_CHARS = 300
 
 
-def quote(evidence: Evidence, zh: bool, room: int = 2000) -> Rule:
-    """A rule under the step's id. Its correction, or the action that worked, gets up to `room` characters."""
+def quote(evidence: Evidence, zh: bool, room: int = 2000, own_task: str = "") -> Rule:
+    """A rule under the step's id. Its correction, or the action that worked, gets up to `room` characters.
+
+    The step's task is left out where it would read the same as `own_task`, that of the run which is advised.
+    """
     step = evidence.step
     plan = _plan(evidence, room)
     sources = (evidence.stored, *plan, *filter(None, [evidence.repair]))
     return Rule(
         id=step.id,
-        text=_text(evidence, plan, zh, room),
+        text=_text(evidence, _situation(evidence, zh, own_task), plan, zh, room),
         source_ids=tuple(source.id for source in sources),
         user=step.user,
         project=step.project,
@@ -33,7 +37,7 @@ def quote(evidence: Evidence, zh: bool, room: int = 2000) -> Rule:
     )
 
 
-def _text(evidence: Evidence, plan: list[StoredStep], zh: bool, room: int) -> str:
+def _text(evidence: Evidence, situation: str, plan: list[StoredStep], zh: bool, room: int) -> str:
     stored, judged, comment = evidence.stored, evidence.standing, shown_comment(evidence.comment, room)
     name: str = "corrected" if judged == "wrong" and comment else "wrong" if judged == "failed" else judged
     action = shown_action(stored)
@@ -41,7 +45,7 @@ def _text(evidence: Evidence, plan: list[StoredStep], zh: bool, room: int) -> st
         action = excerpt(action_of(stored), min(_FAILED_CHARS, room))
     elif len(action) > (room if judged == "right" or _is_act(stored) else min(room, _TALK_CHARS)):
         name, action = "too_long", excerpt(action_of(stored), min(_FAILED_CHARS, room))
-    parts = [phrase(f"quote_{name}", zh, situation=_situation(evidence, zh), action=action, comment=comment)]
+    parts = [phrase(f"quote_{name}", zh, situation=situation, action=action, comment=comment)]
     if name != "too_long":
         parts += [phrase("quote_next", zh, action=shown_action(step)) for step in plan]
     if comment and name not in ("corrected", "commented"):
@@ -59,7 +63,7 @@ def _text(evidence: Evidence, plan: list[StoredStep], zh: bool, room: int) -> st
     return " ".join(filter(None, parts)).replace(" \n", "\n").strip()
 
 
-def _situation(evidence: Evidence, zh: bool) -> str:
+def _situation(evidence: Evidence, zh: bool, own_task: str) -> str:
     """A judged step is known by the request that it served, more than by the tool result before it."""
     step, situation = evidence.step, evidence.stored.situation
     if situation.after_tool and step.verdict:
@@ -70,9 +74,9 @@ def _situation(evidence: Evidence, zh: bool) -> str:
     if evidence.telling:
         return text + phrase("quote_telling", zh, line=_quoted(evidence.telling, 160))
     task = evidence.request if situation.after_tool else step.task
-    return text + (
-        phrase("quote_task", zh, task=_quoted(task, 80)) if task and task != step.observation else ""
-    )
+    if task in ("", step.observation) or task[:_TASK_CHARS] == own_task[:_TASK_CHARS]:
+        return text
+    return text + phrase("quote_task", zh, task=_quoted(task, _TASK_CHARS))
 
 
 def _plan(evidence: Evidence, room: int) -> list[StoredStep]:

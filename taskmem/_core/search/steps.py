@@ -129,7 +129,7 @@ def _missing_tools(step: StoredStep, query: Query, known: frozenset[str]) -> lis
 def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
     """The steps that teach something, best first.
 
-    A step of a lost run is a warning only if it is a suspect, and no run that won did the same in a situation
+    A step of a lost run is a warning only if it is to blame, and no run that won did the same in a situation
     nearly as alike. In turn, a command that won elsewhere is not advised where it has lost.
     A run that has called nothing yet is not shown another's later calls, or its answers, as what to do now.
     """
@@ -142,6 +142,20 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
         each.step.situation.after_tool for each in relevant
     )
 
+    is_solved = any(
+        standing(each.step) == "run_succeeded"
+        and each.step.situation.observation == query.situation.observation
+        for each in relevant
+    )
+
+    def is_to_blame(each: Ranked) -> bool:
+        """A command's worth depends on its place, and where a run has won from here, its way is the advice."""
+        is_suspect = any(run.role.kind == "suspect" for run in runs_of(each.step))
+        if not is_command(each.step.action):
+            return is_suspect
+        is_same_task = each.step.situation.task == query.situation.task
+        return each.relevance >= _SAME_SITUATION and (is_suspect or is_same_task) and not is_solved
+
     def teaches(each: Ranked) -> bool:
         judged, move = standing(each.step), _move(each.step)
         if is_opening and each.step.situation.after_tool and judged in ("run_succeeded", "unjudged"):
@@ -150,9 +164,7 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
             return best.get((move, False), -inf) < each.fit + _CLEARLY_NEARER
         if judged != "run_failed":
             return judged != "detour"
-        tried_here = is_command(each.step.action) and each.relevance >= _SAME_SITUATION
-        is_suspect = tried_here or any(run.role.kind == "suspect" for run in runs_of(each.step))
-        return is_suspect and not (move and best.get((move, True), -inf) > each.fit - _CLEARLY_NEARER)
+        return is_to_blame(each) and not (move and best.get((move, True), -inf) > each.fit - _CLEARLY_NEARER)
 
     return [each.step for each in relevant if teaches(each)]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from taskmem._core.model.actions import kind_of, writes
+from taskmem._core.model.actions import is_command, kind_of, writes
 from taskmem._core.model.failures import error_in, names_in_error
 from taskmem._core.model.messages import StateMessage, calls_of, render
 from taskmem._core.model.situation import observation_of
@@ -13,7 +13,7 @@ from taskmem._core.model.verdict import succeeded
 from taskmem._core.storage.schema import Role, StoredEpisode, StoredStep
 from taskmem._core.storage.standing import verdict_of
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.text.keywords import overlap
+from taskmem._core.text.keywords import keywords, overlap
 from taskmem._core.text.strings import clip
 from taskmem._core.text.words import words
 
@@ -129,8 +129,19 @@ def _in_loops(moves: Sequence[Move]) -> set[int]:
     """Where the same action meets the same answer again, the run has come round to where it was.
 
     A call that is merely repeated may be a check on what was done in between, so only the repeat itself
-    is cut, unless the agent acts in words.
+    is cut. Where the agent acts in words, so is what lies between, unless it has a lasting effect: a write,
+    or a command on something else, which a later command then uses.
     """
+    objects = [_objects_of(move.step.action) for move in moves]
+    last_use = {word: at for at, named in enumerate(objects) for word in named}
+
+    def lasts(inner: int, end: int) -> bool:
+        named = objects[inner]
+        is_used = (
+            bool(named) and named.isdisjoint(objects[end]) and all(last_use[word] > end for word in named)
+        )
+        return inner < end and (is_used or writes(moves[inner].step.action))
+
     looped: set[int] = set()
     first: dict[tuple[str, str], int] = {}
     for at, move in enumerate(moves[:-1]):
@@ -140,5 +151,10 @@ def _in_loops(moves: Sequence[Move]) -> set[int]:
         if earlier is None or earlier in looped:
             first[key] = at
         elif earlier == at - 1 or not calls_of(move.step.action):
-            looped.update(range(earlier + 1, at + 1))
+            looped.update(inner for inner in range(earlier + 1, at + 1) if not lasts(inner, at))
     return looped
+
+
+def _objects_of(action: StateMessage) -> frozenset[str]:
+    """The words of a command after its verb."""
+    return keywords(action.content.strip().partition(" ")[2]) if is_command(action) else frozenset()
