@@ -8,6 +8,7 @@ from math import inf
 from taskmem._core.model.actions import is_command, kind_of
 from taskmem._core.model.advised import advised_tools
 from taskmem._core.model.messages import render
+from taskmem._core.model.situation import Situation
 from taskmem._core.search.follow import Runs
 from taskmem._core.search.overruled import overturned
 from taskmem._core.search.rank import Query, Ranked
@@ -89,7 +90,7 @@ def choose_steps(tx: Transaction, query: Query, ranked: Sequence[Ranked]) -> Fou
 
     def left_out(step: StoredStep) -> Stop:
         if step not in candidates:
-            return Stop("evidence", "It was a detour, or nothing shows that it decided its run.")
+            return Stop("evidence", "It was a detour, did not decide its run, or a won run fits better.")
         return stop(step, chosen) or Stop("limit", f"Better steps took the {query.count} places of top_k.")
 
     _explain(query, ranked, left_out, [*chosen, *ahead])
@@ -131,30 +132,15 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
 
     A step of a lost run is a warning only if it is to blame, and no run that won did the same in a situation
     nearly as alike. In turn, a command that won elsewhere is not advised where it has lost.
+    Once a command has won after this very observation, those of lost runs and of other places only distract.
     A run that has called nothing yet is not shown another's later calls, or its answers, as what to do now.
     """
+    now = query.situation
     best: dict[tuple[str, bool | None], float] = {}
     for each in relevant:
         key = (_move(each.step), went_well(each.step))
         best[key] = max(each.fit, best.get(key, each.fit))
-
-    is_opening = not any(query.situation.trail) and not all(
-        each.step.situation.after_tool for each in relevant
-    )
-
-    is_solved = any(
-        standing(each.step) == "run_succeeded"
-        and each.step.situation.observation == query.situation.observation
-        for each in relevant
-    )
-
-    def is_to_blame(each: Ranked) -> bool:
-        """A command's worth depends on its place, and where a run has won from here, its way is the advice."""
-        is_suspect = any(run.role.kind == "suspect" for run in runs_of(each.step))
-        if not is_command(each.step.action):
-            return is_suspect
-        is_same_task = each.step.situation.task == query.situation.task
-        return each.relevance >= _SAME_SITUATION and (is_suspect or is_same_task) and not is_solved
+    is_opening = not any(now.trail) and not all(each.step.situation.after_tool for each in relevant)
 
     def teaches(each: Ranked) -> bool:
         judged, move = standing(each.step), _move(each.step)
@@ -164,9 +150,22 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
             return best.get((move, False), -inf) < each.fit + _CLEARLY_NEARER
         if judged != "run_failed":
             return judged != "detour"
-        return is_to_blame(each) and not (move and best.get((move, True), -inf) > each.fit - _CLEARLY_NEARER)
+        has_won = bool(move) and best.get((move, True), -inf) > each.fit - _CLEARLY_NEARER
+        return _is_to_blame(each, now) and not has_won
 
-    return [each.step for each in relevant if teaches(each)]
+    steps = [each.step for each in relevant if teaches(each)]
+    commands = [s for s in steps if is_command(s.action) and standing(s) in ("run_succeeded", "run_failed")]
+    here = {s.id for s in commands if went_well(s) and s.situation.observation == now.observation}
+    distracting = {step.id for step in commands if here} - here
+    return [step for step in steps if step.id not in distracting]
+
+
+def _is_to_blame(lost: Ranked, now: Situation) -> bool:
+    """A command is good or bad by its place. In the same task, any that a lost run gave there is in doubt."""
+    is_suspect = any(run.role.kind == "suspect" for run in runs_of(lost.step))
+    if not is_command(lost.step.action):
+        return is_suspect
+    return lost.relevance >= _SAME_SITUATION and (is_suspect or lost.step.situation.task == now.task)
 
 
 def _move(step: StoredStep) -> str:
