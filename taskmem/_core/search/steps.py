@@ -132,7 +132,7 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
 
     A step of a lost run is a warning only if it is to blame, and no run that won did the same in a situation
     nearly as alike. In turn, a command that won elsewhere is not advised where it has lost.
-    Once a command has won after this very observation, those of lost runs and of other places only distract.
+    Once a command has won after this very observation, the commands of other places only distract.
     A run that has called nothing yet is not shown another's later calls, or its answers, as what to do now.
     """
     now = query.situation
@@ -155,17 +155,23 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
 
     steps = [each.step for each in relevant if teaches(each)]
     commands = [s for s in steps if is_command(s.action) and standing(s) in ("run_succeeded", "run_failed")]
-    here = {s.id for s in commands if went_well(s) and s.situation.observation == now.observation}
-    distracting = {step.id for step in commands if here} - here
+    here = [
+        s for s in commands if s.situation.observation == now.observation and (went_well(s) or _is_suspect(s))
+    ]
+    distracting = {s.id for s in commands} - {s.id for s in here} if any(map(went_well, here)) else set()
     return [step for step in steps if step.id not in distracting]
 
 
 def _is_to_blame(lost: Ranked, now: Situation) -> bool:
     """A command is good or bad by its place. In the same task, any that a lost run gave there is in doubt."""
-    is_suspect = any(run.role.kind == "suspect" for run in runs_of(lost.step))
-    if not is_command(lost.step.action):
-        return is_suspect
-    return lost.relevance >= _SAME_SITUATION and (is_suspect or lost.step.situation.task == now.task)
+    step = lost.step
+    if not is_command(step.action):
+        return _is_suspect(step)
+    return lost.relevance >= _SAME_SITUATION and (_is_suspect(step) or step.situation.task == now.task)
+
+
+def _is_suspect(step: StoredStep) -> bool:
+    return any(run.role.kind == "suspect" for run in runs_of(step))
 
 
 def _move(step: StoredStep) -> str:

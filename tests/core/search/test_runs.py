@@ -40,6 +40,38 @@ async def test_a_plan_is_in_order_and_leaves_out_errors_and_loops(memory):
     assert recall.text.index("git pull") < recall.text.index("make build") < recall.text.index("make publish")
 
 
+async def test_a_loop_keeps_the_command_that_a_later_one_needs(memory):
+    held = ("take coat", "You hold the coat.")
+    turns = ("Tidy the hall.", *held, "drop coat", "It falls.", "open box", "The box is open.")
+    turns += ("open closet", "The closet is open.", *held, "put coat in closet", "You win.")
+    await memory.add_messages(game(*turns), outcome=True)
+    plan = (await memory.recall("Tidy the hall.")).plan
+    assert [step.action for step in plan] == ["take coat", "open closet", "put coat in closet"]
+
+
+async def test_a_lost_runs_commands_warn_in_its_own_task_until_a_run_wins_from_there(memory):
+    def held(task, thing="coat"):
+        return (task, f"take {thing}", f"You hold the {thing}.")
+
+    async def advice(*turns):
+        return [step.action for step in (await memory.recall(game(*turns))).steps]
+
+    await memory.add_messages(game(*held("Tidy up."), "drop coat", "Thud.", "wait", "Late."), outcome=False)
+    await memory.add_messages(game(*held("Tidy up.", "red coat"), "wear red coat", "Won."), outcome=True)
+    assert {"drop coat", "wear red coat"} <= set(await advice(*held("Tidy up.")))
+    assert "drop coat" not in await advice(*held("Tidy up now."))
+    await memory.add_messages(game(*held("Tidy up."), "hang coat", "Won."), outcome=True)
+    assert await advice(*held("Tidy up.")) == ["hang coat"]
+    await memory.add_messages(game(*held("Tidy up."), "burn coat", "You lose."), outcome=False)
+    assert await advice(*held("Tidy up.")) == ["hang coat", "burn coat"]
+
+
+async def test_a_quote_names_its_task_only_where_it_is_another(memory):
+    await memory.add_messages(game("Tidy up.", "take coat", "You hold it.", "hang coat"), outcome=True)
+    assert "Tidy up." not in (await memory.recall(game("Tidy up.", "get coat", "You hold it."))).text
+    assert "Tidy up." in (await memory.recall(game("Tidy the hall.", "get coat", "You hold it."))).text
+
+
 async def test_what_was_read_a_turn_earlier_decides_and_is_shown(memory):
     for way, place in (("Fry", "stove"), ("Roast", "oven")):
         turns = (

@@ -208,3 +208,11 @@ def test_shapes_name_kinds_of_literal():
 def test_ends_keeps_both_within_the_limit():
     assert start_and_end("short", 30) == "short"
     assert start_and_end("a" * 100 + "z" * 100, 30) == "a" * 19 + " " + "z" * 10
+
+
+def test_a_request_that_names_a_steps_tool_makes_it_more_relevant():
+    asked, other = situation("Please cancel my booking", "{}", ("look",)), situation("Hello", "[]", ("look",))
+    named, unnamed = match(
+        asked, [Candidate(other, 0.4, (tool,)) for tool in ("cancel_booking", "send_mail")], Policy().retrieve
+    )
+    assert named.relevance > Policy().retrieve.floor > unnamed.relevance
