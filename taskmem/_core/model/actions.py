@@ -7,6 +7,7 @@ from typing import Any
 
 from taskmem._core.errors import InputError
 from taskmem._core.model.messages import StateMessage, ToolCall, calls_of
+from taskmem._core.text.keywords import keywords
 from taskmem._core.text.words import words
 
 _LOOKS = frozenset(
@@ -44,6 +45,11 @@ def kind_of(action: StateMessage) -> str:
     """What two actions share if they are the same move: the tool, or the whole command."""
     calls = calls_of(action)
     return calls[0].name if calls else action.content.strip().casefold() if is_command(action) else ""
+
+
+def objects_of(action: StateMessage) -> frozenset[str]:
+    """The words of a command after its verb."""
+    return keywords(action.content.strip().partition(" ")[2]) if is_command(action) else frozenset()
 
 
 def tool_names(tools: Iterable[Any] | None) -> frozenset[str] | None:

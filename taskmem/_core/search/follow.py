@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 
-from taskmem._core.model.actions import is_command, kind_of
+from taskmem._core.model.actions import is_command, kind_of, objects_of
 from taskmem._core.model.failures import error_in, names_in_error
 from taskmem._core.model.situation import observation_of
 from taskmem._core.model.tags import has_label, label_of
@@ -13,8 +13,9 @@ from taskmem._core.search.rank import Query
 from taskmem._core.storage.public import tools_of
 from taskmem._core.storage.runs import Move, arguments_of, moves_of, names_used
 from taskmem._core.storage.schema import StoredEpisode, StoredStep, episode_row, week_of
-from taskmem._core.storage.standing import judged_at, runs_of, verdict_of, went_well
+from taskmem._core.storage.standing import judged_at, runs_of, standing, verdict_of, went_well
 from taskmem._core.storage.transaction import Transaction
+from taskmem._core.text.keywords import keywords
 from taskmem._core.text.sketch import from_text, sketch
 
 _FOLLOWED = 4
@@ -109,6 +110,20 @@ class Runs:
                 plan.append(move.step)
         return tuple(plan)
 
+    def groundwork(self, step: StoredStep) -> StoredStep | None:
+        """The command with which a won run had prepared an object of this one, unless we gave it too."""
+        needed = objects_of(step.action) - keywords(step.situation.observation)
+        won = (run.episode_id for run in reversed(runs_of(step)) if run.won and needed)
+        name = next((each for each in won if self._is_ours(step, each)), None)
+        before = self._before(step, name) if name else []
+        seen = self._query.seen | sketch(self._query.situation.observation)
+        for earlier in reversed(before):
+            named = objects_of(earlier.action)
+            if named and named <= needed and standing(earlier) == "run_succeeded":
+                is_here = not sketch(earlier.action.content.partition(" ")[2]) & ~seen
+                return earlier if is_here and kind_of(earlier.action) not in self._query.done else None
+        return None
+
     def telling(self, step: StoredStep, chosen: Sequence[StoredStep]) -> str:
         """Where two steps saw the same and did otherwise, the earlier line that this run shares with one."""
         rivals = [
@@ -123,8 +138,7 @@ class Runs:
             or not (is_command(step.action) or tools_of(step) or not verdict_of(step))
         ):
             return ""
-        before = [move.step for move in self._run(step, step.episode_id)]
-        before = before[: next((at for at, each in enumerate(before) if each.id == step.id), 0)]
+        before = self._before(step, step.episode_id)
         texts = (observation_of(each.context, each.lead)[:_LINE_CHARS] for each in before[-_TURNS_BACK:])
         theirs = from_text(rivals[0].seen)
 
@@ -140,6 +154,10 @@ class Runs:
 
     def _may_advise(self, step: StoredStep) -> bool:
         return self._query.can_do(tools_of(step)) and not self._query.rejected.stop_step(step)
+
+    def _before(self, step: StoredStep, episode_id: str) -> list[StoredStep]:
+        steps = [move.step for move in self._run(step, episode_id)]
+        return steps[: next((at for at, each in enumerate(steps) if each.id == step.id), 0)]
 
     def _from(self, step: StoredStep, episode_id: str = "") -> list[Move]:
         names = [episode_id] if episode_id else [step.episode_id, *step.outcomes, *step.ends]

@@ -74,6 +74,9 @@ def choose_steps(tx: Transaction, query: Query, ranked: Sequence[Ranked]) -> Fou
 
     candidates = _candidates(query, relevant)
     chosen = _choose(candidates, query.count, fits)
+    first = runs.groundwork(chosen[0]) if chosen and standing(chosen[0]) == "run_succeeded" else None
+    if first and query.may_serve(first) and fits(first, chosen):
+        chosen = [first, *chosen][: query.count]
     ahead = _ahead(query, [*(each.step for each in ranked), *runs.later], chosen, fits)
     ahead += [
         step for step in runs.missing_repair([*chosen, *ahead]) if fits(step, ()) and query.may_serve(step)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from taskmem._core.model.actions import is_command, kind_of, writes
+from taskmem._core.model.actions import kind_of, objects_of, writes
 from taskmem._core.model.failures import error_in, names_in_error
 from taskmem._core.model.messages import StateMessage, calls_of, render
 from taskmem._core.model.situation import observation_of
@@ -13,7 +13,7 @@ from taskmem._core.model.verdict import succeeded
 from taskmem._core.storage.schema import Role, StoredEpisode, StoredStep
 from taskmem._core.storage.standing import verdict_of
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.text.keywords import keywords, overlap
+from taskmem._core.text.keywords import overlap
 from taskmem._core.text.strings import clip
 from taskmem._core.text.words import words
 
@@ -93,13 +93,17 @@ def moves_of(tx: Transaction, episode: StoredEpisode) -> list[Move]:
 def roles_in(moves: Sequence[Move], won: bool | None) -> list[Role]:
     """A won run doesn't make each of its steps right, nor a lost run each step wrong."""
     faulty = [bool(move.error) or (move.retried and bool(won)) or _is_refuted(move) for move in moves]
-    marked = _in_loops(moves) if won else _suspects(moves, faulty) if won is False else set()
+    looped, returns = _loops(moves) if won else (set(), set())
+    marked = _suspects(moves, faulty) if won is False else looped
     kept = [not fault and at not in marked for at, fault in enumerate(faulty)]
     roles, left = [], sum(kept)
-    for move, is_kept, fault in zip(moves, kept, faulty, strict=True):
+    for at, (move, is_kept, fault) in enumerate(zip(moves, kept, faulty, strict=True)):
         left -= is_kept
         then = clip(move.reply, _THEN_CHARS) if fault or not (won or is_kept) else ""
-        roles.append(Role("step" if is_kept else "suspect" if won is False else "detour", left, then))
+        if at in returns and not fault:
+            roles.append(Role("return", left))
+        else:
+            roles.append(Role("step" if is_kept else "suspect" if won is False else "detour", left, then))
     return roles
 
 
@@ -125,14 +129,15 @@ def _is_refuted(move: Move) -> bool:
     return not asks and bool(_REFUTAL.match(move.reply[:_THEN_CHARS]))
 
 
-def _in_loops(moves: Sequence[Move]) -> set[int]:
-    """Where the same action meets the same answer again, the run has come round to where it was.
+def _loops(moves: Sequence[Move]) -> tuple[set[int], set[int]]:
+    """The moves that are in loops, and those of them that are commands which led back to the way.
 
+    Where the same action meets the same answer again, the run has come round to where it was.
     A call that is merely repeated may be a check on what was done in between, so only the repeat itself
     is cut. Where the agent acts in words, so is what lies between, unless it has a lasting effect: a write,
     or a command on something else, which a later command then uses.
     """
-    objects = [_objects_of(move.step.action) for move in moves]
+    objects = [objects_of(move.step.action) for move in moves]
     last_use = {word: at for at, named in enumerate(objects) for word in named}
 
     def lasts(inner: int, end: int) -> bool:
@@ -142,7 +147,7 @@ def _in_loops(moves: Sequence[Move]) -> set[int]:
         )
         return inner < end and (is_used or writes(moves[inner].step.action))
 
-    looped: set[int] = set()
+    looped, returns = set[int](), set[int]()
     first: dict[tuple[str, str], int] = {}
     for at, move in enumerate(moves[:-1]):
         following = moves[at + 1].step
@@ -152,9 +157,6 @@ def _in_loops(moves: Sequence[Move]) -> set[int]:
             first[key] = at
         elif earlier == at - 1 or not calls_of(move.step.action):
             looped.update(inner for inner in range(earlier + 1, at + 1) if not lasts(inner, at))
-    return looped
-
-
-def _objects_of(action: StateMessage) -> frozenset[str]:
-    """The words of a command after its verb."""
-    return keywords(action.content.strip().partition(" ")[2]) if is_command(action) else frozenset()
+            if objects[at] and earlier < at - 1:
+                returns.add(at)
+    return looped, returns

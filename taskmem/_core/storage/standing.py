@@ -91,7 +91,7 @@ def standing(step: StoredStep) -> Standing:
     if verdict_of(step):
         return "commented"
     if won := [run.role for run in runs if run.won]:
-        if any(role.kind == "step" for role in won) or step.latest:
+        if any(role.kind != "detour" for role in won) or step.latest:
             return "run_succeeded"
         return "failed" if any(role.then for role in won) else "detour"
     return "run_failed" if any(run.won is False for run in runs) else "unjudged"

@@ -40,13 +40,16 @@ async def test_a_plan_is_in_order_and_leaves_out_errors_and_loops(memory):
     assert recall.text.index("git pull") < recall.text.index("make build") < recall.text.index("make publish")
 
 
-async def test_a_loop_keeps_the_command_that_a_later_one_needs(memory):
+async def test_a_loop_leaves_what_a_later_command_needs_and_the_way_back(memory):
     held = ("take coat", "You hold the coat.")
-    turns = ("Tidy the hall.", *held, "drop coat", "It falls.", "open box", "The box is open.")
-    turns += ("open closet", "The closet is open.", *held, "put coat in closet", "You win.")
+    turns = ("Tidy the hall.", *held, "open closet", "The closet is open.", "open box", "The box is open.")
+    turns += ("drop coat", "It falls.", *held, "put coat in closet", "You win.")
     await memory.add_messages(game(*turns), outcome=True)
     plan = (await memory.recall("Tidy the hall.")).plan
     assert [step.action for step in plan] == ["take coat", "open closet", "put coat in closet"]
+    for at, advised in ((3, "open closet"), (9, "take coat"), (11, "put coat in closet")):
+        asked = game("Tidy the hall with its closet.", *turns[1:at])
+        assert (await memory.recall(asked)).steps[0].action == advised
 
 
 async def test_a_lost_runs_commands_warn_in_its_own_task_until_a_run_wins_from_there(memory):

@@ -20,8 +20,8 @@ VERDICTS_A_STEP = 16
 class Role:
     """The part that a step played in one episode that has an outcome."""
 
-    kind: Literal["step", "detour", "suspect"] = "step"
-    """A detour led nowhere in a won run, and a suspect may be why a run was lost."""
+    kind: Literal["step", "detour", "return", "suspect"] = "step"
+    """In a won run, a detour led nowhere and a return ended one. A suspect may be why a run was lost."""
     left: int = 0
     """How many steps the episode took after it, detours aside."""
     then: str = ""
