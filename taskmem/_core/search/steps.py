@@ -8,7 +8,6 @@ from math import inf
 from taskmem._core.model.actions import is_command, kind_of
 from taskmem._core.model.advised import advised_tools
 from taskmem._core.model.messages import render
-from taskmem._core.model.situation import Situation
 from taskmem._core.search.follow import Runs
 from taskmem._core.search.overruled import overturned
 from taskmem._core.search.rank import Query, Ranked
@@ -133,8 +132,9 @@ def _missing_tools(step: StoredStep, query: Query, known: frozenset[str]) -> lis
 def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
     """The steps that teach something, best first.
 
-    A step of a lost run is a warning only if it is to blame, and no run that won did the same in a situation
-    nearly as alike. In turn, a command that won elsewhere is not advised where it has lost.
+    A step of a lost run is a warning if it is a suspect, and no run that won did the same in a situation
+    nearly as alike. A command is good or bad by its place: it warns only there, in its own task even as no
+    suspect if it has never won, and one that won elsewhere is not advised where it has lost.
     Once a command has won after this very observation, the commands of other places only distract.
     A run that has called nothing yet is not shown another's later calls, or its answers, as what to do now.
     """
@@ -153,8 +153,13 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
             return best.get((move, False), -inf) < each.fit + _CLEARLY_NEARER
         if judged != "run_failed":
             return judged != "detour"
-        has_won = bool(move) and best.get((move, True), -inf) > each.fit - _CLEARLY_NEARER
-        return _is_to_blame(each, now) and not has_won
+        if is_command(each.step.action) and each.relevance < _SAME_SITUATION:
+            return False
+        if _is_suspect(each.step):
+            return not move or best.get((move, True), -inf) <= each.fit - _CLEARLY_NEARER
+        return (
+            is_command(each.step.action) and each.step.situation.task == now.task and (move, True) not in best
+        )
 
     steps = [each.step for each in relevant if teaches(each)]
     commands = [s for s in steps if is_command(s.action) and standing(s) in ("run_succeeded", "run_failed")]
@@ -163,14 +168,6 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
     ]
     distracting = {s.id for s in commands} - {s.id for s in here} if any(map(went_well, here)) else set()
     return [step for step in steps if step.id not in distracting]
-
-
-def _is_to_blame(lost: Ranked, now: Situation) -> bool:
-    """A command is good or bad by its place. In the same task, any that a lost run gave there is in doubt."""
-    step = lost.step
-    if not is_command(step.action):
-        return _is_suspect(step)
-    return lost.relevance >= _SAME_SITUATION and (_is_suspect(step) or step.situation.task == now.task)
 
 
 def _is_suspect(step: StoredStep) -> bool:
