@@ -45,6 +45,8 @@ def _text(evidence: Evidence, situation: str, plan: list[StoredStep], zh: bool, 
         action = excerpt(action_of(stored), min(_FAILED_CHARS, room))
     elif len(action) > (room if judged == "right" or _is_act(stored) else min(room, _TALK_CHARS)):
         name, action = "too_long", excerpt(action_of(stored), min(_FAILED_CHARS, room))
+    elif judged == "run_succeeded" and is_command(stored.action):
+        name = "command"
     parts = [phrase(f"quote_{name}", zh, situation=situation, action=action, comment=comment)]
     if name != "too_long":
         parts += [phrase("quote_next", zh, action=shown_action(step)) for step in plan]
