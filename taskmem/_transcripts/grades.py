@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from taskmem._core.errors import InputError
-from taskmem._core.model.verdict import Verdict, as_verdict
+from taskmem._core.model.verdict import Verdict, as_verdict, succeeded
 from taskmem._transcripts.fields import decoded, field, headed, heading, id_of, mapping, word
 from taskmem._transcripts.found import Options, Run
 from taskmem._transcripts.speakers import as_agent
@@ -122,7 +122,13 @@ def _by_usual_names(row: Mapping[str, Any], given: Mapping[str, Any]) -> Verdict
     verdicts = (_on_its_scale(grade(value, name), name, given) for name, value in usable)
     verdict = next((found for found in verdicts if found != Verdict()), Verdict())
     denied = any(_is_grade(v) and grade(v, name) in (Verdict(False), Verdict(score=0)) for name, v in truths)
-    if denied or any(_is_grade(v) and grade(v, name).correctness is False for name, v in graded):
+    is_poor = bool(verdict.out_of) and succeeded(verdict) is False
+    has_one_star = _is_grade(stars := row.get("stars")) and grade(stars, "stars").score == 1
+    if (
+        denied
+        or (correctness and (is_poor or has_one_star))
+        or any(_is_grade(v) and grade(v, name).correctness is False for name, v in graded)
+    ):
         correctness = False
     return verdict if correctness is None else replace(verdict, correctness=correctness)
 

@@ -190,6 +190,21 @@ def _oldest_first(rows: list[Any]) -> list[Any]:
     return rows[::-1] if times == sorted(times, reverse=True) else rows
 
 
+def _by_own_id(rows: list[Any]) -> dict[str | None, list[Any]]:
+    """A plain `id` is a message's, unless two speakers share one. Then it is their conversation's."""
+    groups: dict[str | None, list[Any]] = {}
+    name = None
+    for row in rows:
+        given = field(mapping(row), "id")
+        name = str(given) if isinstance(given, str | int) and given != "" else name
+        groups.setdefault(name, []).append(row)
+    said = (
+        {str(field(mapping(row), "role")) for row in group if field(mapping(row), "id")}
+        for group in groups.values()
+    )
+    return groups if None not in groups and any(len(roles) > 1 for roles in said) else {None: rows}
+
+
 class _Logs:
     """Gathers the values that are only part of a conversation."""
 
@@ -248,7 +263,8 @@ class _Logs:
                     Skipped(f"it is past the limit of {MAX_MESSAGES:,} messages. Split it into episodes."),
                 )
             elif not spoilt:
-                yield line, self._finished(name, _oldest_first(messages))
+                for own, rows in ({name: messages} if name else _by_own_id(messages)).items():
+                    yield line, self._finished(own, _oldest_first(rows))
         for line, found in (*claude.runs(), *rollouts.runs()):
             yield (
                 line,

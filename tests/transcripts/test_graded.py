@@ -110,6 +110,20 @@ def test_other_columns_do_not_hide_the_request_or_the_reply(content):
     assert told(content) == told([CHAT])
 
 
+def test_a_plain_id_names_a_conversation_only_if_two_roles_share_it():
+    table = "id,role,text\n{},user,Rain?\n{},assistant,No.\n{},user,Snow?\n{},assistant,Yes.\n"
+    assert [(run.id, len(run.messages)) for run in found(table.format(7, 7, 8, 8))] == [("7", 2), ("8", 2)]
+    assert [len(run.messages) for run in found(table.format(1, 2, 3, 4))] == [4]
+
+
+@pytest.mark.parametrize(
+    ("fields", "won"), [({"stars": 1}, False), ({"rating": "2/5"}, False), ({"stars": 5}, True)]
+)
+def test_a_resolved_run_with_a_poor_rating_is_no_win(fields, won):
+    (run,) = found([{"messages": CHAT, "resolved": True, **fields}])
+    assert run.outcome.correctness is won
+
+
 def test_a_score_where_higher_is_worse_needs_its_scale():
     rows = [{"messages": CHAT, "harm": harm} for harm in ("1/5", 3, 1)]
     run, refused = found(rows, outcome="not:harm")
