@@ -136,17 +136,19 @@ class Distiller:
     async def _ask(self, request: Callable[[int], list[StateMessage]]) -> LLMChatResponse:
         """`request` builds the messages for a number of characters of evidence."""
         assert self._chat is not None
-        room = 4 * self._window
-        while (size := _tokens(messages := request(room))) > self._window and room > _LEAST_WINDOW:
-            room = int(0.9 * min(room, len(messages[-1].content)) * self._window / size)
+        window = self._window
+        room = 4 * window
+        while (size := _tokens(messages := request(room))) > window and room > _LEAST_WINDOW:
+            room = int(0.9 * min(room, len(messages[-1].content)) * window / size)
         try:
             with own_work(), traced("distil", model=getattr(self._chat, "model", None)) as span:
                 reply = await self._chat.create(messages)
                 span.note(input_tokens=reply.prompt_tokens, output_tokens=reply.completion_tokens)
         except Exception as error:
-            if size <= _LEAST_WINDOW or share_that_fits(str(error)) is None:
+            tried = min(size, window)  # The instructions alone may be more than the window.
+            if tried <= _LEAST_WINDOW or share_that_fits(str(error)) is None:
                 raise
-            self._window = max(min(self._window, size // 2), _LEAST_WINDOW)
+            self._window = max(min(self._window, tried // 2), _LEAST_WINDOW)
             raise WindowShrunk(f"the request was too long, so the next is shorter: {error}") from error
         if reply.finish_reason in ("length", "max_tokens", "content_filter") and not drafts_of(reply, []):
             raise ModelError("its answer was cut off before the first rule")

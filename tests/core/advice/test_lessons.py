@@ -131,6 +131,19 @@ async def test_a_long_run_keeps_its_task_its_writes_and_its_end_in_a_window_that
     assert all(part in chat.calls[-1][-1].content for part in ("Tidy up.", "delete_branch", "All tidy."))
 
 
+async def test_learning_gives_up_when_even_the_shortest_request_is_too_long(make_memory):
+    def tiny(_):
+        if len(chat.calls) > 10:
+            return "No lessons."
+        raise ValueError("This model's maximum context length is 1024 tokens.")
+
+    chat = ScriptedChat(tiny)
+    memory = make_memory(chat_client=chat, user_summary_prompt="Name the tool and the cabin. " * 200)
+    await memory.add_messages(run(), outcome=False)
+    with pytest.raises(ModelError, match="maximum context length"):
+        await memory.learn()
+
+
 async def test_a_late_reply_is_kept_and_a_hurried_caller_waits_once(make_memory):
     answer = anyio.Event()
 
