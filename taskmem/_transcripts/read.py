@@ -51,7 +51,7 @@ def read(pieces: Iterator[str], options: Options = _USUAL) -> Iterator[Found]:
     exported = in_array = False
 
     def is_header(row: dict[str, Any]) -> bool:
-        is_turn = is_message(row) and len(row) > 1
+        is_turn = len(row) > 1 and (is_message(row) or speakers.recognises(dict.fromkeys(row, "user")))
         return (
             is_turn
             or chat.recognises(row, options)
@@ -198,11 +198,8 @@ def _by_own_id(rows: list[Any]) -> dict[str | None, list[Any]]:
         given = field(mapping(row), "id")
         name = str(given) if isinstance(given, str | int) and given != "" else name
         groups.setdefault(name, []).append(row)
-    said = (
-        {str(field(mapping(row), "role")) for row in group if field(mapping(row), "id")}
-        for group in groups.values()
-    )
-    return groups if None not in groups and any(len(roles) > 1 for roles in said) else {None: rows}
+    marked = ([row for row in group if field(mapping(row), "id")] for group in groups.values())
+    return groups if None not in groups and any(map(speakers.is_dialogue, marked)) else {None: rows}
 
 
 class _Logs:
@@ -277,7 +274,7 @@ class _Logs:
         options = self.options
         row = {k: v for item in items if read for k, v in mapping(item).items() if v not in (None, "")}
         try:
-            run = Run(bodies.messages_of(items, options.agent) if read else items, name)
+            run = Run(bodies.messages_of(items, options.agent), id_of(name)) if read else Run(items, name)
             return finished(run, row, options if name or options.outcome else replace(options, outcome=""))
         except UnclearGradeError:
             raise

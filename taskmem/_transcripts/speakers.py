@@ -20,6 +20,12 @@ def recognises(item: Any) -> bool:
     return named and "role" not in item and any(name in item for name in _SAID)
 
 
+def is_dialogue(items: Sequence[Any]) -> bool:
+    """Whether two parties speak in these turns. A tool and the system are none."""
+    parties = {_ROLES.get(name, name) for name in (_speaker(item).lower() for item in items)}
+    return len(parties - {"", "tool", "system"}) > 1
+
+
 def with_roles(items: Sequence[Any], agent: str | None) -> list[Any]:
     """The turns with a role each. Beside a user, a speaker who has only a name is an agent."""
     speakers = [_speaker(item) for item in items]

@@ -14,7 +14,7 @@ from taskmem._core.model.messages import render
 from taskmem._core.model.verdict import succeeded
 from taskmem._transcripts import values
 from taskmem._transcripts.files import text_of
-from taskmem._transcripts.found import Options
+from taskmem._transcripts.found import Options, Skipped
 from taskmem._transcripts.read import read, read_grades
 
 CHAT = exchange("Rain?", "No.")
@@ -110,10 +110,20 @@ def test_other_columns_do_not_hide_the_request_or_the_reply(content):
     assert told(content) == told([CHAT])
 
 
-def test_a_plain_id_names_a_conversation_only_if_two_roles_share_it():
-    table = "id,role,text\n{},user,Rain?\n{},assistant,No.\n{},user,Snow?\n{},assistant,Yes.\n"
+@pytest.mark.parametrize("who", ["role", "speaker", "sender"])
+def test_a_plain_id_names_a_conversation_only_if_two_speakers_share_it(who):
+    table = f"id,{who},text\n" + "{},user,Rain?\n{},assistant,No.\n{},user,Snow?\n{},assistant,Yes.\n"
     assert [(run.id, len(run.messages)) for run in found(table.format(7, 7, 8, 8))] == [("7", 2), ("8", 2)]
     assert [len(run.messages) for run in found(table.format(1, 2, 3, 4))] == [4]
+    long = "x" * 5000
+    refused, run = found(table.format(long, long, 8, 8))
+    assert isinstance(refused, Skipped) and run.id == "8"
+
+
+def test_an_id_that_a_call_shares_with_its_result_splits_nothing():
+    messages = [user("Rain?"), call("weather"), result("dry"), assistant("No.")]
+    rows = [{**message, "id": id} for message, id in zip(messages, "abbc", strict=True)]
+    assert told(rows) == told(messages)
 
 
 @pytest.mark.parametrize(
