@@ -8,12 +8,7 @@ from taskmem._core.advice.pack import pack
 from taskmem._core.advice.quote import quote
 from taskmem._core.model.actions import is_command
 from taskmem._core.model.records import Note, Recall, Rule
-from taskmem._core.search.lessons import (
-    as_one,
-    replaces_quote,
-    stands_for,
-    stop_rule,
-)
+from taskmem._core.search.lessons import as_one, replaces_quote, stands_for, stop_rule
 from taskmem._core.search.rank import Query
 from taskmem._core.search.steps import Found
 from taskmem._core.search.why import Stop

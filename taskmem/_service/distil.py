@@ -11,12 +11,7 @@ from taskmem._core.search.lessons import has_lessons
 from taskmem._core.search.rank import Query
 from taskmem._core.search.steps import Found
 from taskmem._core.search.why import Stop
-from taskmem._core.storage.schema import (
-    StoredDistilled,
-    StoredEpisode,
-    StoredRule,
-    episode_row,
-)
+from taskmem._core.storage.schema import StoredDistilled, StoredEpisode, StoredRule, episode_row
 from taskmem._core.storage.standing import runs_of, verdict_of
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.note_identity import says_the_same

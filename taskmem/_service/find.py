@@ -19,11 +19,7 @@ from taskmem._core.storage.gist import advice_in
 from taskmem._core.storage.masking import steps_in
 from taskmem._core.storage.note_index import has_notes
 from taskmem._core.storage.public import public_note
-from taskmem._core.storage.schema import (
-    StoredRule,
-    StoredStep,
-    situation_of_text,
-)
+from taskmem._core.storage.schema import StoredRule, StoredStep, situation_of_text
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.storage.vectors import substance
 from taskmem._service.distil import Known, look_up

@@ -38,7 +38,7 @@ class Parts:
     policy: Policy
     count_tokens: TokenCounter
     zh: bool
-    location: str | None
+    location: str
 
 
 def assemble(
@@ -72,9 +72,8 @@ def assemble(
     policy = policy_for(policy, location)
     if (top_k := store.top_k) is not None:
         policy = policy.replace(retrieve={"top_k": top_k, "first_top_k": None})
-    if (
-        chat is None and policy.retrieve.strategy == "llm"
-    ):  # One file serves programs with and without an LLM.
+    # One policy file serves programs with and without an LLM.
+    if chat is None and policy.retrieve.strategy == "llm":
         policy = policy.replace(retrieve={"strategy": "hybrid"})
     db = Database(
         store._store, Embedding(store.embedding, partial(embedder_for, zh=zh)), migrate, bool(read_only)

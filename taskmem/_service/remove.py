@@ -69,7 +69,7 @@ async def erase_user(parts: Parts, scope: Scope, user: str) -> Erased:
             "The server's files keep deleted text until `taskmem serve` stops. "
             "Stop any other server, and erase again on its folder."
         )
-    elif parts.location and Path(parts.location).is_absolute():
+    elif Path(parts.location).is_absolute():
         await to_thread.run_sync(_erase_hook_files, Path(parts.location, "hooks"), user)
     return replace(erased, unreached=tuple(unreached))
 

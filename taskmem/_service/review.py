@@ -15,12 +15,7 @@ from taskmem._core.storage.lookup import find_item, may_change
 from taskmem._core.storage.masking import Masker, mask_text, steps_in
 from taskmem._core.storage.public import public_rule, tools_of
 from taskmem._core.storage.runs import moves_of
-from taskmem._core.storage.schema import (
-    StoredEpisode,
-    StoredRule,
-    StoredStep,
-    episode_row,
-)
+from taskmem._core.storage.schema import StoredEpisode, StoredRule, StoredStep, episode_row
 from taskmem._core.storage.standing import went_well
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import make_id

@@ -17,6 +17,7 @@ from taskmem._core.model.records import Episode, Erased, Maintained, Note, Recal
 from taskmem._core.model.scope import Scope, check_name
 from taskmem._core.model.verdict import VerdictLike, as_verdict
 from taskmem._core.runtime.backlog import Job
+from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger, warn
 from taskmem._core.runtime.tracing import traced
 from taskmem._core.storage.database import T, Work
@@ -189,9 +190,8 @@ class Service:
         wanted = [_kind(name) for name in ([kind] if kind else ["step", "note"])]
         listed = await self.read(lambda tx: [(k, i) for k in wanted for i in tx.ids(k, self.scope.listed)])
         listed = (listed[::-1] if newest_first else listed)[offset:][:limit]
-        size = PAGE // 10 if kind == "episode" else PAGE
-        for start in range(0, len(listed), size):
-            for item in await self.parts.db.read(functools.partial(_load, listed[start : start + size])):
+        for page in batches(listed, PAGE // 10 if kind == "episode" else PAGE):
+            for item in await self.read(functools.partial(_load, page)):
                 yield item
 
     async def count(self, kind: str) -> int:

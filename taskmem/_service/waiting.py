@@ -85,9 +85,8 @@ async def _corrections(parts: Parts, scope: Scope, rules: Sequence[StoredRule]) 
     for own in _by_scope(steps):
         rejected = await _rejections(parts, own[0].scope, [*map(advice_in, own)])
         for step in own:
-            if (key := (step.scope.key, gist_of(step).advice)) not in settled and not rejected.stop_step(
-                step
-            ):
+            key = (step.scope.key, gist_of(step).advice)
+            if key not in settled and not rejected.stop_step(step):
                 groups[key].append(step)
     return sorted(groups.values(), key=lambda group: -len(group))
 

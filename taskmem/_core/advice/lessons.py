@@ -77,7 +77,8 @@ def run_request(
 def run_sources(run: Run, other: Run | None) -> tuple[list[Source], str]:
     """The run's steps as a lesson may cite them, and the text that the model saw besides."""
     right = [action_of(move.step) for move in other.moves] if other and other.won else []
-    remedy = f"{run.outcome.comment or ''}. {' '.join(each for each in right if each not in _actions(run))}"
+    done = {action_of(move.step) for move in run.moves}
+    remedy = f"{run.outcome.comment or ''}. {' '.join(each for each in right if each not in done)}"
     sources = []
     for move, role in zip(run.moves, roles_in(run.moves, run.won), strict=True):
         step = move.step
@@ -117,10 +118,6 @@ def run_lessons(
             places = [decisive] if decisive is not None else (suspects or calling or places)[:1]
         lessons[draft.text] = tuple(run.moves[at].step.id for at in places)
     return lessons
-
-
-def _actions(run: Run) -> set[str]:
-    return {action_of(move.step) for move in run.moves}
 
 
 def _transcript(run: Run, heading: str, room: int, zh: bool) -> str:

@@ -111,7 +111,7 @@ class Runs:
         return tuple(plan)
 
     def groundwork(self, step: StoredStep) -> StoredStep | None:
-        """The command with which a won run had prepared an object of this one, unless we gave it too."""
+        """The won run's earlier command on an object of this one, unless the asking run has given it."""
         needed = objects_of(step.action) - keywords(step.situation.observation)
         won = (run.episode_id for run in reversed(runs_of(step)) if run.won and needed)
         name = next((each for each in won if self._is_ours(step, each)), None)

@@ -48,7 +48,7 @@ def find_lessons(
     near = {rule.id: (rule, cosine) for rule, cosine in hits}
     searched = set(near)
     least = min((cosine for _, cosine in near.values()), default=0.0)
-    near |= {rule.id: (rule, least) for rule in (*of_runs, *query.rejected.reworded) if rule.id not in near}
+    near |= {rule.id: (rule, least) for rule in (*of_runs, *query.rejected.approved) if rule.id not in near}
     lessons = [pair for pair in near.values() if pair[0].episode_id or pair[0].reviewed]
     requests = rare_cosines(asked, [from_text(rule.asked) for rule, _ in lessons])
     steps = {step.id for step in found.relevant}

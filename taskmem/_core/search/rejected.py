@@ -32,15 +32,15 @@ class Rejections:
 
     def __init__(self) -> None:
         self.rules: list[StoredRule] = []
-        self.reworded: list[StoredRule] = []
-        """Approved rules, whose earlier wordings are not to be served."""
+        self.approved: list[StoredRule] = []
+        """These are served in place of their earlier wordings."""
         self.spared: set[str] = set()
         self._close: dict[str, StoredRule] = {}
 
     def load(self, tx: Transaction, scope: Scope) -> None:
         reviewed = list(tx.all(StoredRule, {"holds_in": scope.recalls}))
         self.rules = [rule for rule in reviewed if rule.status == "rejected"]
-        self.reworded = [rule for rule in reviewed if rule.status == "approved"]
+        self.approved = [rule for rule in reviewed if rule.status == "approved"]
 
     def stop_step(self, step: StoredStep) -> Stop | None:
         if not self.rules:

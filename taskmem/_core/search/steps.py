@@ -133,10 +133,11 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
     """The steps that teach something, best first.
 
     A step of a lost run is a warning if it is a suspect, and no run that won did the same in a situation
-    nearly as alike. A command is good or bad by its place: it warns only there, in its own task even as no
-    suspect if it has never won, and one that won elsewhere is not advised where it has lost.
-    Once a command has won after this very observation, the commands of other places only distract.
-    A run that has called nothing yet is not shown another's later calls, or its answers, as what to do now.
+    nearly as alike. A run that has called nothing yet is not shown another's later calls, or its answers.
+
+    A command is good or bad by its place. One of a lost run is a warning only in nearly the same situation.
+    It need not be a suspect if the task is the same and it has won nowhere nearby. One that won elsewhere is
+    not advised where it has lost. Once one has won after this very observation, those of other places go.
     """
     now = query.situation
     best: dict[tuple[str, bool | None], float] = {}

@@ -130,7 +130,7 @@ def _latest_repairs(tx: Transaction, view: TaskMem) -> list[Rule]:
     scope, policy = service_of(view).scope, view.policy
     reviews = Rejections()
     reviews.load(tx, scope)
-    approved = {rule.id: rule for rule in reviews.reworded}
+    approved = {rule.id: rule for rule in reviews.approved}
     episodes = [one for one in tx.all(StoredEpisode, scope.owned) if one.episode_id.startswith(_REPAIR)]
     failures = [step for episode in episodes[: -10 * _REPAIRS_SERVED : -1] for step in episode.steps[:1]]
     rules: dict[StateMessage, Rule] = {}
