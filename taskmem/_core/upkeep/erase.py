@@ -225,14 +225,20 @@ def _made_from(tx: Transaction, episode: StoredEpisode) -> tuple[list[StoredNote
     """The notes that were taken from a conversation, and the ids of its summaries and other working state.
 
     The notes are its user's, also where it was shared. Those of an earlier attempt, `id~1`, still name the
-    id that its retry has taken.
+    id that its retry has taken, and are known by their time.
     """
-    retry = tx.one(StoredEpisode, episode_row(episode.scope, episode.episode_id.rpartition("~")[0]))
-    retry = retry if retry and retry.created > episode.created else None
+
+    def later(name: str) -> StoredEpisode | None:
+        found = tx.one(StoredEpisode, episode_row(episode.scope, name))
+        return found if found and found.created > episode.created else None
+
+    name, _, number = episode.episode_id.rpartition("~")
+    retry = later(name)
+    following = later(f"{name}~{int(number) + 1}") if retry and number.isdecimal() else None
 
     def is_source(note: StoredNote) -> bool:
         if retry and note.provenance.source == retry.episode_id:
-            return episode.created <= note.updated < retry.created
+            return episode.created <= note.updated < (following or retry).created
         return note.provenance.source == episode.episode_id
 
     owners = [episode.scope.owner] if episode.scope.owner else [None, ANONYMOUS]

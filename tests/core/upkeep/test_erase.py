@@ -161,10 +161,12 @@ async def test_an_earlier_attempt_takes_its_notes_and_summary_with_it(memory):
     await memory.add_messages(exchange("Fix Ann's bike", "No."), episode_id="task", outcome=False)
     await memory.remember("Ann has a bike.", provenance=origin)
     await service_of(memory).save_state("summary", "Ann wants a repair.", "task")
-    await memory.add_messages(exchange("Fix the car", "Done."), episode_id="task", outcome=True)
-    await memory.remember("The car is red.", provenance=origin)
+    later = {"Fix the car": "The car is red.", "Fix the boat": "A sail is torn."}
+    for task, note in later.items():
+        await memory.add_messages(exchange(task, "Done."), episode_id="task", outcome=True)
+        await memory.remember(note, provenance=origin)
     await memory.forget("task~1")
-    assert "Ann" not in (left := str(await stored(memory))) and "The car is red." in left
+    assert "Ann" not in (left := str(await stored(memory))) and all(note in left for note in later.values())
 
 
 async def test_an_erasure_that_is_cut_short_is_finished_by_the_next(tmp_path):
