@@ -82,7 +82,8 @@ async def ask_llm(
             query.passes(
                 each.stored, None if each in picked else Stop("limit", "The LLM picked other steps.")
             )
-        return replace(found, chosen=picked), known
+        has_plan = any(each.stored in found.plan[:1] for each in picked)
+        return replace(found, chosen=picked, plan=found.plan if has_plan else ()), known
     if parts.chat and not parts.db.read_only and await _distil_once(parts, query, found, known, wait):
         known = await parts.db.read(lambda tx: look_up(tx, parts, query, found))
     return found, known

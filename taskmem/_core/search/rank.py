@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from math import log1p
 from typing import NamedTuple
 
@@ -97,6 +98,15 @@ class Near(NamedTuple):
     nearness: float
 
 
+class Shared(IntEnum):
+    """What a step's situation has word for word in common with the asking one. Each includes those above."""
+
+    NOTHING = 0
+    OBSERVATION = 1
+    TASK = 2
+    HISTORY = 3
+
+
 class Ranked(NamedTuple):
     step: StoredStep
     relevance: float
@@ -104,6 +114,7 @@ class Ranked(NamedTuple):
     """How alike the two situations are."""
     score: float
     """The fit, with what the step's record adds."""
+    shared: Shared
 
 
 def nearest(tx: Transaction, query: Query) -> list[Near]:
@@ -135,25 +146,22 @@ def rank(query: Query, near: Sequence[Near]) -> list[Ranked]:
         ours = query.seen | sketch(query.situation.observation)
         pairs = zip(near, theirs, rare_cosines(ours, theirs), strict=True)
         history = [alike - _unfounded(each.step, seen, ours) for each, seen, alike in pairs]
-    fits = [
-        found.score + settings.history_weight * alike for found, alike in zip(matches, history, strict=True)
-    ]
-    ranked = [
-        Ranked(each.step, found.relevance, fit, fit + _merit(each.step, settings) + _retraces(query, each))
-        for each, found, fit in zip(near, matches, fits, strict=True)
-    ]
+    ranked = []
+    for each, found, alike in zip(near, matches, history, strict=True):
+        fit, shared = found.score + settings.history_weight * alike, _shared(query, each)
+        # A won run that has seen exactly what this one has is the one to follow, whatever the records say.
+        retraces = shared == Shared.HISTORY and standing(each.step) == "run_succeeded"
+        score = fit + _merit(each.step, settings) + retraces
+        ranked.append(Ranked(each.step, found.relevance, fit, score, shared))
     return sorted(ranked, key=lambda each: (-round(each.score, 3), -judged_at(each.step), each.step.id))
 
 
-def _retraces(query: Query, near: Near) -> float:
-    """A won run that has seen exactly what this one has is the one to follow, whatever the records say."""
-    is_same = (
-        near.situation.observation == query.situation.observation
-        and near.situation.task == query.situation.task
-    )
-    return float(
-        is_same and standing(near.step) == "run_succeeded" and from_text(near.step.seen) == query.seen
-    )
+def _shared(query: Query, near: Near) -> Shared:
+    if near.situation.observation != query.situation.observation:
+        return Shared.NOTHING
+    if near.situation.task != query.situation.task:
+        return Shared.OBSERVATION
+    return Shared.HISTORY if from_text(near.step.seen) == query.seen else Shared.TASK
 
 
 def _unfounded(step: StoredStep, theirs: int, ours: int) -> float:

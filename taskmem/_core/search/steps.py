@@ -10,7 +10,7 @@ from taskmem._core.model.advised import advised_tools
 from taskmem._core.model.messages import render
 from taskmem._core.search.follow import Runs
 from taskmem._core.search.overruled import overturned
-from taskmem._core.search.rank import Query, Ranked
+from taskmem._core.search.rank import Query, Ranked, Shared
 from taskmem._core.search.why import NOT_APPROVED, Stop, stop_for_tools
 from taskmem._core.storage.evidence import Evidence, action_of
 from taskmem._core.storage.public import tools_of
@@ -73,14 +73,15 @@ def choose_steps(tx: Transaction, query: Query, ranked: Sequence[Ranked]) -> Fou
 
     candidates = _candidates(query, relevant)
     chosen = _choose(candidates, query.count, fits)
+    relevance = {each.step.id: each.relevance for each in relevant}
     first = runs.groundwork(chosen[0]) if chosen and standing(chosen[0]) == "run_succeeded" else None
-    if first and query.may_serve(first) and fits(first, chosen):
-        chosen = [first, *chosen][: query.count]
+    if first and query.may_serve(first) and fits(first, ()):
+        relevance[first.id] = max(relevance.get(first.id, 0.0), relevance[chosen[0].id])
+        chosen = _choose([first, *(step for step in chosen if step.id != first.id)], query.count, fits)
     ahead = _ahead(query, [*(each.step for each in ranked), *runs.later], chosen, fits)
     ahead += [
         step for step in runs.missing_repair([*chosen, *ahead]) if fits(step, ()) and query.may_serve(step)
     ]
-    relevance = {each.step.id: each.relevance for each in relevant}
     best = next((step for step in chosen if went_well(step) and any(run.won for run in runs_of(step))), None)
     plan = runs.plan_from(best) if best else ()
 
@@ -111,7 +112,7 @@ def _explain(
     too_far = Stop("floor", "Its situation is not near enough to this one.")
     for entry in query.why.values():  # Where requests share a preamble, only the nearest are ranked.
         entry.stop = entry.stop or Stop("limit", "Nearer steps filled the shortlist.")
-    for step, relevance, _, score in ranked:
+    for step, relevance, _, score, _ in ranked:
         stop = left_out(step) if relevance >= floor else too_far
         query.why.note(step, stop, relevance=relevance, floor=floor, score=score)
     for step in kept:
@@ -137,7 +138,7 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
 
     A command is good or bad by its place. One of a lost run is a warning only in nearly the same situation.
     It need not be a suspect if the task is the same and it has won nowhere nearby. One that won elsewhere is
-    not advised where it has lost. Once one has won after this very observation, those of other places go.
+    not advised where it has lost.
     """
     now = query.situation
     best: dict[tuple[str, bool | None], float] = {}
@@ -158,17 +159,26 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
             return False
         if _is_suspect(each.step):
             return not move or best.get((move, True), -inf) <= each.fit - _CLEARLY_NEARER
-        return (
-            is_command(each.step.action) and each.step.situation.task == now.task and (move, True) not in best
-        )
+        is_own_task = each.step.situation.task == now.task
+        return is_own_task and is_command(each.step.action) and (move, True) not in best
 
-    steps = [each.step for each in relevant if teaches(each)]
-    commands = [s for s in steps if is_command(s.action) and standing(s) in ("run_succeeded", "run_failed")]
-    here = [
-        s for s in commands if s.situation.observation == now.observation and (went_well(s) or _is_suspect(s))
+    return _nearest_commands([*filter(teaches, relevant)])
+
+
+def _nearest_commands(ranked: Sequence[Ranked]) -> list[StoredStep]:
+    """Once a command has won in this very place, those of less alike places would only distract."""
+    commands = [
+        each
+        for each in ranked
+        if is_command(each.step.action) and standing(each.step) in ("run_succeeded", "run_failed")
     ]
-    distracting = {s.id for s in commands} - {s.id for s in here} if any(map(went_well, here)) else set()
-    return [step for step in steps if step.id not in distracting]
+    won = max((each.shared for each in commands if went_well(each.step)), default=Shared.NOTHING)
+
+    def distracts(each: Ranked) -> bool:
+        return each.shared < won or not (went_well(each.step) or _is_suspect(each.step))
+
+    distracting = {each.step.id for each in commands if won and distracts(each)}
+    return [each.step for each in ranked if each.step.id not in distracting]
 
 
 def _is_suspect(step: StoredStep) -> bool:

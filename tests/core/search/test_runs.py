@@ -2,7 +2,8 @@
 
 from fixtures import assistant, call, exchange, result, user
 
-from taskmem import Verdict
+from taskmem import Policy, Verdict
+from taskmem.testing import ScriptedChat
 
 
 def game(*turns):
@@ -52,6 +53,25 @@ async def test_a_loop_leaves_what_a_later_command_needs_and_the_way_back(memory)
         assert (await memory.recall(asked)).steps[0].action == advised
 
 
+async def test_the_command_that_prepares_the_best_one_comes_first_and_leaves_the_warning(make_memory):
+    task, held = "Tidy the hall with its closet.", "You hold the coat."
+    memory = make_memory(top_k=2)
+    opened = (task, "open closet", "The closet is open.", "take coat", held)
+    await memory.add_messages(game(*opened, "put coat in closet", "You win."), outcome=True)
+    await memory.add_messages(game(*opened, "eat coat", "You choke."), outcome=False)
+    steps = (await memory.recall(game(task, "take coat", held))).steps
+    assert [step.action for step in steps] == ["open closet", "eat coat"]
+
+
+async def test_a_plan_goes_with_its_step_when_the_llm_picks_others(make_memory):
+    memory = make_memory()
+    for task, command in (("Tidy the hall now.", "take coat"), ("Tidy the big old hall.", "open box")):
+        await memory.add_messages(game(task, command, "Done.", "rest", "Won."), outcome=True)
+    for reply, plan in (("1", ["take coat", "rest"]), ("2", [])):
+        picking = make_memory(chat_client=ScriptedChat(reply), policy=Policy(retrieve={"strategy": "llm"}))
+        assert [step.action for step in (await picking.recall("Tidy the hall.")).plan] == plan
+
+
 async def test_a_lost_runs_commands_warn_in_its_own_task_until_a_run_wins_from_there(memory):
     def held(task, thing="coat"):
         return (task, f"take {thing}", f"You hold the {thing}.")
@@ -67,6 +87,20 @@ async def test_a_lost_runs_commands_warn_in_its_own_task_until_a_run_wins_from_t
     assert await advice(*held("Tidy up.")) == ["hang coat"]
     await memory.add_messages(game(*held("Tidy up."), "burn coat", "You lose."), outcome=False)
     assert await advice(*held("Tidy up.")) == ["hang coat", "burn coat"]
+
+
+async def test_a_task_that_was_won_is_not_shown_what_other_tasks_did_after_the_same_observation(memory):
+    def opened(thing):
+        return (f"Tidy the {thing}.", f"take {thing}", f"You hold the {thing}.", "open box", "It is empty.")
+
+    await memory.add_messages(game(*opened("cup"), "put cup in box", "Won."), outcome=True)
+    await memory.add_messages(game(*opened("ham"), "open fridge", "Won."), outcome=True)
+    await memory.add_messages(game(*opened("pen"), "close box", "Time is up."), outcome=False)
+    for thing, advised in (
+        ("cup", {"put cup in box"}),
+        ("mug", {"put cup in box", "open fridge", "close box"}),
+    ):
+        assert {step.action for step in (await memory.recall(game(*opened(thing)))).steps} == advised
 
 
 async def test_a_quote_names_its_task_only_where_it_is_another(memory):
