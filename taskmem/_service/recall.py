@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from taskmem._core.history.history import History
-from taskmem._core.model.actions import kind_of, tool_names
+from taskmem._core.model.actions import tool_names
 from taskmem._core.model.policy import Policy, for_turn
 from taskmem._core.model.records import Note, Recall, Rule
 from taskmem._core.model.scope import Scope
@@ -24,7 +24,6 @@ from taskmem._service.find import lessons_for, notes_for, steps_for, without_rej
 from taskmem._service.parts import Parts
 
 _CHARS_A_TOKEN = 2.5
-_TURNS_BACK = 50
 
 
 @dataclass(frozen=True)
@@ -81,10 +80,7 @@ async def _offers(
         (vector,) = await parts.db.vectors([situation], query=True)
         seen = seen_before(history.messages, history.position(history.upcoming))
         taken = set(history.step_ids[: history.upcoming])
-        done = {kind_of(history.messages[at]) for at in history.actions[: history.upcoming][-_TURNS_BACK:]}
-        query = Query(
-            scope, situation, vector, seen, taken, policy, tools, label, why=why, masker=masker, done=done
-        )
+        query = Query(scope, situation, vector, seen, taken, policy, tools, label, why=why, masker=masker)
         found, rules = await _advice(parts, query, history, asked, int(budget * _CHARS_A_TOKEN))
     return found, rules, await notes_for(parts, scope, history, policy, why, asked.episode_id)
 

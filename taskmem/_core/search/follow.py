@@ -5,17 +5,16 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 
-from taskmem._core.model.actions import is_command, kind_of, objects_of
+from taskmem._core.model.actions import is_command, kind_of
 from taskmem._core.model.failures import error_in, names_in_error
 from taskmem._core.model.situation import observation_of
 from taskmem._core.model.tags import has_label, label_of
-from taskmem._core.search.rank import Query
+from taskmem._core.search.rank import Query, Ranked, Shared
 from taskmem._core.storage.public import tools_of
 from taskmem._core.storage.runs import Move, arguments_of, moves_of, names_used
 from taskmem._core.storage.schema import StoredEpisode, StoredStep, episode_row, week_of
 from taskmem._core.storage.standing import judged_at, runs_of, standing, verdict_of, went_well
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.text.keywords import keywords
 from taskmem._core.text.sketch import from_text, sketch
 
 _FOLLOWED = 4
@@ -110,19 +109,14 @@ class Runs:
                 plan.append(move.step)
         return tuple(plan)
 
-    def groundwork(self, step: StoredStep) -> StoredStep | None:
-        """The won run's earlier command on an object of this one, unless the asking run has given it."""
-        needed = objects_of(step.action) - keywords(step.situation.observation)
-        won = (run.episode_id for run in reversed(runs_of(step)) if run.won and needed)
-        name = next((each for each in won if self._is_ours(step, each)), None)
-        before = self._before(step, name) if name else []
-        seen = self._query.seen | sketch(self._query.situation.observation)
-        for earlier in reversed(before):
-            named = objects_of(earlier.action)
-            if named and named <= needed and standing(earlier) == "run_succeeded":
-                is_here = not sketch(earlier.action.content.partition(" ")[2]) & ~seen
-                return earlier if is_here and kind_of(earlier.action) not in self._query.done else None
-        return None
+    def past_detour(self, ranked: Sequence[Ranked]) -> list[Ranked]:
+        """Where a won run strayed after exactly this history, its next command that counted comes first."""
+        same = [each for each in ranked if each.shared == Shared.HISTORY and is_command(each.step.action)]
+        if all(standing(each.step) != "run_succeeded" for each in same):
+            for detour in (each for each in same if standing(each.step) == "detour"):
+                for onward in filter(self._query.may_serve, self.plan_from(detour.step)[1:2]):
+                    return [detour._replace(step=onward), *(e for e in ranked if e.step.id != onward.id)]
+        return list(ranked)
 
     def telling(self, step: StoredStep, chosen: Sequence[StoredStep]) -> str:
         """Where two steps saw the same and did otherwise, the earlier line that this run shares with one."""

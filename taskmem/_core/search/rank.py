@@ -63,8 +63,6 @@ class Query:
     rejected: Rejections = field(default_factory=Rejections)
     why: Why | None = None
     masker: Masker = field(kw_only=True)
-    done: Collection[str] = field(default=(), kw_only=True)
-    """The latest commands of the asking run."""
 
     @property
     def count(self) -> int:

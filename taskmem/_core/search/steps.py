@@ -71,17 +71,14 @@ def choose_steps(tx: Transaction, query: Query, ranked: Sequence[Ranked]) -> Fou
     def fits(step: StoredStep, others: Sequence[StoredStep]) -> bool:
         return not stop(step, others)
 
+    relevant = runs.past_detour(relevant)
     candidates = _candidates(query, relevant)
     chosen = _choose(candidates, query.count, fits)
-    relevance = {each.step.id: each.relevance for each in relevant}
-    first = runs.groundwork(chosen[0]) if chosen and standing(chosen[0]) == "run_succeeded" else None
-    if first and query.may_serve(first) and fits(first, ()):
-        relevance[first.id] = max(relevance.get(first.id, 0.0), relevance[chosen[0].id])
-        chosen = _choose([first, *(step for step in chosen if step.id != first.id)], query.count, fits)
     ahead = _ahead(query, [*(each.step for each in ranked), *runs.later], chosen, fits)
     ahead += [
         step for step in runs.missing_repair([*chosen, *ahead]) if fits(step, ()) and query.may_serve(step)
     ]
+    relevance = {each.step.id: each.relevance for each in relevant}
     best = next((step for step in chosen if went_well(step) and any(run.won for run in runs_of(step))), None)
     plan = runs.plan_from(best) if best else ()
 

@@ -53,14 +53,22 @@ async def test_a_loop_leaves_what_a_later_command_needs_and_the_way_back(memory)
         assert (await memory.recall(asked)).steps[0].action == advised
 
 
-async def test_the_command_that_prepares_the_best_one_comes_first_and_leaves_the_warning(make_memory):
-    task, held = "Tidy the hall with its closet.", "You hold the coat."
-    memory = make_memory(top_k=2)
-    opened = (task, "open closet", "The closet is open.", "take coat", held)
-    await memory.add_messages(game(*opened, "put coat in closet", "You win."), outcome=True)
-    await memory.add_messages(game(*opened, "eat coat", "You choke."), outcome=False)
-    steps = (await memory.recall(game(task, "take coat", held))).steps
-    assert [step.action for step in steps] == ["open closet", "eat coat"]
+async def test_a_run_that_follows_a_plan_is_led_past_the_detour_and_not_into_another_task(memory):
+    held = ("take skirt", "You hold the skirt.")
+    strayed = (
+        "Tidy the skirt.",
+        *held,
+        "drop skirt",
+        "It falls.",
+        "open closet",
+        "The closet is open.",
+        *held,
+    )
+    await memory.add_messages(game(*strayed, "put skirt in closet", "You win."), outcome=True)
+    await memory.add_messages(game("Tidy the wet skirt.", *held, "wring skirt", "You win."), outcome=True)
+    recall = await memory.recall(game("Tidy the skirt.", *held))
+    assert [step.action for step in recall.steps] == ["open closet"]
+    assert [step.action for step in recall.plan] == ["open closet", "put skirt in closet"]
 
 
 async def test_a_plan_goes_with_its_step_when_the_llm_picks_others(make_memory):
