@@ -102,7 +102,9 @@ class Shared(IntEnum):
     NOTHING = 0
     OBSERVATION = 1
     TASK = 2
+    """The task, and all that the asking run has seen: tasks that open alike may turn out to differ."""
     HISTORY = 3
+    """The step's run had seen nothing more."""
 
 
 class Ranked(NamedTuple):
@@ -157,9 +159,10 @@ def rank(query: Query, near: Sequence[Near]) -> list[Ranked]:
 def _shared(query: Query, near: Near) -> Shared:
     if near.situation.observation != query.situation.observation:
         return Shared.NOTHING
-    if near.situation.task != query.situation.task:
+    seen = from_text(near.step.seen)
+    if near.situation.task != query.situation.task or query.seen & ~seen:
         return Shared.OBSERVATION
-    return Shared.HISTORY if from_text(near.step.seen) == query.seen else Shared.TASK
+    return Shared.HISTORY if seen == query.seen else Shared.TASK
 
 
 def _unfounded(step: StoredStep, theirs: int, ours: int) -> float:

@@ -111,6 +111,15 @@ async def test_a_task_that_was_won_is_not_shown_what_other_tasks_did_after_the_s
         assert {step.action for step in (await memory.recall(game(*opened(thing)))).steps} == advised
 
 
+async def test_a_task_that_opens_alike_and_turns_out_otherwise_is_another_task(memory):
+    def read(task, way):
+        return (task, "read recipe", f"{way} the banana.", "take banana", "You take the banana.")
+
+    await memory.add_messages(game(*read("Cook.", "Fry"), "use stove", "Won."), outcome=True)
+    await memory.add_messages(game(*read("Cook now.", "Roast"), "use oven", "Won."), outcome=True)
+    assert (await memory.recall(game(*read("Cook.", "Roast")))).steps[0].action == "use oven"
+
+
 async def test_a_quote_names_its_task_only_where_it_is_another(memory):
     await memory.add_messages(game("Tidy up.", "take coat", "You hold it.", "hang coat"), outcome=True)
     assert "Tidy up." not in (await memory.recall(game("Tidy up.", "get coat", "You hold it."))).text
