@@ -265,6 +265,25 @@ async def test_a_repair_reaches_the_next_session_even_if_this_one_was_killed(tmp
     assert await Agent(tmp_path, "s3", project="blog").fire("SessionStart") == ""
 
 
+async def test_a_repair_goes_once_the_command_that_it_replaces_works(tmp_path, memory):
+    first, second = Agent(tmp_path, "s1"), Agent(tmp_path, "s2")
+    missing = 'Exit code 1\nnpm error Missing script: "test"'
+    for command, other in (("npm test", "pnpm vitest run"), ("npm run lint", "pnpm eslint .")):
+        first.run(command, missing)
+        first.run(other)
+    await first.fire("Stop")
+    assert "instead of `npm test`" in await second.fire("SessionStart")
+    lint = next(step for step in [each async for each in memory.records("step")] if "run lint" in step.action)
+    await memory.review(lint.id, "approved")
+    second.run("npm test")
+    second.run("npm run lint")
+    block = await Agent(tmp_path, "s3").fire("SessionStart")
+    assert "npm test" not in block and "instead of `npm run lint`" in block
+    second.run("npm test", missing)
+    second.run("pnpm vitest run")
+    assert "instead of `npm test`" in await Agent(tmp_path, "s4").fire("SessionStart")
+
+
 async def test_a_repair_spans_events_and_its_citation_is_credited_once(tmp_path, memory):
     first, second = Agent(tmp_path, "s1"), Agent(tmp_path, "s2")
     first.run("pytest", "Connection refused")

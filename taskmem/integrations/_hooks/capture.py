@@ -33,6 +33,8 @@ class Lessons:
     notes: list[tuple[Kept, str | None]] = field(default_factory=list)
     repairs: list[tuple[str, Repair]] = field(default_factory=list)
     citations: list[tuple[str, str]] = field(default_factory=list)
+    working: set[str] = field(default_factory=set)
+    """The commands that worked the last time that they were run."""
 
     def __len__(self) -> int:
         return len(self.notes) + len(self.repairs) + len(self.citations)
@@ -120,6 +122,10 @@ def _attempted(latest: repairs.Attempt | None, progress: Progress, lessons: Less
     if latest is not None:
         progress.attempts, found = repairs.settle(progress.attempts, latest)
         lessons.repairs += [(progress.request, repair) for repair in found]
+        if latest.error is not None:
+            lessons.working.discard(latest.command)
+        elif latest.command:
+            lessons.working.add(latest.command)
 
 
 def _link(chain: str, entry: Mapping[str, Any]) -> str:

@@ -1,17 +1,26 @@
 """Stores what a session taught, and builds the block that the next one starts with."""
 
 import json
+from collections.abc import Collection
+from contextlib import suppress
 from itertools import chain, islice, takewhile, zip_longest
 from math import ceil
 
 from taskmem._core.advice.pack import Packed, pack
 from taskmem._core.errors import NotFoundError
-from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolCall, ToolMessage, UserMessage
+from taskmem._core.model.messages import (
+    AssistantMessage,
+    StateMessage,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+    calls_of,
+)
 from taskmem._core.model.records import Note, Provenance, Rule
 from taskmem._core.model.verdict import Verdict
 from taskmem._core.search.rejected import Rejections
 from taskmem._core.storage.public import public_note, public_rule
-from taskmem._core.storage.schema import StoredEpisode, StoredNote, StoredStep
+from taskmem._core.storage.schema import StoredEpisode, StoredNote, StoredRule, StoredStep
 from taskmem._core.storage.standing import is_retired, verdict_of
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.keywords import keywords
@@ -43,6 +52,10 @@ async def keep(view: TaskMem, session: Session, progress: Progress, lessons: Les
         await view.remember(note.text, kind=note.kind, importance=note.importance, provenance=origin(branch))
     for request, repair in lessons.repairs:
         await _keep_repair(view, request, repair)
+    if lessons.working:
+        for name in await service_of(view).read(lambda tx: _needless_repairs(tx, view, lessons.working)):
+            with suppress(NotFoundError):  # Another session's capture was first.
+                await view.forget(name)
     for request, reply in lessons.citations:
         turn = [UserMessage(request or _NO_REQUEST), AssistantMessage(reply)]
         await view.add_messages(turn, episode_id=f"cited-{digest(session.id)}", served=progress.served)
@@ -125,14 +138,32 @@ def _calling(*commands: str) -> AssistantMessage:
     return AssistantMessage("", [ToolCall("Bash", json.dumps({"command": command})) for command in commands])
 
 
+def _repairs(tx: Transaction, view: TaskMem) -> list[StoredEpisode]:
+    """The latest, newest first."""
+    owned = tx.all(StoredEpisode, service_of(view).scope.owned)
+    return [one for one in owned if one.episode_id.startswith(_REPAIR)][: -10 * _REPAIRS_SERVED : -1]
+
+
+def _needless_repairs(tx: Transaction, view: TaskMem, working: Collection[str]) -> list[str]:
+    """Those that replace a command which now works. One that prepares it, or is approved, still holds."""
+    works = {call.arguments for call in _calling(*working).tool_calls}
+    needless = []
+    for episode in _repairs(tx, view):
+        steps = tx.get(StoredStep, episode.steps).values()
+        ends = [call.arguments for step in steps for call in calls_of(step.action)[-1:]]
+        if len(set(ends)) == 2 and ends[0] in works:
+            rule = tx.one(StoredRule, quote_id(episode.steps[0]))
+            needless += [] if rule and rule.status == "approved" else [episode.episode_id]
+    return needless
+
+
 def _latest_repairs(tx: Transaction, view: TaskMem) -> list[Rule]:
     """For each command that failed, the newest advice, as a review has left it."""
     scope, policy = service_of(view).scope, view.policy
     reviews = Rejections()
     reviews.load(tx, scope)
     approved = {rule.id: rule for rule in reviews.approved}
-    episodes = [one for one in tx.all(StoredEpisode, scope.owned) if one.episode_id.startswith(_REPAIR)]
-    failures = [step for episode in episodes[: -10 * _REPAIRS_SERVED : -1] for step in episode.steps[:1]]
+    failures = [step for episode in _repairs(tx, view) for step in episode.steps[:1]]
     rules: dict[StateMessage, Rule] = {}
     for step in tx.get(StoredStep, failures).values():
         verdict = verdict_of(step)
