@@ -10,7 +10,7 @@ from taskmem._core.model.actions import is_command
 from taskmem._core.model.records import Note, Recall, Rule
 from taskmem._core.search.lessons import as_one, replaces_quote, stands_for, stop_rule
 from taskmem._core.search.rank import Query
-from taskmem._core.search.steps import Found
+from taskmem._core.search.steps import SAME_SITUATION, Found
 from taskmem._core.search.why import Stop
 from taskmem._core.storage.evidence import Evidence
 from taskmem._core.storage.masking import Masker
@@ -22,7 +22,6 @@ from taskmem._core.text.words import words
 from taskmem._service.distil import Known
 from taskmem._service.parts import Parts
 
-_SAME_SITUATION = 0.9
 _SAID = Stop("duplicate", "A plan or a rule already says what it shows.")
 
 
@@ -74,7 +73,7 @@ def rules_for(
     def is_first(each: Evidence) -> bool:
         if verdict_of(each.stored) or (each.standing == "failed" and found.broken):
             return True
-        is_same = each is found.chosen[0] and each.relevance >= _SAME_SITUATION
+        is_same = each is found.chosen[0] and each.relevance >= SAME_SITUATION
         return is_same and each.standing == "run_succeeded" and is_command(each.stored.action)
 
     corrections = [each for each in found.ahead if each.standing != "right"]

@@ -112,10 +112,12 @@ class Runs:
     def past_detour(self, ranked: Sequence[Ranked]) -> list[Ranked]:
         """Where a won run strayed after exactly this history, its next command that counted comes first."""
         same = [each for each in ranked if each.shared == Shared.HISTORY and is_command(each.step.action)]
-        if all(standing(each.step) != "run_succeeded" for each in same):
-            for detour in (each for each in same if standing(each.step) == "detour"):
-                for onward in filter(self._query.may_serve, self.plan_from(detour.step)[1:2]):
-                    return [detour._replace(step=onward), *(e for e in ranked if e.step.id != onward.id)]
+        if any(standing(each.step) == "run_succeeded" for each in same):
+            return list(ranked)
+        for each in same:
+            plan = self.plan_from(each.step) if standing(each.step) == "detour" else ()
+            if len(plan) > 1 and self._query.may_serve(onward := plan[1]):
+                return [each._replace(step=onward), *(e for e in ranked if e.step.id != onward.id)]
         return list(ranked)
 
     def telling(self, step: StoredStep, chosen: Sequence[StoredStep]) -> str:

@@ -24,7 +24,8 @@ from taskmem._core.text.words import words
 _DUPLICATE_OVERLAP = 0.8
 _COMPARED_CHARS = 1000
 _CLEARLY_NEARER = 0.15
-_SAME_SITUATION = 0.9
+SAME_SITUATION = 0.9
+"""The relevance from which a command counts as given in this very place."""
 _SAME_KIND_OF_TASK = 0.25
 
 Fits = Callable[[StoredStep, Sequence[StoredStep]], bool]
@@ -152,7 +153,7 @@ def _candidates(query: Query, relevant: Sequence[Ranked]) -> list[StoredStep]:
             return best.get((move, False), -inf) < each.fit + _CLEARLY_NEARER
         if judged != "run_failed":
             return judged != "detour"
-        if is_command(each.step.action) and each.relevance < _SAME_SITUATION:
+        if is_command(each.step.action) and each.relevance < SAME_SITUATION:
             return False
         if _is_suspect(each.step):
             return not move or best.get((move, True), -inf) <= each.fit - _CLEARLY_NEARER

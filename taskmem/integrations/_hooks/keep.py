@@ -149,11 +149,13 @@ def _needless_repairs(tx: Transaction, view: TaskMem, working: Collection[str]) 
     works = {call.arguments for call in _calling(*working).tool_calls}
     needless = []
     for episode in _repairs(tx, view):
-        steps = tx.get(StoredStep, episode.steps).values()
-        ends = [call.arguments for step in steps for call in calls_of(step.action)[-1:]]
-        if len(set(ends)) == 2 and ends[0] in works:
+        actions = [step.action for step in tx.get(StoredStep, episode.steps).values()]
+        commands = [call.arguments for action in actions for call in calls_of(action)[-1:]]
+        is_replacement = len(set(commands)) == 2  # The one that failed, and another that did its job.
+        if is_replacement and commands[0] in works:
             rule = tx.one(StoredRule, quote_id(episode.steps[0]))
-            needless += [] if rule and rule.status == "approved" else [episode.episode_id]
+            if rule is None or rule.status != "approved":
+                needless.append(episode.episode_id)
     return needless
 
 
