@@ -10,16 +10,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = {"taskmem": "taskmem", "critics": "taskmem/critics", "prompts": "taskmem/prompts"}
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
-    for folder in FOLDERS:
-        shutil.copytree(
-            ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
-        )
+    shutil.copytree(ROOT / "taskmem", source / "taskmem", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=source, check=True)
@@ -29,9 +25,8 @@ def wheel(tmp_path_factory):
 
 def test_the_wheel_holds_exactly_the_sources(wheel):
     sources = {
-        f"{installed}/{(Path(parent) / name).relative_to(ROOT / folder).as_posix()}"
-        for folder, installed in FOLDERS.items()
-        for parent, _, names in os.walk(ROOT / folder)
+        (Path(parent) / name).relative_to(ROOT).as_posix()
+        for parent, _, names in os.walk(ROOT / "taskmem")
         for name in names
         if not name.endswith(".pyc")
     }
