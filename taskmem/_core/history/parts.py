@@ -163,7 +163,8 @@ def result_in(item: Any) -> ToolMessage:
     answered = get(item, "tool_call_id") or next(iter(items_in(get(item, "tool_call_ids"))), "")
     if not answered and (get(item, "role") is None or "error" in fields_of(item)) and kind_of(item) != "tool":
         answered = call_id(item)  # A message's own `id` is not its call's, except in tau2's results.
-    return ToolMessage(text, str(answered), name if isinstance(name, str) else "", failed)
+    is_error = True if failed else False if first(item, "is_error", "isError") is False else None
+    return ToolMessage(text, str(answered), name if isinstance(name, str) else "", is_error)
 
 
 def _failed(item: Any) -> bool:

@@ -48,12 +48,12 @@ class AssistantMessage(StateMessage):
 
 @dataclass(frozen=True, slots=True)
 class ToolMessage(StateMessage):
-    """The result of a tool call. `is_error` is set where the source format marks failures."""
+    """The result of a tool call. `is_error` is None unless its source says whether the call failed."""
 
     role: Literal["tool"] = field(init=False, repr=False, default="tool")
     tool_call_id: str = ""
     name: str = ""
-    is_error: bool = False
+    is_error: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)

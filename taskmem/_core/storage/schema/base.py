@@ -23,7 +23,9 @@ from taskmem._core.text.strings import digest
 
 def _dump_message(message: StateMessage) -> list[Any]:
     if isinstance(message, ToolMessage):
-        return ["tool", message.content, message.tool_call_id, message.name, message.is_error]
+        # Formats 1 and 2 wrote `false` where the source had no flag, so a stated success is written "ok".
+        flag = "ok" if message.is_error is False else bool(message.is_error)
+        return ["tool", message.content, message.tool_call_id, message.name, flag]
     calls = ([call.name, call.arguments, call.id] for call in calls_of(message))
     return [message.role, message.content, *filter(None, [speaker_of(message)]), *calls]
 
@@ -40,8 +42,8 @@ def _load_message(data: Any) -> StateMessage:
             return AssistantMessage(content, tuple(_load_call(call) for call in calls), name)
         case ["assistant", str(content), *calls]:
             return AssistantMessage(content, tuple(_load_call(call) for call in calls))
-        case ["tool", str(content), str(call_id), str(name), bool(failed)]:
-            return ToolMessage(content, call_id, name, failed)
+        case ["tool", str(content), str(call_id), str(name), True | False | "ok" as flag]:
+            return ToolMessage(content, call_id, name, False if flag == "ok" else flag or None)
     raise ValueError("not a stored message")
 
 
