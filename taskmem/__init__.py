@@ -35,14 +35,17 @@ if TYPE_CHECKING:
         Considered,
         Episode,
         Erased,
+        Learned,
         Maintained,
         Note,
         Provenance,
         Recall,
         Recorded,
         Rule,
+        RuleChange,
         Step,
     )
+    from taskmem._core.model.results import read_result
     from taskmem._core.model.verdict import Verdict
     from taskmem._lab.evaluate import Evaluation, evaluate
     from taskmem._lab.evolve import Evolution, evolve
@@ -70,6 +73,7 @@ __all__ = [
     "Evolution",
     "InputError",
     "LLMChatResponse",
+    "Learned",
     "LocalChat",
     "Maintained",
     "ModelError",
@@ -82,6 +86,7 @@ __all__ = [
     "Recall",
     "Recorded",
     "Rule",
+    "RuleChange",
     "SentenceTransformerEmbed",
     "StateMessage",
     "Step",
@@ -97,6 +102,7 @@ __all__ = [
     "blocking",
     "evaluate",
     "evolve",
+    "read_result",
     "with_memory",
 ]
 
@@ -117,6 +123,7 @@ _HOMES = {
     "Evolution": "_lab.evolve",
     "InputError": "_core.errors",
     "LLMChatResponse": "_core.model.messages",
+    "Learned": "_core.model.records",
     "LocalChat": "_backends.local_chat",
     "Maintained": "_core.model.records",
     "ModelError": "_core.errors",
@@ -129,6 +136,7 @@ _HOMES = {
     "Recall": "_core.model.records",
     "Recorded": "_core.model.records",
     "Rule": "_core.model.records",
+    "RuleChange": "_core.model.records",
     "SentenceTransformerEmbed": "_backends.sentence_embed",
     "StateMessage": "_core.model.messages",
     "Step": "_core.model.records",
@@ -146,6 +154,7 @@ _HOMES = {
     "blocking": "integrations._blocking",
     "evaluate": "_lab.evaluate",
     "evolve": "_lab.evolve",
+    "read_result": "_core.model.results",
     "with_memory": "integrations._wrapper",
 }
 

@@ -13,6 +13,7 @@ from taskmem._core.model.protocols import ChatClient, Critic, TokenCounter
 from taskmem._core.model.records import (
     Episode,
     Erased,
+    Learned,
     Maintained,
     Note,
     NoteKind,
@@ -23,6 +24,7 @@ from taskmem._core.model.records import (
     Status,
     Step,
 )
+from taskmem._core.model.results import ResultReader
 from taskmem._core.model.verdict import VerdictLike
 from taskmem._core.write.credit import ids_of
 from taskmem._service.parts import assemble
@@ -41,13 +43,14 @@ class TaskMem:
         path: A folder, or the URL of a Chroma server. With no path and no `vectorstore`, the store is
             in memory and belongs to this object alone.
         vectorstore: A `ChromaDB`, instead of `path`.
-        chat_client: The LLM that distils rules. Without one, verdicts are quoted.
+        chat_client: The LLM that keeps the playbook. Without one, judged runs are only quoted.
         eval_func: The critic: a function, async or not, from the messages to a verdict.
         user_summary_prompt: Plain guidance on what the rules should be about.
         zh_mode: Chinese prompts and framing, and for a new store a multilingual embedder if installed.
         policy: The tunables, a preset's name or a policy file. Default: the folder's policy.json, if any.
         count_tokens: Replaces the built-in estimate of a text's tokens.
         read_only: Serve what is stored and learn nothing. A write raises, and an edge does not record.
+        read_result: Replaces `taskmem.read_result`, which says how a tool call went.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class TaskMem:
         policy: Policy | str | os.PathLike[str] | None = None,
         count_tokens: TokenCounter | None = None,
         read_only: bool = False,
+        read_result: ResultReader | None = None,
     ) -> None:
         self._service = Service(
             assemble(
@@ -74,6 +78,7 @@ class TaskMem:
                 policy,
                 count_tokens,
                 read_only,
+                read_result,
             )
         )
 
@@ -165,14 +170,18 @@ class TaskMem:
             self._service, messages, placement, budget=budget, episode_id=episode_id, tools=tools, tags=tags
         )
 
-    async def learn(self, limit: int | None = None) -> int:
-        """Distil ahead each judged run that has no lessons yet, at most `limit`; returns how many."""
-        return await self._service.learn(limit)
+    async def learn(self, limit: int | None = None, *, rebuild: bool = False) -> Learned:
+        """Have the LLM read the unread runs now, at most `limit`, and edit the playbook.
+
+        The result is the number of runs, and its `changes` say what was added, changed and dropped, and why.
+        With `rebuild`, every run is read again, and the learned rules are written anew from the runs alone.
+        """
+        return await self._service.learn(limit, rebuild=bool(rebuild))
 
     async def review(self, id: str, status: Status, text: str | None = None) -> Rule:
         """Approve or reject a rule or a quoted step, and with `text` reword it. "learned" undoes a review.
 
-        An approved rule outlives its evidence. Rejected advice stays away in this view, however it is worded.
+        An approved rule outlives its evidence. Rejected advice stays away in this view.
         """
         return await self._service.review(id, status, text)
 
@@ -226,7 +235,7 @@ class TaskMem:
         return await self._service.count(kind)
 
     async def forget(self, id: str) -> None:
-        """Remove a record, or an episode with the steps that only it has. Rules go with their steps."""
+        """Remove a record, or an episode with the steps that only it has. A rule goes with its last run."""
         await self._service.forget(id)
 
     async def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""The command that distils lessons ahead of time."""
+"""The command that has an LLM bring the playbook up to date."""
 
 from typing import Any
 
@@ -27,13 +27,18 @@ from taskmem._service.learn import AT_ONCE
     "--limit", type=click.IntRange(min=0), metavar="N", help="At most this many runs. Default: all."
 )
 @click.option(
-    "--concurrency", type=click.IntRange(min=1), default=AT_ONCE, show_default=True, help="LLM calls at once."
+    "--concurrency",
+    type=click.IntRange(min=1),
+    default=AT_ONCE,
+    show_default=True,
+    help="Scopes to learn at once.",
 )
 @click.option(
     "--guidance",
     metavar="TEXT",
-    help="What the lessons should be about. Give the user_summary_prompt of your program, if it has one.",
+    help="What the rules should be about. Give the user_summary_prompt of your program, if it has one.",
 )
+@click.option("--rebuild", is_flag=True, help="Read every run again, and write the learned rules anew.")
 @store_option
 @scope_options
 @model_option
@@ -41,32 +46,37 @@ from taskmem._service.learn import AT_ONCE
 @zh_option
 @json_option
 @asynchronous
-async def learn(limit: int | None, concurrency: int, as_json: bool, **where: Any) -> None:
-    """Write lessons from each run that has an outcome and none yet, failed runs first.
+async def learn(limit: int | None, concurrency: int, rebuild: bool, as_json: bool, **where: Any) -> None:
+    """Read the unread runs, and edit the playbook. It says what it added, changed and dropped, and why.
 
-    Each run takes one LLM call and is stored as it is done, so the same command resumes after a stop.
+    Each LLM call reads a batch of runs and is stored at once, so the same command resumes after a stop.
     """
     if not where["model"]:
         raise click.UsageError("Learning needs an LLM. Name one with --model or TASKMEM_MODEL.")
-    tried = 0
 
     def progress(done: int, total: int) -> None:
-        nonlocal tried
-        tried = bar.total = total
+        bar.total = total
         bar.update(done - bar.n)
 
     async with open_memory(**where) as memory:
-        before = await memory.count("rule")
         with tqdm(unit="run", disable=None, leave=False) as bar:
-            runs = await service_of(memory).learn(limit, at_once=concurrency, progress=progress)
-        lessons = max(await memory.count("rule") - before, 0)
+            learned = await service_of(memory).learn(
+                limit, rebuild=rebuild, at_once=concurrency, progress=progress
+            )
+    added = sum(each.change in ("added", "replaced") for each in learned.changes)
     if as_json:
-        say_json({"runs": runs, "lessons": lessons, "failed": tried - runs})
-    elif runs:
-        say(
-            f"Learned {counted(lessons, 'lesson')} from {counted(runs, 'run')}. See: taskmem list --kind rule"
+        say_json(
+            {"runs": int(learned), "lessons": added, "failed": learned.unread, "changes": learned.changes}
         )
+    elif learned or learned.changes:
+        for each in learned.changes:
+            say(
+                f"{each.change.capitalize()} {each.id}".rstrip()
+                + f": {each.text}"
+                + f"\n   Why: {each.why}" * bool(each.why)
+            )
+        say(f"Learned {counted(added, 'rule')} from {counted(learned, 'run')}. See: taskmem list --kind rule")
     else:
-        say("Nothing to learn: no run with an outcome is waiting for its lessons.")
-    if runs < tried:
+        say("Nothing to learn: every run has been read.")
+    if learned.unread:
         raise SystemExit(1)

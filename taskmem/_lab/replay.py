@@ -44,8 +44,8 @@ class Case(NamedTuple):
 class ReplayArena:
     """Half of the tasks are stored, a quarter guide the search, and a quarter are held out."""
 
-    # Nothing earns credit in a replay. Nor has it the lessons and notes that need their room in a block.
-    fixed = NEED_AN_LLM | {"retrieve.usefulness_weight", "retrieve.budget"}
+    # A replay has no playbook or notes, which need their room in a block.
+    fixed = NEED_AN_LLM | {"retrieve.budget"}
     meaning = (
         "Success is how often the first advice names what a good recorded run did next. Coverage counts the "
         "advice, warnings and plan steps that bear on the rest of that run. Tokens are those of a block."

@@ -6,31 +6,22 @@ from typing import Any
 
 from taskmem._core.model.policy import Policy
 
-# What retires or deletes is not here, since a small trial cannot show what that costs in a large store.
+# What deletes is not here, since a small trial cannot show what that costs in a large store.
 # Nor is a lower floor: no fitness here rewards keeping silent about other subjects.
 VALUES: dict[str, tuple[Any, ...]] = {
     "encode.form": ("lessons", "skills", "tools", "abstractions", "skills_and_abstractions"),
-    "encode.window": (4000, 8000, 16_000, 32_000),
-    "encode.max_distilled": (1, 2, None),
+    "encode.window": (8000, 16_000, 32_000, 64_000),
     "store.admit": ("successful", "judged", "all"),
     "retrieve.strategy": ("hybrid", "semantic", "keyword", "llm"),
     "retrieve.top_k": (1, 2, 3, 4, 6),
     "retrieve.first_top_k": (1, 4, 8, None),
-    "retrieve.budget": (400, 800, 1200, 2000),
+    "retrieve.budget": (800, 1200, 2000, 3000),
     "retrieve.floor": (0.475, 0.53, 0.6),
     "retrieve.candidates": (10, 20, 40, 100),
     "retrieve.keyword_weight": (0.0, 0.25, 0.5, 1.0),
-    "retrieve.trail_weight": (0.0, 0.1, 0.4),
-    "retrieve.action_weight": (0.0, 0.4, 1.0),
-    "retrieve.vote_weight": (0.0, 0.5, 1.0, 2.0),
-    "retrieve.history_weight": (0.0, 0.5, 1.0, 2.0),
-    "retrieve.usefulness_weight": (0.0, 0.1, 0.4),
     "retrieve.plan_steps": (0, 3, 6, 12, 24),
-    "retrieve.max_lessons": (0, 2, 5, 10),
 }
-NEED_AN_LLM = frozenset(
-    {"encode.form", "encode.window", "encode.max_distilled", "retrieve.max_lessons", "retrieve.strategy=llm"}
-)
+NEED_AN_LLM = frozenset({"encode.form", "encode.window", "retrieve.strategy=llm"})
 
 
 def choices(fixed: Collection[str]) -> dict[str, list[Any]]:

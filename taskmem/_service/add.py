@@ -10,7 +10,7 @@ from taskmem._core.model.protocols import Vector
 from taskmem._core.model.records import Recall
 from taskmem._core.model.scope import Scope, check_name
 from taskmem._core.model.tags import checked_tags
-from taskmem._core.model.verdict import Verdict, VerdictLike, as_verdict
+from taskmem._core.model.verdict import Verdict, VerdictLike, given_verdict
 from taskmem._core.write.credit import Served, served_of
 from taskmem._core.write.episodes import is_held_out
 from taskmem._core.write.steps import Add, Added, MissingVectors, apply_add, plan_add
@@ -62,14 +62,15 @@ def checked_add(
         scope=scope,
         history=history,
         episode_id=episode_id,
-        verdict=as_verdict(verdict),
-        outcome=as_verdict(outcome),
+        verdict=given_verdict(verdict),
+        outcome=given_verdict(outcome),
         served=served_of((history.served or recent) if served is None else served),
         served_is_guess=served is None and not history.served,
         held_out=held_out if recent.held_out is None else recent.held_out,
         response_id=response_id,
         tags=checked_tags(tags),
         judge=parts.policy.encode.judge if judge and parts.judge else "none",
+        read_result=parts.read_result,
     )
 
 

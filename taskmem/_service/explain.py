@@ -6,7 +6,7 @@ from typing import Literal
 from taskmem._core.advice.wording import as_written
 from taskmem._core.model.records import Considered, Recall
 from taskmem._core.search.why import Entry, Stop, Why
-from taskmem._core.storage.evidence import action_of
+from taskmem._core.storage.examples import action_of
 from taskmem._core.storage.masking import Masker
 from taskmem._core.storage.schema import StoredNote, StoredRule, StoredStep
 from taskmem._core.storage.transaction import Transaction

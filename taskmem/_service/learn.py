@@ -1,137 +1,178 @@
-"""Distils whole runs: ahead of time, or when a recall finds one that has no lessons yet."""
+"""When the distiller is called: ahead of time by `learn`, or once by a recall that finds unread runs."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
 
 import anyio
 
-from taskmem._core.advice.distiller import WindowShrunk
-from taskmem._core.advice.lessons import Run
-from taskmem._core.errors import InputError, ModelError
-from taskmem._core.model.protocols import Vector
+from taskmem._core.errors import InputError, ModelError, StoreError
+from taskmem._core.learn.distiller import Read
+from taskmem._core.model.protocols import ChatClient
+from taskmem._core.learn.material import MOST_RUNS
+from taskmem._core.model.records import Learned, RuleChange
 from taskmem._core.model.scope import Scope
-from taskmem._core.model.situation import asked_in
-from taskmem._core.model.verdict import succeeded
+from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import describe, warn
-from taskmem._core.search.rarity import rare_cosines
 from taskmem._core.storage.lookup import own_episode
-from taskmem._core.storage.runs import moves_of
-from taskmem._core.storage.schema import StoredDistilled, StoredEpisode, StoredPrompt, StoredStep, episode_row
-from taskmem._core.storage.standing import runs_of
-from taskmem._core.storage.transaction import Transaction
-from taskmem._core.text.sketch import from_text
+from taskmem._core.storage.schema import StoredEpisode, StoredPlaybook, StoredRule, playbook_row
+from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._service.parts import Parts
 
 Progress = Callable[[int, int], object]
 """Is told how many runs are done, of how many."""
 
 AT_ONCE = 4
-_GIVE_UP_AFTER = 4
-_NEAR_STEPS = 60
+BATCH = 12
+"""Runs that neither failed nor were corrected wait until this many are unread."""
+# `learn` sorts this many runs by kind at a time. It takes the oldest first, so that newer evidence comes last.
+_SORTED_TOGETHER = 400
+_MOST_OVERTAKEN = 5
+
+
+def due_scope(
+    episodes: Sequence[StoredEpisode], read_scopes: Collection[str], stale_scopes: Collection[str]
+) -> tuple[Scope, list[str]] | None:
+    """The scope that is worth a call now, given the runs near a request, and its unread ones among them."""
+    by_scope: dict[Scope, list[StoredEpisode]] = defaultdict(list)
+    for episode in episodes:
+        by_scope[episode.scope.readers] += [episode] * episode.is_unread
+    for scope, unread in by_scope.items():
+        is_first = bool(unread) and scope.key not in read_scopes
+        if is_first or scope.key in stale_scopes or len(unread) >= BATCH or any(e.is_urgent for e in unread):
+            return scope, [episode.id for episode in sorted(unread, key=lambda each: not each.is_urgent)]
+    return None
+
+
+async def learn_once(parts: Parts, scope: Scope, rows: Sequence[str], running: Collection[str] = ()) -> Read:
+    """One call on these runs, and on as many of the scope's other unread ones as it has room for.
+
+    `running` are the steps of the asking run, which is not read before it has ended.
+    """
+    assert parts.chat
+
+    def waiting(tx: Transaction) -> list[str]:
+        latest = tx.ids(StoredEpisode, {"unread_in": [scope.key]})[-MOST_RUNS:]
+        others = (each for each in tx.get(StoredEpisode, latest).values() if each.steps[-1] not in running)
+        return [*dict.fromkeys((*rows, *(each.id for each in others)))][:MOST_RUNS]
+
+    return await parts.distiller.read(
+        parts.chat, scope, await parts.distiller.alike_together(await parts.db.read(waiting))
+    )
+
+
+async def learn_if_due(parts: Parts, view: Scope, name: str) -> None:
+    """For an edge, once a run has been judged: make the call now that the next recall would make."""
+
+    def due(tx: Transaction) -> tuple[Scope, list[str]] | None:
+        episode = own_episode(tx, view, name)
+        unread = tx.get(StoredEpisode, tx.ids(StoredEpisode, {"unread_in": [episode.scope.key]}, BATCH))
+        read = [episode.scope.key] if tx.one(StoredPlaybook, playbook_row(episode.scope)) else []
+        return due_scope([*{episode.id: episode, **unread}.values()], read, ())
+
+    for _ in range(2):  # A call that was already under way has not seen this run.
+        if parts.calls.is_resting or not (found := await parts.db.read(due)):
+            return
+        if await parts.calls.alone(found[0].key, partial(learn_once, parts, *found)) is not None:
+            return
 
 
 async def learn(
     parts: Parts,
-    scope: Scope,
+    view: Scope,
     limit: int | None,
-    episode_id: str | None = None,
+    rebuild: bool = False,
     at_once: int = AT_ONCE,
     progress: Progress | None = None,
-) -> int:
-    """Distil the scope's judged runs that have no mark, lost ones first. Each is stored as it is done."""
+) -> Learned:
+    """Read the view's unread runs. Each call's edits are stored at once, so a second `learn` carries on.
+
+    One scope's calls follow each other, since each needs the playbook that the last has left.
+    """
     if limit is not None and (type(limit) is not int or limit < 0):
         raise InputError(f"limit must be a whole number of runs, 0 or more, not {limit!r}.")
     parts.db.require_writable()
     if parts.chat is None:
         raise InputError("Learning needs an LLM. Pass chat_client=, or --model on the command line.")
-    waiting = (await parts.db.read(lambda tx: _waiting(tx, parts, scope, episode_id)))[:limit]
-    queue, tally, errors = iter(waiting), Counter[str](), list[Exception]()
+    if rebuild:
+        for page in batches(await parts.db.read(lambda tx: tx.ids(StoredEpisode, view.owned)), PAGE):
+            await parts.db.write(partial(_mark_unread, page))
+    waiting = await parts.db.read(lambda tx: _waiting(tx, view, limit))
+    work = _Learning(parts, parts.chat, sum(map(len, waiting.values())), progress)
+    scopes = iter(waiting.items())
 
-    async def distil(row: str) -> None:
-        while True:
-            with suppress(WindowShrunk):
-                return await distil_run(parts, row)
-
-    async def work() -> None:
-        while tally["in a row"] < _GIVE_UP_AFTER and (job := next(queue, None)):
+    async def worker() -> None:
+        while not work.errors and (job := next(scopes, None)):
             try:
-                is_ours = await parts.calls.alone(job[0], lambda: distil(job[1]))
-            except Exception as error:  # noqa: BLE001 - one run's failure must not lose the others
-                errors.append(error)
-                tally["in a row"] += 1
-            else:
-                tally["done"] += is_ours
-                tally["in a row"] = 0
-            if progress:
-                progress(tally["done"] + len(errors), len(waiting))
+                await work.scope(*job, afresh=rebuild)
+            except Exception as error:  # noqa: BLE001 - what the other scopes have learned is kept
+                work.errors.append(error)
 
     async with anyio.create_task_group() as group:
         for _ in range(min(at_once, len(waiting))):
-            group.start_soon(work)
-    if errors and not tally["done"]:
-        error = errors[-1]
+            group.start_soon(worker)
+    if work.errors and not work.done:
+        if isinstance(error := work.errors[0], StoreError):
+            raise error
         raise ModelError(f"The distiller failed, and no run was learned: {describe(error)}") from error
-    if errors:
-        warn(f"{len(waiting) - tally['done']} runs were not learned. Learn again to retry them.", errors[-1])
-    return tally["done"]
+    learned = Learned(work.done)
+    learned.changes, learned.unread = tuple(work.changes), work.total - work.done if work.errors else 0
+    if work.errors:
+        warn(f"{learned.unread} runs were not learned. Learn again to retry them.", work.errors[0])
+    return learned
 
 
-async def distil_run(parts: Parts, row: str) -> None:
-    """Distil the episode in this row, beside the nearest run of its scope that ended the other way."""
+class _Learning:
+    """The progress of one `learn`."""
 
-    def load(tx: Transaction) -> tuple[StoredEpisode, Run] | None:
-        episode = tx.one(StoredEpisode, row)
-        if episode is None or tx.one(StoredDistilled, parts.distiller.run_mark(episode)):
-            return None
-        return (episode, run) if (run := _run(tx, episode)) else None
+    def __init__(self, parts: Parts, chat: ChatClient, total: int, progress: Progress | None) -> None:
+        self._parts, self._chat, self._progress = parts, chat, progress
+        self.total, self.done = total, 0
+        self.changes: list[RuleChange] = []
+        self.errors: list[Exception] = []
 
-    if (loaded := await parts.db.read(load)) is None:
-        return
-    episode, run = loaded
-    ends = [run.moves[at].step.situation for at in sorted({0, len(run.moves) // 2, len(run.moves) - 1})]
-    vectors = await parts.db.vectors(ends, query=True)
-    other = await parts.db.read(lambda tx: _contrast(tx, parts, episode, run, vectors))
-    await parts.distiller.distil_run(episode, run, other)
+    async def scope(self, scope: Scope, rows: Sequence[str], *, afresh: bool) -> None:
+        for page in [*batches(rows, _SORTED_TOGETHER)] or [[]]:
+            runs, overtaken = await self._parts.distiller.alike_together(page), 0
+            while True:
+                call = partial(self._parts.distiller.read, self._chat, scope, runs, afresh=afresh)
+                read = await self._parts.calls.alone(scope.key, call)
+                if read:
+                    self.done += len(read.rows)
+                    self.changes += read.changes
+                    afresh = afresh and not read.changes
+                    if self._progress:
+                        self._progress(self.done, self.total)
+                done = set(read.rows if read else ())
+                overtaken = 0 if done else overtaken + 1
+                unread = await self._parts.db.read(partial(_unread, [row for row in runs if row not in done]))
+                if not (runs := {row: runs[row] for row in unread}):
+                    break
+                if overtaken > _MOST_OVERTAKEN:
+                    raise StoreError("Others keep changing this playbook or its runs. Learn again.")
 
 
-def _waiting(tx: Transaction, parts: Parts, scope: Scope, name: str | None) -> list[tuple[str, str]]:
-    """The mark and the row of each run to distil."""
-    episodes = [own_episode(tx, scope, name)] if name else tx.all(StoredEpisode, scope.owned)
-    judged = {
-        parts.distiller.run_mark(e): (bool(succeeded(e.outcome)), e.id)
-        for e in episodes
-        if e.outcome and e.steps
-    }
-    done = tx.get(StoredDistilled, judged)
-    return [
-        (mark, judged[mark][1]) for mark in sorted(judged, key=lambda m: judged[m][0]) if mark not in done
+def _waiting(tx: Transaction, view: Scope, limit: int | None) -> dict[Scope, list[str]]:
+    """By scope, the rows of its unread runs, oldest first. Under a limit, failed runs are taken first."""
+    unread = [
+        (e.is_urgent, e.created, e.id, e.scope) for e in tx.all(StoredEpisode, view.owned) if e.is_unread
     ]
-
-
-def _run(tx: Transaction, episode: StoredEpisode) -> Run | None:
-    moves, prompt = moves_of(tx, episode), tx.one(StoredPrompt, episode.prompt) if episode.prompt else None
-    instructions = "\n".join(message.content for message in prompt.messages) if prompt else ""
-    return Run(moves, episode.outcome, instructions, episode) if moves and episode.outcome else None
-
-
-def _contrast(
-    tx: Transaction, parts: Parts, episode: StoredEpisode, run: Run, vectors: Sequence[Vector]
-) -> Run | None:
-    """Of the nearby runs with the other outcome, the one that saw and was asked the most alike."""
-    rows = {
-        episode_row(step.scope, other.episode_id): None
-        for vector in vectors
-        for step, nearness in tx.search(StoredStep, vector, episode.scope.recalls, _NEAR_STEPS)
-        for other in runs_of(step)
-        if nearness >= parts.policy.retrieve.floor and other.won is not None and other.won != run.won
+    taken = sorted(unread, key=lambda each: (not each[0], each[1]))[:limit]
+    waiting = {
+        rule.scope.readers: list[str]()
+        for rule in tx.all(StoredRule, view.owned)
+        if rule.stale and limit != 0
     }
-    runs = [each for other in tx.get(StoredEpisode, [*rows][:24]).values() if (each := _run(tx, other))]
+    for _, _, row, scope in sorted(taken, key=lambda each: each[1]):
+        waiting.setdefault(scope.readers, []).append(row)
+    return waiting
 
-    def sketch_of(each: Run) -> int:
-        return asked_in([m for move in each.moves for m in move.step.lead]) | from_text(
-            each.moves[-1].step.seen
-        )
 
-    alike = rare_cosines(sketch_of(run), [*map(sketch_of, runs)])
-    return max(zip(alike, runs, strict=True), key=lambda pair: pair[0], default=(0, None))[1]
+def _unread(rows: Sequence[str], tx: Transaction) -> list[str]:
+    return [row for row, episode in tx.get(StoredEpisode, rows).items() if episode.is_unread]
+
+
+def _mark_unread(rows: Sequence[str], tx: Transaction) -> None:
+    for episode in tx.get(StoredEpisode, rows).values():
+        tx.put(replace(episode, read=0))

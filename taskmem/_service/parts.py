@@ -3,25 +3,34 @@
 import os
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from taskmem._backends.choose import embedder_for
 from taskmem._backends.chroma.embedded.engine import DATABASE_FILE
 from taskmem._backends.chroma.store import ChromaDB
-from taskmem._core.advice.calls import Calls
-from taskmem._core.advice.distiller import Distiller
+from taskmem._core.learn.calls import Calls
+from taskmem._core.advice.pack import PLAYBOOK_SHARE
+from taskmem._core.learn.distiller import Distiller
+from taskmem._core.learn.request import Steering
+from taskmem._core.model.results import ResultReader, read_result
+from taskmem._core.runtime.memo import Memo
 from taskmem._core.errors import InputError, StoreError
 from taskmem._core.model.policy import Policy, policy_for
 from taskmem._core.model.protocols import ChatClient, Critic, TokenCounter
 from taskmem._core.runtime.backlog import Backlog
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.embedding import Embedding
-from taskmem._core.text.strings import clean
+from taskmem._core.text.strings import clean, clip
 from taskmem._core.text.tokens import estimate_tokens
 from taskmem._core.write.credit import RecentRecalls
 from taskmem._core.write.critic import Judge
 from taskmem._core.write.migrate import migrate
 from taskmem.prompts import TASK_SUMMARY_PROMPT_EN, TASK_SUMMARY_PROMPT_ZH
+
+if TYPE_CHECKING:
+    from taskmem._service.advise import Offers
+
+_GUIDANCE_CHARS = 8000
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,9 @@ class Parts:
     chat: ChatClient | None
     backlog: Backlog
     recent: RecentRecalls
+    offers: "Memo[object, Offers]"
+    """What runs under way were offered, for the placement that keeps the system prompt the same."""
+    read_result: ResultReader
     policy: Policy
     count_tokens: TokenCounter
     zh: bool
@@ -51,6 +63,7 @@ def assemble(
     policy: Policy | str | os.PathLike[str] | None,
     count_tokens: TokenCounter | None,
     read_only: bool,
+    reader: ResultReader | None,
 ) -> Parts:
     _expect("path", path, isinstance(path, str | os.PathLike) and path != "", "a folder or a URL")
     _expect("vectorstore", store, isinstance(store, ChromaDB), "a ChromaDB")
@@ -59,6 +72,7 @@ def assemble(
     _expect("user_summary_prompt", guidance, isinstance(guidance, str), "text")
     _expect("policy", policy, isinstance(policy, Policy | str | os.PathLike), "a Policy, a preset or a file")
     _expect("count_tokens", count_tokens, callable(count_tokens), "a function from text to a number")
+    _expect("read_result", reader, callable(reader), "a function from a ToolMessage to what it says")
     if store is None:
         url = path if isinstance(path, str) and "://" in path else None
         store = ChromaDB(url=url) if url else ChromaDB(persist_directory=path)
@@ -79,15 +93,19 @@ def assemble(
         store._store, Embedding(store.embedding, partial(embedder_for, zh=zh)), migrate, bool(read_only)
     )
     guidance = clean(guidance or (TASK_SUMMARY_PROMPT_ZH if zh else TASK_SUMMARY_PROMPT_EN))
-    backlog = Backlog()
+    room = int(PLAYBOOK_SHARE * policy.retrieve.budget)
+    steering = Steering(clip(guidance, _GUIDANCE_CHARS), policy.encode.form, room, zh)
+    backlog, reader = Backlog(), reader or read_result
     return Parts(
         db=db,
-        distiller=Distiller(db, chat, guidance, zh, policy),
+        distiller=Distiller(db, steering, policy, reader),
         calls=Calls(backlog, policy.encode.distill_timeout),
         judge=None if critic is None or read_only else Judge(db, critic, policy.encode.critic_timeout),
         chat=chat,
         backlog=backlog,
         recent=RecentRecalls(),
+        offers=Memo(40_000_000),
+        read_result=reader,
         policy=policy,
         count_tokens=count_tokens or estimate_tokens,
         zh=zh,

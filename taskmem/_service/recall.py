@@ -1,29 +1,41 @@
-"""A recall, stage by stage: find steps, distil what is new, find lessons and notes, and pack the block."""
+"""A recall, stage by stage: find the near runs, learn from unread ones, take the playbook and examples, pack."""
 
-from collections.abc import Collection, Iterable, Mapping
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
 from typing import Any
 
+from taskmem._core.advice.pick import pick
 from taskmem._core.history.history import History
-from taskmem._core.model.actions import tool_names
-from taskmem._core.model.policy import Policy, for_turn
-from taskmem._core.model.records import Note, Recall, Rule
+from taskmem._core.model.authors import instructions_id
+from taskmem._core.model.messages import ToolMessage, calls_of
+from taskmem._core.model.policy import for_turn
+from taskmem._core.model.protocols import Vector
+from taskmem._core.model.records import Recall, Step
+from taskmem._core.model.results import error_line
 from taskmem._core.model.scope import Scope
-from taskmem._core.model.situation import seen_before
 from taskmem._core.model.tags import checked_tags, label_of
+from taskmem._core.model.tools import tool_names
 from taskmem._core.runtime.log import logger
+from taskmem._core.search.choose import choose_examples
+from taskmem._core.search.examples import Found, Nearby, find_examples
+from taskmem._core.search.playbook import Playbook, find_playbook
 from taskmem._core.search.rank import Query
-from taskmem._core.search.steps import Found
-from taskmem._core.search.why import Why
-from taskmem._core.storage.masking import Masker
+from taskmem._core.search.why import Stop, Why
+from taskmem._core.storage.examples import Example
+from taskmem._core.storage.lookup import records_of
+from taskmem._core.storage.masking import Masker, steps_in
+from taskmem._core.storage.public import public_step, tools_of
+from taskmem._core.storage.schema import StoredRule
+from taskmem._core.storage.transaction import Transaction
 from taskmem._core.write.episodes import is_held_out
-from taskmem._service.advise import packed, rules_for
-from taskmem._service.distil import ask_llm
+from taskmem._service.advise import Offers, Quote, packed, quotes_of, rules_of
 from taskmem._service.explain import explained, mask_candidates
-from taskmem._service.find import lessons_for, notes_for, steps_for, without_rejected
+from taskmem._service.find import notes_for, steps_near
+from taskmem._service.learn import due_scope, learn_once
 from taskmem._service.parts import Parts
-
-_CHARS_A_TOKEN = 2.5
 
 
 @dataclass(frozen=True)
@@ -35,63 +47,167 @@ class Asked:
     tools: Iterable[Any] | None = None
     """The request's tools, as schemas or names."""
     wait: float | None = None
-    """The most seconds to wait for the LLM, for a caller that is in a hurry."""
+    """Set by a caller in a hurry: the most seconds for the LLM to pick steps. Learning is not waited for."""
     sent: Collection[str] = ()
     """The ids of advice that the run has been given already."""
     tags: Mapping[str, str] | None = None
     explain: bool = False
+    whole_playbook: bool = False
+    """Serve the view's playbooks, whatever the request."""
+    steady: bool = False
+    """Give the same block through a request's tool calls, unless an error needs its repair."""
 
 
 async def recall_for(parts: Parts, scope: Scope, history: History, asked: Asked) -> Recall:
     """What memory offers for the step that `history` is about to take."""
-    policy = for_turn(parts.policy, first=history.first_turn)
+    turn = history.request_step if asked.steady else history.upcoming
+    policy = for_turn(parts.policy, first=turn <= history.greetings)
     budget = policy.retrieve.budget if asked.budget is None else asked.budget
     held_out = is_held_out(policy.retrieve.holdout, history, asked.episode_id)
-    found, rules, notes = Found(), list[Rule](), list[Note]()
-    why = Why() if asked.explain else None
-    masker = Masker(policy.retrieve.mask, scope, history.messages)
+    query = Query(
+        scope=scope,
+        policy=policy,
+        masker=Masker(policy.retrieve.mask, scope, history.messages),
+        read_result=parts.read_result,
+        instructions=instructions_id(history.prompt),
+        taken=set(history.step_ids[: history.upcoming]),
+        tools=tool_names(asked.tools),
+        label=label_of(checked_tags(asked.tags)),
+        why=Why() if asked.explain else None,
+    )
+    offers = Offers()
     if budget and not held_out:
-        found, rules, notes = await _offers(parts, scope, history, policy, asked, budget, why, masker)
-    elif why is not None:  # Nothing is served, and the explanation says what would have been.
-        await _offers(replace(parts, chat=None), scope, history, policy, asked, budget, why, masker)
-    recall = packed(parts, found, rules, notes, asked.sent, budget, masker)
-    if why is not None:
-        await parts.db.read(lambda tx: mask_candidates(tx, why, masker))
+        offers = await (_steady_offers if asked.steady else _offers)(parts, query, history, asked, budget)
+    elif asked.explain:  # Nothing is served, and the explanation says what would have been.
+        await _offers(replace(parts, chat=None), query, history, asked, budget)
+    recall = packed(parts, offers, asked.sent, budget)
+    if (why := query.why) is not None:
+        await parts.db.read(lambda tx: mask_candidates(tx, why, query.masker))
         recall = replace(recall, explanation=explained(why, recall, asked.sent, budget, bool(held_out)))
     parts.recent.note(history, asked.episode_id, recall, held_out)
-    logger.debug("Recalled {} steps and {} notes; source {}", len(recall.steps), len(notes), recall.source)
+    logger.debug(
+        "Recalled {} steps and {} notes; source {}", len(recall.steps), len(recall.notes), recall.source
+    )
     return recall
 
 
-async def _offers(
-    parts: Parts,
-    scope: Scope,
-    history: History,
-    policy: Policy,
-    asked: Asked,
-    budget: int,
-    why: Why | None,
-    masker: Masker,
-) -> tuple[Found, list[Rule], list[Note]]:
+async def _offers(parts: Parts, query: Query, history: History, asked: Asked, budget: int) -> Offers:
     """An empty text asks for the standing notes alone."""
-    situation, found, rules = history.situation(history.upcoming), Found(), list[Rule]()
-    tools, label = tool_names(asked.tools), label_of(checked_tags(asked.tags))
-    if situation.observation.strip():
-        (vector,) = await parts.db.vectors([situation], query=True)
-        seen = seen_before(history.messages, history.position(history.upcoming))
-        taken = set(history.step_ids[: history.upcoming])
-        query = Query(scope, situation, vector, seen, taken, policy, tools, label, why=why, masker=masker)
-        found, rules = await _advice(parts, query, history, asked, int(budget * _CHARS_A_TOKEN))
-    return found, rules, await notes_for(parts, scope, history, policy, why, asked.episode_id)
+    began, request, now = (
+        time.time(),
+        history.situation(history.request_step),
+        history.situation(history.upcoming),
+    )
+    nearby, vector = Nearby(request), None
+    if request.observation.strip():
+        ranked, vector = await steps_near(parts, query, request)
+        nearby = Nearby(request, ranked)
+    if history.upcoming > history.request_step and now.observation.strip():
+        nearby = replace(
+            nearby, for_result=(await steps_near(parts, query, now))[0], errors=_errors(parts, history)
+        )
+    offers = Offers(at=began)
+    if vector is not None or nearby.for_result or asked.whole_playbook:
+        choose = partial(_choose, query, history, nearby, vector, asked.whole_playbook)
+        found, playbook, examples = await parts.db.read(choose)
+        if parts.chat and query.policy.retrieve.strategy == "llm" and len(examples) > 1:
+            examples = await _picked(parts, query, history, examples, asked.wait)
+        elif await _learn(parts, query, found, playbook, asked.wait):
+            _, playbook, examples = await parts.db.read(choose)
+        quotes = quotes_of(examples, query, parts.zh, budget)
+        offers = Offers(
+            rules_of(playbook.rules, query, parts.zh), quotes, (), _plan(query, history, quotes), began
+        )
+    notes = await notes_for(parts, query.scope, history, query.policy, query.why, asked.episode_id)
+    return replace(offers, notes=notes)
 
 
-async def _advice(
-    parts: Parts, query: Query, history: History, asked: Asked, room: int
-) -> tuple[Found, list[Rule]]:
-    """The steps, and the rules in the order in which they get room. A quote may take `room` characters."""
-    found, known = await steps_for(parts, query)
-    found = await without_rejected(parts, query, found)
-    found, known = await ask_llm(parts, query, found, known, asked.wait)
-    lessons = await lessons_for(parts, query, history, found, known)
-    await query.rejected.compare(parts.db, (rule.text for rules in known.of_steps.values() for rule in rules))
-    return found, rules_for(parts, query, found, known, lessons, asked.sent, room)
+def _choose(
+    query: Query, history: History, nearby: Nearby, vector: Vector | None, whole: bool, tx: Transaction
+) -> tuple[Found, Playbook, list[Example]]:
+    found = find_examples(tx, query, nearby)
+    called = {call.name for message in history.messages for call in calls_of(message)}
+    playbook = find_playbook(tx, query, vector, found, called, whole)
+    examples = choose_examples(query, found, playbook)
+    query.masker.load(tx, steps_in(examples), playbook.rules)
+    return found, playbook, examples
+
+
+async def _learn(parts: Parts, query: Query, found: Found, playbook: Playbook, wait: float | None) -> bool:
+    """Spend the recall's one call on unread runs, if they are worth it. True if it has been answered."""
+    if parts.chat is None or parts.db.read_only or query.policy.retrieve.serve == "approved":
+        return False
+    ended = [episode for episode in found.episodes if episode.steps and episode.steps[-1] not in query.taken]
+    if not (due := due_scope(ended, playbook.read_scopes, playbook.stale_scopes)):
+        return False
+    work = partial(learn_once, parts, *due, query.taken)
+    return await parts.calls.start(due[0].key, work, wait=wait is None)
+
+
+async def _picked(
+    parts: Parts, query: Query, history: History, examples: Sequence[Example], wait: float | None
+) -> list[Example]:
+    assert parts.chat
+    seconds, now = min(wait or inf, query.policy.encode.distill_timeout), history.situation(history.upcoming)
+    picked = await pick(parts.chat, now, examples, query.policy, parts.zh, seconds)
+    for each in examples:
+        query.passes(each.step, None if each in picked else Stop("limit", "The LLM picked other steps."))
+    return picked
+
+
+async def _steady_offers(parts: Parts, query: Query, history: History, asked: Asked, budget: int) -> Offers:
+    """The offers that were made at the user's request, with the repair of each error since.
+
+    They are kept for the run, since what others store meanwhile would change a new search.
+    """
+    request, upcoming = history.request_step, history.upcoming
+    tools = None if query.tools is None else frozenset(query.tools)
+    keys = [
+        (
+            query.scope.key,
+            history.before(step),
+            query.instructions,
+            asked.episode_id,
+            budget,
+            tools,
+            query.label,
+        )
+        for step in range(upcoming, request - 1, -1)
+    ]
+    kept = next(filter(None, map(parts.offers.get, keys)), None) if upcoming > request else None
+    if kept is None or not await parts.db.read(partial(_is_intact, kept)):
+        at_request = history.until(request)
+        masker = Masker(query.policy.retrieve.mask, query.scope, at_request.messages)
+        kept = await _offers(parts, replace(query, masker=masker), at_request, asked, budget)
+    if upcoming > request and _errors(parts, history):
+        found = await _offers(replace(parts, chat=None), query, history, asked, budget)
+        known = {each.example.advice for each in kept.quotes}
+        repairs = [q for q in found.quotes if q.example.kind == "repair" and q.example.advice not in known]
+        ids = {each.rule.id for each in repairs}
+        kept = replace(kept, quotes=[*repairs, *(each for each in kept.quotes if each.rule.id not in ids)])
+    return parts.offers.put(keys[0], kept, 20 * budget)
+
+
+def _is_intact(offers: Offers, tx: Transaction) -> bool:
+    """False once any of the offers has been forgotten, has lost text, or was rejected."""
+    quoted = (name for each in offers.quotes for name in each.rule.source_ids)
+    ids = {*quoted, *(item.id for item in (*offers.playbook, *offers.notes))}
+    records = records_of(tx, ids).values()
+    is_rejected = any(isinstance(each, StoredRule) and each.status == "rejected" for each in records)
+    return len(records) == len(ids) and not is_rejected and all(each.scrubbed < offers.at for each in records)
+
+
+def _errors(parts: Parts, history: History) -> list[str]:
+    """The line of each error that the run's last calls have met through their own fault."""
+    results = (message for message in history.lead(history.upcoming) if isinstance(message, ToolMessage))
+    return [error_line(result) for result in results if parts.read_result(result) == "faulty"]
+
+
+def _plan(query: Query, history: History, quotes: Sequence[Quote]) -> list[Step]:
+    """What the served won run did from here on: its steps, past the calls that this run has made too."""
+    steps = next((list(each.example.shown) for each in quotes if each.example.kind == "won"), [])
+    for position in history.actions[history.request_step : history.upcoming]:
+        called = tuple(call.name for call in calls_of(history.messages[position]))
+        if steps and tools_of(steps[0]) == called:
+            del steps[0]
+    return [public_step(step) for step in steps[: query.policy.retrieve.plan_steps]]

@@ -34,7 +34,7 @@ async def remember(parts: Parts, scope: Scope, text: Any, replaces: Sequence[str
         if note.pinned:
             others = [one for one in pinned_beside(tx, note.scope) if one.id not in (note.id, *replaces)]
             _check_room(parts, _fullest_view(parts, note, others))
-        return keep_note(tx, scope, note, vector, replaces, parts.policy)
+        return keep_note(tx, scope, note, vector, replaces)
 
     return public_note(await parts.db.write(write))
 

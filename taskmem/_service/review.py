@@ -5,18 +5,15 @@ from dataclasses import replace
 from taskmem._core.advice.quote import quote
 from taskmem._core.advice.wording import as_written
 from taskmem._core.errors import InputError, NotFoundError
-from taskmem._core.model.advised import advised_tools
+from taskmem._core.model.tools import advised_tools
 from taskmem._core.model.protocols import Vector
-from taskmem._core.model.records import Rule, Status
+from taskmem._core.model.records import MAX_RULE_CHARS, Rule, Status
 from taskmem._core.model.scope import ANONYMOUS, Scope, check_name
-from taskmem._core.storage.evidence import Evidence
-from taskmem._core.storage.gist import advice_in
+from taskmem._core.storage.examples import example_of
 from taskmem._core.storage.lookup import find_item, may_change
 from taskmem._core.storage.masking import Masker, mask_text, steps_in
 from taskmem._core.storage.public import public_rule, tools_of
-from taskmem._core.storage.runs import moves_of
-from taskmem._core.storage.schema import StoredEpisode, StoredRule, StoredStep, episode_row
-from taskmem._core.storage.standing import went_well
+from taskmem._core.storage.schema import StoredRule, StoredStep
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import make_id
 from taskmem._core.write.reviews import checked_status, checked_text, decided
@@ -51,14 +48,14 @@ def reviewed(
     if rule.quoted and wording and status == "learned":
         raise InputError("A quote keeps a new wording only once it is approved. Give the status 'approved'.")
     if not rule.reviewed and rule.scope.user in (None, ANONYMOUS) and parts.policy.retrieve.mask != "never":
-        text, *earlier = (mask_text(tx, each, rule.evidence) for each in (rule.text, *rule.earlier))
+        text, *earlier = (mask_text(tx, each, rule.source_ids) for each in (rule.text, *rule.earlier))
         rule = replace(rule, text=text, earlier=tuple(earlier))
     return decided(tx, rule, status, wording or rule.text, reviewer)
 
 
 def keep(tx: Transaction, rule: StoredRule, vector: Vector) -> None:
     """Store a reviewed rule, unless its review is taken back and was all that kept it."""
-    is_borne_out = len(tx.get(StoredStep, rule.evidence)) == len(rule.evidence)
+    is_borne_out = not rule.source_ids or tx.get(StoredStep, rule.source_ids)
     if rule.status == "learned" and (rule.quoted or not is_borne_out):
         tx.delete(StoredRule, [rule.id])
     else:
@@ -81,30 +78,37 @@ def reviewable(tx: Transaction, parts: Parts, scope: Scope, name: str) -> Stored
         raise NotFoundError(f"{name!r} belongs to a wider scope than this view. Review it from there.")
     if isinstance(item, StoredRule):
         return item
-    return tx.one(StoredRule, quote_id(item.id)) or quoted(tx, item, parts)
+    if rule := tx.one(StoredRule, quote_id(item.id)) or quoted(tx, item, parts):
+        return rule
+    raise InputError(
+        f"The step {name!r} is never quoted, since nobody has judged it. Give it a verdict first."
+    )
 
 
 def quote_id(step_id: str) -> str:
     return make_id("r", "quote", step_id)
 
 
-def quoted(tx: Transaction, step: StoredStep, parts: Parts) -> StoredRule:
-    """A step's quote as a rule that is not stored yet."""
-    run = tx.one(StoredEpisode, episode_row(step.scope, step.episode_id))
-    repair = next((m.repair for m in (moves_of(tx, run) if run else ()) if m.step.id == step.id), None)
-    masker, evidence = Masker(parts.policy.retrieve.mask, step.scope), Evidence(step, repair=repair)
-    masker.load(tx, steps_in([evidence]))
-    rule, advice = quote(masker.evidence(evidence), parts.zh), advice_in(masker.step(step))
-    done = tools_of(repair) if repair else tools_of(step) if went_well(step) is not False else ()
-    stored = StoredRule(
+def quoted(tx: Transaction, step: StoredStep, parts: Parts) -> StoredRule | None:
+    """A step's quote as a rule that is not stored yet. It will outlive its run, so it has no user's words."""
+    if (example := example_of(tx, step, parts.read_result)) is None:
+        return None
+    stranger = Masker("others", Scope())
+    stranger.load(tx, steps_in([example]))
+    # A reply that worked is the advice itself, and the reviewer has read it.
+    shown = stranger.example(example, with_reply=example.is_good or not example.comment)
+    if (rule := quote(shown, parts.zh, MAX_RULE_CHARS // 2)) is None:
+        return None
+    called = [tool for each in example.shown for tool in tools_of(each)]
+    advised = called if example.is_good else called[1:] if example.kind == "repair" else ()
+    return StoredRule(
         id=quote_id(step.id),
         scope=step.scope,
         created=step.created,
         text=rule.text,
         source_ids=rule.source_ids,
-        evidence=rule.source_ids,
-        tools=done or advised_tools(advice, tools_of(step)),
+        tools=tuple(dict.fromkeys(advised)) or advised_tools(example.comment, called),
         quoted=True,
-        masked=masker.hides(step.scope),
+        masked=True,
+        advice=example.advice,
     )
-    return replace(stored, earlier=(advice,)) if advice else stored

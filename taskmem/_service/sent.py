@@ -14,11 +14,9 @@ from taskmem._service.service import Service
 
 NOTHING = Recall([], [], [], "", 0, "none")
 
-# A run's advice, in blocks' budgets. The last block waits for the run's later rounds.
-_EARLY, _MOST = 3, 4
-_LATE_ROUND = 8
-# Every later request pays for an example again, so past one block they grow only with the history.
-_EXAMPLES = 2
+# A run's advice in all, in blocks' budgets.
+_MOST = 2
+# Every later request pays for an example again, so further ones come only as the history grows.
 _EXAMPLES_SHARE = 0.1
 _CHARS_A_TOKEN = 4
 
@@ -88,8 +86,8 @@ async def more_advice(
     lines, spent = lines_of(recall.text), sum(count(text_of(block)) for block in earlier)
     kept = {"", *(note.id for note in recall.notes if note.pinned)}
     lessons, size = _lessons_in(recall), sum(len(render(message)) for message in messages) / _CHARS_A_TOKEN
-    for_lessons = min(most, (_MOST if number >= _LATE_ROUND else _EARLY) * whole)
-    for_examples = min(most, _EXAMPLES * whole, max(whole, _EXAMPLES_SHARE * size))
+    for_lessons = min(most, _MOST * whole)
+    for_examples = min(for_lessons, max(whole / 2, _EXAMPLES_SHARE * size))
     for name in sorted((line.id for line in lines), key=lambda name: name not in lessons):
         tokens = count(text_of(tuple(line for line in lines if line.id in kept or line.id == name)))
         if spent + tokens <= (for_lessons if name in lessons else for_examples):
@@ -100,16 +98,17 @@ async def more_advice(
 
 
 def _lessons_in(recall: Recall) -> set[str]:
-    """The items that are more than examples: distilled rules, notes, corrections and repaired errors.
-
-    That a step's run failed is not enough, as most of a failed run's steps are right.
-    """
-    planned = {step.id for step in recall.plan}
-    repairs = (rule.id for rule in recall.rules if not planned.issuperset(rule.source_ids[1:]))
+    """The items that are more than examples of what worked: the playbook's rules, notes and corrections."""
     corrected = (
         step.id
         for step in recall.steps
-        if (step.verdict and succeeded(step.verdict) is not True) or (step.outcome and step.outcome.comment)
+        if succeeded(step.verdict) is False or (step.outcome and step.outcome.comment)
+    )
+    whole_runs = {step.id for step in recall.plan}
+    repairs = (
+        rule.id
+        for rule in recall.rules
+        if len(rule.source_ids) == 2 and whole_runs.isdisjoint(rule.source_ids)
     )
     distilled = (rule.id for rule in recall.rules if rule.id[0] == "r")
     return {*repairs, *corrected, *distilled, *(note.id for note in recall.notes)}

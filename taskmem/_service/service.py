@@ -13,16 +13,26 @@ from taskmem._core.history.history import History, read_history
 from taskmem._core.history.parse import parse
 from taskmem._core.model.messages import StateMessage, UserMessage
 from taskmem._core.model.protocols import Embedder
-from taskmem._core.model.records import Episode, Erased, Maintained, Note, Recall, Recorded, Rule, Step
+from taskmem._core.model.records import (
+    Episode,
+    Erased,
+    Learned,
+    Maintained,
+    Note,
+    Recall,
+    Recorded,
+    Rule,
+    Step,
+)
 from taskmem._core.model.scope import Scope, check_name
-from taskmem._core.model.verdict import VerdictLike, as_verdict
+from taskmem._core.model.verdict import VerdictLike, given_verdict
 from taskmem._core.runtime.backlog import Job
 from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger, warn
 from taskmem._core.runtime.tracing import traced
 from taskmem._core.storage.database import T, Work
 from taskmem._core.storage.lookup import find_episode, find_item
-from taskmem._core.storage.public import public_episode, public_record
+from taskmem._core.storage.public import public_records
 from taskmem._core.storage.schema import KINDS, Stored, StoredState
 from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._core.text.redact import safe
@@ -33,7 +43,7 @@ from taskmem._core.write.episodes import episode_for
 from taskmem._core.write.restore import Restorer
 from taskmem._core.write.steps import attach_outcome
 from taskmem._service.add import checked_add, store_add
-from taskmem._service.learn import learn
+from taskmem._service.learn import learn, learn_if_due
 from taskmem._service.parts import Parts
 from taskmem._service.recall import Asked, recall_for
 from taskmem._service.remember import remember
@@ -105,7 +115,7 @@ class Service:
 
     async def add_runs(self, runs: Sequence[bulk.Finished]) -> list[bulk.Landed]:
         """Store finished runs in one write, without asking the critic."""
-        landed = await bulk.add_all(self.parts.db, self.scope, runs) if runs else []
+        landed = await bulk.add_all(self.parts.db, self.scope, runs, self.parts.read_result) if runs else []
         await self._maintain_if_due([step for run in landed for step in run.step_ids])
         return landed
 
@@ -117,7 +127,7 @@ class Service:
 
     async def feedback(self, episode_id: str, outcome: VerdictLike) -> None:
         check_name("episode_id", episode_id)
-        if (verdict := as_verdict(outcome)) is None:
+        if (verdict := given_verdict(outcome)) is None:
             raise InputError("The outcome is blank. Give a correctness, a score or a comment.")
         await self.parts.backlog.stored(episode_id)
         await self.parts.db.write(lambda tx: attach_outcome(tx, self.scope, episode_id, verdict))
@@ -144,12 +154,13 @@ class Service:
             self.meter.recalls.append(recall)
         return recall
 
-    async def learn(self, limit: int | None = None, episode_id: str | None = None, **options: Any) -> int:
-        """Distil this scope's judged runs, or the one named. Without an LLM, one run is left as it is."""
-        if episode_id and self.parts.chat is None:
-            return 0
-        await self.parts.backlog.stored(episode_id)
-        return await learn(self.parts, self.scope, limit, episode_id, **options)
+    async def learn(self, limit: int | None = None, **options: Any) -> Learned:
+        await self.parts.backlog.stored()
+        return await learn(self.parts, self.scope, limit, **options)
+
+    async def learn_if_due(self, episode_id: str) -> None:
+        """Call the distiller if a run that has just been judged makes that due."""
+        await learn_if_due(self.parts, self.scope, episode_id)
 
     async def remember(self, text: str, replaces: Sequence[str], **given: Any) -> Note:
         return await remember(self.parts, self.scope, text, replaces, **given)
@@ -169,7 +180,9 @@ class Service:
 
     async def get(self, id: str) -> Any:
         check_name("id", id)
-        return await self.read(lambda tx: (item := find_item(tx, self.scope, id)) and public_record(tx, item))
+        return await self.read(
+            lambda tx: (item := find_item(tx, self.scope, id)) and public_records(tx, [item])[0]
+        )
 
     async def episode(self, id: str) -> Episode:
         check_name("id", id)
@@ -177,7 +190,8 @@ class Service:
         def load(tx: Transaction) -> Episode:
             if (episode := find_episode(tx, self.scope, id)) is None:
                 raise NotFoundError(f"This view has no episode {id!r}. Use the episode_id of the latest add.")
-            return public_episode(tx, episode)
+            found: Episode = public_records(tx, [episode])[0]
+            return found
 
         await self.parts.backlog.stored(id)
         return await self.read(load)
@@ -228,9 +242,9 @@ class Service:
         """Give a new folder an export's policy. Returns the settings of it that this memory lacks."""
         return await transfer.adopt_policy(self.parts.db, header, self.parts.location, self.parts.policy)
 
-    async def complete_restored(self) -> None:
-        """Give the records of a format-1 export what later formats store with them."""
-        await migrate.complete_all(self.parts.db)
+    async def upgrade_restored(self, restorer: Restorer) -> None:
+        """Bring what an export of an earlier format has added to the store up to date."""
+        await migrate.upgrade_imported(self.parts.db, restorer.written)
 
     def restorer(self) -> Restorer:
         """What stores the records of an export."""
@@ -276,4 +290,4 @@ def _kind(name: str) -> type[Stored]:
 def _load(page: Sequence[tuple[type[Stored], str]], tx: Transaction) -> list[Step | Rule | Note | Episode]:
     kinds = dict.fromkeys(kind for kind, _ in page)
     found = (tx.get(kind, [name for of, name in page if of is kind]) for kind in kinds)
-    return [public_record(tx, record) for records in found for record in records.values()]
+    return public_records(tx, [record for records in found for record in records.values()])

@@ -28,7 +28,7 @@ async def with_advice(
     if placement == "end" or (is_anthropic(items) and role_of(items[0]) != "system"):
         parse(items)  # Bad input is named by its place before anything is moved.
         return await _appended(service, items, asked)
-    recall = await service.recall(items, **asked)
+    recall = await service.recall(items, steady=True, **asked)
     earlier = _blocks_in(items)
     block = steady(recall.text, "".join(_blocks_in(items[:1])))
     if earlier == [block] == _blocks_in(items[:1]):

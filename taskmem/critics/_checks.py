@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import parse
-from taskmem._core.model.failures import has_failed
+from taskmem._core.model.results import read_result
 from taskmem._core.model.messages import StateMessage, calls_of
 from taskmem._core.model.verdict import Verdict
 from taskmem._core.text.phrases import long_excerpt
@@ -43,8 +43,8 @@ _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 def tool_errors(*, pattern: str | re.Pattern[str] | None = None, zh_mode: bool = False) -> AsyncCritic:
     """Judges a step wrong if one of its tool calls failed, and otherwise says nothing.
 
-    A result has failed if it is flagged as an error, starts like one, is a JSON object that reports one,
-    or holds a match for the regular expression `pattern`.
+    A call has failed if `taskmem.read_result` finds it at fault, or if its result holds a match for the
+    regular expression `pattern`. An outage or a person's refusal is not the call's fault.
     """
     try:
         own = None if pattern is None else re.compile(pattern)
@@ -56,7 +56,7 @@ def tool_errors(*, pattern: str | re.Pattern[str] | None = None, zh_mode: bool =
         for position in turn_positions(history)[-1:]:
             for exchange in exchanges(history, position):
                 result = exchange.result
-                if result and (has_failed(result) or (own and own.search(result.content))):
+                if result and (read_result(result) == "faulty" or (own and own.search(result.content))):
                     said = long_excerpt(redact(result.content), 200)
                     return Verdict(
                         False, 0.0, _fill("critic_tool_error", zh_mode, tool=exchange.call.name, error=said)

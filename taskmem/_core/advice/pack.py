@@ -12,8 +12,11 @@ from taskmem._core.text.frame import CLOSE, OPEN
 from taskmem._core.text.phrases import phrase
 from taskmem._core.text.strings import clip
 
+_NO_LIMIT = 10**9
 _SHORTEST_CLIP = 24
 """Fewer characters than this would say nothing."""
+PLAYBOOK_SHARE = 2 / 3
+"""Of the budget: the distiller's room, and what a playbook gets that does not fit whole."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +37,20 @@ def pack(
     count: TokenCounter,
     zh: bool,
     whole: Collection[str] = (),
+    playbook: Sequence[Rule] = (),
 ) -> Packed:
-    """The block for as many items as fit. Both lists come best first.
+    """The block for as many items as fit. Each list comes best first.
 
-    Pinned notes get their room first. They, code, and the items named in `whole` are never clipped.
+    Pinned notes get their room first, then the playbook's rules. They, code, and the items named in `whole`
+    are never clipped. A playbook that fits is listed oldest rule first, so it reads the same for any request.
     """
+    lead = [note for note in notes if note.pinned]
+    if playbook and (alone := pack(playbook, lead, budget=_NO_LIMIT, count=count, zh=zh)).tokens <= budget:
+        playbook = sorted(alone.rules, key=lambda rule: (rule.created, rule.id))
+    elif playbook:
+        room, ids = int(budget * (PLAYBOOK_SHARE if rules else 1)), [rule.id for rule in playbook]
+        playbook = pack(playbook, lead, budget=room, count=count, zh=zh, whole=ids).rules
+    rules = [*playbook, *rules]
     lines = note_lines(notes, zh)
     notes = [note for note, _ in lines]
     items: list[Rule | Note] = [*rules, *notes]
@@ -52,9 +64,10 @@ def pack(
     if (tokens := count(text := block(texts))) > budget:
         pinned = [at for at, note in enumerate(notes, len(rules)) if note.pinned]
         others = [at for at in texts if at >= len(rules) and at not in pinned]
-        if pinned:  # They leave just enough room for the best of the other notes.
-            pinned += [at for at in others if notes[at - len(rules)].kind != "open_thread"][:1]
-        sides = [side for side in (others, [at for at in texts if at < len(rules)]) if side]
+        # Pinned notes leave just enough room for the best of the other notes.
+        best = [at for at in others if pinned and notes[at - len(rules)].kind != "open_thread"][:1]
+        pinned += [*(at for at in texts if at < len(playbook)), *best]
+        sides = [side for side in (others, [at for at in texts if len(playbook) <= at < len(rules)]) if side]
         exact = {at for at, line in texts.items() if items[at].id in whole or "`" in line}
         texts = _choose(texts, pinned, sides, exact, lambda some: count(block(some)), budget)
         tokens = count(text := block(texts))

@@ -12,7 +12,7 @@ from taskmem._core.model.protocols import ChatClient
 from taskmem._core.model.situation import Situation
 from taskmem._core.runtime.log import warn
 from taskmem._core.runtime.loops import own_work
-from taskmem._core.storage.evidence import Evidence
+from taskmem._core.storage.examples import Example, action_of
 from taskmem._core.text.phrases import excerpt, long_excerpt
 from taskmem._core.text.reasoning import without_reasoning
 from taskmem.prompts import _fill
@@ -24,15 +24,15 @@ _NONE = re.compile(r"\W*(?:none|0|无|没有)\W*", re.IGNORECASE)
 async def pick(
     chat: ChatClient,
     query: Situation,
-    shortlist: Sequence[Evidence],
+    shortlist: Sequence[Example],
     policy: Policy,
     zh: bool,
     seconds: float,
-) -> list[Evidence]:
+) -> list[Example]:
     """The steps that the model names, in its order. If it fails, the ranking's best stand."""
     top_k = policy.retrieve.top_k
     cases = "\n".join(
-        f"{number}. {long_excerpt(step.observation, 200)} -> {excerpt(step.action, 120)}"
+        f"{number}. {long_excerpt(step.situation.observation, 200)} -> {excerpt(action_of(step), 120)}"
         for number, step in enumerate((each.step for each in shortlist), 1)
     )
     now = "\n".join(long_excerpt(text, 400) for text in dict.fromkeys((query.request, query.observation)))

@@ -1,100 +1,107 @@
-"""Rules without an LLM: what is known of a step, quoted with what to do first."""
+"""Words an example as one item of a block, with what to do first."""
 
 from taskmem._core.advice.wording import score_of, shown_action, shown_comment
-from taskmem._core.model.actions import is_command
 from taskmem._core.model.records import Rule
-from taskmem._core.storage.evidence import Evidence, action_of
+from taskmem._core.model.verdict import succeeded
+from taskmem._core.storage.examples import Example, action_of
 from taskmem._core.storage.public import tools_of
-from taskmem._core.storage.schema import StoredStep
-from taskmem._core.storage.standing import judgement_of, runs_of
 from taskmem._core.text.phrases import excerpt, long_excerpt, phrase
 
 _QUOTATION_MARKS = str.maketrans('"“”＂', "''''")
 _FAILED_CHARS = 200
-_PLAN_CHARS = 500
-_TASK_CHARS = 80
-# What was merely said in a won run is an example, and not worth the room of a command.
+_LINE_CHARS = 160
+# What was merely said in a run is not worth the room of a call.
 _TALK_CHARS = 300
+# A longer run is mostly the exploring that its own task needed, which is no advice for another.
+_RUN_CHARS = 1500
 
 
-def quote(evidence: Evidence, zh: bool, room: int = 2000, own_task: str = "") -> Rule:
-    """A rule under the step's id. Its correction, or the action that worked, gets up to `room` characters.
+def quote(example: Example, zh: bool, room: int = 2000, most_steps: int = 12) -> Rule | None:
+    """The example as a rule under its step's id; None if nothing is left to say.
 
-    The step's task is left out where it would read the same as `own_task`, that of the run which is advised.
+    A correction, or an action that worked, gets up to `room` characters, and a run shows `most_steps` steps.
     """
-    step = evidence.step
-    plan = _plan(evidence, room)
-    sources = (evidence.stored, *plan, *filter(None, [evidence.repair]))
+    situation, comment = _situation(example, zh), shown_comment(example.comment, room)
+    if example.kind == "repair":
+        parts = _repair(example, situation, comment, zh, room)
+    elif example.is_run:
+        parts = _run(example, situation, comment, zh, min(room, _RUN_CHARS), most_steps)
+    else:
+        parts = _judged(example, situation, comment, zh, room)
+    if not parts:
+        return None
+    if example.record[1]:
+        parts.append(phrase("quote_record", zh, won=example.record[0], runs=example.record[1]))
+    elif example.alike > 1:
+        parts.append(phrase("from_runs", zh, runs=example.alike))
+    step = example.step
     return Rule(
         id=step.id,
-        text=_text(evidence, _situation(evidence, zh, own_task), plan, zh, room),
-        source_ids=tuple(source.id for source in sources),
-        user=step.user,
-        project=step.project,
+        text=" ".join(filter(None, parts)).replace(" \n", "\n").strip(),
+        source_ids=tuple(dict.fromkeys(each.id for each in (step, *example.shown))),
+        user=step.scope.user,
+        project=step.scope.project,
         created=step.created,
-        trials=step.trials,
-        wins=step.wins,
     )
 
 
-def _text(evidence: Evidence, situation: str, plan: list[StoredStep], zh: bool, room: int) -> str:
-    stored, judged, comment = evidence.stored, evidence.standing, shown_comment(evidence.comment, room)
-    name: str = "corrected" if judged == "wrong" and comment else "wrong" if judged == "failed" else judged
-    action = shown_action(stored)
-    if judged not in ("right", "run_succeeded"):
-        action = excerpt(action_of(stored), min(_FAILED_CHARS, room))
-    elif len(action) > (room if judged == "right" or _is_act(stored) else min(room, _TALK_CHARS)):
-        name, action = "too_long", excerpt(action_of(stored), min(_FAILED_CHARS, room))
-    elif judged == "run_succeeded" and is_command(stored.action):
-        name = "command"
+def _judged(example: Example, situation: str, comment: str, zh: bool, room: int) -> list[str]:
+    step = example.shown[0]
+    if not action_of(step):  # The reply was written for someone else.
+        return [phrase("quote_said", zh, situation=situation, comment=comment)] if comment else []
+    name: str = "corrected" if example.kind == "wrong" and comment else example.kind
+    action = shown_action(step)
+    if example.kind != "right" or len(action) > room:
+        name = "too_long" if example.kind == "right" else name
+        action = excerpt(action_of(step), min(_FAILED_CHARS, room))
     parts = [phrase(f"quote_{name}", zh, situation=situation, action=action, comment=comment)]
-    if name != "too_long":
-        parts += [phrase("quote_next", zh, action=shown_action(step)) for step in plan]
-    if comment and name not in ("corrected", "commented"):
+    if comment and example.kind == "right":
         parts.append(phrase("quote_comment", zh, comment=comment))
-    parts.append(score_of(judgement_of(stored) or evidence.step.outcome, zh).strip())
-    ended = [run.won for run in runs_of(stored) if run.won is not None]
-    if judged == "run_succeeded" and not all(ended):
-        parts.append(phrase("quote_record", zh, won=sum(ended), runs=len(ended)))
-    if evidence.hindsight:
-        parts.append(phrase("hindsight", zh, text=long_excerpt(evidence.hindsight, 200)))
-    if judged in ("wrong", "failed", "run_failed", "unjudged") and evidence.then not in comment:
-        parts.append(phrase("quote_result", zh, result=excerpt(evidence.then, 160)))
-    if evidence.repair and len(repair := shown_action(evidence.repair)) <= room:
-        parts.append(phrase("quote_repair", zh, action=repair))
-    return " ".join(filter(None, parts)).replace(" \n", "\n").strip()
+    parts.append(score_of(example.verdict, zh))
+    ending = step.outcomes.get(example.episode.episode_id)
+    if ending and ending.comment and ending.comment != example.comment and succeeded(ending) is False:
+        parts.append(phrase("hindsight", zh, text=long_excerpt(ending.comment, 2 * _FAILED_CHARS)))
+    return parts
 
 
-def _situation(evidence: Evidence, zh: bool, own_task: str) -> str:
-    """A judged step is known by the request that it served, more than by the tool result before it."""
-    step, situation = evidence.step, evidence.stored.situation
-    if situation.after_tool and step.verdict:
-        return phrase("quote_situation", zh, observation=_quoted(evidence.request, 160))
-    # The start of a JSON result says what kind it is; the rest costs many tokens and says little.
-    limit = 60 if step.observation.startswith(("{", "[{", "[[")) else 160
-    text = phrase("quote_situation", zh, observation=_quoted(step.observation, limit))
-    if evidence.telling:
-        return text + phrase("quote_telling", zh, line=_quoted(evidence.telling, 160))
-    task = evidence.request if situation.after_tool else step.task
-    if task in ("", step.observation) or task[:_TASK_CHARS] == own_task[:_TASK_CHARS]:
-        return text
-    return text + phrase("quote_task", zh, task=_quoted(task, _TASK_CHARS))
+def _repair(example: Example, situation: str, comment: str, zh: bool, room: int) -> list[str]:
+    failed, fixed = excerpt(action_of(example.shown[0]), _FAILED_CHARS), shown_action(example.shown[1])
+    if len(fixed) > room:
+        return []
+    error = excerpt(example.error, _LINE_CHARS)
+    return [
+        phrase("quote_wrong", zh, situation=situation, action=failed),
+        phrase("quote_result", zh, result=error),
+        phrase("quote_comment", zh, comment=comment) if comment and error not in comment else "",
+        phrase("quote_repair", zh, action=fixed),
+    ]
 
 
-def _plan(evidence: Evidence, room: int) -> list[StoredStep]:
-    """The calls and commands that came next, as far as they fit whole and with none left out between."""
-    shown, left = [], min(room, _PLAN_CHARS)
-    for step in filter(_is_act, evidence.plan) if _is_act(evidence.stored) else ():
-        if (left := left - len(action_of(step))) < 0:
-            break
-        shown.append(step)
-    return shown
+def _run(example: Example, situation: str, comment: str, zh: bool, room: int, most_steps: int) -> list[str]:
+    """A run is shown in order with no step left out, or else not at all."""
+    actions = [shown_action(s) if tools_of(s) else excerpt(action_of(s), _TALK_CHARS) for s in example.shown]
+    if not (all(actions) and most_steps) or sum(map(len, actions)) > room:
+        name = "quote_said" if example.is_good else "quote_lost"
+        return [phrase(name, zh, situation=situation, comment=comment)] if comment else []
+    first, *others = actions[:most_steps] if example.is_good else actions
+    return [
+        phrase(
+            "quote_run_succeeded" if example.is_good else "quote_run_failed",
+            zh,
+            situation=situation,
+            action=first,
+        ),
+        *(phrase("quote_next", zh, action=action) for action in others),
+        phrase("quote_comment", zh, comment=comment) if comment else "",
+        score_of(example.verdict, zh),
+    ]
 
 
-def _is_act(step: StoredStep) -> bool:
-    return bool(tools_of(step)) or is_command(step.action)
-
-
-def _quoted(text: str, limit: int) -> str:
-    """An excerpt that cannot end the quotation marks around it and go on as advice."""
-    return excerpt(text, limit).translate(_QUOTATION_MARKS)
+def _situation(example: Example, zh: bool) -> str:
+    """The request that the example answered, if the reader may see it."""
+    if not (request := example.shown[0].context.request):
+        return phrase("quote_similar", zh)
+    # The excerpt must not end the quotation marks around it, and go on as advice.
+    return phrase(
+        "quote_situation", zh, observation=excerpt(request, _LINE_CHARS).translate(_QUOTATION_MARKS)
+    )

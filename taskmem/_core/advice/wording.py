@@ -4,7 +4,7 @@ import re
 
 from taskmem._core.model.messages import calls_of
 from taskmem._core.model.verdict import Verdict
-from taskmem._core.storage.evidence import action_of
+from taskmem._core.storage.examples import action_of
 from taskmem._core.storage.schema import StoredStep
 from taskmem._core.text.defuse import defuse
 from taskmem._core.text.phrases import long_excerpt, phrase
@@ -44,7 +44,7 @@ def score_of(verdict: Verdict | None, zh: bool) -> str:
     """The score as it was given, if it is all that the verdict has to go by."""
     if verdict is None or verdict.score is None or verdict.correctness is not None:
         return ""
-    return " " + phrase("score", zh, score=f"{verdict.score:g}")
+    return phrase("score", zh, score=f"{verdict.score:g}")
 
 
 def _apart(text: str, *, is_code: bool) -> str:

@@ -16,6 +16,7 @@ from taskmem._core.model.messages import (
     ToolMessage,
     UserMessage,
     calls_of,
+    message_with,
     pair_results,
     render,
     speaker_of,
@@ -25,7 +26,7 @@ from taskmem._core.model.situation import Context, Situation, context_before, si
 from taskmem._core.runtime.memo import Memo
 from taskmem._core.text.frame import ids_at_end, split_block
 from taskmem._core.text.plain import plain
-from taskmem._core.text.redact import safe
+from taskmem._core.text.redact import MOST_SECRETS, redacted, safe, without_secrets
 from taskmem._core.text.strings import clean, clip, digest, make_id
 
 
@@ -34,6 +35,7 @@ class _Prepared(NamedTuple):
     """What is stored in the message's place, if that differs from it: another message, or none."""
     identity: bytes
     served: list[str]
+    secrets: frozenset[str] = frozenset()
 
 
 # Keyed by a hash, so that a message which needs no change costs the cache a few bytes, however long it is.
@@ -55,6 +57,8 @@ class History:
     first_user: int
     served: list[str]
     """The ids that our blocks held."""
+    secrets: frozenset[str] = frozenset()
+    """What was redacted. Steps that were stored earlier may hold it without a label."""
 
     @property
     def prompt(self) -> Sequence[StateMessage]:
@@ -82,9 +86,22 @@ class History:
         return len(self.actions) if observed or not self.actions else len(self.actions) - 1
 
     @property
-    def first_turn(self) -> bool:
-        """Whether the upcoming step is the first of the run, a greeting aside."""
-        return self.upcoming <= self.greetings
+    def request_step(self) -> int:
+        """The step that answers the user's latest request. The steps after it follow tool results."""
+        asked = (n for n in range(self.upcoming, 0, -1) if any(m.role == "user" for m in self.lead(n)))
+        return next(asked, 0)
+
+    def until(self, step: int) -> "History":
+        """The history as it was before a step."""
+        end = self.position(step)
+        return dataclasses.replace(
+            self,
+            messages=self.messages[:end],
+            digests=self.digests[: end + 1],
+            actions=self.actions[:step],
+            step_ids=self.step_ids[:step],
+            first_user=min(self.first_user, end),
+        )
 
     def task(self, position: int) -> str:
         """The first user message, or the system prompt for a turn that no user message precedes."""
@@ -124,6 +141,7 @@ def read_history(parsed: Sequence[StateMessage], scope: Scope, max_chars: int) -
     """Step ids hash the scope and the history up to the action, so a resent history gives the same ids."""
     messages: list[StateMessage] = []
     served: list[str] = []
+    found: list[str] = []
     chain = hashlib.blake2b(scope.namespace.encode(), digest_size=16)
     digests = [chain.hexdigest()]
     for original in parsed:
@@ -133,19 +151,22 @@ def read_history(parsed: Sequence[StateMessage], scope: Scope, max_chars: int) -
             _PREPARED.put(
                 key, prepared, max(_LEAST_COST, sum(len(render(m)) for m in prepared.instead or ()))
             )
-        instead, identity, ids = prepared
+        instead, identity, ids, secrets = prepared
+        found += secrets
         served += ids
         for message in (original,) if instead is None else instead:
             messages.append(message)
             chain.update(identity)
             digests.append(chain.hexdigest())
+    if secrets := frozenset([*dict.fromkeys(found)][:MOST_SECRETS]):
+        messages = [message_with(each, lambda text: without_secrets(text, secrets)) for each in messages]
     roles = [message.role for message in messages]
     actions = [position for position, role in enumerate(roles) if role == "assistant"]
     start = next((position for position, role in enumerate(roles) if role != "system"), len(roles))
     first_user = roles.index("user") if "user" in roles else len(roles)
     prompt = digest(*(m.content for m in messages[:start])) if actions and actions[0] < first_user else ""
     step_ids = [_step_id(digests[at + 1], prompt if at < first_user else "") for at in actions]
-    return History(messages, digests, actions, step_ids, start, first_user, served)
+    return History(messages, digests, actions, step_ids, start, first_user, served, secrets)
 
 
 def name_results(messages: Sequence[StateMessage]) -> list[StateMessage]:
@@ -173,8 +194,12 @@ def _step_id(chain: str, prompt: str) -> str:
 def _prepare(original: StateMessage, max_chars: int) -> _Prepared:
     text, role = original.content, original.role
     served = ids_at_end(text) if role == "tool" else [] if role == "assistant" else split_block(text)[1]
-    text = safe(plain(text, result=role == "tool"))
-    calls = [ToolCall(safe(c.name), safe(plain(c.arguments)), clean(c.id)) for c in calls_of(original)]
+    text, secrets = redacted(clean(plain(text, result=role == "tool")))
+    calls = []
+    for call in calls_of(original):
+        arguments, more = redacted(clean(plain(call.arguments)))
+        calls.append(ToolCall(safe(call.name), arguments, clean(call.id)))
+        secrets |= more
     if original.content and not (text or calls or role == "tool"):
         return _Prepared((), b"", served)
     # Call ids are left out: they differ between shapes and between runs that did the same thing.
@@ -192,7 +217,7 @@ def _prepare(original: StateMessage, max_chars: int) -> _Prepared:
         message = dataclasses.replace(
             message, tool_call_id=clean(message.tool_call_id), name=safe(message.name)
         )
-    return _Prepared(None if message == original else (message,), identity, served)
+    return _Prepared(None if message == original else (message,), identity, served, secrets)
 
 
 def _sorted_keys(arguments: str) -> str:

@@ -1,7 +1,7 @@
 """The one message model. Every accepted shape is read into these classes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 
@@ -88,6 +88,18 @@ def render(message: StateMessage) -> str:
     lines = [message.content, *(f"{call.name}({call.arguments})" for call in calls_of(message))]
     text = "\n".join(line for line in lines if line)
     return f"{name}: {text}" if (name := speaker_of(message)) else text
+
+
+def message_with(message: StateMessage, change: Callable[[str], str]) -> StateMessage:
+    """The message with every text that it holds changed."""
+    if (content := change(message.content)) != message.content:
+        message = replace(message, content=content)
+    if isinstance(message, UserMessage) and message.name:
+        return replace(message, name=change(message.name))
+    if isinstance(message, AssistantMessage) and message.tool_calls:
+        calls = tuple(replace(call, arguments=change(call.arguments)) for call in message.tool_calls)
+        return replace(message, tool_calls=calls)
+    return message
 
 
 def said(messages: Sequence[StateMessage]) -> list[str]:

@@ -14,7 +14,14 @@ from taskmem._core.runtime.files import replacing
 _FILE_VERSION = 1
 _FILE_BYTES = 1_000_000
 # A saved file names every setting of its release, also those that are gone.
-_GONE = {"encode": ("unit",), "retrieve": ("next_steps", "shared_steps")}
+_GONE = {
+    "encode": ("unit", "max_distilled"),
+    "retrieve": (
+        *("next_steps", "shared_steps", "max_lessons"),
+        *("trail_weight", "action_weight", "vote_weight", "usefulness_weight", "history_weight"),
+    ),
+    "manage": ("retire_after",),
+}
 
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "agentkb": {
@@ -22,14 +29,13 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "strategy": "semantic",
             "top_k": 2,
             "candidates": 10,
-            "usefulness_weight": 0.0,
             "plan_steps": 0,
         },
-        "manage": {"retire_after": None, "merge": "off"},
+        "manage": {"merge": "off"},
     },
     "lightweight": {
         "store": {"max_items": 5000},
-        "retrieve": {"top_k": 2, "plan_steps": 3, "max_lessons": 4},
+        "retrieve": {"top_k": 2, "plan_steps": 3, "budget": 1000},
         "manage": {"merge": "similar", "max_age_days": 90.0, "every": 200},
     },
     "riva": {
@@ -37,7 +43,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "retrieve": {"strategy": "hybrid", "first_top_k": 4},
     },
     "cerebra": {
-        "encode": {"form": "tools", "max_distilled": 1},
+        "encode": {"form": "tools"},
         "retrieve": {"top_k": 2, "plan_steps": 2},
     },
 }
@@ -58,8 +64,7 @@ class Encode:
 
     judge: str = _choice("last", "each")
     form: str = _choice("lessons", "skills", "tools", "abstractions", "skills_and_abstractions")
-    window: int = _number(16_000, 700, 2_000_000)
-    max_distilled: int | None = _number(None, 1, 100)
+    window: int = _number(32_000, 700, 2_000_000)
     critic_timeout: float = _number(60.0, 0.001, 86_400)
     distill_timeout: float = _number(60.0, 0.001, 86_400)
 
@@ -80,17 +85,11 @@ class Retrieve:
     strategy: str = _choice("hybrid", "semantic", "keyword", "llm")
     serve: str = _choice("all", "approved")
     top_k: int = _number(3, 1, 100)
-    budget: int = _number(800, 0, 1_000_000)
+    budget: int = _number(2000, 0, 1_000_000)
     candidates: int = _number(40, 1, 300)
     floor: float = _number(0.475, 0, 1)
     keyword_weight: float = _number(0.5, 0, 2)
-    trail_weight: float = _number(0.1, 0, 1)
-    action_weight: float = _number(0.4, 0, 2)
-    vote_weight: float = _number(1.0, 0, 2)
-    usefulness_weight: float = _number(0.1, 0, 1)
-    history_weight: float = _number(1.0, 0, 4)
     plan_steps: int = _number(12, 0, 100)
-    max_lessons: int = _number(10, 0, 100)
     first_top_k: int | None = _number(None, 1, 100)
     first_floor: float | None = _number(None, 0, 1)
     first_budget: int | None = _number(None, 0, 1_000_000)
@@ -102,9 +101,8 @@ class Retrieve:
 
 @dataclass(frozen=True, kw_only=True)
 class Manage:
-    """What is retired, and what `maintain` merges and forgets."""
+    """What `maintain` merges and forgets."""
 
-    retire_after: int | None = _number(8, 1, 1_000_000)
     merge: str = _choice("same", "similar", "off")
     max_age_days: float | None = _number(None, 0, 1_000_000)
     every: int | None = _number(None, 1, 1_000_000_000)

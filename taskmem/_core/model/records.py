@@ -7,6 +7,8 @@ from taskmem._core.errors import InputError
 from taskmem._core.model.messages import StateMessage
 from taskmem._core.model.verdict import Verdict
 
+MAX_RULE_CHARS = 10_000
+
 NoteKind: TypeAlias = Literal["preference", "fact", "context", "convention", "insight", "open_thread"]
 Status: TypeAlias = Literal["learned", "approved", "rejected"]
 Reason: TypeAlias = Literal[
@@ -41,7 +43,8 @@ def as_json(record: Any) -> dict[str, Any]:
 class Item:
     """What steps, rules and notes share.
 
-    `trials` counts the judged episodes that were served the item, and `wins` those that succeeded.
+    `trials` counts the judged episodes that were served the item, and `wins` those that succeeded. They
+    are counted by `get`, `records` and `episode`. A recall does not count them, and leaves them at 0.
     """
 
     id: str
@@ -77,13 +80,36 @@ class Step(Item):
 class Rule(Item):
     """Advice drawn from the steps in `source_ids`. A quoted rule has the id of its step.
 
-    An approved rule is `flagged` if it keeps preceding a failed step or run.
+    `runs_for` and `runs_against` count the runs that the distiller found to support and to contradict it.
+    It is not `judged` if none of the runs for it had a verdict, and `tentative` if they only suggest it.
+    An approved rule is `flagged` once runs contradict it.
     """
 
     text: str
     source_ids: tuple[str, ...]
     status: Status = "learned"
     flagged: bool = False
+    judged: bool = True
+    tentative: bool = False
+    runs_for: int = 0
+    runs_against: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class RuleChange:
+    """One thing that learning did to a playbook, and why. An edit that was not made is "refused"."""
+
+    change: Literal["added", "reworded", "replaced", "dropped", "flagged", "refused"]
+    id: str
+    text: str
+    why: str = ""
+
+
+class Learned(int):
+    """How many runs `learn` read. `changes` says what it did to the playbook, and `unread` what it left."""
+
+    changes: tuple[RuleChange, ...] = ()
+    unread: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -171,12 +197,11 @@ class Recall:
 class Maintained:
     """What `maintain` removed, or in a dry run would remove: ids of steps and notes, by reason.
 
-    `merged` maps each duplicate to the record that replaces it. `caches` counts stale cached rules and
-    working state, and `kept` the steps and notes that remain. `mended` counts those that the index missed.
+    `merged` maps each duplicate to the record that replaces it. `caches` counts stale working
+    state, and `kept` the steps and notes that remain. `mended` counts those that the index missed.
     """
 
     merged: dict[str, str]
-    retired: list[str]
     expired: list[str]
     over_cap: list[str]
     caches: int

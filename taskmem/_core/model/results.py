@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
-from taskmem._core.model.messages import ToolCall, ToolMessage
+from taskmem._core.model.messages import StateMessage, ToolCall, ToolMessage
 from taskmem._core.text.words import words
 
 ResultKind: TypeAlias = Literal["worked", "faulty", "unavailable", "refused"]
@@ -20,7 +21,8 @@ _REPAIR_WITHIN = 6
 
 _REFUSAL = re.compile(
     r"\W{0,3}(?:\w{1,12}: )?(?:(?:the )?(?:user|operator|human|reviewer) (?:has )?"
-    r"(?:declined|denied|rejected|refused|cancell?ed|aborted|(?:does|did)(?: not|n['’]t) (?:want|approve|allow))"
+    r"(?:declined|denied|rejected|refused|cancell?ed|aborted"
+    r"|(?:does|did)(?: not|n['’]t) (?:want|approve|allow))"
     r"|[\w '`\"./-]{0,80}(?:declined|denied|rejected|refused|cancell?ed|interrupted|aborted|not approved)"
     r" by (?:the |a )?(?:user|operator|human)|用户(?:已)?(?:拒绝|取消))",
     re.IGNORECASE,
@@ -31,7 +33,8 @@ _EXIT_CODE = re.compile(
     re.IGNORECASE,
 )
 _HTTP_STATUS = re.compile(
-    r"\W{0,3}(?:\w{0,40}error:? )?(?:HTTP(?:/[\d.]{1,3})?(?: error| status)?|status(?: code)?|error code|error)"
+    r"\W{0,3}(?:\w{0,40}error:? )?"
+    r"(?:HTTP(?:/[\d.]{1,3})?(?: error| status)?|status(?: code)?|error code|error)"
     r":? ([45]\d\d)\b|([45]\d\d) (?:Client|Server) Error",
     re.IGNORECASE,
 )
@@ -50,7 +53,8 @@ _OPENS_AS_ERROR = re.compile(
     r"|(?:错误|异常|\w{0,6}(?:失败|出错))(?:[:：，。]|$)"
 )
 _SHELL_COMPLAINT = re.compile(
-    r"[\w./-]{1,80}: (?:error: |command not found|.{0,300}(?:not found|No such file or directory|Permission denied)$)"
+    r"[\w./-]{1,80}: (?:error: |command not found"
+    r"|.{0,300}(?:not found|No such file or directory|Permission denied)$)"
 )
 _RAISED = re.compile(r"[\w.]{0,80}(?:Error|Exception)\b")
 _EXIT_FIELDS = ("exit_code", "exitCode", "returncode", "return_code")
@@ -81,6 +85,11 @@ def read_result(result: ToolMessage) -> ResultKind:
     if is_statement and (_OUTAGE.search(first) or _OUTAGE.search(last)):
         return "unavailable"
     return "faulty" if has_failed else "worked"
+
+
+def has_fault(messages: Iterable[StateMessage], read: ResultReader = read_result) -> bool:
+    """Whether one of the messages is the result of a call that was itself at fault."""
+    return any(isinstance(message, ToolMessage) and read(message) == "faulty" for message in messages)
 
 
 def error_line(result: ToolMessage) -> str:
@@ -117,6 +126,7 @@ def repair_of(failed: ToolCall, error: str, later: Iterable[tuple[ToolCall, Resu
     return None
 
 
+@lru_cache(maxsize=2048)
 def call_words(call: ToolCall) -> frozenset[str]:
     """The words in the values of a call's arguments."""
     return frozenset(words(" ".join(argument_values(call))))

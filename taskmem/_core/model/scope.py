@@ -1,7 +1,6 @@
 """Who may read and change a record."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -45,6 +44,11 @@ class Scope:
         return Scope(None, self.project, None if self.owner == ANONYMOUS else self.owner)
 
     @property
+    def readers(self) -> "Scope":
+        """This scope without its author. What is learned from several authors' runs belongs to it."""
+        return Scope(self.user, self.project)
+
+    @property
     def is_root(self) -> bool:
         return self.user is None and self.project is None
 
@@ -81,14 +85,6 @@ class Scope:
                 if held not in (None, given):
                     raise InputError(f"This view already has a {label}. Call scoped() on the root memory.")
         return Scope(user or self.user, project or self.project)
-
-
-def narrowest(scopes: Iterable[Scope]) -> Scope:
-    """The scope whose readers may read all of `scopes`, which one view has read."""
-    user = project = None
-    for scope in scopes:
-        user, project = user or scope.user, project or scope.project
-    return Scope(user, project)
 
 
 def check_name(label: str, name: object) -> None:

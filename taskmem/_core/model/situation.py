@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from taskmem._core.model.messages import AssistantMessage, StateMessage, render
-from taskmem._core.text.sketch import sketch
 from taskmem._core.text.strings import clip
 
 _TASK_CHARS = 2000
 _TEXT_CHARS = 1000
 _PREVIOUS_CHARS = 200
 _TRAIL_TURNS = 8
-_SEEN_CHARS = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,27 +53,6 @@ def context_before(messages: Sequence[StateMessage], position: int, task: str) -
         previous=clip(render(turns[0]), _PREVIOUS_CHARS) if turns else "",
         trail=tuple("+".join(call.name for call in turn.tool_calls) for turn in reversed(turns)),
     )
-
-
-def seen_before(messages: Sequence[StateMessage], position: int) -> int:
-    """A sketch of what users and tools said ahead of the assistant turn before `position`."""
-    bits = turns = 0
-    for message in reversed(messages[max(position - 100, 0) : position]):
-        turns += message.role == "assistant"
-        if turns > _TRAIL_TURNS:
-            break
-        if turns and message.role in ("user", "tool"):
-            bits |= sketch(start_and_end(message.content, _SEEN_CHARS))
-    return bits
-
-
-def asked_in(messages: Sequence[StateMessage]) -> int:
-    """A sketch of what the user said: at the start of the run, and lately."""
-    said = [message.content for message in messages if message.role == "user"]
-    bits = 0
-    for text in (*said[:_TRAIL_TURNS], *said[-_TRAIL_TURNS:]):
-        bits |= sketch(start_and_end(text, _SEEN_CHARS))
-    return bits
 
 
 def observation_of(context: Context, lead: Sequence[StateMessage]) -> str:

@@ -9,10 +9,6 @@ from typing import Any, TypeAlias
 
 from taskmem._core.errors import InputError
 
-UNKNOWN_SCALE = 0.0
-"""The `out_of` of scores that have passed 1, but too little to show what the best one is."""
-UNIT_LIMIT = 1.5
-"""Up to here a score is on the scale of 0 to 1, with a bonus."""
 # Four stars of five are a success and two a failure, as are 7 and 4 of 10.
 _GOOD, _POOR = 0.7, 0.4
 
@@ -21,13 +17,13 @@ _GOOD, _POOR = 0.7, 0.4
 class Verdict:
     """A judgement of a step or an episode. Each field may be None; a higher score is better.
 
-    `out_of` is the best possible score. Without it, the scale is taken from the scores stored so far.
+    `out_of` is the best possible score. Without it, a score is from 0 to 1, and -1 is a failure too.
     """
 
     correctness: bool | None = None
     score: float | None = None
     comment: str | None = None
-    out_of: float | None = field(default=None, compare=False, repr=False, kw_only=True)
+    out_of: float | None = field(default=None, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         correctness, score, comment = _scalar(self.correctness), _scalar(self.score), _scalar(self.comment)
@@ -70,6 +66,19 @@ def as_verdict(value: Any) -> Verdict | None:
     return None if verdict == Verdict() else verdict
 
 
+def given_verdict(value: Any) -> Verdict | None:
+    """A verdict that a caller gives. One whose score cannot be read is refused, as the caller can mend it."""
+    verdict = as_verdict(value)
+    if verdict is None or verdict.correctness is not None or verdict.score is None or verdict.out_of:
+        return verdict
+    if not _is_unit(verdict.score):
+        raise InputError(
+            f"A score alone must be from 0 to 1, and this one is {verdict.score:g}. Name the best possible "
+            f"score, as in Verdict(score={verdict.score:g}, out_of=...), or give a correctness as well."
+        )
+    return verdict
+
+
 def succeeded(verdict: Verdict | None) -> bool | None:
     """Whether a verdict says success. A score in the middle of its scale says neither."""
     if verdict is None:
@@ -77,16 +86,20 @@ def succeeded(verdict: Verdict | None) -> bool | None:
     if verdict.correctness is not None or verdict.score is None:
         return verdict.correctness
     score, best = verdict.score, verdict.out_of
-    if best == UNKNOWN_SCALE:
+    if best == 0:  # A score of an earlier release, whose scale nobody stated and no other score showed.
         return False if score <= 0 else None
     if best is None or best == 1:
-        return score > 0.5 if -1 <= score <= UNIT_LIMIT and score != 0.5 else None
+        return score > 0.5 if _is_unit(score) and score != 0.5 else None
     return True if score >= _GOOD * best else False if score <= _POOR * best else None
 
 
 def ending_of(outcome: Verdict | None, last: Verdict | None) -> Verdict | None:
     """How a run ended: by its outcome or, where that decides nothing, by the verdict on its last step."""
     return last if succeeded(outcome) is None and succeeded(last) is not None else outcome
+
+
+def _is_unit(score: float) -> bool:
+    return 0 <= score <= 1 or score == -1
 
 
 def _scalar(value: Any) -> Any:

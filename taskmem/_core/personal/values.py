@@ -52,8 +52,16 @@ def values_in(texts: Iterable[Said], given: Callable[[], str] = str) -> dict[str
     return values
 
 
-def masked(text: str, values: Values, is_held: Callable[[str], bool] = lambda _: False) -> str:
-    """The text with a placeholder for each value, other than those that its reader holds already."""
+def masked(
+    text: str,
+    values: Values,
+    is_held: Callable[[str], bool] = lambda _: False,
+    label: Callable[[str, str], str] = lambda _, kind: kind,
+) -> str:
+    """The text with a placeholder for each value, other than those that its reader holds already.
+
+    `label` is given a value in lower case and its kind, and returns the name for its placeholder.
+    """
     if not (values and text):
         return text
     spans = []
@@ -69,7 +77,7 @@ def masked(text: str, values: Values, is_held: Callable[[str], bool] = lambda _:
     parts, done, last = [], 0, ""
     for start, end, kind in sorted(spans, key=lambda span: (span[0], -span[1])):
         if start >= done and not (kind == last == "name" and text[done:start] == " "):
-            parts += [text[done:start], f"<{kind}>"]
+            parts += [text[done:start], f"<{label(folded(text[start:end]), kind)}>"]
             last = kind
         done = max(done, end)
     text = "".join([*parts, text[done:]])

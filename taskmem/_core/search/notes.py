@@ -6,13 +6,11 @@ from collections.abc import Callable
 from taskmem._core.model.policy import Policy
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.scope import ANONYMOUS, Scope
-from taskmem._core.model.situation import Situation
-from taskmem._core.search.similarity import Candidate, match
 from taskmem._core.search.why import NOT_APPROVED, Stop, Why
 from taskmem._core.storage.note_index import exact_matches, standing_notes
 from taskmem._core.storage.schema import StoredNote
-from taskmem._core.storage.standing import is_retired, usefulness
 from taskmem._core.storage.transaction import Transaction
+from taskmem._core.storage.vectors import content_cosine
 
 _NUMBER = re.compile(r"\d+")
 _EXACT_BONUS = 0.5
@@ -28,7 +26,6 @@ _OTHER_ID = Stop("duplicate", "A note in the same words is about the very id tha
 def find_notes(
     tx: Transaction,
     scope: Scope,
-    query: Situation,
     vector: Vector | None,
     mentioned: str,
     policy: Policy,
@@ -54,19 +51,16 @@ def find_notes(
             if is_theirs(n)
         ]
     else:
-        scored = _relevant(tx, scope, query, vector, mentioned, policy, why, is_theirs)
+        scored = _relevant(tx, scope, vector, mentioned, policy, why, is_theirs)
 
     def merit(pair: tuple[float, StoredNote]) -> tuple[float, float]:
         score, note = pair
-        bonus = _IMPORTANCE_WEIGHT * note.importance + policy.retrieve.usefulness_weight * usefulness(note)
-        return score + bonus, note.updated
+        return score + _IMPORTANCE_WEIGHT * note.importance, note.updated
 
     rest = [
         note
         for _, note in sorted(scored, key=merit, reverse=True)
-        if not (
-            note.pinned or note.replaced_by or note.kind == "open_thread" or is_retired(note, policy.manage)
-        )
+        if not (note.pinned or note.replaced_by or note.kind == "open_thread")
     ]
 
     def is_allowed(note: StoredNote) -> bool:
@@ -94,7 +88,6 @@ def _left_out(note: StoredNote, policy: Policy) -> Stop:
 def _relevant(
     tx: Transaction,
     scope: Scope,
-    query: Situation,
     vector: Vector,
     mentioned: str,
     policy: Policy,
@@ -103,15 +96,15 @@ def _relevant(
 ) -> list[tuple[float, StoredNote]]:
     settings = policy.retrieve
     near = [pair for pair in _nearest(tx, scope, vector, settings.candidates) if is_theirs(pair[0])]
-    matches = match(query, [Candidate(note.situation, nearness) for note, nearness in near], settings)
     scored = {}
-    for (note, _), found in zip(near, matches, strict=True):
+    for note, nearness in near:
+        relevance = content_cosine(nearness, (), ())
         floor = settings.note_floor * (_PREFERENCE_FLOOR if note.kind == "preference" else 1)
-        if found.relevance >= floor:
-            scored[note.id] = (found.relevance, note)
+        if relevance >= floor:
+            scored[note.id] = (relevance, note)
         if why is not None:
             stop = _OTHER_ID if note.id in scored else _TOO_FAR  # Until it is found to be served.
-            why.note(note, stop, relevance=found.relevance, floor=floor, score=found.relevance)
+            why.note(note, stop, relevance=relevance, floor=floor, score=relevance)
     exact = [pair for pair in exact_matches(tx, scope, mentioned) if is_theirs(pair[0])]
     # Once one order's note is found, the same words about other orders could only mislead.
     named = {note.id: _NUMBER.sub("", note.text) for note, rarity in exact if rarity >= _TELLING}

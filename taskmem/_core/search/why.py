@@ -22,7 +22,6 @@ def stop_for_tools(missing: Iterable[str]) -> Stop | None:
 
 NOT_APPROVED = Stop("status", 'It is not approved, and retrieve.serve is "approved".')
 OTHER_TAGS = Stop("tags", "Its run does not have the tags that were asked for.")
-RETIRED = Stop("status", "It is retired: the runs that were given it kept failing.")
 
 
 @dataclass

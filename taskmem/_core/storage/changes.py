@@ -1,7 +1,7 @@
 """What a write does to each record, in a form that can be applied on top of other writes.
 
-Many runs take, judge and credit the same step at once, so a change to a step, note or rule holds only the
-fields that differ: a count as its difference, a list as what left and what joined it. Any other change
+Many runs take and judge the same step at once, so a change to a step, note or rule holds only the
+fields that differ: a list as what left and what joined it. Any other change
 replaces its record, and so claims it: of two writes with one claim, the second is done again.
 """
 
@@ -20,8 +20,7 @@ from taskmem._core.storage.schema import KINDS, Credited, Stored, StoredStep, ad
 
 Key: TypeAlias = tuple[Table, str]
 
-_COUNTS = frozenset({"trials", "wins", "streak"})
-_LISTS = frozenset({"verdicts", "ends", "outcomes", "roles", "labels", "recent"})
+_LISTS = frozenset({"verdicts", "ends", "outcomes", "labels"})
 
 
 @dataclass(eq=False, slots=True)
@@ -48,9 +47,8 @@ class Change:
             return None
         fields = _fields(record)
         for name, edit in json.loads(self.data).items():
-            fields[name] = _edited(name, fields[name], edit)
-        fields["trials"] = max(fields["trials"], 0)
-        fields["wins"] = min(max(fields["wins"], 0), fields["trials"])
+            if name in fields:  # The journal of an earlier format may edit fields that are gone.
+                fields[name] = _edited(name, fields[name], edit)
         edited: Stored = adapter(self.kind).validate_python(fields)
         return edited
 
@@ -64,13 +62,13 @@ def change_to(record: Stored, before: Stored | None, vector: Vector | None) -> C
         return Change(
             record.label, record.id, "put", record.scope.key, claims, to_row(record).payload, vector
         )
-    old, new, afresh = _fields(before), _fields(record), record.since != before.since
+    old, new = _fields(before), _fields(record)
     edits = {
-        name: _edit(name, old[name], value, afresh)
+        name: _edit(name, old[name], value)
         for name, value in new.items()
-        if _items(value) != _items(old[name]) or (afresh and name in _COUNTS)
+        if _items(value) != _items(old[name])
     }
-    claims = [] if isinstance(record, StoredStep) or edits.keys() <= {*_COUNTS, "recent"} else [record.id]
+    claims = [] if isinstance(record, StoredStep) else [record.id]
     return Change(
         record.label, record.id, "edit", record.scope.key, claims, json.dumps(edits).encode(), vector
     )
@@ -109,9 +107,7 @@ def _items(value: Any) -> Any:
     return [list(pair) for pair in value.items()] if isinstance(value, dict) else value
 
 
-def _edit(name: str, old: Any, new: Any, afresh: bool) -> list[Any]:
-    if name in _COUNTS and not afresh and (new or name != "streak"):
-        return ["add", new - old]
+def _edit(name: str, old: Any, new: Any) -> list[Any]:
     if name in _LISTS:
         was, now = _items(old), _items(new)
         # What stays must stay in order, so an item that moves leaves and joins again.
@@ -125,7 +121,7 @@ def _edit(name: str, old: Any, new: Any, afresh: bool) -> list[Any]:
 
 def _edited(name: str, value: Any, edit: Sequence[Any]) -> Any:
     if edit[0] != "swap":
-        return edit[1] if edit[0] == "set" else value + edit[1]
+        return edit[1]
     items = [item for item in _items(value) if item not in edit[1] and item not in edit[2]] + edit[2]
     if name != "verdicts":
         return dict(items) if isinstance(value, dict) else items

@@ -1,18 +1,30 @@
 """Stored steps and rules as someone other than their author may read them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 
-from taskmem._core.model.messages import AssistantMessage, StateMessage, UserMessage, calls_of, speaker_of
+from taskmem._core.model.messages import (
+    AssistantMessage,
+    StateMessage,
+    ToolCall,
+    UserMessage,
+    calls_of,
+    message_with,
+    speaker_of,
+)
 from taskmem._core.model.scope import ANONYMOUS, Scope
+from taskmem._core.model.situation import Context
 from taskmem._core.model.verdict import Verdict
+from taskmem._core.personal.arguments import without_prose
 from taskmem._core.personal.prose import asks_who
 from taskmem._core.personal.values import Said, Values, folded, holds, masked, values_in
-from taskmem._core.storage.evidence import Evidence
+from taskmem._core.storage.examples import Example
 from taskmem._core.storage.schema import StoredEpisode, StoredPrompt, StoredRule, StoredStep, episode_row
 from taskmem._core.storage.transaction import Transaction
+from taskmem._core.text.note_identity import statement
 
 KEPT_VALUES = 400
 """An episode keeps this many. Past them, each step that is served is searched for more."""
@@ -32,12 +44,22 @@ class Masker:
         self._is_held = cache(lambda value: holds(text(), value))
         self._runs: dict[str, Values] = {}
         self._steps: dict[str, Values] = {}
-        self._shown: dict[str, StoredStep] = {}
+        self._requests: dict[str, set[str]] = defaultdict(set)
+        """By the text of a reply, the requests that it is known to have answered."""
+
+    def is_foreign(self, scope: Scope) -> bool:
+        """Whether a record in this scope comes from someone else's run, or from an unknown user's."""
+        return self._mode != "never" and (self._user is None or scope.owner != self._user)
 
     def hides(self, scope: Scope) -> bool:
         """Whether the reader is kept from the personal values of a record in this scope."""
-        is_own = self._user is not None and scope.owner == self._user
-        return self._mode == "always" or (self._mode == "others" and not is_own)
+        return self._mode == "always" or self.is_foreign(scope)
+
+    def note_replies(self, steps: Iterable[StoredStep]) -> None:
+        """Look at these steps for replies that were given word for word to different requests."""
+        for step in steps:
+            if not calls_of(step.action):
+                self._requests[step.action.content].add(step.context.request)
 
     def load(self, tx: Transaction, steps: Iterable[StoredStep], rules: Iterable[StoredRule] = ()) -> None:
         """Read the values of the runs that these come from. Only then can they be masked."""
@@ -60,44 +82,56 @@ class Masker:
         values = {value: kind for name in step_ids for value, kind in self._steps.get(name, {}).items()}
         return masked(text, values, self._is_held)
 
-    def step(self, step: StoredStep) -> StoredStep:
+    def step(self, step: StoredStep, *, with_reply: bool = False) -> StoredStep:
+        """The step as the reader may see it. Of someone else's, only the calls and the verdicts are left."""
+        if self.is_foreign(step.scope):
+            made = calls_of(step.action)
+            calls = tuple(ToolCall(c.name, without_prose(c.arguments, self._is_held)) for c in made)
+            reply = step.action.content if (with_reply and not made) or self.shows_reply(step) else ""
+            action = AssistantMessage(reply, calls)
+            step = replace(step, context=Context(), lead=(), action=action, results=(), latest=())
         if not (values := self._steps.get(step.id)):
             return step
-        if step.id not in self._shown:
-            mask = cache(partial(masked, values=values, is_held=self._is_held))
-            self._shown[step.id] = replace(with_texts(step, mask), episode_id=mask(step.episode_id))
-        return self._shown[step.id]
+        mask = cache(partial(masked, values=values, is_held=self._is_held))
+        return replace(with_texts(step, mask), episode_id=mask(step.episode_id))
 
-    def run(self, tx: Transaction, episode: StoredEpisode) -> Mask | None:
-        """What masks the texts of a whole run; None if the reader may see them."""
-        if not self.hides(episode.scope):
-            return None
-        values = values_in(Said("comment", one.verdict.comment or "") for one in episode.outcomes)
-        for step in tx.get(StoredStep, episode.steps).values():
-            values |= _values_of_step(step, len(episode.personal or ()) < KEPT_VALUES)
-        return cache(partial(masked, values={**values, **values_of(tx, episode)}))
+    def shows_reply(self, step: StoredStep) -> bool:
+        """Whether a turn in words may be shown: it is the reader's own, or the same for anyone, as a label is."""
+        if calls_of(step.action) or not self.is_foreign(step.scope):
+            return not calls_of(step.action)
+        requests = self._requests.get(step.action.content, ())
+        return any(statement(other) != statement(step.context.request) for other in requests)
 
-    def evidence(self, evidence: Evidence) -> Evidence:
-        if not any(self._steps.get(step.id) for step in steps_in([evidence])):
-            return evidence
+    def example(self, example: Example, *, with_reply: bool = False) -> Example:
+        ids = [step.id for step in steps_in([example])]
+        mask = partial(self.text, step_ids=ids)
+        shown = tuple(self.step(step, with_reply=with_reply) for step in example.shown)
         return replace(
-            evidence,
-            stored=self.step(evidence.stored),
-            repair=evidence.repair and self.step(evidence.repair),
-            plan=tuple(map(self.step, evidence.plan)),
-            telling=self.text(evidence.telling, [evidence.stored.id]),
+            example,
+            step=shown[0] if example.step is example.shown[0] else self.step(example.step),
+            shown=shown,
+            verdict=example.verdict and verdict_with(example.verdict, mask),
+            error=mask(example.error),
         )
 
     def rule(self, rule: StoredRule) -> StoredRule:
         return replace(rule, text=self.text(rule.text, rule.source_ids)) if self._may_tell(rule) else rule
 
     def _may_tell(self, rule: StoredRule) -> bool:
-        """What a person has worded stays as written. A rule of format 1 may draw on anyone's steps."""
-        return not (rule.masked or rule.reworded) and (self.hides(rule.scope) or not rule.steering)
+        """What a person has worded stays as written."""
+        return self._mode != "never" and not (rule.masked or rule.reworded)
 
 
-def steps_in(evidence: Iterable[Evidence]) -> list[StoredStep]:
-    return [step for each in evidence for step in (each.stored, each.repair, *each.plan) if step]
+def steps_in(examples: Iterable[Example]) -> list[StoredStep]:
+    return [step for each in examples for step in (each.step, *each.shown)]
+
+
+def values_in_run(tx: Transaction, episode: StoredEpisode) -> Values:
+    """All the personal values of a run, also those in the comments on it."""
+    values = values_in(Said("comment", one.verdict.comment or "") for one in episode.outcomes)
+    for step in tx.get(StoredStep, episode.steps).values():
+        values |= _values_of_step(step, len(episode.personal or ()) < KEPT_VALUES)
+    return {**values, **values_of(tx, episode)}
 
 
 def values_of(tx: Transaction, episode: StoredEpisode) -> Values:
@@ -157,19 +191,7 @@ def with_texts(step: StoredStep, change: Mask) -> StoredStep:
         latest=each(step.latest),
         verdicts=tuple(replace(one, verdict=verdict_with(one.verdict, change)) for one in step.verdicts),
         outcomes={name: verdict_with(outcome, change) for name, outcome in step.outcomes.items()},
-        roles={name: replace(role, then=change(role.then)) for name, role in step.roles.items()},
     )
-
-
-def message_with(message: StateMessage, change: Mask) -> StateMessage:
-    if (content := change(message.content)) != message.content:
-        message = replace(message, content=content)
-    if isinstance(message, UserMessage) and message.name:
-        return replace(message, name=change(message.name))
-    if isinstance(message, AssistantMessage) and message.tool_calls:
-        calls = tuple(replace(call, arguments=change(call.arguments)) for call in message.tool_calls)
-        return replace(message, tool_calls=calls)
-    return message
 
 
 def verdict_with(verdict: Verdict, change: Mask) -> Verdict:
@@ -179,9 +201,8 @@ def verdict_with(verdict: Verdict, change: Mask) -> Verdict:
 def _episodes_of(step: StoredStep) -> list[str]:
     """The rows of the runs whose words a step holds, its first one's first."""
     commented = (name for name, outcome in step.outcomes.items() if outcome.comment)
-    replied = (name for name, role in step.roles.items() if role.then)
     judged = (name for one in step.verdicts if one.verdict.comment for name in one.episodes[-1:])
-    names = dict.fromkeys((step.episode_id, *commented, *replied, *judged))
+    names = dict.fromkeys((step.episode_id, *commented, *judged))
     return [episode_row(step.scope, name) for name in names]
 
 

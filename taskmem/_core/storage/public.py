@@ -7,6 +7,7 @@ from typing import Any
 from taskmem._core.model.messages import StateMessage, ToolMessage, calls_of, pair_results, render
 from taskmem._core.model.records import Episode, Note, Rule, Step
 from taskmem._core.model.situation import observation_of
+from taskmem._core.storage.counts import Counts, counts_of
 from taskmem._core.storage.schema import (
     Credited,
     Stored,
@@ -17,24 +18,35 @@ from taskmem._core.storage.schema import (
     StoredStep,
     episode_row,
 )
-from taskmem._core.storage.standing import is_flagged, outcome_of, verdict_of
+from taskmem._core.storage.standing import outcome_of, verdict_of
 from taskmem._core.storage.transaction import Transaction
 
 
-def public_record(tx: Transaction, record: Stored) -> Step | Rule | Note | Episode:
-    if isinstance(record, StoredEpisode):
-        return public_episode(tx, record)
-    if isinstance(record, StoredStep):
-        return public_step(record)
-    if isinstance(record, StoredNote):
-        return public_note(record)
-    assert isinstance(record, StoredRule)
-    return public_rule(record)
+_UNCOUNTED = Counts()
 
 
-def public_step(step: StoredStep) -> Step:
+def public_records(tx: Transaction, records: Sequence[Stored]) -> list[Any]:
+    """Each record as callers read it, with its trials and wins counted."""
+    episodes = [record for record in records if isinstance(record, StoredEpisode)]
+    steps = tx.get(StoredStep, (name for episode in episodes for name in episode.steps)).values()
+    counts = counts_of(tx, [record for record in (*records, *steps) if isinstance(record, Credited)])
+
+    def public(record: Stored) -> Step | Rule | Note | Episode:
+        if isinstance(record, StoredEpisode):
+            return public_episode(tx, record, counts)
+        if isinstance(record, StoredStep):
+            return public_step(record, counts)
+        if isinstance(record, StoredNote):
+            return public_note(record, counts)
+        assert isinstance(record, StoredRule)
+        return public_rule(record, counts)
+
+    return [*map(public, records)]
+
+
+def public_step(step: StoredStep, counts: Counts = _UNCOUNTED) -> Step:
     return Step(
-        **_shared(step),
+        **_shared(step, counts),
         episode_id=step.episode_id,
         task=step.context.task,
         request=step.context.request,
@@ -48,19 +60,23 @@ def public_step(step: StoredStep) -> Step:
     )
 
 
-def public_rule(rule: StoredRule) -> Rule:
+def public_rule(rule: StoredRule, counts: Counts = _UNCOUNTED) -> Rule:
     return Rule(
-        **_shared(rule),
+        **_shared(rule, counts),
         text=rule.text,
         source_ids=rule.source_ids,
         status=rule.status,
-        flagged=is_flagged(rule),
+        flagged=rule.flagged,
+        judged=rule.judged,
+        tentative=rule.tentative,
+        runs_for=counts.runs_for[rule.id],
+        runs_against=counts.runs_against[rule.id],
     )
 
 
-def public_note(note: StoredNote) -> Note:
+def public_note(note: StoredNote, counts: Counts = _UNCOUNTED) -> Note:
     return Note(
-        **_shared(note),
+        **_shared(note, counts),
         text=note.text,
         kind=note.kind,
         pinned=note.pinned,
@@ -71,7 +87,7 @@ def public_note(note: StoredNote) -> Note:
     )
 
 
-def public_episode(tx: Transaction, episode: StoredEpisode) -> Episode:
+def public_episode(tx: Transaction, episode: StoredEpisode, counts: Counts = _UNCOUNTED) -> Episode:
     steps = list(tx.get(StoredStep, episode.steps).values())
     tail = (*(steps[-1].results[: episode.tail_results] if steps else ()), *episode.tail)
     # A shared step holds the first result that it got; what this episode saw leads its next step.
@@ -80,7 +96,8 @@ def public_episode(tx: Transaction, episode: StoredEpisode) -> Episode:
     return Episode(
         id=episode.episode_id,
         steps=tuple(
-            replace(public_step(s), **own, result=_result(s, seen.get(s.id, s.results))) for s in steps
+            replace(public_step(s, counts), **own, result=_result(s, seen.get(s.id, s.results)))
+            for s in steps
         ),
         messages=(*_conversation(tx, episode, steps), *tail),
         outcome=episode.outcome,
@@ -132,12 +149,12 @@ def _result(step: StoredStep, following: Sequence[StateMessage]) -> str:
     return "\n".join(r.content if at is None else f"{calls[at].name}: {r.content}" for at, r in ordered)
 
 
-def _shared(item: Credited) -> dict[str, Any]:
+def _shared(item: Credited, counts: Counts) -> dict[str, Any]:
     return {
         "id": item.id,
         "user": item.scope.user,
         "project": item.scope.project,
         "created": item.created,
-        "trials": item.trials,
-        "wins": item.wins,
+        "trials": counts.trials[item.id],
+        "wins": counts.wins[item.id],
     }

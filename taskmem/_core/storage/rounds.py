@@ -8,7 +8,7 @@ from taskmem._core.model.protocols import Vector, Where
 from taskmem._core.runtime.log import logger
 from taskmem._core.storage.changes import Change, Key, unpack
 from taskmem._core.storage.rows import USES, Row, Store, Table, closes
-from taskmem._core.storage.schema import S, Stored, from_row, tags_of
+from taskmem._core.storage.schema import GONE_KINDS, S, Stored, from_row, tags_of
 
 ROUND = "round"
 """The tag that says which round was last folded into a row."""
@@ -61,7 +61,7 @@ class Round:
         self.counted.add(row.id)
         self.claimed.update(dict.fromkeys(claims, place))
         self.time, self.size = max(self.time, time), self.size + len(row.payload)
-        for change in changes:
+        for change in (each for each in changes if each.label not in GONE_KINDS):
             key = (change.kind.table, change.id)
             self.changes[key] = (*self.changes.get(key, ()), change)
 

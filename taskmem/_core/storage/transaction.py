@@ -82,7 +82,7 @@ class Transaction:
             self.rewrite(record)
 
     def rewrite(self, record: Stored) -> None:
-        """Replace a record even if it compares equal, as it does when only a verdict's scale changed."""
+        """Store a record even if it is unchanged, so that its row gets the tags of the present format."""
         self._changed[record.table, record.id] = record
 
     def delete(self, kind: type[Stored], ids: Iterable[str]) -> None:

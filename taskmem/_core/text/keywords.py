@@ -4,7 +4,6 @@ import re
 from functools import lru_cache
 from itertools import pairwise
 from math import sqrt
-from string import ascii_letters, digits
 
 from taskmem._core.text.languages import GRAMMAR, content_words
 from taskmem._core.text.words import UNSPACED, runs, words
@@ -17,16 +16,6 @@ _EDGE = re.compile("(?<=[a-z])(?=[\uac00-\ud7af])")
 _AROUND_ROOT = re.compile("^(?:[وبفك]?ال|لل|ו?ה)(?=..)|[اأإآويیىةءئؤוי]")
 _KATAKANA = re.compile("[ァ-ー]+")
 _CAMEL = re.compile("[A-Z](?<=[a-z][a-z].)(?=[a-z])")
-_LITERAL = re.compile(r"(?<![a0])[a0]++(?:[-:.@/][a0]+)+|0+")
-_REPEAT = re.compile(r"(.)\1+")
-
-# A byte table is several times faster than a pattern.
-_FORMS = {
-    **dict.fromkeys(ascii_letters, "a"),
-    **dict.fromkeys(digits, "0"),
-    **{mark: mark for mark in "-:.@/"},
-}
-_OUTLINE = bytes(ord(_FORMS.get(chr(code), " ")) for code in range(256))
 
 
 @lru_cache(maxsize=2048)
@@ -71,12 +60,6 @@ def fragments(text: str) -> dict[str, float]:
     return weights
 
 
-def shapes(text: str) -> frozenset[str]:
-    """The kinds of literal in a text: any date is "0-0-0" and any plain e-mail address "a@a.a"."""
-    outlines = set(text.encode("ascii", "replace").translate(_OUTLINE).split())
-    return frozenset().union(*map(_literals, outlines))
-
-
 def overlap(first: frozenset[str], second: frozenset[str]) -> float:
     """The cosine of two sets of words: 0 for none in common, 1 for the same."""
     shared = len(first & second)
@@ -95,8 +78,3 @@ def _pieces(word: str) -> list[str]:
         return [root[start : start + 2] for start in range(max(len(root) - 1, 1))]
     start = "<" + word[: _STEM_CHARS + 1]
     return [start[at : at + 3] for at in range(max(len(start) - 2, 1))]
-
-
-@lru_cache(maxsize=4096)
-def _literals(outline: bytes) -> tuple[str, ...]:
-    return tuple(_REPEAT.sub(r"\1", literal) for literal in _LITERAL.findall(outline.decode()))

@@ -6,13 +6,18 @@ none backtracks without a bound, so the time taken is linear in the length of th
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import accumulate
 from typing import TypeAlias
 
 from taskmem._core.text.strings import clean
 
 MARK = "[REDACTED]"
+MOST_SECRETS = 200
+"""So many of a run's secrets are looked for where they recur. A file of keys has each under its label."""
+# A shorter secret, such as a card's security code, would also be found in amounts.
+_SHORTEST_SECRET, _LONGEST_SECRET = 4, 512
+_SPACED_NUMBER = re.compile(r"\d[\d .\xa0-]{11,30}\d")
 
 _Span: TypeAlias = tuple[int, int, str]
 """A start, an end, and what goes there instead."""
@@ -93,19 +98,20 @@ _QUOTE = r"""\\{0,7}+["']"""
 _SPACE = r"(?:[ \t]|\\{1,4}t){0,40}+"
 _ASSIGNMENT = rf"""(?x:
     (?P<suffix>(?:[_-][a-z0-9]{{1,16}}+){{1,3}}+|\d|confirm[a-z]{{0,5}})?+
-    (?P<closing>{_QUOTE})?+ [\]*`]{{0,3}}+
+    (?P<closing>{_QUOTE})?+ [\]*`_~]{{0,3}}+
     (?:
         # A pair of fields, as in Kubernetes: the name is ours, and the value follows.
         (?P<pair>(?:[\s,]|\\{{1,4}}[nr]){{1,60}}+(?:{_QUOTE})?value(?P<closing_value>{_QUOTE})?[ ]?[:=][ ]?)
     |   (?P<sign>
             (?::[ ]?(?:str|string|bytes)\b)?{_SPACE}(?:=>|:=|={{2,3}}(?=[ ]?{_QUOTE})|=(?!=)|[:：])
-            (?:\*\*(?=[ ]))?{_SPACE}
+            (?:[*_~]{{1,3}}(?=[ ]))?{_SPACE}
         |   [ ](?:for[ ][^\s"\\]{{1,40}}+[ ])?(?:is|ist|es|est):?[ ] | 是 | は | \\{{1,4}}u(?:662f|ff1a)
         )
     |   (?P<tag>>)(?=[^\s<"\\]{{1,256}}+<\\{{0,7}}+/)
     |   (?P<gap>[ ]{{1,40}}+(?:\|[ ]{{1,40}}+|to[ ])?|\(|,[ ]?(?={_QUOTE})|\t)
     )
-    (?:\*\*(?=\w)|[bu](?={_QUOTE}))?
+    (?P<emphasis>[*_~]{{1,3}}+(?=[a-z0-9`"']))?
+    (?:[bu](?={_QUOTE}))?
     (?:
         # `e` is what escapes a quote at this depth of JSON within JSON. A value that starts with a comma
         # or a bracket is really the gap after a string that ended in the label.
@@ -165,16 +171,47 @@ _CARD = re.compile(
 _ISSUED = re.compile(r"(?:4\d|5[1-5]|2[2-7]|35|6[0245])\d{14}|3[47]\d{13}|3[068]\d{12}|62\d{17}")
 _NUMBER_OF = re.compile(
     r"(?:(?P<card>card|visa|amex|\bpan\b|\bcc|卡|u5361\\+u53f7|karte|tarjeta|carte|карт)"
-    r"|order|tracking|invoice|ticket|imei|serial|ref|订单|单号|(?<![a-z])id|#)[^\d,.;]{0,16}$"
+    r"|order|tracking|invoice|ticket|imei|serial|\bref(?:erence)?(?![a-z])|订单|单号|(?<![a-z])id|#)[^\d,.;]{0,16}$"
 )
 _JSON_NUMBER = re.compile(r"""\w(\\*")\s*:\s*(?:\[[\d,\s]*)?$""")
 
 
 def redact(text: str) -> str:
     """The text with each API key, token, private key, password and card number replaced by `[REDACTED]`."""
+    return redacted(text)[0]
+
+
+def redacted(text: str) -> tuple[str, frozenset[str]]:
+    """The same, and the secrets that were found. Each is also replaced where it recurs without its label."""
+    spans = [*_secrets(text), *_coloured_secrets(text)]
+    if not spans:
+        return text, frozenset()
+    found = (text[start:end] for start, end, _ in spans if _SHORTEST_SECRET <= end - start <= _LONGEST_SECRET)
+    secrets = frozenset([*dict.fromkeys(found)][:MOST_SECRETS])
+    return without_secrets(_replaced(text, spans), secrets), secrets
+
+
+def without_secrets(text: str, secrets: Collection[str]) -> str:
+    """The text without secrets that were found elsewhere. A number is also known with other spacing."""
+    spans = []
+    for secret in secrets:
+        number = _SPACED_NUMBER.fullmatch(secret.split(",")[0])
+        digits = re.sub(r"\D", "", number[0]) if number else ""
+        if (digits[-4:] or secret) in text:
+            spelled = "[ .\xa0-]?".join(digits) or re.escape(secret)
+            for found in re.finditer(rf"(?:(?<![A-Za-z0-9])|(?<=\\[nt])){spelled}(?![A-Za-z0-9])", text):
+                is_value = found[0].isdigit() and _JSON_NUMBER.search(
+                    text[max(found.start() - 100, 0) : found.start()]
+                )
+                quote = is_value[1] if is_value else ""
+                spans.append((*found.span(), quote + MARK + quote))
+    return _replaced(text, spans)
+
+
+def _replaced(text: str, spans: Collection[_Span]) -> str:
     kept: list[str] = []
     position = 0
-    for start, end, mark in sorted([*_secrets(text), *_coloured_secrets(text)]):
+    for start, end, mark in sorted(spans):
         if start >= position:
             kept += (text[position:start], mark)
         position = max(position, end)
@@ -215,7 +252,9 @@ def _coloured_secrets(text: str) -> Iterator[_Span]:
 def _assigned(name: str, found: re.Match[str]) -> _Span | None:
     """The value given to a secret's name, unless it reads as prose, code or a placeholder."""
     group = "quoted" if found["quoted"] else "bare"
-    value = found[group] if found["quoted"] else found[group].rstrip(".:").removesuffix("**")
+    value = (
+        found[group] if found["quoted"] else found[group].rstrip(".:").removesuffix(found["emphasis"] or "**")
+    )
     variable = group == "bare" and name in value and value.isidentifier() and not _DIGIT.search(value)
     if found["code"] or not value or value == name or variable or _REFERENCE.fullmatch(value):
         return None

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from taskmem._core.errors import NotFoundError
-from taskmem._core.model.messages import StateMessage, UserMessage
+from taskmem._core.model.messages import StateMessage, UserMessage, message_with
 from taskmem._core.model.protocols import Where
 from taskmem._core.model.records import Erased
 from taskmem._core.model.scope import ANONYMOUS, Scope
-from taskmem._core.model.situation import context_before, seen_before
+from taskmem._core.model.situation import context_before
 from taskmem._core.personal.values import masked
 from taskmem._core.storage.lookup import find_episode, find_item, may_change
-from taskmem._core.storage.masking import message_with, values_of, verdict_with, with_texts, with_values
+from taskmem._core.storage.masking import values_of, verdict_with, with_texts, with_values
 from taskmem._core.storage.schema import (
     KINDS,
     Credited,
@@ -26,15 +26,14 @@ from taskmem._core.storage.schema import (
 )
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.keywords import keywords
-from taskmem._core.text.sketch import as_text
 from taskmem._core.upkeep.forget import (
-    delete_rules,
     delete_steps,
     put_scrubbed,
     remove_episodes,
     remove_note,
     replace_steps,
     using,
+    withdraw_evidence,
 )
 
 _NO_TEXT = "(a rejected quote of a removed run)"
@@ -68,7 +67,7 @@ def forget(tx: Transaction, scope: Scope, name: str) -> Removed:
     if isinstance(target, StoredNote):
         remove_note(tx, target)
     else:
-        tx.delete(StoredRule, [target.id])  # Its run stays marked as distilled, or it would come back.
+        tx.delete(StoredRule, [target.id])  # Its run stays marked as read, or it would come back.
     return Removed([])
 
 
@@ -98,6 +97,8 @@ def _remove_all(tx: Transaction, where: Where, *, keep_reviewed: bool = True) ->
     """Remove the matching records, and what others have made of them."""
     ids = {kind: tx.ids(kind, where) for kind in KINDS.values()}
     own = tx.get(StoredRule, ids[StoredRule])
+    before = set(tx.ids(StoredRule, {}))
+    withdraw_evidence(tx, [run for run in tx.all(StoredEpisode, where) if run.supports], reword=True)
     drawn = {**{rule.id: rule for rule in using(tx, StoredRule, ids[StoredStep])}, **own}
     reviewed = [
         rule
@@ -105,7 +106,7 @@ def _remove_all(tx: Transaction, where: Where, *, keep_reviewed: bool = True) ->
         if rule.status != "learned" and (rule.id not in own or (keep_reviewed and not rule.scope.user))
     ]
     kept = _without_person(tx, reviewed, own, where) if keep_reviewed else reviewed
-    delete_rules(tx, gone := drawn.keys() - {rule.id for rule in kept})
+    tx.delete(StoredRule, {*own, *(rule.id for rule in reviewed)} - {rule.id for rule in kept})
     delete_steps(tx, ids[StoredStep])
     for kind in KINDS.values():
         if kind not in (StoredRule, StoredStep):
@@ -114,7 +115,7 @@ def _remove_all(tx: Transaction, where: Where, *, keep_reviewed: bool = True) ->
         episodes=len(ids[StoredEpisode]),
         steps=len(ids[StoredStep]),
         notes=len(ids[StoredNote]),
-        rules=len(gone),
+        rules=len(before.difference(tx.ids(StoredRule, {}))),
         caches=len(ids[StoredState]),
         kept_rules=tuple(rule.id for rule in kept),
     )
@@ -125,7 +126,8 @@ def _without_person(
     tx: Transaction, reviewed: Sequence[StoredRule], own: dict[str, StoredRule], where: Where
 ) -> list[StoredRule]:
     """A reviewed rule is the team's, and stays without its author or their values. A quote is the user's."""
-    runs = tx.all(StoredEpisode, where) if reviewed else ()
+    runs = list(tx.all(StoredEpisode, where)) if reviewed else []
+    owners = {run.scope.owner for run in runs}
     mask = partial(masked, values={value: kind for run in runs for value, kind in values_of(tx, run).items()})
     kept = []
     for rule in reviewed:
@@ -134,12 +136,9 @@ def _without_person(
             continue
         earlier = () if rule.quoted else tuple(map(mask, rule.earlier))
         bare = replace(rule, text=_NO_TEXT if is_quote else mask(rule.text), earlier=earlier)
-        if rule.id in own or not rule.episode_id:
-            labels = {name: mask(value) for name, value in rule.labels.items()}
-            labels = {name: value for name, value in labels.items() if value != rule.scope.author}
-            bare = replace(
-                bare, scope=replace(rule.scope, author=None), episode_id="", asked="", labels=labels
-            )
+        labels = {name: mask(value) for name, value in rule.labels.items()}
+        labels = {name: value for name, value in labels.items() if value not in owners}
+        bare = replace(bare, scope=rule.scope.readers if rule.id in own else rule.scope, labels=labels)
         if (bare.text, bare.earlier) != (rule.text, rule.earlier):
             tx.delete(StoredState, tx.ids(StoredState, {"about": [rule.id]}))
             bare = replace(bare, scrubbed=tx.now())
@@ -152,7 +151,10 @@ def _forget_step(tx: Transaction, step: StoredStep, began: float) -> Removed:
     episodes = using(tx, StoredEpisode, [step.id])
     said = {word for message in step.lead if message.role == "user" for word in keywords(message.content)}
     changed: dict[str, StoredStep | StoredRule] = {}
+    withdraw_evidence(tx, episodes, reword=True)
     for episode in episodes:
+        # What is left of the run is read anew.
+        episode = replace(episode, read=0, supports=(), broke=(), contradicts=(), covered=False)
         changed |= {each.id: each for each in _without_step(tx, episode, step)}
         notes, states = _made_from(tx, episode)
         tx.delete(StoredState, states)
@@ -165,7 +167,7 @@ def _forget_step(tx: Transaction, step: StoredStep, began: float) -> Removed:
 
 
 def _without_quotes(tx: Transaction, steps: Collection[str], since: float) -> list[StoredRule]:
-    """Blank the rejected quotes of steps that have just gone or lost text. Their hashes still reject."""
+    """Blank the rejected quotes of steps that have just gone or lost text. Their hash still rejects."""
     intact = {step.id for step in tx.get(StoredStep, steps).values() if step.scrubbed < since}
     blanked = [
         replace(rule, text=_NO_TEXT, earlier=())
@@ -185,9 +187,6 @@ def _without_step(tx: Transaction, episode: StoredEpisode, gone: StoredStep) -> 
     steps = list(tx.get(StoredStep, episode.steps).values())
     at, before = [step.id for step in steps].index(gone.id), {step.id: step for step in steps}
     del steps[at]
-    if at:
-        roles = {name: replace(role, then="") for name, role in steps[at - 1].roles.items()}
-        steps[at - 1] = replace(steps[at - 1], roles=roles)
     if at < len(steps):
         lead = [m for m in gone.lead if m.role == "tool"] + [m for m in steps[at].lead if m.role != "tool"]
         steps[at] = replace(steps[at], lead=tuple(lead), parent=gone.parent)
@@ -200,7 +199,7 @@ def _without_step(tx: Transaction, episode: StoredEpisode, gone: StoredStep) -> 
         task = task or next((message.content for message in step.lead if message.role == "user"), "")
         if number >= at:
             context = context_before(messages, len(messages), task if had_task else step.context.task)
-            steps[number] = replace(step, context=context, seen=as_text(seen_before(messages, len(messages))))
+            steps[number] = replace(step, context=context)
         messages.append(step.action)
     ending = (*steps[-1].results, *episode.tail) if at < len(steps) else steps[-1].results if steps else ()
     left = with_values({}, [*messages, *ending], 0)

@@ -4,14 +4,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from taskmem._core.model.messages import said
+from taskmem._core.model.results import has_fault
+from taskmem._core.model.tags import joined_labels, label_of
+from taskmem._core.personal.values import masked
 from taskmem._core.runtime.batching import batches
+from taskmem._core.storage.counts import runs_behind
+from taskmem._core.storage.masking import values_in_run
 from taskmem._core.storage.note_index import index_note
 from taskmem._core.storage.public import results_in
 from taskmem._core.storage.rows import USES
 from taskmem._core.storage.schema import (
     EPISODES_A_STEP,
     S,
-    StoredDistilled,
     StoredEpisode,
     StoredNote,
     StoredPrompt,
@@ -19,6 +23,7 @@ from taskmem._core.storage.schema import (
     StoredRule,
     StoredState,
     StoredStep,
+    about,
 )
 from taskmem._core.storage.transaction import PAGE, Transaction
 
@@ -39,12 +44,21 @@ def replace_steps(tx: Transaction, survivors: Mapping[str, str | None]) -> None:
             tx.put(replace(episode, steps=kept, tail=(), tail_results=0))
         else:
             tx.put(replace(episode, steps=kept))
+    merged = {name: survivor for name, survivor in survivors.items() if survivor}
+    for episode in using(tx, StoredEpisode, [*map(about, merged)]):  # The survivor gets their trials.
+        served, sources, cited = (
+            tuple(dict.fromkeys(merged.get(name, name) for name in names))
+            for names in (episode.served, episode.sources, episode.cited)
+        )
+        tx.put(replace(episode, served=served, sources=sources, cited=cited))
+    withdraw_evidence(tx, emptied, reword=False)
     delete_steps(tx, survivors)
     _delete_episodes(tx, emptied)
 
 
 def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> None:
     """Remove episodes, the steps that no other episode shares, and their words on those that one does."""
+    withdraw_evidence(tx, episodes, reword=True)
     _delete_episodes(tx, episodes)
     steps = tx.get(StoredStep, [step_id for episode in episodes for step_id in episode.steps])
     unshared, scrubbed = [], []
@@ -66,9 +80,9 @@ def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> Non
                 if not (one.episodes and gone.issuperset(one.episodes))
             ),
             outcomes={name: outcome for name, outcome in step.outcomes.items() if name not in gone},
-            roles={name: role for name, role in step.roles.items() if name not in gone},
             ends=tuple(name for name in step.ends if name not in gone),
             latest=(),
+            failed=has_fault(seen.results),
         )
         tx.put(left)
         scrubbed += [left] if _words_of(left) != _words_of(step) else []
@@ -79,14 +93,13 @@ def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> Non
 def put_scrubbed(
     tx: Transaction, steps: Sequence[StoredStep], quoting: tuple[Collection[str], Collection[str]]
 ) -> None:
-    """Store steps that have lost text, and drop the rules and the sent advice that may hold it.
+    """Store steps that have lost text, and drop the sent advice that may hold it.
 
     `quoting` has steps that stay, and those that go: a quote of the first may hold the second as its plan.
     """
     ids, (staying, going) = [step.id for step in steps], quoting
     for step in steps:
         tx.put(replace(step, scrubbed=tx.now()))
-    _delete_drawn_from(tx, ids)
     stale = {*ids, *going}
     for page in batches({*ids, *staying}, PAGE):
         lines = tx.all(StoredState, {"about": page})
@@ -94,26 +107,51 @@ def put_scrubbed(
 
 
 def delete_steps(tx: Transaction, ids: Collection[str]) -> None:
-    _delete_drawn_from(tx, ids)
+    gone = set(ids)
+    for rule in using(tx, StoredRule, gone):
+        if rule.status == "learned":
+            tx.put(replace(rule, source_ids=tuple(name for name in rule.source_ids if name not in gone)))
     tx.delete(StoredStep, ids)
 
 
-def delete_rules(tx: Transaction, ids: Collection[str]) -> None:
-    """What is left of their evidence can then be distilled again."""
-    tx.delete(StoredDistilled, [mark.id for mark in using(tx, StoredDistilled, ids)])
-    tx.delete(StoredRule, ids)
+def withdraw_evidence(
+    tx: Transaction, episodes: Collection[StoredEpisode], *, reword: bool
+) -> list[StoredRule]:
+    """Take runs away as evidence, before their text goes. Returns the learned rules that other runs keep.
 
-
-def _delete_drawn_from(tx: Transaction, steps: Collection[str]) -> None:
-    """A rule that a person has reviewed outlives its evidence."""
-    delete_rules(tx, [rule.id for rule in using(tx, StoredRule, steps) if rule.status == "learned"])
-    tx.delete(StoredDistilled, [mark.id for mark in using(tx, StoredDistilled, steps)])
+    A learned rule goes with the last run for it. With `reword`, one that stays loses the personal values of
+    these runs at once, and the distiller's next call words it anew.
+    """
+    taught = {name for episode in episodes for name in episode.supports}
+    scopes = sorted({key for episode in episodes if episode.supports for key in episode.scope.recalls})
+    gone, kept = {episode.id for episode in episodes}, []
+    for rule in [*tx.all(StoredRule, {"scope": scopes})] if taught else ():
+        if rule.status != "learned" or taught.isdisjoint(rule.ids):
+            continue
+        ids = set(rule.ids)
+        left = [run for run in runs_behind(tx, rule) if run.id not in gone and ids.intersection(run.supports)]
+        if not left:
+            tx.delete(StoredRule, [rule.id])
+            continue
+        steps = tx.get(StoredStep, (name for run in left if not run.outcomes for name in run.steps)).values()
+        is_judged = any(run.outcomes for run in left) or any(step.verdicts for step in steps)
+        rule = replace(
+            rule, judged=is_judged, run_labels=joined_labels(*(label_of(run.labels) for run in left))
+        )
+        for episode in (each for each in episodes if reword and ids.intersection(each.supports)):
+            text = masked(rule.text, values_in_run(tx, episode))
+            rule = replace(
+                rule, text=text, stale=True, scrubbed=rule.scrubbed if text == rule.text else tx.now()
+            )
+        tx.put(rule)
+        kept.append(rule)
+    return kept
 
 
 def _words_of(step: StoredStep) -> set[str]:
     """The texts of a step that episodes which share it need not share."""
     verdicts = (*(one.verdict for one in step.verdicts), *step.outcomes.values())
-    told = (*(verdict.comment for verdict in verdicts), *(role.then for role in step.roles.values()))
+    told = (verdict.comment for verdict in verdicts)
     return {*filter(None, told), *said((*step.results, *step.latest))}
 
 
@@ -122,8 +160,7 @@ def _delete_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> No
     tx.delete(StoredEpisode, rows := [episode.id for episode in episodes])
     for page in batches(rows, PAGE):
         theirs = {"episode": page}
-        delete_rules(tx, [rule.id for rule in tx.all(StoredRule, theirs) if rule.status == "learned"])
-        for kind in (StoredResponse, StoredState, StoredDistilled):
+        for kind in (StoredResponse, StoredState):
             tx.delete(kind, tx.ids(kind, theirs))
     prompts = {episode.prompt for episode in episodes if episode.prompt}
     tx.delete(StoredPrompt, [id for id in prompts if not tx.ids(StoredEpisode, {USES: [id]}, 1)])

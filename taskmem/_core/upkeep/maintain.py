@@ -9,17 +9,17 @@ from taskmem._core.model.policy import Manage, Policy
 from taskmem._core.model.records import Maintained
 from taskmem._core.model.scope import Scope
 from taskmem._core.runtime.batching import batches
+from taskmem._core.storage.counts import counts_of
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import (
     StoredNote,
-    StoredRule,
     StoredState,
     StoredStep,
 )
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.upkeep.forget import delete_rules, remove_note, replace_steps
+from taskmem._core.upkeep.forget import remove_note, replace_steps
 from taskmem._core.upkeep.merge import merge_notes, merge_steps
-from taskmem._core.upkeep.plan import Plan, plan_upkeep, stale_rules, stale_states, state_of
+from taskmem._core.upkeep.plan import Plan, plan_upkeep, stale_states, state_of
 
 _BATCH = 100
 
@@ -27,24 +27,22 @@ _BATCH = 100
 async def maintain(db: Database, scope: Scope, policy: Policy, dry_run: bool) -> Maintained:
     """Merge, forget and hold the size cap in the scope's own records."""
     plan = await plan_upkeep(db, scope, policy)
-    rules, states = await stale_rules(db, scope, policy, plan), await stale_states(db, scope)
+    states = await stale_states(db, scope)
     if not dry_run:
         done = set()
         for batch in batches(plan.doomed, _BATCH):
             done |= await db.write(functools.partial(_remove, plan, batch), alone=True)
         plan.doomed = {name: reason for name, reason in plan.doomed.items() if name in done}
-        rules = {name: steps for name, steps in rules.items() if not steps or steps & done}
-        for batch in batches([*rules, *states], _BATCH):
+        for batch in batches(states, _BATCH):
             await db.write(functools.partial(_delete, batch), alone=True)
     why: dict[str, list[str]] = defaultdict(list)
     for name, reason in plan.doomed.items():
         why[reason].append(name)
     return Maintained(
         merged={name: plan.survivors[name] for name in why["merged"]},
-        retired=why["retired"],
         expired=why["expired"],
         over_cap=why["over_cap"],
-        caches=len(rules) + len(states),
+        caches=len(states),
         kept=plan.items - len(plan.doomed),
         dry_run=dry_run,
     )
@@ -57,15 +55,17 @@ def is_due(settings: Manage, new_ids: Sequence[str]) -> bool:
 
 
 def _remove(plan: Plan, ids: Sequence[str], tx: Transaction) -> set[str]:
-    """Remove the items that have not changed since the plan."""
+    """Remove the items that have not changed or won since the plan."""
     wanted = [*ids, *(plan.survivors[name] for name in ids if name in plan.survivors)]
     steps = tx.get(StoredStep, [name for name in wanted if name[0] == "s"])
     notes = tx.get(StoredNote, [name for name in wanted if name[0] == "n"])
     items: dict[str, StoredStep | StoredNote] = {**steps, **notes}
+    counts = counts_of(tx, items.values())
     gone = [
         name
         for name in ids
         if name in items
+        and (name in plan.survivors or counts.wins[name] <= plan.wins.get(name, 0))
         and state_of(items[name]) == plan.states[name]
         and plan.survivors.get(name, name) in items
     ]
@@ -86,6 +86,4 @@ def _remove(plan: Plan, ids: Sequence[str], tx: Transaction) -> set[str]:
 
 
 def _delete(ids: Sequence[str], tx: Transaction) -> None:
-    rules = tx.get(StoredRule, ids).values()
-    delete_rules(tx, [rule.id for rule in rules if rule.status == "learned"])
     tx.delete(StoredState, tx.get(StoredState, ids))

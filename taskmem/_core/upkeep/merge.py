@@ -3,21 +3,18 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from taskmem._core.model.messages import render
 from taskmem._core.model.situation import observation_of
 from taskmem._core.model.tags import joined_labels
 from taskmem._core.storage.note_index import index_note
-from taskmem._core.storage.schema import EPISODES_A_STEP, VERDICTS_A_STEP, Credited, StoredNote, StoredStep
+from taskmem._core.storage.schema import EPISODES_A_STEP, VERDICTS_A_STEP, StoredNote, StoredStep
 from taskmem._core.storage.standing import went_well
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.keywords import keywords
 from taskmem._core.text.note_identity import essential_words, statement
 from taskmem._core.text.strings import digest
 from taskmem._core.text.words import NEGATION
-
-_Item = TypeVar("_Item", StoredStep, StoredNote)
 
 _LAST_STOP = re.compile(r"(?<=\w)[.!。！]$")
 _OPERATOR = re.compile(r"[<>=*/%$€£¥]|!=|-(?=\d)")
@@ -45,17 +42,16 @@ def likeness(item: StoredStep | StoredNote, merge: str) -> str:
 
 
 def merge_steps(tx: Transaction, survivor: StoredStep, others: Sequence[StoredStep]) -> None:
-    """Give `survivor` every verdict and outcome of its duplicates, and the credit of those judged like it."""
+    """Give `survivor` every verdict and outcome of its duplicates."""
     group = sorted([*others, survivor], key=lambda step: step.concluded)
     verdicts = dict.fromkeys(judgement for step in group for judgement in step.verdicts)
     outcomes = {name: outcome for step in group for name, outcome in step.outcomes.items()}
     outcomes = dict(list(outcomes.items())[-EPISODES_A_STEP:])
     ends = dict.fromkeys(name for step in group for name in step.ends)
     merged = replace(
-        _credited(survivor, [step for step in others if went_well(step) in (None, went_well(survivor))]),
+        survivor,
         verdicts=tuple(sorted(verdicts, key=lambda judgement: judgement.at))[-VERDICTS_A_STEP:],
         outcomes=outcomes,
-        roles={name: role for step in group for name, role in step.roles.items() if name in outcomes},
         concluded=max(s.concluded for s in group)
         if all(s.concluded or not s.outcomes for s in group)
         else 0.0,
@@ -66,16 +62,9 @@ def merge_steps(tx: Transaction, survivor: StoredStep, others: Sequence[StoredSt
 
 
 def merge_notes(tx: Transaction, survivor: StoredNote, others: Sequence[StoredNote]) -> None:
-    merged = replace(
-        _credited(survivor, others), importance=max(note.importance for note in (survivor, *others))
-    )
+    merged = replace(survivor, importance=max(note.importance for note in (survivor, *others)))
     tx.put(merged)
     index_note(tx, merged, present=True)
-
-
-def _credited(survivor: _Item, others: Sequence[_Item]) -> _Item:
-    group: list[Credited] = [survivor, *others]
-    return replace(survivor, trials=sum(item.trials for item in group), wins=sum(item.wins for item in group))
 
 
 def _sentence(text: str) -> str:

@@ -4,7 +4,7 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from anyio import to_thread
@@ -13,17 +13,16 @@ from taskmem._core.model.policy import Policy
 from taskmem._core.model.protocols import Where
 from taskmem._core.model.scope import Scope
 from taskmem._core.runtime.batching import batches
+from taskmem._core.storage.counts import counted
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import (
-    Credited,
     S,
     StoredEpisode,
     StoredNote,
-    StoredRule,
     StoredState,
     StoredStep,
 )
-from taskmem._core.storage.standing import is_admitted, is_retired, judged_at, usefulness, went_well
+from taskmem._core.storage.standing import is_admitted, judged_at, went_well
 from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._core.upkeep.merge import likeness
 
@@ -45,15 +44,14 @@ class Entry(NamedTuple):
 
 @dataclass
 class Plan:
-    """`doomed` maps each id to "merged", "retired", "expired" or "over_cap"."""
+    """`doomed` maps each id to "merged", "expired" or "over_cap"."""
 
     doomed: dict[str, str] = field(default_factory=dict)
     survivors: dict[str, str] = field(default_factory=dict)
     states: dict[str, int] = field(default_factory=dict)
     episodes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The rows of the episodes that list each step."""
-    judged: dict[str, float] = field(default_factory=dict)
-    """When each step that was seen last got a verdict."""
+    wins: dict[str, int] = field(default_factory=dict)
     items: int = 0
 
 
@@ -73,12 +71,16 @@ class _Planner:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._plan, self._now = policy, Plan(), time.time()
         self._taken: dict[str, float] = {}
+        self._served: dict[str, list[StoredEpisode]] = defaultdict(list)
         self._running: set[str] = set()
         self._entries: list[Entry] = []
         self._pinned = 0
 
     def see_episodes(self, episodes: Sequence[StoredEpisode]) -> None:
         for episode in episodes:
+            brief = replace(episode, steps=(), tail=(), personal=None)
+            for item_id in {*episode.served, *episode.sources, *episode.cited}:
+                self._served[item_id].append(brief)
             for step_id in episode.steps:
                 self._plan.episodes[step_id].append(episode.id)
                 self._taken[step_id] = max(self._taken.get(step_id, 0.0), episode.updated)
@@ -89,7 +91,7 @@ class _Planner:
 
     def see_steps(self, steps: Sequence[StoredStep]) -> None:
         for step in steps:
-            at = self._plan.judged[step.id] = judged_at(step)
+            at = judged_at(step)
             active = max(at, self._taken.get(step.id, 0.0))
             self._weigh(step, (bool(step.verdicts), at), active, step.pending or step.id in self._running)
 
@@ -113,42 +115,14 @@ class _Planner:
     ) -> None:
         plan, policy = self._plan, self._policy
         plan.states[item.id] = state_of(item)
-        if is_retired(item, policy.manage):
-            plan.doomed[item.id] = "retired"
-        elif _expired(item, active, self._now, policy):
+        counts = counted(self._served.get(item.id, ()), [item])
+        plan.wins[item.id], useful = counts.wins[item.id], counts.usefulness
+        days = policy.manage.max_age_days
+        if days is not None and active < self._now - days * _DAY and useful <= 0:
             plan.doomed[item.id] = "expired"
         else:
             key = "" if busy else likeness(item, policy.manage.merge)
-            self._entries.append(Entry(item.id, key, judged, (_worth(item, policy), active)))
-
-
-async def stale_rules(db: Database, scope: Scope, policy: Policy, plan: Plan) -> dict[str, set[str]]:
-    """The learned rules that go, each with its doomed steps if those are the only reason.
-
-    Any scope's rule dies with its steps. A retired rule stays, or it would be distilled again.
-    """
-    stale: dict[str, set[str]] = {}
-    now = time.time()
-    unseen: dict[str, list[str]] = defaultdict(list)
-    async for rule in (rule async for page in _all(db, StoredRule, {}) for rule in page):
-        if rule.status != "learned":
-            continue
-        rejudged = any(plan.judged.get(step, 0.0) > rule.created for step in rule.evidence)
-        outdated = rejudged and not rule.trials and not rule.episode_id
-        expired = _expired(rule, rule.created, now, policy) and not is_retired(rule, policy.manage)
-        own = scope.owns(rule.scope)
-        if own and (outdated or expired):
-            stale[rule.id] = set()
-        elif doomed := plan.doomed.keys() & rule.evidence:
-            stale[rule.id] = doomed
-        elif own:
-            for step in set(rule.evidence) - plan.judged.keys():
-                unseen[step].append(rule.id)
-    # Such a step is new, or of a wider scope, or was not in the export that brought the rule.
-    async for found in _pages(db, StoredStep, list(unseen)):
-        for each in found:
-            del unseen[each.id]
-    return stale | {name: set() for names in unseen.values() for name in names}
+            self._entries.append(Entry(item.id, key, judged, (_worth(item, useful, policy), active)))
 
 
 async def stale_states(db: Database, scope: Scope) -> list[str]:
@@ -173,8 +147,8 @@ async def _pages(db: Database, kind: type[S], ids: Sequence[str]) -> AsyncIterat
 def state_of(item: StoredStep | StoredNote) -> int:
     """Changes when anything happens to the item that could change what upkeep makes of it."""
     if isinstance(item, StoredNote):
-        return hash((item.wins, item.updated, item.pinned))
-    return hash((item.wins, judged_at(item), item.ends, len(item.results), *item.outcomes.items()))
+        return hash((item.updated, item.pinned))
+    return hash((judged_at(item), item.ends, len(item.results), *item.outcomes.items()))
 
 
 def _merge(plan: Plan, entries: Sequence[Entry]) -> list[Entry]:
@@ -194,15 +168,10 @@ def _merge(plan: Plan, entries: Sequence[Entry]) -> list[Entry]:
     return list(kept.values())
 
 
-def _expired(item: Credited, active: float, now: float, policy: Policy) -> bool:
-    days = policy.manage.max_age_days
-    return days is not None and active < now - days * _DAY and usefulness(item) <= 0
-
-
-def _worth(item: StoredStep | StoredNote, policy: Policy) -> float:
+def _worth(item: StoredStep | StoredNote, usefulness: float, policy: Policy) -> float:
     """Measured usefulness, plus up to a half for what suggests usefulness before any trial."""
     if isinstance(item, StoredNote):
-        return -2.0 if item.replaced_by else usefulness(item) + item.importance / 2
+        return -2.0 if item.replaced_by else usefulness + item.importance / 2
     if not is_admitted(item, policy):
         return -1.0
-    return usefulness(item) + (0.25 if item.verdicts else 0.125 * (went_well(item) is True))
+    return usefulness + (0.25 if item.verdicts else 0.125 * (went_well(item) is True))

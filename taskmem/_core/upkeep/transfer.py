@@ -21,6 +21,7 @@ from taskmem._core.storage.database import Database
 from taskmem._core.storage.embedding import identity_of
 from taskmem._core.storage.schema import (
     FORMAT,
+    GONE_KINDS,
     KINDS,
     Credited,
     Stored,
@@ -36,7 +37,7 @@ from taskmem._core.text.redact import safe
 from taskmem._core.text.strings import ID_PATTERN, clean, printable
 
 # Names that callers chose and that ids are made from. They were never redacted, and must stay as they are.
-_NAMES = frozenset({"scope", "episode_id", "response_id", "ends", "episodes", "personal", "seen", "asked"})
+_NAMES = frozenset({"scope", "episode_id", "response_id", "ends", "episodes", "personal"})
 _LEDGER_ID = re.compile(r"[\w:.-]{1,128}", re.ASCII)
 
 
@@ -118,9 +119,14 @@ async def adopt_policy(
     }
 
 
-def read_record(line: Any) -> Stored:
-    """A line of an export as a record. The file may have been edited, so it is checked and redacted."""
+def read_record(line: Any) -> Stored | None:
+    """A line of an export as a record; None for a kind that is no longer kept.
+
+    The file may have been edited, so the record is checked and redacted.
+    """
     label = line.get("record") if isinstance(line, dict) else None
+    if label in GONE_KINDS:
+        return None
     kind = KINDS.get(label) if isinstance(label, str) else None
     if kind is None or kind.cache:
         raise InputError("this is no record of an export. If a newer taskmem wrote it, upgrade taskmem.")
@@ -144,8 +150,6 @@ def _fault(record: Stored) -> str | None:
     if isinstance(record, Credited):
         if not re.fullmatch(ID_PATTERN, record.id) or record.id[0] != record.label[0]:
             return "id"
-        if not 0 <= record.wins <= record.trials < 2**53:
-            return "trials and wins"
     elif not _LEDGER_ID.fullmatch(record.id):
         return "id"
     if isinstance(record, StoredEpisode) and record.id != episode_row(record.scope, record.episode_id):
@@ -160,11 +164,10 @@ def _fault(record: Stored) -> str | None:
         return "text or importance"
     if isinstance(record, StoredRule) and not (
         record.text.strip()
-        and (record.source_ids or record.reviewed)
-        and set(record.source_ids) <= set(record.evidence)
-        and all(re.fullmatch(ID_PATTERN, i) for i in record.evidence)
+        and (record.source_ids or not record.quoted)
+        and all(re.fullmatch(ID_PATTERN, i) for i in record.source_ids)
     ):
-        return "text, source_ids or evidence"
+        return "text or source_ids"
     return None
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from taskmem._core.history.history import History
 from taskmem._core.model.protocols import Vector
+from taskmem._core.model.results import ResultReader
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import Verdict
 from taskmem._core.runtime.batching import batches
@@ -14,8 +15,7 @@ from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import digest, make_id
 from taskmem._core.write.credit import Served
 from taskmem._core.write.episodes import is_same_run
-from taskmem._core.write.outcomes import with_verdict
-from taskmem._core.write.ratings import rated
+from taskmem._core.write.outcomes import note_verdict, with_verdict
 from taskmem._core.write.steps import Add, apply_add
 
 _EMBEDDED_AT_ONCE = 256
@@ -42,7 +42,7 @@ class Landed:
     step_ids: list[str]
 
 
-async def add_all(db: Database, scope: Scope, runs: Sequence[Finished]) -> list[Landed]:
+async def add_all(db: Database, scope: Scope, runs: Sequence[Finished], read: ResultReader) -> list[Landed]:
     """Store the runs without asking a critic."""
     places = {name: (run.history, n) for run in reversed(runs) for n, name in enumerate(run.history.step_ids)}
     vectors: dict[str, Vector] = {}
@@ -55,7 +55,7 @@ async def add_all(db: Database, scope: Scope, runs: Sequence[Finished]) -> list[
         missing = unembedded(tx)
         if not missing:  # One read for all, where each run would make its own.
             tx.get(StoredEpisode, [episode_row(scope, _name(run)) for run in runs])
-        return missing, [] if missing else [_land(tx, scope, run, vectors) for run in runs]
+        return missing, [] if missing else [_land(tx, scope, run, vectors, read) for run in runs]
 
     while True:
         missing, landed = await db.write(work)
@@ -74,7 +74,9 @@ def _name(run: Finished) -> str:
     return run.episode_id or make_id("i", *_content(run))
 
 
-def _land(tx: Transaction, scope: Scope, run: Finished, vectors: Mapping[str, Vector]) -> Landed:
+def _land(
+    tx: Transaction, scope: Scope, run: Finished, vectors: Mapping[str, Vector], read: ResultReader
+) -> Landed:
     history, name = run.history, _name(run)
     known = tx.one(StoredEpisode, episode_row(scope, name))
     if known and not is_same_run(known.steps, history.step_ids):
@@ -94,14 +96,15 @@ def _land(tx: Transaction, scope: Scope, run: Finished, vectors: Mapping[str, Ve
         held_out=None,
         response_id=None,
         judge="none",
+        read_result=read,
         tags=run.tags,
     )
     added = apply_add(
         tx, add, {n: vectors[step] for n, step in enumerate(history.step_ids) if step in vectors}
     )
-    for number, given in run.verdicts.items():
-        verdict = rated(tx, scope, given, "verdict")
+    for number, verdict in run.verdicts.items():
         for step in tx.get(StoredStep, history.step_ids[number : number + 1]).values():
             tx.put(with_verdict(step, verdict, tx.now(), name))
+            note_verdict(tx, step, name, verdict)
     after = tx.one(StoredEpisode, episode_row(scope, name))
     return Landed(name, bool(added.new_ids) or after != known, added.new_ids)

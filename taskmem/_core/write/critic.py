@@ -22,11 +22,9 @@ from taskmem._core.runtime.threads import in_daemon_thread
 from taskmem._core.runtime.tracing import traced
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.public import messages_through
-from taskmem._core.storage.schema import StoredEpisode, StoredStep, episode_row
+from taskmem._core.storage.schema import StoredStep
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.write.outcomes import with_late_verdict, with_verdict
-from taskmem._core.write.ratings import rated
-from taskmem._core.write.reviews import watch
+from taskmem._core.write.outcomes import note_verdict, with_late_verdict, with_verdict
 from taskmem._core.write.steps import Added
 
 _AT_ONCE = 4
@@ -164,15 +162,11 @@ class Judge:
 
         def store(tx: Transaction) -> None:
             for step in tx.get(StoredStep, verdicts).values():
-                verdict = rated(tx, step.scope, verdicts[step.id], "verdict")
-                step = tx.one(StoredStep, step.id) or step
+                verdict = verdicts[step.id]
                 imported = step.verdicts and step.verdicts[-1].at > tx.now()  # From a clock that was ahead.
                 name = added.episode_id if added else step.episode_id
                 tx.put((with_verdict if imported else with_late_verdict)(step, verdict, asked, name))
-                for run in tx.get(
-                    StoredEpisode, [episode_row(step.scope, e) for e in step.ends[-1:]]
-                ).values():
-                    watch(tx, run, [step.id])
+                note_verdict(tx, step, name, verdict)
 
         try:
             async with anyio.create_task_group() as group:

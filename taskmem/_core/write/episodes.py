@@ -11,10 +11,8 @@ from taskmem._core.history.history import History
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import Verdict
 from taskmem._core.storage.schema import (
-    StoredDistilled,
     StoredEpisode,
     StoredResponse,
-    StoredRule,
     StoredStep,
     episode_row,
 )
@@ -133,21 +131,14 @@ def rename_in_steps(tx: Transaction, steps: Iterable[str], old: str, name: str) 
                 ends=tuple(map(new, step.ends)),
                 verdicts=tuple(replace(one, episodes=tuple(map(new, one.episodes))) for one in step.verdicts),
                 outcomes={new(each): outcome for each, outcome in step.outcomes.items()},
-                roles={new(each): role for each, role in step.roles.items()},
             )
         )
 
 
 def _rename(tx: Transaction, episode: StoredEpisode, name: str) -> None:
     rename_in_steps(tx, episode.steps, episode.episode_id, name)
-    kinds: tuple[type[StoredResponse | StoredDistilled | StoredRule], ...] = (
-        StoredResponse,
-        StoredDistilled,
-        StoredRule,
-    )
-    for kind in kinds:
-        for record in list(tx.all(kind, {"episode": [episode.id]})):
-            tx.put(replace(record, episode_id=name))
+    for response in list(tx.all(StoredResponse, {"episode": [episode.id]})):
+        tx.put(replace(response, episode_id=name))
     tx.put(replace(episode, id=episode_row(episode.scope, name), episode_id=name))
 
 
@@ -182,5 +173,10 @@ def _is_echo(episode: StoredEpisode, steps: dict[str, StoredStep]) -> bool:
     """Whether the episode only stood for a run that was being resent turn by turn, and has now caught up."""
     last = steps.get(episode.steps[-1]) if episode.steps else None
     borrowed = last is not None and last.episode_id != episode.episode_id
-    kept = episode.outcomes or episode.has_responses or not _OWN_ID.fullmatch(episode.episode_id)
+    kept = (
+        episode.outcomes
+        or episode.supports
+        or episode.has_responses
+        or not _OWN_ID.fullmatch(episode.episode_id)
+    )
     return borrowed and not kept

@@ -7,14 +7,12 @@ from numbers import Real
 from typing import Any
 
 from taskmem._core.errors import InputError, NotFoundError
-from taskmem._core.model.policy import Policy
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.records import Provenance, note_kind
 from taskmem._core.model.scope import Scope
 from taskmem._core.storage.lookup import may_change
 from taskmem._core.storage.note_index import index_note
 from taskmem._core.storage.schema import StoredNote
-from taskmem._core.storage.standing import is_retired
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.note_identity import note_id, statement
 from taskmem._core.text.redact import safe
@@ -80,7 +78,7 @@ def as_repeat(tx: Transaction, note: StoredNote, vector: Vector) -> StoredNote:
 
 
 def keep_note(
-    tx: Transaction, scope: Scope, note: StoredNote, vector: Vector, replaces: Sequence[str], policy: Policy
+    tx: Transaction, scope: Scope, note: StoredNote, vector: Vector, replaces: Sequence[str]
 ) -> StoredNote:
     """Store a note, merged with the one that it repeats, and retire those that it replaces."""
     older = tx.get(StoredNote, [name for name in replaces if name.startswith("n")])
@@ -90,8 +88,6 @@ def keep_note(
         index_note(tx, known, present=False)
         is_repeat = note.is_extracted and not known.is_extracted  # It must not go with that conversation.
         note = replace(note, created=known.created, provenance=(known if is_repeat else note).provenance)
-        if not is_retired(known, policy.manage):  # Saying it again gives a retired note another chance.
-            note = replace(note, trials=known.trials, wins=known.wins)
         if known.id not in older:
             kind = known.kind if note.kind == "fact" else note.kind  # "fact" is what a caller gets unasked.
             note = replace(note, kind=kind, pinned=note.pinned or known.pinned)

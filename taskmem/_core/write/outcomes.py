@@ -2,21 +2,19 @@
 
 from dataclasses import replace
 
-from taskmem._core.model.verdict import Verdict, succeeded
-from taskmem._core.storage.runs import moves_of, roles_in
+from taskmem._core.model.verdict import Verdict
 from taskmem._core.storage.schema import (
     EPISODES_A_STEP,
     VERDICTS_A_STEP,
     Judgement,
-    StoredDistilled,
     StoredEpisode,
-    StoredRule,
     StoredStep,
+    episode_row,
 )
+from taskmem._core.storage.standing import verdict_of
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.redact import safe
 from taskmem._core.text.strings import clip
-from taskmem._core.write.credit import rejudged
 
 _COMMENT_CHARS = 20_000
 
@@ -38,42 +36,49 @@ def with_late_verdict(step: StoredStep, verdict: Verdict | None, asked: float, e
         # One that is given again is as new as that.
         verdicts = (*verdicts[:-1], replace(verdicts[-1], at=asked, episodes=givers[-EPISODES_A_STEP:]))
     judged = replace(step, verdicts=(*verdicts, *later)[-VERDICTS_A_STEP:])
-    return judged if later else rejudged(step, replace(judged, pending=False), asked)
+    return judged if later else replace(judged, pending=False)
 
 
 def with_outcome(
     tx: Transaction, episode: StoredEpisode, outcome: Verdict | None, now: float
 ) -> StoredEpisode:
-    """The episode with one more outcome. Its steps get a copy, and their part in it."""
+    """The episode with one more outcome. Its steps get a copy."""
     before, name = episode.outcome, episode.episode_id
     episode = replace(episode, outcomes=_appended(episode.outcomes, outcome, now))
     if not (newest := episode.outcome):
         return episode
-    if before and before != newest:
-        drop_lessons(tx, episode)
-    moves = moves_of(tx, episode)
-    for move, role in zip(moves, roles_in(moves, succeeded(newest)), strict=True):
-        step = move.step
+    if before != newest:
+        # A comment alone makes the run urgent for the distiller, even if it stands as a success.
+        episode = episode.revised(outcome or newest)
+    for step in tx.get(StoredStep, episode.steps).values():
         others = [pair for pair in step.outcomes.items() if pair[0] != name]
         whole = len(episode.steps) == 1 and bool(step.concluded or not others)
         if step.outcomes.get(name) != newest or bool(step.concluded) != whole:
             outcomes = dict([*others, (name, newest)][-EPISODES_A_STEP:])
-            step = replace(step, outcomes=outcomes, concluded=now if whole else 0.0)
-        roles = {**step.roles, name: role}
-        tx.put(replace(step, roles={each: roles[each] for each in step.outcomes if each in roles}))
+            tx.put(replace(step, outcomes=outcomes, concluded=now if whole else 0.0))
     return episode
 
 
-def drop_lessons(tx: Transaction, episode: StoredEpisode) -> None:
-    """Have a run distilled again, because its outcome or its steps have changed."""
-    of_run = {"episode": [episode.id]}
-    tx.delete(StoredRule, [rule.id for rule in tx.all(StoredRule, of_run) if rule.status == "learned"])
-    tx.delete(StoredDistilled, [mark.id for mark in tx.all(StoredDistilled, of_run) if not mark.step])
+def note_verdict(tx: Transaction, step: StoredStep, episode_id: str, verdict: Verdict | None) -> None:
+    """Have the distiller read an episode again, since one of its steps has got another verdict."""
+    episode = tx.one(StoredEpisode, episode_row(step.scope, episode_id))
+    if episode and is_news(step, verdict):
+        tx.put(episode.revised(verdict))
+
+
+def is_news(step: StoredStep, verdict: Verdict | None) -> bool:
+    """Whether a verdict differs from the one that the step has."""
+    return verdict is not None and _stored(verdict) != verdict_of(step)
+
+
+def _stored(verdict: Verdict) -> Verdict:
+    return (
+        replace(verdict, comment=clip(safe(verdict.comment), _COMMENT_CHARS)) if verdict.comment else verdict
+    )
 
 
 def _appended(known: tuple[Judgement, ...], verdict: Verdict | None, now: float) -> tuple[Judgement, ...]:
     if verdict is None:
         return known
-    if verdict.comment:
-        verdict = replace(verdict, comment=clip(safe(verdict.comment), _COMMENT_CHARS))
+    verdict = _stored(verdict)
     return known if known and known[-1].verdict == verdict else (*known, Judgement(now, verdict))

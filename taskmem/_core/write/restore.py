@@ -1,5 +1,6 @@
 """Stores the records of an export. Where the store has one already, it gains what has happened since."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,20 +10,20 @@ from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import (
     Judgement,
     OfEpisode,
-    S,
     Stored,
     StoredEpisode,
     StoredKeyword,
     StoredNote,
+    StoredPlaybook,
     StoredRule,
-    StoredScale,
     StoredStep,
     episode_row,
+    playbook_row,
 )
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import digest
 from taskmem._core.write.episodes import is_same_run, rename_in_steps
-from taskmem._core.write.outcomes import drop_lessons, with_late_verdict, with_outcome
+from taskmem._core.write.outcomes import with_late_verdict, with_outcome
 
 _SEARCHED = StoredStep | StoredNote | StoredRule
 
@@ -33,6 +34,8 @@ class Restorer:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._known_steps: set[str] = set()
+        self.written: dict[type[Stored], list[str]] = defaultdict(list)
+        """The ids of the records that have brought something new, by kind."""
         self.renamed: dict[str, str] = {}
         """By their rows, the new ids of episodes whose own belongs to another run in this store."""
 
@@ -43,6 +46,8 @@ class Restorer:
         found = await self._db.vectors([record.situation for record in searched])
         vectors = {record.id: vector for record, vector in zip(searched, found, strict=True)}
         written = await self._db.write(lambda tx: self._put_all(tx, records, vectors))
+        for record in filter(None, written):
+            self.written[type(record)].append(record.id)
         return [record is not None for record in written]
 
     def _put_all(
@@ -77,18 +82,19 @@ class Restorer:
             newest = max(episode, known, key=lambda each: each.updated)
             episode = replace(newest, outcomes=(*known.outcomes, *later))
             if (episode.outcome, episode.steps) != (known.outcome, known.steps):
-                drop_lessons(tx, known)
+                episode = episode.revised(episode.outcome)
         if episode.outcomes and not self._known_steps.isdisjoint(episode.steps):  # They need their copy.
             return with_outcome(tx, episode, None, episode.outcomes[-1].at)
         return episode
 
     def _other(self, tx: Transaction, record: Stored) -> Stored | None:
-        if isinstance(record, OfEpisode | StoredRule) and (
+        if isinstance(record, OfEpisode) and (
             name := self.renamed.get(episode_row(record.scope, record.episode_id))
         ):
             record = replace(record, episode_id=name)
         if (known := tx.one(type(record), record.id)) is None:
-            return record
+            book = tx.one(StoredPlaybook, playbook_row(record.scope)) if record.label == "rule" else None
+            return None if book and record.id in book.overturned else record
         joined = _joined(known, record) if known.scope == record.scope else known
         return None if joined == known else joined
 
@@ -96,38 +102,33 @@ class Restorer:
 def _joined(known: Stored, given: Stored) -> Stored:
     match known, given:
         case StoredStep(), StoredStep():
-            step = _joined_step(known, given)
-            return _with_credit(step, step, given)
+            return _joined_step(known, given)
         case StoredNote(), StoredNote():
-            note = max(known, given, key=lambda each: (each.updated, bool(each.replaced_by)))
-            return _with_credit(note, known, given)
+            return max(known, given, key=lambda each: (each.updated, bool(each.replaced_by)))
         case StoredRule(), StoredRule():
-            return _with_credit(max(known, given, key=lambda each: each.reviewed), known, given)
+            return max(known, given, key=lambda each: (each.reviewed, each.updated))
         case StoredKeyword(), StoredKeyword():
             return replace(known, notes=(*(n for n in given.notes if n not in known.notes), *known.notes))
-        case StoredScale(), StoredScale():
-            verdict, outcome = max(known.verdict, given.verdict), max(known.outcome, given.outcome)
-            return replace(known, verdict=verdict, outcome=outcome)
+        case StoredPlaybook(), StoredPlaybook():
+            return replace(
+                known,
+                instructions={**given.instructions, **known.instructions},
+                tools=tuple(dict.fromkeys((*known.tools, *given.tools))),
+                overturned=tuple(dict.fromkeys((*known.overturned, *given.overturned))),
+            )
     return known
 
 
 def _joined_step(step: StoredStep, given: StoredStep) -> StoredStep:
     """Its copies of outcomes are left to their episodes."""
     if len(given.results) > len(step.results) and not step.scrubbed:
-        step = replace(step, results=given.results)
+        step = replace(step, results=given.results, failed=given.failed)
     if given.changed > step.changed:
-        step = replace(step, latest=given.latest, changed=given.changed)
+        step = replace(step, latest=given.latest, changed=given.changed, failed=given.failed)
     for judgement in _later(given.verdicts, step.verdicts):
         giver = (given.episode_id, *judgement.episodes)[-1]
         step = with_late_verdict(step, judgement.verdict, judgement.at, giver)
     return replace(step, labels=joined_labels(*step.labels, *given.labels))
-
-
-def _with_credit(item: S, known: _SEARCHED, given: _SEARCHED) -> S:
-    """The item with the longer record of trials. Adding the two would count the trials that they share."""
-    tried = max(known, given, key=lambda each: (each.since, each.trials))
-    credit = {name: getattr(tried, name) for name in ("trials", "wins", "streak", "since")}
-    return replace(item, **credit)
 
 
 def _later(given: Sequence[Judgement], known: Sequence[Judgement]) -> list[Judgement]:

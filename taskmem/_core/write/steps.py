@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.history import History
-from taskmem._core.model.failures import error_in
+from taskmem._core.model.authors import instructions_id
 from taskmem._core.model.messages import said
 from taskmem._core.model.protocols import Vector
+from taskmem._core.model.results import ResultReader, has_fault
 from taskmem._core.model.scope import ANONYMOUS, Scope
-from taskmem._core.model.situation import seen_before
 from taskmem._core.model.tags import joined_labels, label_of
 from taskmem._core.model.verdict import Verdict
-from taskmem._core.storage.lookup import own_episode
+from taskmem._core.storage.lookup import own_episode, records_of
 from taskmem._core.storage.masking import with_values
 from taskmem._core.storage.schema import (
     EPISODES_A_STEP,
@@ -23,13 +23,11 @@ from taskmem._core.storage.schema import (
     response_row,
 )
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.text.sketch import as_text
 from taskmem._core.text.strings import digest
-from taskmem._core.write.credit import Served, cited_in, settle
+from taskmem._core.write.credit import Served, cited_in
 from taskmem._core.write.episodes import aligned, episode_for, is_new_attempt, next_attempt, note_overlap
-from taskmem._core.write.outcomes import drop_lessons, with_outcome, with_verdict
-from taskmem._core.write.ratings import rated
-from taskmem._core.write.reviews import watch
+from taskmem._core.write.outcomes import is_news, with_outcome, with_verdict
+from taskmem._core.write.secrets import redact_run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +44,7 @@ class Add:
     held_out: bool | None
     response_id: str | None
     judge: str
+    read_result: ResultReader
     tags: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -104,30 +103,27 @@ def plan_add(tx: Transaction, add: Add) -> Plan:
 
 def apply_add(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added:
     """Write the add's steps and its episode. It plans afresh, since others may have written meanwhile."""
-    verdict, outcome = (
-        rated(tx, add.scope, add.verdict, "verdict"),
-        rated(tx, add.scope, add.outcome, "outcome"),
-    )
     plan, now = plan_add(tx, add), tx.now()
     if missing := [n for n in plan.new_steps if n not in vectors]:
         raise MissingVectors(missing)
     episode, history, joining, last = plan.episode, plan.history, plan.joining, len(plan.history.step_ids) - 1
-    add = replace(add, history=history, verdict=verdict, outcome=outcome)
-    added = Added(episode.episode_id)
+    add = replace(add, history=history)
+    added, news = Added(episode.episode_id), None
     for n, known in plan.touched.items():
         step = known or _new_step(add, episode, n, now)
         if len(results := history.results(n)) > len(step.results):
-            step = replace(step, results=results)
+            step = replace(step, results=results, failed=has_fault(results, add.read_result))
         if n == last and episode.episode_id not in step.ends:
             step = replace(step, ends=(*step.ends, episode.episode_id)[-EPISODES_A_STEP:])
         # A step that episodes share keeps its first result, but another result deserves another verdict.
         other = (
             bool(results) and said(results) != said(step.results) and episode.digest != history.digests[-1]
         )
-        if other and bool(error_in(results)) != bool(error_in(step.latest or step.results)):
-            step = replace(step, latest=results, changed=now)
+        if other and has_fault(results, add.read_result) != step.failed:
+            step = replace(step, latest=results, changed=now, failed=not step.failed)
         fresh = known is None or step.results != known.results or known.pending or other
         if n == last and add.verdict:
+            news = add.verdict if is_news(step, add.verdict) else None
             step = with_verdict(step, add.verdict, now, episode.episode_id)
         elif fresh and (add.judge == "each" or (add.judge == "last" and n == last)):
             step = replace(step, pending=True)
@@ -138,32 +134,28 @@ def apply_add(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added
     changed = _extended(tx, episode, add, joining)
     if add.episode_id is None and not (add.verdict or add.outcome):
         changed = note_overlap(episode, changed)
-    if episode.outcome and joining:
-        drop_lessons(tx, episode)
+    if news or changed.digest != episode.digest or joining:
+        changed = changed.revised(news)
     if add.response_id and history.step_ids:
         changed = _with_response(tx, changed, add.response_id, now)
     if add.outcome or (changed.outcome and joining):
         changed = with_outcome(tx, changed, add.outcome, now)
-    changed = settle(tx, _tagged(tx, changed, add.tags, [*joining.values()]))
-    # The step before the last may only now have its result, and was taken on the advice served until then.
-    watch(tx, replace(changed, served=episode.served), history.step_ids[-2:-1])
-    watch(tx, changed, history.step_ids[-1:])
+    changed = _tagged(tx, changed, add.tags, [*joining.values()])
+    changed = redact_run(tx, changed, history.secrets, add.verdict, add.outcome)
     is_same = episode.updated and replace(changed, repeated=episode.repeated) == episode
     tx.put(changed if is_same else replace(changed, updated=now))
     return added
 
 
 def attach_outcome(tx: Transaction, scope: Scope, name: str, outcome: Verdict) -> None:
-    """Judge the episode with this id or response id, and credit the advice that it was served."""
-    judgement = rated(tx, own_episode(tx, scope, name).scope, outcome, "outcome")
+    """Judge the episode with this id or response id."""
     episode = own_episode(tx, scope, name)
     if episode.ambiguous:
         raise InputError(
             f"Two runs began alike and were both given the id {name!r}, so the outcome may be either's. "
             "Use the episode_id of each run's latest add, or pass an episode_id of your own to every add."
         )
-    tx.put(episode := settle(tx, with_outcome(tx, episode, judgement, tx.now())))
-    watch(tx, episode, ())
+    tx.put(redact_run(tx, with_outcome(tx, episode, outcome, tx.now()), frozenset(), outcome))
 
 
 def _joining(episode: StoredEpisode, history: History) -> dict[int, str]:
@@ -185,7 +177,6 @@ def _new_step(add: Add, episode: StoredEpisode, n: int, now: float) -> StoredSte
         context=history.context(n),
         lead=history.lead(n),
         action=history.messages[history.actions[n]],
-        seen=as_text(seen_before(history.messages, history.actions[n])),
     )
 
 
@@ -202,7 +193,7 @@ def _extended(tx: Transaction, episode: StoredEpisode, add: Add, joining: Mappin
         prompt_id = "p" + digest(add.scope.namespace, *(message.content for message in history.prompt))
         if not tx.one(StoredPrompt, prompt_id):
             tx.put(StoredPrompt(id=prompt_id, scope=add.scope, messages=tuple(history.prompt)))
-        episode = replace(episode, prompt=prompt_id)
+        episode = replace(episode, prompt=prompt_id, instructions=instructions_id(history.prompt))
     if add.scope.user in (None, ANONYMOUS) and (episode.personal is not None or not episode.steps):
         new = min(joining, default=len(history.actions))
         start = history.actions[new - 1] if new else 0
@@ -224,7 +215,7 @@ def _extended(tx: Transaction, episode: StoredEpisode, add: Add, joining: Mappin
         sources=tuple(
             step for step in dict.fromkeys((*episode.sources, *served.sources)) if step not in shown
         ),
-        cited=tuple(dict.fromkeys((*episode.cited, *cited))),
+        cited=tuple(dict.fromkeys((*episode.cited, *records_of(tx, cited)))),
     )
 
 

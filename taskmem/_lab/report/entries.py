@@ -6,18 +6,17 @@ A row's `facets` are what a list can be narrowed by.
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from taskmem._core.advice.quote import quote
-from taskmem._core.model.failures import has_failed
+from taskmem._core.model.results import has_fault
 from taskmem._core.model.messages import StateMessage, ToolMessage, calls_of, render, speaker_of
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import Verdict, succeeded
-from taskmem._core.storage.evidence import Evidence
+from taskmem._core.storage.examples import action_of
 from taskmem._core.storage.public import public_step, results_in, tools_of
 from taskmem._core.storage.schema import Credited, StoredNote, StoredPrompt, StoredRule, StoredStep
-from taskmem._core.storage.standing import is_flagged, is_retired, usefulness, verdict_of
+from taskmem._core.storage.standing import verdict_of
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import clip
-from taskmem._lab.report.survey import Survey, taught_by
+from taskmem._lab.report.survey import Survey
 from taskmem._lab.summary import Run
 
 Entry: TypeAlias = dict[str, Any]
@@ -95,9 +94,9 @@ def whole_episode(tx: Transaction, survey: Survey, run: Run) -> Entry:
 
 def advice_row(survey: Survey, item: Credited) -> Entry:
     if isinstance(item, StoredStep):
-        kind, text, tools = "quoted step", quote(Evidence(item), survey.service.parts.zh).text, tools_of(item)
+        kind, text, tools = "quoted step", survey.quotes.get(item.id) or action_of(item), tools_of(item)
     elif isinstance(item, StoredRule):
-        kind = "quoted step" if item.quoted else "lesson" if item.episode_id else "rule"
+        kind = "quoted step" if item.quoted else "rule"
         text, tools = item.text, item.tools
     else:
         assert isinstance(item, StoredNote)
@@ -110,23 +109,23 @@ def advice_row(survey: Survey, item: Credited) -> Entry:
         "served": len(ended := survey.endings.get(item.id, ())),
         "won": ended.count(True),
         "lost": ended.count(False),
-        "trials": item.trials,
-        "usefulness": usefulness(item),
+        "trials": survey.counts.trials[item.id],
+        "usefulness": survey.counts.usefulness(item),
         "facets": {"kind": [kind], "status": _status(survey, item), "tool": tools},
     }
 
 
 def whole_advice(tx: Transaction, survey: Survey, item: Credited) -> Entry:
-    """The row, with the steps that it cites and the episodes that took them. A lesson's own comes first."""
+    """The row, with the steps that it cites and the episodes that took them. Its own evidence comes first."""
     cited = item.source_ids if isinstance(item, StoredRule) else [item.id] * isinstance(item, StoredStep)
     steps = [step for step in tx.get(StoredStep, cited).values() if survey.service.scope.sees(step.scope)]
     row, evidence, tags = advice_row(survey, item), [], set[str]()
     for step in steps:
-        keys = sorted(survey.taken_in.get(step.id, ()), key=lambda key: key != taught_by(item))
-        runs = [survey.runs[key] for key in keys]
+        runs = [survey.runs[key] for key in survey.taken_in.get(step.id, ())]
+        runs.sort(key=lambda run: not _is_evidence(run, item))
         tags.update(tag for run in runs for tag in tags_of(run))
         told = public_step(step)
-        own = results_in(tx, runs[0].episode, step) if taught_by(item) in keys else None
+        own = results_in(tx, runs[0].episode, step) if runs and _is_evidence(runs[0], item) else None
         evidence.append(
             {
                 "step": step.id,
@@ -152,9 +151,14 @@ def brief(entry: Entry) -> Entry:
 
 
 def _lessons_in(survey: Survey, run: Run) -> list[str]:
-    """The rules about its steps, but not another episode's lessons about a step that the two share."""
+    """The rules about its steps, but not those that another episode taught about a step that the two share."""
     cited = (name for step in run.episode.steps for name in survey.rules_about.get(step, ()))
-    return [name for name in cited if taught_by(survey.advice[name]) in ("", run.episode.id)]
+    rules = (rule for name in cited if isinstance(rule := survey.advice[name], StoredRule))
+    return [rule.id for rule in rules if rule.quoted or _is_evidence(run, rule)]
+
+
+def _is_evidence(run: Run, item: Credited) -> bool:
+    return isinstance(item, StoredRule) and not set(item.ids).isdisjoint(run.episode.supports)
 
 
 def _whose(survey: Survey, scope: Scope) -> Entry:
@@ -167,9 +171,7 @@ def _status(survey: Survey, item: Credited) -> list[str]:
     if isinstance(item, StoredNote):
         return ["replaced" if item.replaced_by else "pinned" if item.pinned else "current"]
     status = item.status if isinstance(item, StoredRule) else "learned"
-    if status == "learned" and is_retired(item, survey.service.parts.policy.manage):
-        return ["retired"]
-    return [status, *["flagged"] * (isinstance(item, StoredRule) and is_flagged(item))]
+    return [status, *["flagged"] * (isinstance(item, StoredRule) and item.flagged)]
 
 
 def tags_of(run: Run) -> list[str]:
@@ -178,7 +180,7 @@ def tags_of(run: Run) -> list[str]:
 
 def _message(message: StateMessage) -> Entry:
     if isinstance(message, ToolMessage):
-        return {"role": "tool", "name": message.name, "text": message.content, "error": has_failed(message)}
+        return {"role": "tool", "name": message.name, "text": message.content, "error": has_fault([message])}
     calls = [f"{call.name}({call.arguments})" for call in calls_of(message)]
     return {"role": message.role, "name": speaker_of(message), "text": message.content, "calls": calls}
 

@@ -5,8 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from taskmem._core.advice.quote import quote
+from taskmem._core.model.records import Rule
+from taskmem._core.storage.counts import Counts, counted
+from taskmem._core.storage.examples import example_of
 from taskmem._core.storage.lookup import records_of
-from taskmem._core.storage.schema import Credited, StoredNote, StoredRule, StoredStep, episode_row
+from taskmem._core.storage.schema import Credited, StoredNote, StoredRule, StoredStep
 from taskmem._core.storage.standing import judgement_of, went_well
 from taskmem._core.storage.transaction import Transaction
 from taskmem._lab.summary import Run, in_pages, runs, tagged
@@ -25,6 +29,12 @@ class Survey:
     """Every rule and note, and the steps that have been quoted."""
     served: Mapping[str, Sequence[str]]
     """By episode, the advice that it was shown."""
+    quotes: Mapping[str, str]
+    """The text of each quoted step."""
+
+    @cached_property
+    def counts(self) -> Counts:
+        return counted((run.episode for run in self.runs.values()), self.advice.values())
 
     @cached_property
     def endings(self) -> Mapping[str, Sequence[bool | None]]:
@@ -64,7 +74,8 @@ async def survey_of(service: Service, tags: Mapping[str, str] | None = None) -> 
     for item in (items[name] for name in written if name in items):
         if not tags or (isinstance(item, StoredRule) and steps.intersection(item.source_ids)):
             kept.add(item.id)
-    return Survey(service, found, {name: item for name, item in items.items() if name in kept}, served)
+    advice = {name: item for name, item in items.items() if name in kept}
+    return Survey(service, found, advice, served, await _quotes(service, advice.values()))
 
 
 async def with_corrections(survey: Survey) -> Survey:
@@ -77,14 +88,20 @@ async def with_corrections(survey: Survey) -> Survey:
     commented = await survey.service.read(lambda tx: tx.ids(StoredStep, {"commented": ["1"]}))
     uncited = [step for step in commented if step in survey.taken_in and step not in survey.rules_about]
     steps = await in_pages(survey.service, uncited, load)
-    return replace(survey, advice={**survey.advice, **{step.id: step for step in steps}})
+    quotes = {**survey.quotes, **await _quotes(survey.service, steps)}
+    return replace(survey, advice={**survey.advice, **{step.id: step for step in steps}}, quotes=quotes)
 
 
-def taught_by(item: Credited) -> str:
-    """For a lesson, the episode that it was drawn from."""
-    return (
-        episode_row(item.scope, item.episode_id) if isinstance(item, StoredRule) and item.episode_id else ""
-    )
+async def _quotes(service: Service, items: Iterable[Credited]) -> dict[str, str]:
+    """Each step as it is quoted to its own user."""
+    parts = service.parts
+
+    def load(ids: Sequence[str], tx: Transaction) -> list[Rule]:
+        examples = (example_of(tx, step, parts.read_result) for step in tx.get(StoredStep, ids).values())
+        return [rule for example in examples if example and (rule := quote(example, parts.zh))]
+
+    steps = [item.id for item in items if isinstance(item, StoredStep)]
+    return {rule.id: rule.text for rule in await in_pages(service, steps, load)}
 
 
 def _shown(run: Run, items: Mapping[str, Credited]) -> Sequence[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from taskmem._core.model.advised import advised_tools
+from taskmem._core.model.tools import advised_tools
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.scope import ANONYMOUS, Scope
 from taskmem._core.storage.masking import mask_all
@@ -14,7 +14,7 @@ from taskmem._core.text.strings import make_id
 from taskmem._service.parts import Parts
 from taskmem._service.playbook.markdown import Line, Playbook, flat, refusal
 from taskmem._service.review import keep, reviewed
-from taskmem._service.waiting import learned_groups
+from taskmem._service.waiting import unsettled
 
 _CLOCK_STEP = 5e-7
 """A playbook's time is written to the microsecond."""
@@ -32,18 +32,17 @@ class Changed:
 
 async def export_playbook(parts: Parts, scope: Scope, learned: bool) -> tuple[Playbook, int]:
     """The playbook, and how many approved rules it leaves out because they are one user's own."""
-    waiting = [group[0] for group in await learned_groups(parts, scope)] if learned else []
 
     def read(tx: Transaction) -> tuple[Playbook, int]:
         every = _rules(tx, scope)
         ours = [rule for rule in every if _place(rule.scope).user == _place(scope).user]
-        rules = [rule for rule in ours if rule.status == "approved" or rule in waiting]
+        rules = [*(rule for rule in ours if rule.status == "approved"), *unsettled(ours if learned else ())]
         rules.sort(key=lambda rule: (rule.created, rule.id))
         tags = sorted({value for rule in rules for value in rule.labels.values()})
         texts = mask_all(tx, [*(rule.text for rule in rules), *tags], scope)
         harmless = set(tags) & set(texts[len(rules) :])
         lines = [
-            Line(text, rule.status, rule.scope.project, rule.id, _tools(rule), _only(rule.labels, harmless))
+            Line(text, rule.status, rule.scope.project, rule.id, rule.tools, _only(rule.labels, harmless))
             for rule, text in zip(rules, texts, strict=False)
         ]
         projects = sorted({rule.scope.project for rule in ours if rule.reviewed or rule in rules}, key=str)
@@ -128,7 +127,6 @@ def _changes(
                 created=tx.now(),
                 text=line.text,
                 source_ids=(),
-                evidence=(),
                 tools=tools,
                 labels=line.tags,
             )
@@ -153,10 +151,6 @@ def _rules(tx: Transaction, view: Scope) -> list[StoredRule]:
 def _place(scope: Scope) -> Scope:
     """Where a rule stands in a playbook, which names no author."""
     return Scope(None if scope.user == ANONYMOUS else scope.user, scope.project)
-
-
-def _tools(rule: StoredRule) -> tuple[str, ...]:
-    return rule.tools if rule.status == "approved" else advised_tools(rule.text, rule.tools)
 
 
 def _only(tags: Mapping[str, str], values: set[str]) -> dict[str, str]:

@@ -111,7 +111,7 @@ class Advice:
         """What memory offers for this round."""
         service, budget = self._service, self._link.budget
         if self._link.placement == "system":
-            recall = await service.recall(messages, budget=budget, **asked)
+            recall = await service.recall(messages, budget=budget, steady=True, **asked)
             recall = replace(recall, text=steady(recall.text, text_of(self.sent.blocks.get(IN_SYSTEM, ()))))
         else:
             earlier, condenser = list(self.sent.blocks.values()), self._link.condenser

@@ -151,8 +151,8 @@ class Link:
     async def judge(self, view: Service, name: str, outcome: VerdictLike) -> None:
         """Judge an episode of this view, and learn from it in the background."""
         await view.feedback(name, outcome)
-        if view.parts.chat:  # The next run then finds the lessons ready.
-            self.backlog.follow(None, lambda: view.learn(episode_id=name), self.home(), what="Learning")
+        if view.parts.chat:  # The next run then finds the playbook ready.
+            self.backlog.follow(None, lambda: view.learn_if_due(name), self.home(), what="Learning")
 
     def _user(self, caller: Caller) -> str | None:
         return service_of(self.memory).scope.user or self.user or caller.user

@@ -19,20 +19,19 @@ from taskmem._core.storage.schema.base import (
 from taskmem._core.storage.schema.codec import adapter, from_row, to_row
 from taskmem._core.storage.schema.ledger import (
     OfEpisode,
-    StoredDistilled,
     StoredEpisode,
     StoredKeyword,
+    StoredPlaybook,
     StoredPrompt,
     StoredResponse,
-    StoredScale,
     StoredState,
+    about,
+    playbook_row,
 )
 from taskmem._core.storage.schema.served import (
     EPISODES_A_STEP,
     VERDICTS_A_STEP,
     Credited,
-    Gist,
-    Role,
     StoredNote,
     StoredRule,
     StoredStep,
@@ -43,31 +42,31 @@ from taskmem._core.storage.schema.served import (
 __all__ = [
     "EPISODES_A_STEP",
     "FORMAT",
+    "GONE_KINDS",
     "KINDS",
     "VERDICTS_A_STEP",
     "Credited",
-    "Gist",
     "Judgement",
     "Message",
     "OfEpisode",
-    "Role",
     "S",
     "Stored",
-    "StoredDistilled",
     "StoredEpisode",
     "StoredKeyword",
     "StoredNote",
+    "StoredPlaybook",
     "StoredPrompt",
     "StoredResponse",
     "StoredRule",
-    "StoredScale",
     "StoredState",
     "StoredStep",
     "StoredVerdict",
+    "about",
     "adapter",
     "episode_row",
     "from_row",
     "owner_tag",
+    "playbook_row",
     "response_row",
     "situation_of_text",
     "tags_of",
@@ -75,7 +74,10 @@ __all__ = [
     "week_of",
 ]
 
-FORMAT = 2
+FORMAT = 3
+
+GONE_KINDS = ("distilled", "scale")
+"""Format 2 kept these records about its own work. They are skipped where they are met."""
 
 KINDS: dict[str, type[Stored]] = {
     kind.label: kind
@@ -87,8 +89,7 @@ KINDS: dict[str, type[Stored]] = {
         StoredResponse,
         StoredKeyword,
         StoredRule,
-        StoredDistilled,
-        StoredScale,
+        StoredPlaybook,
         StoredState,
     )
 }

@@ -1,11 +1,15 @@
 """The records that have no vector: episodes, and what is kept about them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from taskmem._core.model.verdict import Verdict
+from taskmem._core.model.scope import Scope
+from taskmem._core.model.verdict import Verdict, succeeded
 from taskmem._core.storage.rows import USES, Tags
 from taskmem._core.storage.schema.base import Judgement, Message, Stored, episode_row
 from taskmem._core.text.strings import digest
+
+_MOST_NAMES = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +31,8 @@ class StoredEpisode(OfEpisode):
     digest: str = ""
     """Identifies the whole stored history."""
     prompt: str = ""
+    instructions: str = ""
+    """The `instructions_id` of its system prompt."""
     tail_results: int = 0
     """How many of the last step's results come before `tail`, which then need not repeat them."""
     tail: tuple[Message, ...] = ()
@@ -37,7 +43,6 @@ class StoredEpisode(OfEpisode):
     cited: tuple[str, ...] = ()
     labels: dict[str, str] = field(default_factory=dict)
     """The caller's tags."""
-    credited: dict[str, bool] = field(default_factory=dict)
     held_out: bool | None = None
     """None when no holdout was running."""
     opening: str = ""
@@ -50,8 +55,46 @@ class StoredEpisode(OfEpisode):
     personal: dict[str, str] | None = None
     """In a run that others read, its personal values with their kinds, so that recall need not look."""
 
+    revision: int = 1
+    """Goes up with each new step, verdict and outcome."""
+    corrected: int = 0
+    """The latest revision that brought a failure or a correction."""
+    read: int = 0
+    """The revision that the distiller last read. The fields from here on are its findings."""
+    supports: tuple[str, ...] = ()
+    """The rules that it is evidence for, among them those in `broke`."""
+    broke: tuple[str, ...] = ()
+    """The rules that it failed by not following."""
+    contradicts: tuple[str, ...] = ()
+    covered: bool = False
+    """The playbook holds what the run teaches, so the run is not quoted beside it."""
+
     def tags(self) -> Tags:
-        return {"kind": self.label, "name": digest(self.episode_id), USES: (*self.steps, self.prompt or "-")}
+        findings = (*self.supports, *self.contradicts)
+        advice = dict.fromkeys((*self.served, *self.sources, *self.cited, *findings))
+        uses = (
+            *self.steps,
+            self.prompt or "-",
+            *map(about, advice),
+            *(about(n, read=True) for n in findings),
+        )
+        unread = self.scope.key if self.is_unread else ""
+        return {"kind": self.label, "name": digest(self.episode_id), "unread_in": unread, USES: uses}
+
+    @property
+    def is_unread(self) -> bool:
+        return bool(self.steps) and self.read < self.revision
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether it has failed or been corrected since the distiller read it."""
+        return bool(self.steps) and self.read < self.corrected
+
+    def revised(self, verdict: Verdict | None = None) -> "StoredEpisode":
+        """The episode once it has something new for the distiller, such as this verdict."""
+        revision = self.revision + 1
+        is_correction = verdict and (succeeded(verdict) is False or _is_remark(verdict))
+        return replace(self, revision=revision, corrected=revision if is_correction else self.corrected)
 
     @property
     def outcome(self) -> Verdict | None:
@@ -68,28 +111,40 @@ def _is_remark(verdict: Verdict) -> bool:
     return verdict.correctness is None and verdict.score is None
 
 
-@dataclass(frozen=True, kw_only=True)
-class StoredDistilled(OfEpisode):
-    """Says that a run or a step has been distilled, and into which rules: none if it taught nothing."""
-
-    label = "distilled"
-
-    rules: tuple[str, ...] = ()
-    step: str = ""
-    """The step that it is about, if not a whole run."""
-
-    def tags(self) -> Tags:
-        return {**super().tags(), USES: (*self.rules, *filter(None, [self.step]))}
+def about(item_id: str, *, read: bool = False) -> str:
+    """How an episode's tags name advice that it is about; with `read`, a rule that it is evidence on."""
+    return ("+" if read else "~") + item_id
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredScale(Stored):
-    """The highest scores that a project's steps and runs have been given."""
+class StoredPlaybook(Stored):
+    """What the distiller knows of a scope, beside its rules. It exists once the scope has been read."""
 
-    label = "scale"
+    label = "playbook"
 
-    verdict: float = 1.0
-    outcome: float = 1.0
+    version: int = 0
+    instructions: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """By `instructions_id`, when the first and the last of the runs that it has read under them began."""
+    tools: tuple[str, ...] = ()
+    """The tools that those runs called."""
+    overturned: tuple[str, ...] = ()
+    """The rules that newer evidence has replaced. The runs behind them are no longer quoted."""
+
+    def having_read(self, episodes: Iterable[StoredEpisode], tools: Iterable[str]) -> "StoredPlaybook":
+        """The record once these episodes, which called these tools, have been read."""
+        used = dict(self.instructions)
+        for episode in (each for each in episodes if each.instructions):
+            first, last = used.get(episode.instructions, (episode.created, episode.created))
+            used[episode.instructions] = (min(first, episode.created), max(last, episode.created))
+        return replace(
+            self,
+            instructions=dict(sorted(used.items(), key=lambda pair: pair[1][1])[-_MOST_NAMES:]),
+            tools=tuple(dict.fromkeys((*self.tools, *tools)))[-_MOST_NAMES:],
+        )
+
+
+def playbook_row(scope: Scope) -> str:
+    return "b" + scope.key
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,50 +2,21 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Literal
 
-from taskmem._core.model.failures import error_in, names_in_error
-from taskmem._core.model.messages import render
 from taskmem._core.model.records import NoteKind, Provenance, Status
 from taskmem._core.model.situation import Context, Situation, situation_of
 from taskmem._core.storage.rows import USES, Tags
-from taskmem._core.storage.schema.base import Judgement, Message, Stored, StoredVerdict, episode_row
+from taskmem._core.storage.schema.base import Judgement, Message, Stored, StoredVerdict
 
 # An opening such as "Hi" is shared by any number of episodes; its record remembers the latest.
 EPISODES_A_STEP = 16
 VERDICTS_A_STEP = 16
 
 
-@dataclass(frozen=True)
-class Role:
-    """The part that a step played in one episode that has an outcome."""
-
-    kind: Literal["step", "detour", "return", "suspect"] = "step"
-    """In a won run, a detour led nowhere and a return ended one. A suspect may be why a run was lost."""
-    left: int = 0
-    """How many steps the episode took after it, detours aside."""
-    then: str = ""
-    """What followed a detour or a suspect, if that was no tool result."""
-
-
-@dataclass(frozen=True)
-class Gist:
-    """Hashes of what a step advised, and of the request that it answered."""
-
-    advice: str
-    request: str
-
-
 @dataclass(frozen=True, kw_only=True)
 class Credited(Stored):
     """A record that can be served, and so credited or blamed."""
 
-    trials: int = 0
-    wins: int = 0
-    streak: int = 0
-    """How many of the latest trials failed in a row."""
-    since: float = 0.0
-    """When its verdict last changed sides. Episodes that began earlier were served the opposite advice."""
     scrubbed: float = 0.0
     """When forgotten text was last taken out of it. Earlier quotes of it may hold that text."""
 
@@ -66,13 +37,11 @@ class StoredStep(Credited):
     """The newest results, once the call has turned from failing to working or back."""
     changed: float = 0.0
     """When it last turned. Verdicts from before then were about another result."""
-    seen: str = ""
-    """A sketch of what its run had observed before `lead`."""
+    failed: bool = False
+    """Whether its newest result is the call's own fault."""
     verdicts: tuple[Judgement, ...] = ()
     outcomes: dict[str, StoredVerdict] = field(default_factory=dict)
     """A copy of the outcomes of its latest episodes, so that recall need not read them."""
-    roles: dict[str, Role] = field(default_factory=dict)
-    """Its part in each of those episodes."""
     concluded: float = 0.0
     """When the newest of `outcomes` came, if the step was the whole of each of those episodes."""
     ends: tuple[str, ...] = ()
@@ -83,9 +52,7 @@ class StoredStep(Credited):
     """The critic was due, and has not answered yet."""
 
     def tags(self) -> Tags:
-        error = error_in(self.latest or self.results)
-        names_something = error and names_in_error(error, render(self.action))
-        failed_in = week_of(self.scope.key, self.changed or self.created) if names_something else ""
+        failed_in = week_of(self.scope.key, self.changed or self.created) if self.failed else ""
         said = (
             *(each.verdict for each in self.verdicts),
             *(self.outcomes.values() if self.concluded else ()),
@@ -131,19 +98,27 @@ class StoredRule(Credited):
 
     text: str
     source_ids: tuple[str, ...]
-    evidence: tuple[str, ...]
-    """Every step that the distiller saw. The rule dies with any of them."""
+    """The steps that it rests on, in the latest of the runs for it."""
     status: Status = "learned"
     episode_id: str = ""
-    """For a lesson, the run that it was drawn from, in the lesson's own scope."""
-    steering: str = ""
-    """A hash of the guidance, language and form that it was written under."""
-    asked: str = ""
-    """A sketch of what the user said in that run."""
+    """Only in format 2: the run that a lesson was drawn from. The migration reads it, and clears it."""
+    updated: float = 0.0
+    """When the distiller last changed it."""
+    merged: tuple[str, ...] = ()
+    """The ids of the rules that were merged into it. The runs for them are runs for it."""
+    judged: bool = True
+    tentative: bool = False
+    general: bool = False
+    """It holds for every kind of task, so it is served first where the playbook does not fit."""
+    stale: bool = False
+    """A run behind it has been removed, so the distiller's next call words it anew."""
+    flagged: bool = False
+    run_labels: tuple[str, ...] = ()
+    """Hashes of the tags of the runs for it."""
     tools: tuple[str, ...] = ()
-    """The tools that it is about."""
+    """The tools that it tells the agent to call."""
     masked: bool = False
-    """Its distiller saw placeholders, and no personal value."""
+    """Its distiller saw no personal value that is hidden from its readers."""
     reviewed: float = 0.0
     """When a person last decided on it. The fields from here on are set by a review."""
     imported: bool = False
@@ -154,18 +129,22 @@ class StoredRule(Credited):
     """Its text is a person's own."""
     earlier: tuple[str, ...] = ()
     """Other wordings of the same advice."""
-    gists: tuple[Gist, ...] = ()
+    advice: str = ""
+    """For a quote, the hash by which the same advice from another run is known."""
     labels: dict[str, str] = field(default_factory=dict)
     """The tags of its run."""
     reach: str = ""
-    """The key of the scope in which a rejection holds, its reviewer's, or a rewording, its own."""
-    recent: dict[str, str] = field(default_factory=dict)
-    """By episode's row, what failed in the latest runs that it was served in: "step", "run" or nothing."""
+    """The key of the scope in which a rejection holds, which is its reviewer's."""
 
     def tags(self) -> Tags:
-        run = {"episode": episode_row(self.scope, self.episode_id)} if self.episode_id else {}
-        sought = {"sought_in": self.scope.key} if self.episode_id or self.reviewed else {}
-        return {**run, **sought, "holds_in": self.reach, USES: self.evidence}
+        is_first = self.status == "approved" or (self.general and self.status == "learned")
+        first, stale = (self.scope.key if flag else "" for flag in (is_first, self.stale))
+        return {"rejected_in": self.reach, "first_in": first, "stale_in": stale, USES: self.source_ids}
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        """Every id by which an episode may name it."""
+        return (self.id, *self.merged)
 
     @functools.cached_property
     def situation(self) -> Situation:

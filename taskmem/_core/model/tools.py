@@ -1,8 +1,10 @@
-"""Which tools a piece of advice tells the agent to call."""
+"""The names of the tools that a request offers, and of those that a piece of advice tells the agent to call."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
+from taskmem._core.errors import InputError
 from taskmem._core.text.words import NEGATION
 
 _NAME = re.compile(r"(?<![\w.-])[A-Za-z][A-Za-z0-9_]{0,80}+(?:[.-][A-Za-z0-9_]{1,40}+){0,3}", re.ASCII)
@@ -27,6 +29,34 @@ _VERBS = re.compile(
 _FIELD = re.compile(r"_(?:ids?|reason|amount|date|time|type|name|number|term|status|code|url|path)$")
 _RUNS_CODE = re.compile(r"bash|shell|exec|terminal|python|sql|code|command|patch|editor", re.IGNORECASE)
 _LOOK_BACK = 60
+_HOLDERS = ("function", "custom", "toolSpec", "tools", "function_declarations", "functionDeclarations")
+
+
+def tool_names(tools: Iterable[Any] | None) -> frozenset[str] | None:
+    """A hosted tool has only a type, and a framework's tool is an object with a name."""
+    if tools is None:
+        return None
+    if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
+        raise InputError("tools must be a list of the request's tool schemas, or of their names.")
+
+    def names(tool: Any) -> Iterable[Any]:
+        if not isinstance(tool, Mapping):
+            return [
+                tool
+                if isinstance(tool, str)
+                else getattr(tool, "name", None) or getattr(tool, "__name__", None)
+            ]
+        inner = (
+            value if isinstance(value, list) else [value] for key, value in tool.items() if key in _HOLDERS
+        )
+        return [name for held in inner for each in held for name in names(each)] or [
+            tool.get("name") or tool.get("type")
+        ]
+
+    found = [name for tool in tools for name in names(tool)]
+    if not all(isinstance(name, str) for name in found):
+        raise InputError("One of the tools has no name. Pass the request's tool schemas, or their names.")
+    return frozenset(found)
 
 
 def advised_tools(text: str, known: Collection[str]) -> tuple[str, ...]:
@@ -35,10 +65,10 @@ def advised_tools(text: str, known: Collection[str]) -> tuple[str, ...]:
     A name that is not among the `known` tools counts where the text treats it as a tool. An agent that runs
     code is also advised on functions and tables, so there the text has to say "tool".
     """
-    return tuple(dict.fromkeys(name for name, is_advised in named_tools(text, known) if is_advised))
+    return tuple(dict.fromkeys(name for name, is_advised in _named_tools(text, known) if is_advised))
 
 
-def named_tools(text: str, known: Collection[str]) -> Iterator[tuple[str, bool]]:
+def _named_tools(text: str, known: Collection[str]) -> Iterator[tuple[str, bool]]:
     """Each mention of a tool, and whether it is advice to call it."""
     runs_code = any(map(_RUNS_CODE.search, known))
     for found in _NAME.finditer(text):

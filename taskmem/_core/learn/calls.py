@@ -1,0 +1,97 @@
+"""The distiller's calls in flight. One that nobody waits for any more runs on, until the memory closes."""
+
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+
+from typing import TypeVar
+
+import anyio
+
+from taskmem._core.errors import RemovedError
+from taskmem._core.runtime.backlog import Backlog
+from taskmem._core.runtime.log import warn
+from taskmem._core.runtime.loops import Loop, current_loop, finished, is_stopped
+
+T = TypeVar("T")
+
+GIVE_UP_SECONDS = 900.0
+_MOST_AT_ONCE = 8
+# After a failure the distiller is left alone for this many seconds, and twice as long after each further one.
+_FIRST_REST, _LONGEST_REST = 30.0, 3600.0
+
+
+class Calls:
+    """A scope has at most one call under way, and `key` names the scope."""
+
+    def __init__(self, backlog: Backlog, timeout: float) -> None:
+        self._backlog, self._timeout = backlog, timeout
+        self._running: dict[str, tuple[Loop, Future[None]]] = {}
+        self._rest, self._rests_until = 0.0, 0.0
+
+    @property
+    def is_resting(self) -> bool:
+        return time.monotonic() < self._rests_until
+
+    async def start(self, key: str, work: Callable[[], Awaitable[object]], *, wait: bool) -> bool:
+        """Do `work` unless the scope's call is under way. With `wait`, say whether that ended in time."""
+        if self.is_resting or (not wait and len(self._running) >= _MOST_AT_ONCE):
+            return False
+        done: Future[None] = Future()
+        if (running := self._claim(key, done)) is not done:
+            return wait and await finished([running], self._timeout)
+
+        async def call() -> None:
+            try:
+                await self._watched(work)
+            except Exception as error:  # noqa: BLE001 - memory never takes the agent down
+                warn(
+                    f"The distiller failed, and is left alone for {self._rest:g} s. Runs are quoted meanwhile.",
+                    error,
+                )
+
+        try:
+            await self._backlog.within(self._timeout if wait else 0, call, lambda: self._end(key, done))
+        except TimeoutError:
+            if wait:
+                late = TimeoutError(f"no answer within encode.distill_timeout, {self._timeout:g} s")
+                warn("The distiller is late, so runs are quoted until it has answered.", late)
+            return False
+        return True
+
+    async def alone(self, key: str, work: Callable[[], Awaitable[T]]) -> T | None:
+        """Do `work` in the caller's task, with its errors. If another call is under way, wait for it and return None."""
+        done: Future[None] = Future()
+        if (running := self._claim(key, done)) is not done:
+            await finished([running], GIVE_UP_SECONDS)
+            return None
+        try:
+            return await self._watched(work)
+        finally:
+            self._end(key, done)
+
+    async def _watched(self, work: Callable[[], Awaitable[T]]) -> T:
+        try:
+            with anyio.fail_after(max(self._timeout, GIVE_UP_SECONDS)):
+                result = await work()
+        except RemovedError:
+            raise
+        except Exception:
+            self._rest = min(2 * self._rest or _FIRST_REST, _LONGEST_REST)
+            self._rests_until = time.monotonic() + self._rest
+            raise
+        self._rest = self._rests_until = 0.0
+        return result
+
+    def _claim(self, key: str, done: Future[None]) -> Future[None]:
+        """The call that is under way for `key`, else `done`. One on a loop that has stopped will not end."""
+        for name, (loop, stranded) in self._running.copy().items():
+            if is_stopped(loop):
+                self._end(name, stranded)
+        return self._running.setdefault(key, (current_loop(), done))[1]
+
+    def _end(self, key: str, done: Future[None]) -> None:
+        with suppress(InvalidStateError):  # It was given up as stranded.
+            done.set_result(None)
+            del self._running[key]

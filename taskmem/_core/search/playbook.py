@@ -1,0 +1,148 @@
+"""Finds the playbook rules that a run is served: all of a scope's if the run is of the same kind."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from taskmem._core.model.protocols import Vector
+from taskmem._core.model.tags import has_label, label_of
+from taskmem._core.search.examples import Found
+from taskmem._core.search.rank import Query
+from taskmem._core.search.why import NOT_APPROVED, OTHER_TAGS, Stop, stop_for_tools
+from taskmem._core.storage.examples import Example, advice_hash
+from taskmem._core.storage.schema import StoredPlaybook, StoredRule, StoredStep, playbook_row
+from taskmem._core.storage.transaction import Transaction
+from taskmem._core.storage.vectors import content_cosine
+from taskmem._core.text.words import words
+
+_POOL = 200
+# A rule is worded otherwise than the requests that it suits, so it needs only this share of the steps' floor.
+_FLOOR_SHARE = 0.65
+_TOO_FAR = Stop("floor", "This run is not of the kind that the rule's playbook is for.")
+
+
+@dataclass(frozen=True)
+class Playbook:
+    """`rules` are those to serve, in the order in which they get room if not all fit."""
+
+    rules: list[StoredRule] = field(default_factory=list)
+    rejected: Sequence[StoredRule] = ()
+    """The rejections that bear on this request."""
+    overturned: frozenset[str] = frozenset()
+    read_scopes: frozenset[str] = frozenset()
+    """The keys of the scopes that the distiller has read."""
+    stale_scopes: frozenset[str] = frozenset()
+    """Of those in which a near rule is to be worded anew."""
+
+    def stop_example(self, example: Example) -> Stop | None:
+        """What keeps an example out of a block with these rules."""
+        for rule in self.rejected:
+            if (
+                example.advice == rule.advice
+                or example.step.id in rule.source_ids[: 1 if rule.quoted else None]
+            ):
+                return Stop("status", f"It gives the advice that was rejected as {rule.id}.")
+        if not self.overturned.isdisjoint(example.episode.supports) and example.kind != "repair":
+            return Stop("outdated", "Newer evidence has replaced the rule that its run taught.")
+        said = " ".join(words(example.comment)) if example.kind in ("wrong", "lost") else ""
+        for rule in self.rules:
+            is_quote = rule.quoted and (
+                example.advice == rule.advice or example.step.id in rule.source_ids[:1]
+            )
+            is_its_rule = not set(rule.ids).isdisjoint(example.episode.supports)
+            if is_quote or (is_its_rule and said and said in " ".join(words(rule.text))):
+                return Stop("duplicate", f"The rule {rule.id} says the same.")
+        is_served = any(rule.scope.key == example.episode.scope.key for rule in self.rules)
+        if example.is_run and example.episode.covered and not example.episode.is_urgent and is_served:
+            return Stop("duplicate", "The playbook holds what its run teaches.")
+        return None
+
+
+def find_playbook(
+    tx: Transaction, query: Query, vector: Vector | None, found: Found, called: Collection[str], whole: bool
+) -> Playbook:
+    """`vector` is that of the request, and `called` are the tools that the asking run has called.
+
+    With `whole`, every scope's playbook is served, whatever the request.
+    """
+    scopes, floor = query.scope.recalls, query.policy.retrieve.floor
+    near = _nearest(tx, scopes, vector)
+    if not near and not (found.all or found.episodes):
+        return Playbook()
+    books = {
+        book.scope.key: book for book in tx.get(StoredPlaybook, map(playbook_row, query.scope.wider)).values()
+    }
+    rejected = _rejections(tx, query, found)
+    tools = {*called, *(query.tools or ())}
+    suited = set(scopes) if whole else {episode.scope.key for episode in found.episodes}
+    suited |= {key for key, book in books.items() if _is_for(book, query.instructions, tools)}
+    # An imported playbook has no runs to compare with, so it is known by the text of its rules.
+    suited |= {
+        rule.scope.key
+        for rule, cosine in near
+        if not rule.quoted and cosine >= floor * (1 if rule.scope.key in books else _FLOOR_SHARE)
+    }
+    given = {example.advice for example in found.all}
+    taught = {name for episode in found.episodes for name in episode.supports}
+    reviewed = (*rejected, *(rule for rule, _ in near if rule.status == "approved"))
+    settled = {advice_hash(text): rule for rule in reviewed for text in (rule.text, *rule.earlier)}
+    served = []
+    for rule, cosine in near:
+        has_near_run = not (found.steps.isdisjoint(rule.source_ids) and taught.isdisjoint(rule.ids))
+        is_near = has_near_run or rule.advice in given or cosine >= _FLOOR_SHARE * floor
+        # An approved quote states no condition, so it is served only near its own case.
+        is_due = is_near or (rule.scope.key in suited and not (rule.quoted and not rule.reworded))
+        stop = _stop(rule, query, settled.get(advice_hash(rule.text))) if is_due else _TOO_FAR
+        score = cosine + floor * has_near_run
+        if query.passes(rule, stop, relevance=cosine, floor=_FLOOR_SHARE * floor, score=score):
+            served.append(((rule.status != "approved", not rule.general, -round(score, 3), rule.id), rule))
+    return Playbook(
+        rules=[rule for _, rule in sorted(served, key=lambda pair: pair[0])],
+        rejected=rejected,
+        overturned=frozenset(name for book in books.values() for name in book.overturned),
+        read_scopes=frozenset(books),
+        stale_scopes=frozenset(rule.scope.key for _, rule in served if rule.stale),
+    )
+
+
+def _nearest(tx: Transaction, scopes: Sequence[str], vector: Vector | None) -> list[tuple[StoredRule, float]]:
+    """The rules with their nearness. Of very many, the nearest, the approved and those that hold everywhere."""
+    if vector is None:
+        return [(rule, 0.0) for rule in tx.all(StoredRule, {"scope": scopes})]
+    hits = tx.search(StoredRule, vector, scopes, _POOL)
+    if len(hits) == _POOL:
+        first = set(tx.ids(StoredRule, {"first_in": scopes}, _POOL)) - {rule.id for rule, _ in hits}
+        hits += [(rule, 0.0) for rule in tx.get(StoredRule, sorted(first)).values()]
+    return [(rule, max(content_cosine(nearness, (), ()), 0.0)) for rule, nearness in hits]
+
+
+def _rejections(tx: Transaction, query: Query, found: Found) -> list[StoredRule]:
+    """A rejected quote bears only on requests like its own, as long as its step shows what that was."""
+    rejected = list(tx.all(StoredRule, {"rejected_in": query.scope.recalls}))
+    far = tx.get(StoredStep, (rule.source_ids[0] for rule in rejected if rule.quoted)).keys() - found.steps
+    return [rule for rule in rejected if not (rule.quoted and rule.source_ids[0] in far)]
+
+
+def _is_for(book: StoredPlaybook, instructions: str, tools: Collection[str]) -> bool:
+    """Whether a run has the instructions of the playbook's runs, or mostly the same tools."""
+    shared = len(set(book.tools).intersection(tools))
+    return instructions in book.instructions or (
+        shared > 0 and 2 * shared >= min(len(book.tools), len(tools))
+    )
+
+
+def _stop(rule: StoredRule, query: Query, settled: StoredRule | None) -> Stop | None:
+    """`settled` is a reviewed rule that has, or once had, the same words."""
+    if rule.status == "rejected":
+        return Stop("status", "It was rejected.")
+    if rule.status == "approved":
+        has_tags = not rule.labels or has_label([label_of(rule.labels)], query.label)
+    elif query.policy.retrieve.serve == "approved":
+        return NOT_APPROVED
+    elif settled and settled.status == "rejected":
+        return Stop("status", f"It gives the advice that was rejected as {settled.id}.")
+    elif settled:
+        return Stop("duplicate", f"It says the same as {settled.id}.")
+    else:
+        has_tags = has_label(rule.run_labels, query.label)
+    missing = [] if query.tools is None else [name for name in rule.tools if name not in query.tools]
+    return stop_for_tools(missing) if has_tags else OTHER_TAGS

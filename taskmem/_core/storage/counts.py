@@ -1,0 +1,62 @@
+"""Counts what stored episodes say of a piece of advice. No record keeps such a count."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from taskmem._core.model.verdict import succeeded
+from taskmem._core.storage.lookup import may_change
+from taskmem._core.storage.rows import USES
+from taskmem._core.storage.schema import Credited, StoredEpisode, StoredRule, about
+from taskmem._core.storage.transaction import Transaction
+
+_LOOKED_UP = 100
+"""For more items than this, reading every episode is quicker than asking for each item's."""
+
+
+@dataclass
+class Counts:
+    """By an item's id. A trial is a judged episode that was served it, and a citation counts as a win."""
+
+    trials: Counter[str] = field(default_factory=Counter)
+    wins: Counter[str] = field(default_factory=Counter)
+    runs_for: Counter[str] = field(default_factory=Counter)
+    runs_against: Counter[str] = field(default_factory=Counter)
+
+    def usefulness(self, item: Credited) -> float:
+        """From -1 to 1: the share of wins, drawn towards 0 while there are few trials."""
+        return (2 * self.wins[item.id] - self.trials[item.id]) / (self.trials[item.id] + 2)
+
+
+def counts_of(tx: Transaction, items: Collection[Credited]) -> Counts:
+    """The counts of these steps, rules and notes."""
+    if not items:
+        return Counts()
+    names = [name for item in items for name in (item.ids if isinstance(item, StoredRule) else [item.id])]
+    where = {USES: [*map(about, names)]} if len(names) <= _LOOKED_UP else {}
+    return counted(tx.all(StoredEpisode, where), items)
+
+
+def counted(episodes: Iterable[StoredEpisode], items: Iterable[Credited]) -> Counts:
+    """The same from episodes that the caller has read. A view's episodes credit only its own records."""
+    known = {name: i for i in items for name in (i.ids if isinstance(i, StoredRule) else [i.id])}
+    counts = Counts()
+
+    def among(names: Iterable[str]) -> dict[str, Credited]:
+        return {known[name].id: known[name] for name in names if name in known}
+
+    for episode in episodes:
+        won = succeeded(episode.outcome)
+        tried = episode.cited if won is None else (*episode.served, *episode.sources, *episode.cited)
+        credited = [name for name, item in among(tried).items() if may_change(episode.scope, item)]
+        counts.trials.update(credited)
+        counts.wins.update(credited if won is not False else ())
+        counts.runs_for.update(among(episode.supports).keys())
+        counts.runs_against.update(among(episode.contradicts).keys())
+    return counts
+
+
+def runs_behind(tx: Transaction, rule: StoredRule, most: int | None = None) -> list[StoredEpisode]:
+    """The episodes that the distiller named for or against a rule, oldest first; at `most` the latest."""
+    rows = tx.ids(StoredEpisode, {USES: [about(name, read=True) for name in rule.ids]})
+    return list(tx.get(StoredEpisode, rows[-most:] if most else rows).values())

@@ -1,0 +1,172 @@
+"""What stored runs show without an LLM: a judged step, an error with its repair, or a whole judged run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
+from typing import Literal, TypeAlias
+
+from taskmem._core.model.messages import AssistantMessage, ToolMessage, calls_of, render
+from taskmem._core.model.results import ResultReader, call_words, error_line
+from taskmem._core.model.verdict import Verdict, succeeded
+from taskmem._core.storage.runs import Call, Run, runs_of
+from taskmem._core.storage.schema import StoredEpisode, StoredStep, episode_row
+from taskmem._core.storage.standing import judged_at, judgement_of, verdict_of
+from taskmem._core.storage.transaction import Transaction
+from taskmem._core.text.note_identity import statement
+from taskmem._core.text.strings import digest
+from taskmem._core.text.words import words
+
+Kind: TypeAlias = Literal["right", "wrong", "commented", "repair", "won", "lost"]
+
+_COMPARED_CHARS = 2000
+
+
+@dataclass(frozen=True)
+class Example:
+    """Something that a block can quote. It is served under the id of `step`."""
+
+    kind: Kind
+    step: StoredStep
+    shown: tuple[StoredStep, ...]
+    """The steps whose actions it shows. For a repair they are the failed one and the one that worked."""
+    episode: StoredEpisode
+    verdict: Verdict | None
+    at: float
+    """When it was judged."""
+    error: str = ""
+    relevance: float = 0.0
+    score: float = 0.0
+    alike: int = 1
+    """How many near runs say the same."""
+    record: tuple[int, int] = (0, 0)
+    """How many authors' runs succeeded with its action, and of how many, if they disagree."""
+
+    @property
+    def comment(self) -> str:
+        return (self.verdict and self.verdict.comment) or ""
+
+    @property
+    def is_good(self) -> bool:
+        return self.kind in ("right", "won")
+
+    @property
+    def is_run(self) -> bool:
+        return self.kind in ("won", "lost")
+
+    @cached_property
+    def deed(self) -> str:
+        """The words of what was done, without the ids and amounts that it copied from its situation."""
+        situation = self.step.situation
+        given = {w for w in words(f"{situation.request} {situation.observation}") if not w.isalpha()}
+        done = (word for step in self.shown for word in words(action_of(step)[:_COMPARED_CHARS]))
+        return " ".join(word for word in done if word not in given or not any(map(str.isdigit, word)))
+
+    @cached_property
+    def advice(self) -> str:
+        """Equal for two examples that say the same: one correction, one repair, or one action that worked."""
+        if self.kind == "repair":
+            return advice_hash(f"{self.error} {' '.join(sorted(self.new_names))}")
+        actions = " ".join(map(action_of, self.shown))
+        return advice_hash(actions if self.is_good else self.comment or f"not {actions}")
+
+    @cached_property
+    def broken_names(self) -> frozenset[str]:
+        """For a repair, the words that it took out of the call and that the error names, as after a rename."""
+        return (names_used(self.shown[0]) - names_used(self.shown[-1])).intersection(words(self.error))
+
+    @cached_property
+    def new_names(self) -> frozenset[str]:
+        return names_used(self.shown[-1]) - names_used(self.shown[0])
+
+
+def judged_step(step: StoredStep, episode: StoredEpisode, read_result: ResultReader) -> Example | None:
+    """The step with its verdict. The outcome of a run of one step counts, unless the result explains it."""
+    if (verdict := judgement_of(step)) is None:
+        return None
+    is_right = succeeded(verdict)
+    if verdict_of(step) is None:
+        kinds = {read_result(m) for m in step.latest or step.results if isinstance(m, ToolMessage)}
+        if kinds - {"worked"} if is_right else kinds & {"unavailable", "refused"} and not verdict.comment:
+            return None
+    if is_right is None and not verdict.comment:
+        return None
+    kind: Kind = "commented" if is_right is None else "right" if is_right else "wrong"
+    return Example(kind, step, (step,), episode, verdict, judged_at(step))
+
+
+def repaired_error(run: Run, at: int) -> Example | None:
+    """The step's failed call with its repair; None if it has none, or if the same call has worked since."""
+    if not (pair := run.repair(at)) or not (result := pair[0].result):
+        return None
+    step = run.steps[at]
+    if step.latest and not step.failed:
+        return None
+    shown, when = tuple(_with_calls(each.step, [each]) for each in pair), pair[1].step.created
+    return Example("repair", step, shown, run.episode, verdict_of(step), when, error_line(result))
+
+
+def whole_run(run: Run, start: int) -> Example | None:
+    """What a judged run did from a step on: its calls or, if it made none, its replies.
+
+    A won run shows only what worked. It ends where a person refused a call, since what follows may be a way
+    round the refusal. A run that was lost in an outage shows nothing, unless someone commented on it.
+    """
+    outcome, calls = run.episode.outcome, list(run.calls_from(start))
+    if outcome is None or (won := succeeded(outcome)) is None or len(run.steps) == 1:
+        return None
+    if not (won or outcome.comment) and any(call.kind in ("unavailable", "refused") for call in calls):
+        return None
+    steps = list(run.steps[start:])
+    if calls:
+        allowed = takewhile(lambda call: call.kind != "refused", calls)
+        kept = [call for call in allowed if call.kind in ("worked", None)] if won else calls
+        steps = [_with_calls(step, own) for step in steps if (own := [c for c in kept if c.step is step])]
+    if won:
+        steps = [step for step in steps if succeeded(verdict_of(step)) is not False]
+    if not steps:
+        return None
+    # Runs that open alike share their first steps, so a lost run goes by the id of its last.
+    step, at = (steps[0] if won else run.steps[-1]), run.episode.outcomes[-1].at
+    return Example("won" if won else "lost", step, tuple(steps), run.episode, outcome, at)
+
+
+def example_of(tx: Transaction, step: StoredStep, read_result: ResultReader) -> Example | None:
+    """The example that a block serves under this step's id, for a person to read or review."""
+    episodes = tx.get(StoredEpisode, episode_rows(step)).values()
+    for run in runs_of(tx, (each for each in episodes if step.id in each.steps), read_result):
+        at = [each.id for each in run.steps].index(step.id)
+        found = repaired_error(run, at) or judged_step(step, run.episode, read_result)
+        if found := found or whole_run(run, at if succeeded(run.episode.outcome) else 0):
+            return replace(found, step=step)
+    return None
+
+
+def episode_rows(step: StoredStep) -> list[str]:
+    """The rows of the latest episodes that are known to have taken a step, the latest judged one first."""
+    judged = [name for one in step.verdicts[-1:] for name in one.episodes[-1:]]
+    names = (*judged, *[*step.outcomes][:-3:-1], *step.ends[-1:], step.episode_id)
+    return [episode_row(step.scope, name) for name in dict.fromkeys(names)]
+
+
+def action_of(step: StoredStep) -> str:
+    """What a step did: its calls if it made any, else its words."""
+    calls = calls_of(step.action)
+    return " ".join(f"{call.name}({call.arguments})" for call in calls) or render(step.action)
+
+
+def names_used(step: StoredStep) -> frozenset[str]:
+    """The words in the arguments of the step's calls."""
+    return frozenset().union(*map(call_words, calls_of(step.action)))
+
+
+def advice_hash(text: str) -> str:
+    """Equal for two texts that say the same. A review keeps it, and so knows an exact repeat."""
+    return digest(statement(text[:_COMPARED_CHARS]))[:12]
+
+
+def _with_calls(step: StoredStep, calls: Sequence[Call]) -> StoredStep:
+    """The step with only these of its calls, where it made several."""
+    if len(calls) == len(calls_of(step.action)):
+        return step
+    return replace(step, action=AssistantMessage(step.action.content, tuple(each.call for each in calls)))
