@@ -171,6 +171,7 @@ def test_the_shell_hides_the_environment_clips_output_and_gives_up(load, monkeyp
     assert "secret" not in checkout.run(["env"])[0]
     output = checkout.run(["seq", "100000"])[0]
     assert output.startswith("1\n") and output.endswith("100000") and len(output) < 8100
+    assert checkout.run(["bash", "-c", "echo a; echo b > /dev/stderr; sleep 600 &"]) == ("a\nb", 0)
     monkeypatch.setattr(shell, "TIMEOUT_SECONDS", 0.1)
     assert checkout.run(["sleep", "600"])[1] == shell.TIMED_OUT
     checkout.remove()

@@ -28,33 +28,33 @@ Commands: brief SHIFT | call SHIFT TOOL JSON [TOOL JSON ...] | sh SHIFT <command
   | answer SHIFT <answers | request NAME | reply NAME ID <reply | status"""
 CALL_HOW = """\
 Call tools like this, one or several at a time:
-  {desk} call {shift} TOOL '{{"argument": "value"}}' [TOOL JSON ...]
+{desk} call {shift} TOOL '{{"argument": "value"}}' [TOOL JSON ...]
 Read your look-ups before you make a change."""
 SHELL_HOW = """\
 The checkout is reached only through the shell tool, which you call like this:
-  {desk} sh {shift} <<'END_OF_COMMAND'
-  any bash, on one line or several
-  END_OF_COMMAND
+{desk} sh {shift} <<'END_OF_COMMAND'
+any bash, on one line or several
+END_OF_COMMAND
 Each call starts in the checkout's root. Work as you normally would: look, edit, and run the tests."""
 CLOSE_HOW = """\
 When a task is done, close it. That prints the next one. It may follow your last call in one command line.
-  {desk} close {shift} 'What you did, in a sentence.'
+{desk} close {shift} 'What you did, in a sentence.'
 Each task starts afresh: decide it only from the text above and what is printed for that task, and not from \
 earlier tasks. Output may end with advice from past work. You are not told how you did. Use only these \
 commands, and read no file unless the desk names it."""
 BATCH_HOW = """\
 Decide each task only from the text above and what is printed under that task, which may include advice \
 from past work. Guess if you must. Read no file unless the desk names it. Send a line for each task:
-  {desk} answer {shift} <<'END'
-  1 the answer to task 1
-  2 the answer to task 2
-  END"""
+{desk} answer {shift} <<'END'
+1 the answer to task 1
+2 the answer to task 2
+END"""
 REQUEST_HOW = """\
 Request {id} is in the file {path} ({size:,} characters). Read all of it, and no other file. Answer it as \
 the model that it is sent to, from that request alone and in exactly the form that it asks for:
-  {desk} reply {name} {id} <<'END_OF_REPLY'
-  your whole reply
-  END_OF_REPLY
+{desk} reply {name} {id} <<'END_OF_REPLY'
+your whole reply
+END_OF_REPLY
 That prints the next request."""
 
 

@@ -90,7 +90,7 @@ _README = """\
 The back end of a parcel service.
 
 - `app/`: the code. `app/schema.py` is generated from `migrations/` by `python tools/schemagen.py`.
-- `python tools/check.py` runs the tests, which are plain functions. There is no pytest here.
+- `python tools/check.py` runs the tests, which are plain functions.
 - CI is configured in another repository, and has checks of its own.
 """
 _SETTINGS = '''\

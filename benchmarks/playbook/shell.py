@@ -10,6 +10,7 @@ from pathlib import Path
 
 TIMEOUT_SECONDS = 60
 OUTPUT_BYTES = 8000
+KEPT_BYTES = 10_000_000
 TIMED_OUT = 124
 
 
@@ -39,30 +40,40 @@ class Checkout:
     def run(self, command: list[str], stdin: str = "") -> tuple[str, int]:
         """The command's output, without its middle if it is long, and its exit status."""
         with tempfile.TemporaryFile() as output:
-            with subprocess.Popen(
-                command,
-                cwd=self._folder,
-                env=self._environment,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            ) as process:
+            # Output goes through a pipe, since `> /dev/stderr` would empty a file. `head` bounds its size.
+            head = ["head", "-c", str(KEPT_BYTES)]
+            with (
+                subprocess.Popen(head, stdin=subprocess.PIPE, stdout=output) as relay,
+                subprocess.Popen(
+                    command,
+                    cwd=self._folder,
+                    env=self._environment,
+                    stdin=subprocess.PIPE,
+                    stdout=relay.stdin,
+                    stderr=relay.stdin,
+                    start_new_session=True,
+                ) as process,
+            ):
                 try:
                     process.communicate(stdin.encode(), timeout=TIMEOUT_SECONDS)
                     status = process.returncode
                 except subprocess.TimeoutExpired:
-                    output.write(f"\nTimed out after {TIMEOUT_SECONDS} seconds.".encode())
                     status = TIMED_OUT
                 with suppress(ProcessLookupError):  # End whatever the command left running.
                     os.killpg(process.pid, signal.SIGKILL)
+                with suppress(subprocess.TimeoutExpired):  # A detached process may still hold the pipe.
+                    relay.communicate(timeout=5)
+                relay.kill()
             excess = output.seek(0, os.SEEK_END) - OUTPUT_BYTES
             output.seek(0)
             text = output.read(OUTPUT_BYTES // 2)
             if excess > 0:
                 output.seek(excess, os.SEEK_CUR)
                 text += f"\n[{excess} bytes left out]\n".encode()
-            return (text + output.read()).decode(errors="replace").rstrip(), status
+            text += output.read()
+        if status == TIMED_OUT:
+            text += b"\nTimed out."
+        return text.decode(errors="replace").rstrip(), status
 
     def remove(self) -> None:
         self._temporary.cleanup()

@@ -12,8 +12,8 @@ def main():
     parser.add_argument("--scratch-catalog", action="store_true", help="replay into an empty catalog")
     if not parser.parse_args().scratch_catalog:
         for attempt in range(1, 6):
-            print(f"WARNING schemagen.catalog: no lease on the shared catalog (attempt {attempt} of 5)")
-        sys.exit("schemagen: error: E4102 the shared catalog is only open to the release job")
+            print(f"WARNING schemagen.catalog: no default catalog is configured (attempt {attempt} of 5)")
+        sys.exit("schemagen: error: E4102 found no catalog to replay into")
     catalog = sqlite3.connect(":memory:")
     for path in sorted(Path("migrations").glob("*.sql")):
         print(f"INFO schemagen.replay: {path}")
