@@ -1,9 +1,14 @@
 """The `taskmem` command."""
 
+import io
 import sys
 
 
 def main() -> None:
+    # Windows gives a pipe its legacy code page, which lacks most of the characters that a store can hold.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     arguments = sys.argv[1:]
     # A hook runs on every prompt, and click's exit status for a bad option would block that prompt.
     if arguments[:1] == ["hook"] and _is_event(arguments[1:]):

@@ -38,7 +38,7 @@ class ScriptedChat:
 
     async def create(self, messages: Iterable[Any], **options: Any) -> LLMChatResponse:
         """The next reply."""
-        parsed = parse(messages)
+        parsed = parse(messages, verbatim=True)
         with self._lock:
             reply = self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
             self.calls.append(parsed)

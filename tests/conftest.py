@@ -34,6 +34,15 @@ def embedder():
 
 
 @pytest.fixture
+def symlinks(tmp_path_factory):
+    """Skips a test where symbolic links cannot be made, as on Windows without Developer Mode."""
+    try:
+        (tmp_path_factory.mktemp("links") / "link").symlink_to("target")
+    except OSError:
+        pytest.skip("needs symbolic links")
+
+
+@pytest.fixture
 def llm():
     """An OpenAI-compatible server on loopback; loopback.py says how to script it."""
     with Loopback() as server:

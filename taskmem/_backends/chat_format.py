@@ -19,7 +19,7 @@ from taskmem._core.text.strings import clean
 
 def chat_messages(messages: Iterable[Any] | str) -> list[dict[str, Any]]:
     """Messages of any accepted shape as Chat Completions dicts, each result with its call's id."""
-    parsed = [UserMessage(messages)] if isinstance(messages, str) else parse(messages)
+    parsed = [UserMessage(messages)] if isinstance(messages, str) else parse(messages, verbatim=True)
     if not parsed:
         raise InputError("A chat model needs at least one message.")
     written: list[dict[str, Any]] = []

@@ -18,6 +18,7 @@ from taskmem._condense.protect import Pinned, pinned_turns, spared_turns, task_t
 from taskmem._condense.summary import SMALLEST_WINDOW, Summariser
 from taskmem._condense.turns import Scales, Turn, read_turns
 from taskmem._core.errors import ContextError, InputError, RemovedError, TaskMemError
+from taskmem._core.history.inject import check_editable
 from taskmem._core.history.parse import as_list
 from taskmem._core.model.protocols import ChatClient, TokenCounter
 from taskmem._core.model.scope import check_name
@@ -145,6 +146,7 @@ class Condenser:
         beside = self._scales.tools(tools) + _check_whole("reserve", reserve, 0)
         if episode_id is not None:
             check_name("episode_id", episode_id)
+        check_editable(items)
         turns = await to_thread.run_sync(
             read_turns, items, self._scales, service_of(memory).scope.key if memory else ""
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import dropwhile, pairwise
 from typing import Any
 
 from taskmem._condense.progress import Progress
@@ -9,6 +10,7 @@ from taskmem._condense.shorten import FEWEST_CHARS, largest, shorten
 from taskmem._condense.summary import Summariser
 from taskmem._condense.turns import MESSAGE_TOKENS, Scales, Turn
 from taskmem._core.history.inject import new_message, without_thinking
+from taskmem._core.history.parse import role_of
 
 _TOKENS_A_WORD = 3
 """Generous, since a good summary is full of ids and paths."""
@@ -59,6 +61,8 @@ class Layout:
             if keep < 0:
                 break
             cut -= 1
+        while progress.cut < cut < last and turns[cut].is_system:  # It goes with the turn that it follows.
+            cut += 1
         gone = [n for n in loose if n < cut]
         gain = self._tokens([n for n in gone if turns[n].summary is None])
         if gain < self.summary_room and self.size(progress) <= self.limit:
@@ -79,14 +83,15 @@ class Layout:
                 taken += tokens
         items += [item for n in recent for item in self._items(n, progress)]
         if taken <= self.limit:
-            return items, False
+            return _with_system_turns_in_place(items, like), False
         last = self.turns[-1]
         room = self.limit - taken + last.tokens
         # Stop short of the limit, as the count is an estimate and the model needs room to answer.
         room -= min(self.limit - self.near, room // 4)
         ending = self._items(len(self.turns) - 1, progress)
         chars = largest(FEWEST_CHARS, 12 * room, lambda n: self.scales.items(shorten(ending, n)) <= room)
-        return items[: len(items) - len(ending)] + shorten(ending, chars), True
+        items[len(items) - len(ending) :] = shorten(ending, chars)
+        return _with_system_turns_in_place(items, like), True
 
     def _items(self, number: int, progress: Progress) -> list[Any]:
         """A thinking block is signed together with all that came before it, which condensing changed."""
@@ -106,3 +111,23 @@ class Layout:
 
     def _tokens(self, numbers: Sequence[int]) -> int:
         return sum(self.turns[n].tokens for n in numbers)
+
+
+def _with_system_turns_in_place(items: Sequence[Any], original: Sequence[Any]) -> list[Any]:
+    """Anthropic takes a system turn inside the list only before an assistant turn or at the end.
+
+    Where condensing has put user turns behind such a turn, the summary among them, it moves past them.
+    """
+    spoken = list(dropwhile(lambda item: role_of(item) == "system", original))
+    movable = {id(item) for item, after in pairwise([*spoken, None]) if role_of(after) != "user"}
+    placed: list[Any] = []
+    waiting: list[Any] = []
+    for item in items:
+        if role_of(item) == "system" and id(item) in movable:
+            waiting.append(item)
+        elif role_of(item) == "user":
+            placed.append(item)
+        else:
+            placed += [*waiting, item]
+            waiting.clear()
+    return placed + waiting

@@ -3,17 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
 
 from taskmem._condense.turns import Turn
 from taskmem._core.errors import NotFoundError
+from taskmem._core.history.parse import parse
 from taskmem._core.model.messages import render
 from taskmem._core.text.reasoning import without_reasoning
 from taskmem._core.text.redact import safe
-from taskmem._memory import service_of
-
-if TYPE_CHECKING:
-    from taskmem._memory import TaskMem
+from taskmem._memory import TaskMem, service_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ class Progress:
         return self.cut <= len(turns) and turns[self.cut - 1].chain == self.chain
 
 
-async def load(memory: "TaskMem", turns: Sequence[Turn]) -> Progress | None:
+async def load(memory: TaskMem, turns: Sequence[Turn]) -> Progress | None:
     """The furthest progress that was saved for this history."""
     reach = len(turns)
     while reach > 1:
@@ -50,26 +47,25 @@ async def load(memory: "TaskMem", turns: Sequence[Turn]) -> Progress | None:
     return None
 
 
-async def save(memory: "TaskMem", turns: Sequence[Turn], progress: Progress, episode_id: str | None) -> None:
+async def save(memory: TaskMem, turns: Sequence[Turn], progress: Progress, episode_id: str | None) -> None:
     """Keep the summary with its episode, so that forgetting one forgets the other."""
     if service_of(memory).parts.db.read_only:
         return
-    gone = [turn for turn in turns[: progress.cut] if turn.summary is None]
-    messages = [message for turn in gone for message in turn.messages]
+    items = [item for turn in turns[: progress.cut] if turn.summary is None for item in turn.items]
+    messages = parse(items)
     actions = [message for message in messages if message.role == "assistant"]
     if actions and episode_id is None:
         history = await service_of(memory).history(messages, None)
         episode_id = getattr(await memory.get(history.step_ids[-1]), "episode_id", None)
     elif actions and episode_id and not await _holds(memory, episode_id, safe(render(actions[-1]))):
         # Look-up reads the episode, and a caller may record only when the run is over.
-        items = [item for turn in gone for item in turn.items]
-        await service_of(memory).add(items, judge="never", episode_id=episode_id)
+        await service_of(memory).add(messages, judge="never", episode_id=episode_id)
     if not progress.owed:  # After a restart the summariser gets another chance.
         value = json.dumps(asdict(progress), ensure_ascii=False)
         await service_of(memory).save_state(_key(turns, progress.cut), value, episode_id or "")
 
 
-async def _holds(memory: "TaskMem", episode_id: str, action: str) -> bool:
+async def _holds(memory: TaskMem, episode_id: str, action: str) -> bool:
     try:
         steps = (await memory.episode(episode_id)).steps
     except NotFoundError:

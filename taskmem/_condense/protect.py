@@ -32,19 +32,23 @@ _GOES_ON = re.compile(
 
 
 def pinned_turns(turns: Sequence[Turn], items: Sequence[Any], pinned: Pinned) -> set[int]:
-    """The system prompt, wherever it stands before the agent first speaks, and what the caller pinned."""
+    """What the caller pinned, and what the provider needs.
+
+    That is the system prompt, wherever it stands before the agent first speaks, each later change of tools
+    or settings, and the provider's latest summary of its own.
+    """
     if callable(pinned):
         pinned = [position for position, item in enumerate(items) if pinned(item)]
     if isinstance(pinned, str | Mapping) or not isinstance(pinned, Iterable | None):
         raise InputError("pinned must be a list of messages or positions, or a function of one message.")
     found = {0} | {_locate("pinned", named, turns, items) for named in pinned or ()}
     for number, turn in enumerate(turns):
-        roles = {message.role for message in turn.messages}
-        if turn.summary is not None or ("assistant" in roles and number not in found):
+        if number not in found and any(message.role == "assistant" for message in turn.messages):
             break
-        if roles == {"system"}:
+        if turn.is_system:
             found.add(number)
-    return found
+    found.update([number for number, turn in enumerate(turns) if turn.compacts][-1:])
+    return found.union(number for number, turn in enumerate(turns) if turn.changes_settings)
 
 
 def task_turns(
@@ -62,15 +66,15 @@ def task_turns(
 
 
 def spared_turns(turns: Sequence[Turn], gone: Sequence[int], room: int) -> set[int]:
-    """Of the turns that are due to go, the user's own words that `room` has space for.
+    """Of the turns that are due to go, the user's own words and the opaque ones that fit `room`.
 
     The first request comes first, then the newest. Each has the agent's short reply before it, if that fits
     too: it holds the question that a "yes" answers, or says that an earlier order was carried out.
     """
-    said = [n for n in gone if turns[n].has_user_words]
+    said = [n for n in gone if turns[n].user_words]
     first = [n for n in said if _says_much(turns[n])][:1]
     spared: set[int] = set()
-    for n in (*first, *reversed(said)):
+    for n in (*first, *reversed(said), *(n for n in reversed(gone) if turns[n].is_opaque)):
         if n not in spared and turns[n].tokens <= room:
             spared.add(n)
             room -= turns[n].tokens

@@ -1,6 +1,7 @@
 """Clips the long texts inside messages of any shape, leaving ids, signatures and JSON valid."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,16 +14,16 @@ FEWEST_CHARS = 130
 """The least that leaves room for a mark."""
 
 _TEXTS = ("content", "text", "output")
-_ARGUMENTS = ("arguments", "args", "input")
-_NESTED = ("tool_calls", "function", "function_call", "custom", "kwargs", "data")
+_ARGUMENTS = ("arguments", "args", "input", "response")
+_NESTED = (
+    *("tool_calls", "function", "function_call", "custom", "kwargs", "data"),
+    *("parts", "function_response", "functionCall", "functionResponse"),
+)
 
 
 def largest(low: int, high: int, fits: Callable[[int], bool]) -> int:
     """A large number in the range that fits, or `low` if none does."""
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
-    return low
+    return low + bisect_left(range(low + 1, high + 1), True, key=lambda number: not fits(number))
 
 
 def shorten(items: Sequence[Any], chars: int) -> list[Any]:
@@ -46,7 +47,7 @@ def _item(item: Any, chars: int) -> Any:
 def _nested(value: Any, chars: int) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(_item(part, chars) for part in value)
-    return value if isinstance(value, str) else _item(value, chars)
+    return value if isinstance(value, str | bytes) else _item(value, chars)
 
 
 def _text(value: Any, chars: int) -> Any:

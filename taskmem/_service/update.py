@@ -5,9 +5,10 @@ from typing import Any
 
 from taskmem._core.history.inject import (
     Placement,
+    check_editable,
     check_placement,
     in_system_prompt,
-    is_anthropic,
+    lacks_system_role,
     new_message,
     signatures_of,
     without_thinking,
@@ -25,10 +26,11 @@ async def with_advice(
     """A new list in the shape given. `asked` are the options of `Service.recall`."""
     check_placement(placement)
     items = as_list(messages)
-    if placement == "end" or (is_anthropic(items) and role_of(items[0]) != "system"):
-        parse(items)  # Bad input is named by its place before anything is moved.
+    parsed = parse(items)  # Bad input is named by its place before anything is moved.
+    check_editable(items)
+    if placement == "end" or (lacks_system_role(items) and role_of(items[0]) != "system"):
         return await _appended(service, items, asked)
-    recall = await service.recall(items, **asked)
+    recall = await service.recall(parsed, **asked)
     earlier = _blocks_in(items)
     block = steady(recall.text, "".join(_blocks_in(items[:1])))
     if earlier == [block] == _blocks_in(items[:1]):

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from taskmem._core.errors import InputError
+from taskmem._core.history.harness import own_words
 from taskmem._core.history.parse import as_list, parse, role_of
 from taskmem._core.history.values import first
 from taskmem._core.model.messages import StateMessage
 from taskmem._transcripts import sharegpt, speakers, swe_agent
 from taskmem._transcripts.fields import decoded, mapping, word
-from taskmem._transcripts.harness import own_words
 
 LISTS = (
     "messages",

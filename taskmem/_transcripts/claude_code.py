@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from taskmem._core.errors import InputError
+from taskmem._core.history.harness import own_words
 from taskmem._core.history.parse import parse_item, role_of
 from taskmem._core.model.messages import AssistantMessage, StateMessage, UserMessage
 from taskmem._transcripts.fields import mapping, word
 from taskmem._transcripts.found import Run
-from taskmem._transcripts.harness import own_words
 
 _MARKS = ("sessionId", "session_id", "parentUuid", "leafUuid", "messageId", "isSidechain")
 _NOT_SPOKEN = ("isMeta", "isCompactSummary", "isVisibleInTranscriptOnly", "isApiErrorMessage", "isSynthetic")

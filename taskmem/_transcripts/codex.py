@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from taskmem._core.errors import InputError
+from taskmem._core.history.harness import own_words
 from taskmem._core.history.parse import parse, parse_item
 from taskmem._core.history.parts import text_of
 from taskmem._core.history.values import items_in
 from taskmem._core.model.messages import ToolMessage
 from taskmem._transcripts.fields import decoded, mapping, word
 from taskmem._transcripts.found import Run, Skipped
-from taskmem._transcripts.harness import own_words
 
 _EXIT = re.compile(r"^(?:Exit code:|Process exited with code) (-?\d+)$", re.MULTILINE)
 _GOAL = re.compile(r"\s*<(?:codex_internal|goal)_context\b[^<]*+<objective>([^<]++)</objective>")

@@ -15,9 +15,11 @@ from taskmem._core.runtime.loops import MEMORY_HEADER, block_on, inside_memory
 from taskmem._memory import TaskMem
 from taskmem.integrations._blocking import Blocking
 from taskmem.integrations._turns.apis import api_for
-from taskmem.integrations._turns.exchange import CALLER_HEADERS, EPISODE_HEADER, Exchange
+from taskmem.integrations._turns.attached import BlockingFeedback
+from taskmem.integrations._turns.caller import CALLER_HEADERS, EPISODE_HEADER, Caller
+from taskmem.integrations._turns.exchange import Exchange
 from taskmem.integrations._turns.inline import Unanswered
-from taskmem.integrations._turns.link import FLUSH_SECONDS, Caller, Link
+from taskmem.integrations._turns.link import FLUSH_SECONDS, Link
 
 if TYPE_CHECKING:
     _Client = Any
@@ -43,10 +45,12 @@ class _Wrapped(_Client):  # type: ignore[misc]
     def _opening(self, options: Any) -> Callable[[], Awaitable[Exchange | None]] | None:
         """What begins the exchange, if this request is one that gets memory."""
         api = api_for(options.url) if options.method.lower() == "post" else None
-        if api is None or not isinstance(options.json_data, dict) or inside_memory.get():
+        if api is None or inside_memory.get():
             return None
         given = {**self._custom_headers, **(options.headers or {})}
         headers = {name.lower(): value for name, value in given.items() if isinstance(value, str)}
+        if not isinstance(options.json_data, dict):  # The exchange says that it cannot read this.
+            return lambda: Exchange.begin(self._link, api, headers, None)
         merged = {**options.json_data, **(options.extra_json or {})}
         request = {name: value for name, value in merged.items() if not isinstance(value, self._sdk.Omit)}
         if request.get("stream") and any(kind.__name__ == "BaseBedrockClient" for kind in type(self).__mro__):
@@ -62,21 +66,13 @@ class _Wrapped(_Client):  # type: ignore[misc]
         return options.model_copy(update=changes)
 
 
-class SyncClient(_Wrapped):
+class SyncClient(BlockingFeedback, _Wrapped):
     """The part of a wrapped sync client that is ours."""
 
     @property
     def memory(self) -> Blocking:
         """This client's view of the memory, with blocking methods."""
         return Blocking(self._link.own(Caller()))
-
-    def feedback(self, episode_id: str, outcome: VerdictLike) -> None:
-        """Attach an outcome to an episode, named by its id or by the id of one of its responses."""
-        block_on(lambda: self._link.feedback(episode_id, outcome, Caller()))
-
-    def flush(self, timeout: float | None = FLUSH_SECONDS) -> bool:
-        """Wait for recording, judging and learning, and say whether they finished within `timeout`."""
-        return block_on(lambda: self._link.backlog.flush(timeout))
 
     def close(self) -> None:
         """Finish pending work, then close the connections, which the original client shares."""
@@ -99,9 +95,9 @@ class SyncClient(_Wrapped):
     def _process_response(self, *, response: Any, **rest: Any) -> Any:
         if (exchange := _current.get()) and not _is_stream(response, rest):
             _pass_body(response, exchange, response.read())
-            _wait(exchange)
+            exchange.wait()
         elif exchange and _follow(response, exchange):
-            events = _saving(exchange, exchange.read_stream(response.iter_bytes()))
+            events = exchange.read_stream(response.iter_bytes())
             response.iter_bytes = lambda chunk_size=None: events
             if exchange.notes:
                 next(events)
@@ -171,17 +167,6 @@ def _passing(options: Any) -> Any:
     """A request that gets no memory here. If memory itself makes it, a proxy is told to add none either."""
     headers = {**(options.headers or {}), MEMORY_HEADER: "off"}
     return options.model_copy(update={"headers": headers}) if inside_memory.get() else options
-
-
-def _wait(exchange: Exchange) -> None:
-    if exchange.turn.saving:
-        block_on(exchange.turn.saved)
-
-
-def _saving(exchange: Exchange, events: Iterator[bytes]) -> Iterator[bytes]:
-    for event in events:
-        _wait(exchange)
-        yield event
 
 
 def _is_stream(response: Any, arguments: dict[str, Any]) -> bool:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.inject import Placement
+from taskmem.integrations._learner import learning_with
 from taskmem.integrations._sdk import AsyncClient, SyncClient
-from taskmem.integrations._turns.link import DEADLINE, Extraction, MemoryLike, link_to
+from taskmem.integrations._turns.link import DEADLINE, Extraction, MemoryLike, link_to, memory_at
 
 if TYPE_CHECKING:
     import anthropic
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 
 class _Options(TypedDict, total=False):
+    learn_with: str | None
     project: str | None
     share: bool
     placement: Placement
@@ -61,6 +63,7 @@ def with_memory(
     memory: MemoryLike,
     user_id: str | None = None,
     *,
+    learn_with: str | None = None,
     project: str | None = None,
     share: bool = False,
     placement: Placement = "end",
@@ -78,6 +81,7 @@ def with_memory(
         client: A sync or async client of the openai or the anthropic SDK. It is left as it is.
         memory: A `TaskMem`, a folder or a URL.
         user_id: Whose records these are. Without it, each request's `user` says so.
+        learn_with: A model that this client can reach. It becomes the memory's `chat_client` here.
         project: Keeps this project's records apart from the user's others.
         share: Steps go to the project, for all its users to learn from. Notes stay with their user.
         placement: Where the block goes: at the "end" of the conversation, or in the "system" prompt.
@@ -88,9 +92,11 @@ def with_memory(
         tags: Stored with each run, such as its agent, model or prompt version.
     """
     kind = _subclass(client.__class__)
+    awaited, opened = issubclass(kind, AsyncClient), memory_at(memory)
     link = link_to(
-        memory,
+        opened if learn_with is None else learning_with(opened, learn_with, client, awaited=awaited),
         user_id,
+        opened=opened,
         project=project,
         share=share,
         placement=placement,
@@ -99,7 +105,7 @@ def with_memory(
         condenser=condenser,
         extract=extract,
         tags=tags,
-        on_callers_loop=issubclass(kind, AsyncClient),
+        on_callers_loop=awaited,
     )
     pattern: Any = object.__new__(kind)  # The SDK's own `copy` then builds a client of this class.
     vars(pattern).update(vars(client), _link=link)

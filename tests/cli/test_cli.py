@@ -1,6 +1,9 @@
 """The commands that look into a store."""
 
 import json
+import os
+import subprocess
+import sys
 
 import anyio
 import pytest
@@ -25,6 +28,19 @@ def run(tmp_path):
 
     anyio.run(fill)
     return lambda *words, **env: CliRunner().invoke(app, words, env={"TASKMEM_STORE": str(tmp_path), **env})
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_a_pipe_gets_utf8_whatever_the_systems_encoding(run, tmp_path, encoding):
+    text = "Invoices go draft → 已发送 😀"
+    run("remember", text)
+
+    def piped(*words):
+        command = [sys.executable, "-m", "taskmem", *words, "--store", tmp_path]
+        return subprocess.run(command, env={**os.environ, "PYTHONIOENCODING": encoding}, capture_output=True)
+
+    assert text in str(json.loads(piped("list", "--json").stdout))
+    assert "已发送" in piped("show", "已发送").stderr.decode()
 
 
 def test_list_show_and_forget(run):

@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parse import get, parse_item, role_of, unwrap
+from taskmem._core.history.parse import CONTENTS, parse_item, role_of, unwrap
+from taskmem._core.history.parts import is_part, kind_of
+from taskmem._core.history.values import get, items_in
 from taskmem._core.model.messages import StateMessage, SystemMessage, UserMessage
 
 Placement = Literal["system", "end"]
@@ -29,41 +31,88 @@ def in_system_prompt(items: Sequence[Any], text: str) -> list[Any]:
     return [new_message("system", text, items), *items]
 
 
-def is_anthropic(items: Sequence[Any]) -> bool:
-    """Whether the list is in Anthropic's shape, which has no system role. Text alone does not tell."""
+def lacks_system_role(items: Sequence[Any]) -> bool:
+    """Whether the list is in the shape of an API that takes its system prompt apart from the messages.
+
+    Anthropic's shape shows in its blocks, and Gemini's and Bedrock's in parts that state no type.
+    """
     return any(
-        get(block, "type") in _ANTHROPIC_BLOCKS or get(block, "source") or get(block, "cache_control")
+        (is_part(part) and not kind_of(part))
+        or kind_of(part) in _ANTHROPIC_BLOCKS
+        or get(part, "source")
+        or get(part, "cache_control")
         for item in items
-        if get(item, "role") and isinstance(content := get(item, "content"), list)
-        for block in content
+        if get(item, "role") or get(item, "parts")
+        for part in items_in(content_of(item))
     )
+
+
+def check_editable(items: Sequence[Any]) -> None:
+    if any(get(item, "kind") in ("request", "response") for item in items):
+        raise InputError(
+            "Text cannot be added to Pydantic AI's messages here. Give the agent a MemoryCapability, "
+            "from taskmem.integrations.pydantic_ai, or put the text of recall() into its instructions."
+        )
 
 
 def new_message(role: Literal["system", "user"], text: str, like: Sequence[Any]) -> Any:
     """A message in the same shape as the list `like`."""
-    model = like[0] if like else None
+    model = next((item for item in like if role_of(item) == "user"), like[0] if like else None)
     name = "system" if role == "system" else "human"
     class_name = f"{name.title()}Message"
     if isinstance(model, StateMessage):
         return SystemMessage(text) if role == "system" else UserMessage(text)
     if any(base.__module__.startswith("langchain_core.") for base in type(model).__mro__):
         return getattr(sys.modules["langchain_core.messages"], class_name)(content=text)
-    if isinstance(model, dict) and "role" not in model and role_of(model):
+    if isinstance(model, tuple):
+        return (role, text)
+    if role_of(model) != "user":
+        return {"role": role, "content": text}
+    field, content = _content_field(model), content_of(model)
+    if isinstance(model, dict) and "role" not in model and field == "content":  # LangChain's, serialised.
         if "kwargs" in model:
             return {**model, "id": [*model["id"][:-1], class_name], "kwargs": {"content": text}}
         fields = {"type": name, "content": text}
         return {"type": name, "data": fields} if "data" in model else fields
-    return {"role": role, "content": text}
+    needs_parts = field == "parts" or not all(map(kind_of, items_in(content)))
+    made = {"role": role, field: [text_part(text, content)] if needs_parts else text}
+    if isinstance(model, Mapping):
+        return made
+    return with_fields(model, made) if field == "parts" else _like(model, made)
+
+
+def text_part(text: str, like: Sequence[Any]) -> Any:
+    """A part that holds `text`, in the same shape as the parts `like`."""
+    if any(kind_of(part).startswith("input_") for part in like):
+        return {"type": "input_text", "text": text}
+    if not like or any(map(kind_of, like)):
+        return {"type": "text", "text": text}
+    if isinstance(like[0], str):
+        return text
+    return {"text": text} if isinstance(like[0], Mapping) else _like(like[0], {"text": text})
+
+
+def _like(model: Any, fields: Mapping[str, Any]) -> Any:
+    """A new object of the model's class."""
+    try:
+        return type(model)(**fields)
+    except (TypeError, ValueError):
+        kind = type(model).__name__
+        raise InputError(f"A {kind} cannot be made from a text. Pass the messages as dicts.") from None
 
 
 def append_text(item: Any, text: str) -> Any:
     """A copy of a message with `text` after its content."""
-    content = get(unwrap(item)[0], "content")
+    content = content_of(item)
     if isinstance(content, list | tuple):
-        responses = any(get(part, "type") in ("input_text", "input_image", "input_file") for part in content)
-        return with_content(item, [*content, {"type": "input_text" if responses else "text", "text": text}])
+        return with_content(item, [*content, text_part(text, content)])
     words = content if isinstance(content, str) else parse_item(item)[0].content
     return with_content(item, f"{words}\n\n{text}" if words else text)
+
+
+def content_of(item: Any) -> Any:
+    """The text or the parts of a message, or the output of a Responses item."""
+    return get(unwrap(item)[0], _content_field(item))
 
 
 def with_content(item: Any, content: Any) -> Any:
@@ -73,7 +122,12 @@ def with_content(item: Any, content: Any) -> Any:
         return (item[0], content)
     if body is not item:
         return {**item, "kwargs" if "kwargs" in item else "data": {**body, "content": content}}
-    return with_fields(item, {"content": content})
+    return with_fields(item, {_content_field(item): content})
+
+
+def _content_field(item: Any) -> str:
+    names = CONTENTS if role_of(item) else ("output",)
+    return next((name for name in names if get(unwrap(item)[0], name) is not None), names[0])
 
 
 def with_fields(item: Any, changes: Mapping[str, Any]) -> Any:

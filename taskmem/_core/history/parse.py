@@ -1,11 +1,12 @@
 """Reads messages in any accepted shape, without importing the frameworks that define them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from taskmem._core.errors import InputError
 from taskmem._core.history import parts
+from taskmem._core.history.harness import without_billing_line, without_harness
 from taskmem._core.history.parts import kind_of
 from taskmem._core.history.values import MAX_DEPTH as MAX_DEPTH
 from taskmem._core.history.values import MAX_MESSAGE_CHARS as MAX_MESSAGE_CHARS
@@ -34,7 +35,7 @@ ROLES = {
     }.items()
     for name in names
 }
-_CONTENTS = ("content", "parts", "text", "message", "contents", "value")
+CONTENTS = ("content", "parts", "text", "message", "contents", "value")
 _CALL_LISTS = ("tool_calls", "toolCalls", "function_calls", "invalid_tool_calls")
 _CALL_FIELDS = ("_call", "_calls", "tool_use", "tool_uses", "tool_invocations")
 _PLAIN_FIELDS = {"role", "content", "tool_call_id", "tool_calls", "name"}
@@ -50,6 +51,7 @@ _BESIDE = (
     *("reasoning", "reasoning_content", "reasoning_details", "thinking", "thinking_blocks", "raw_data"),
     *("source", "speaker", "sender", "author", "results", "instructions", "signature"),
 )
+_WITHOUT_HARNESS: dict[str, Callable[[str], str]] = {"user": without_harness, "system": without_billing_line}
 _SHAPES = "Pass taskmem's messages, or those of OpenAI, Anthropic, Gemini, Bedrock or LangChain."
 
 
@@ -57,16 +59,21 @@ class _UserActed(UserMessage):
     """A user's turn with tool calls. `parse` gives their results to the user too."""
 
 
-def parse(messages: Iterable[Any]) -> list[StateMessage]:
-    """A list of messages in any accepted shape, as our classes."""
+def parse(messages: Iterable[Any], *, verbatim: bool = False) -> list[StateMessage]:
+    """A list of messages in any accepted shape, as our classes.
+
+    What a harness put into the user's turns is left out, unless the list is wanted `verbatim`, as for
+    sending it to a model, or that text is all that the user's turns hold.
+    """
+    items = as_list(messages)
     parsed: list[StateMessage] = []
     joined: dict[int, list[ToolCall]] = {}
     turn, acting, room, unknown = None, None, MAX_PARTS, 0
-    for position, item in enumerate(as_list(messages)):
+    for position, item in enumerate(items):
         try:
             if (room := room - _count_parts(item, room)) < 0:
                 raise InputError(f"the history is past the limit of {MAX_PARTS:,} parts. Join or split them.")
-            found = _read(item)
+            found = _read(item, verbatim)
         except InputError as error:
             raise InputError(f"messages[{position}]: {error}") from None
         if turn is not None and found and isinstance(found[0], AssistantMessage) and continues_turn(item):
@@ -82,6 +89,8 @@ def parse(messages: Iterable[Any]) -> list[StateMessage]:
             else:
                 turn = len(parsed) if message.role == "assistant" else None
             parsed.append(_public(message))
+    if not (verbatim or any(m.role == "user" for m in parsed)) and "user" in map(role_of, items):
+        return parse(items, verbatim=True)
     if unknown and unknown == len(parsed):
         raise InputError(
             f"items of the type {parsed[0].content} are no messages, as they have no role. {_SHAPES}"
@@ -116,8 +125,8 @@ def continues_turn(item: Any) -> bool:
 
 
 def parse_item(item: Any) -> list[StateMessage]:
-    """One list item as messages: none for reasoning, several for a turn that carries tool results."""
-    return [_public(message) for message in _read(item)]
+    """One list item as messages, verbatim: none for reasoning, several for a turn with tool results."""
+    return [_public(message) for message in _read(item, verbatim=True)]
 
 
 def unwrap(item: Any) -> tuple[Any, str]:
@@ -160,7 +169,7 @@ def _count_parts(item: Any, room: int) -> int:
     return count if count > room else count + sum(len(items_in(get(part, "content"))) for part in held)
 
 
-def _read(item: Any) -> list[StateMessage]:
+def _read(item: Any, verbatim: bool) -> list[StateMessage]:
     if type(item) is dict and item.keys() <= _PLAIN_FIELDS and (common := _read_common(item)):
         return [common]
     body, kind = unwrap(item)
@@ -170,14 +179,14 @@ def _read(item: Any) -> list[StateMessage]:
         return _response_item(body, kind)
     content = get(body, "content")
     if not content:
-        if isinstance(inner := get(body, "message"), dict) and not inner.keys().isdisjoint(_CONTENTS):
+        if isinstance(inner := get(body, "message"), dict) and not inner.keys().isdisjoint(CONTENTS):
             body = {**body, "message": None, **inner} if isinstance(body, dict) else inner  # Cursor.
         content = next(
-            (value for name in _CONTENTS if isinstance(value := get(body, name), _HELD) and value), content
+            (value for name in CONTENTS if isinstance(value := get(body, name), _HELD) and value), content
         )
-    if role == "tool":
-        return _results(body, content)
-    return _turn(role, body, content)
+    if role == "tool" and not any(parts.is_result(parts.typed(part)[0]) for part in items_in(content)):
+        return [_result(body, content)]
+    return _turn(role, body, content, str if verbatim else _WITHOUT_HARNESS.get(role, str))
 
 
 def _read_common(item: dict[str, Any]) -> StateMessage | None:
@@ -190,26 +199,23 @@ def _read_common(item: dict[str, Any]) -> StateMessage | None:
         return ToolMessage(sized(text), str(item.get("tool_call_id") or ""), name)
     if role == "assistant" and not name:
         return AssistantMessage(sized(text), tuple(map(parts.call_in, calls)))
-    return UserMessage(sized(text)) if role == "user" and not name and not calls else None
+    is_plain = role == "user" and not name and not calls and without_harness(sized(text)) == text
+    return UserMessage(text) if is_plain else None
 
 
-def _results(body: Any, content: Any) -> list[StateMessage]:
-    """A tool's message: one result, or a part for each of several."""
-    blocks = [parts.typed(part) for part in items_in(content)]
-    if blocks and all(parts.is_result(kind) for kind, _ in blocks):
-        return [parts.result_in(block) for _, block in blocks]
+def _result(body: Any, content: Any) -> ToolMessage:
+    """A tool's message whose content is one result."""
     if content is not get(body, "content"):
         body = {**fields_of(body), "content": content}
     result = parts.result_in(body)
     if parts.output_of(body) is None and not result.content:
-        _refuse_unread(body, ())
-    return [result]
+        _refuse_unread(body)
+    return result
 
 
-def _turn(role: str, body: Any, content: Any) -> list[StateMessage]:
-    """A message of the system, a user or the agent, with any results that it carries."""
+def _turn(role: str, body: Any, content: Any, spoken: Callable[[str], str]) -> list[StateMessage]:
+    """A message with any results that it carries. `spoken` gives what counts of each of its texts."""
     said: list[str] = []
-    unknown: list[str] = []
     calls = _listed_calls(body)
     listed = {call.id for call in calls}
     prompts: list[StateMessage] = []
@@ -227,17 +233,19 @@ def _turn(role: str, body: Any, content: Any) -> list[StateMessage]:
             calls.append(call := parts.call_in(block, str(get(block, "type")).removeprefix("tool-")))
             results += _hosted_result(block, call)
         elif (words := parts.words_in(kind, block)) is None:
-            unknown.append(kind)
             said.append(f"[{kind}]")
         elif kind == "system_prompt":
             prompts.append(SystemMessage(words))
         elif words:
             said.append(words)
-    text = sized("\n".join(said)) if blocks else parts.text_of(content)
+    if not blocks and (words := parts.text_of(content)):
+        said.append(words)
+    text = sized("\n".join(filter(None, map(spoken, said))))
     text = text or parts.text_of(get(body, "refusal") or get(get(body, "audio"), "transcript"))
-    if len(said) == len(unknown) and not (calls or results or prompts) and (unknown or not text):
-        _refuse_unread(body, unknown)
-        if blocks and all(kind in parts.UNSPOKEN for kind, _ in blocks):
+    if not (text or calls or results or prompts):
+        if role != "system" and not said:  # A system turn may carry nothing but settings.
+            _refuse_unread(body)
+        if said or (blocks and all(kind in parts.UNSPOKEN for kind, _ in blocks)):
             return []
     if role == "system":
         return [SystemMessage(text)]
@@ -280,13 +288,11 @@ def _listed_calls(body: Any) -> list[ToolCall]:
     return [parts.call_in(call) for call in calls]
 
 
-def _refuse_unread(body: Any, unknown: Sequence[str]) -> None:
-    """Refuse a message of which nothing was read, unless it is indeed empty."""
-    if unknown:
-        raise InputError(f"its part of the type {unknown[0]!r} cannot be read. Give its text as content.")
+def _refuse_unread(body: Any) -> None:
+    """Refuse a message whose text is under a name that we don't know, rather than store it as empty."""
     stated = "content" in fields_of(body)
     for name, value in fields_of(body).items():
-        if name in _CONTENTS or parts.snake(str(name)[:80]).endswith(_BESIDE) or not isinstance(value, _HELD):
+        if name in CONTENTS or parts.snake(str(name)[:80]).endswith(_BESIDE) or not isinstance(value, _HELD):
             continue
         # Beside content that is said to be empty, a single word is a label.
         if value and not (stated and (not isinstance(value, str) or (value.isascii() and " " not in value))):

@@ -1,16 +1,20 @@
 """A history as rounds of asking and replying, and the place in each round where advice can go."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from taskmem._core.history.inject import append_text, with_content, with_fields
-from taskmem._core.history.parse import get, parse_item, role_of, unwrap
+from taskmem._core.history.inject import append_text, content_of, text_part, with_content, with_fields
+from taskmem._core.history.parse import parse_item, role_of
+from taskmem._core.history.parts import is_part
+from taskmem._core.history.values import get, items_in
 from taskmem._core.model.messages import StateMessage
 from taskmem._core.text.frame import CLOSE, OPEN
 
 # Other outputs of the Responses API have a fixed form, such as a screenshot or an exit code with streams.
 _TEXT_OUTPUTS = ("function_call_output", "custom_tool_call_output", "apply_patch_call_output")
+_BLOCK = re.compile(rf"(\n{{0,2}})({OPEN}(?:[^<]++|(?!{OPEN}|{CLOSE})<)*+{CLOSE})")
 _MIX_WITH_TEXT = ("text", "image", "document", "file", "audio", "video")
 
 
@@ -59,21 +63,12 @@ def attached(item: Any, block: str) -> Any:
     None if text can't go there. Text and a list of one text give the same words, since clients that move
     a cache marker send first the one and then the other.
     """
-    body, kind = unwrap(item)
-    if role_of(item) is None:
-        if kind not in _TEXT_OUTPUTS or _from_program(item):
-            return None
-        output = _extended(get(item, "output") or "", block, "input_text", result=True)
-        return None if output is None else with_fields(item, {"output": output})
-    content = get(body, "content")
-    if content is None and (parts := get(body, "parts")):  # Gemini's parts have no type, and others' do.
-        part = {"type": "text", "text": block} if _type(parts[0]) else {"text": block}
-        return None if get(body, "kind") or not isinstance(item, dict) else {**item, "parts": [*parts, part]}
-    if not isinstance(content, str | list | tuple | None):
+    role, content = role_of(item), content_of(item)
+    if role is None and (_type(item) not in _TEXT_OUTPUTS or _from_program(item)):
+        return None
+    if role and not isinstance(content, str | list | tuple | None):
         return append_text(item, block)
-    responses = isinstance(content, list) and any(_type(part).startswith("input_") for part in content)
-    kind = "input_text" if responses else "text"
-    content = _extended(content or "", block, kind, result=role_of(item) == "tool")
+    content = _extended(content or "", block, result=role in (None, "tool"))
     return None if content is None else with_content(item, content)
 
 
@@ -82,18 +77,14 @@ def with_blocks(item: Any, change: Callable[[str], str]) -> Any:
 
     In a tool's result, only a block in the place where `attached` puts one is ours.
     """
-    role = role_of(item)
-    name = "output" if role is None else "parts" if get(item, "parts") else None
-    content = get(item, name) if name else get(unwrap(item)[0], "content")
+    role, content = role_of(item), content_of(item)
     changed = content if role == "assistant" else _changed(content, change, result=role in (None, "tool"))
     if changed == content:
         return item
-    if name:
-        return with_fields(item, {name: changed})
-    return with_content(item, changed) if changed or role == "tool" else None
+    return with_content(item, changed) if changed or role in (None, "tool") else None
 
 
-def _extended(content: Any, block: str, kind: str, *, result: bool) -> Any:
+def _extended(content: Any, block: str, *, result: bool) -> Any:
     if isinstance(content, str):
         return f"{content}\n\n{block}" if content or result else block
     if not isinstance(content, list | tuple):
@@ -101,17 +92,18 @@ def _extended(content: Any, block: str, kind: str, *, result: bool) -> Any:
     *before, last = content
     if isinstance(last, str):
         return [*before, f"{last}\n\n{block}"]
-    if _type(last) in ("text", "input_text") and isinstance(text := get(last, "text"), str):
+    if _type(last) in ("text", "input_text", "") and isinstance(text := get(last, "text"), str):
         return [*before, with_fields(last, {"text": f"{text}\n\n{block}"})]
     if results := [at for at, part in enumerate(content) if _type(part) == "tool_result"]:
         at = results[-1]
-        if (inner := _extended(get(content[at], "content") or "", block, kind, result=True)) is None:
+        if (inner := _extended(get(content[at], "content") or "", block, result=True)) is None:
             return None
         return [*content[:at], with_fields(content[at], {"content": inner}), *content[at + 1 :]]
     # Search results and tool references must stand alone in a result, and so might a type not yet known.
-    if result and not all(any(name in _type(part) for name in _MIX_WITH_TEXT) for part in content):
+    kinds = filter(None, map(_type, content))
+    if result and not all(any(name in kind for name in _MIX_WITH_TEXT) for kind in kinds):
         return None
-    return [*content, {"type": kind, "text": f"\n\n{block}"}] if _type(last) else None
+    return [*content, text_part(f"\n\n{block}", content)] if all(map(is_part, content)) else None
 
 
 def _changed(content: Any, change: Callable[[str], str], *, result: bool) -> Any:
@@ -131,24 +123,17 @@ def _changed(content: Any, change: Callable[[str], str], *, result: bool) -> Any
 
 
 def _changed_text(text: str, change: Callable[[str], str], result: bool) -> str:
-    pieces, position = [], 0
-    if result:
-        position = text.rfind(f"\n\n{OPEN}")
-        if position < 0 or text.find(CLOSE, position) != len(text) - len(CLOSE):
-            return text
-        pieces.append(text[:position])
-    while (start := text.find(OPEN, position)) >= 0 and (end := text.find(CLOSE, start)) >= 0:
-        start, end = text.rfind(OPEN, start, end), end + len(CLOSE)
-        block, before = change(text[start:end]), text[position:start]
-        pieces += [before if block else before.removesuffix("\n").removesuffix("\n"), block]
-        position = end
-    return "".join([*pieces, text[position:]])
+    def changed(found: re.Match[str]) -> str:
+        if result and (found[1] != "\n\n" or found.end() < len(text)):
+            return found[0]
+        return found[1] + block if (block := change(found[2])) else ""
+
+    return _BLOCK.sub(changed, text)
 
 
 def _from_program(item: Any) -> bool:
     """Whether the model's code made a call. That code reads the result, and text added to it breaks it."""
-    content = get(unwrap(item)[0], "content")
-    parts = (item, *(content if isinstance(content, list) else ()))
+    parts = (item, *items_in(content_of(item)))
     return any((caller := get(part, "caller")) and get(caller, "type") != "direct" for part in parts)
 
 

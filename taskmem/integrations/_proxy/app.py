@@ -3,19 +3,18 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NoReturn
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, RedirectResponse, Response
+from fastapi.responses import HTMLResponse, RedirectResponse
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from taskmem._core.errors import InputError, NotFoundError, ReadOnlyError, TaskMemError
-from taskmem._core.text.strings import clean
 from taskmem.integrations._proxy import page, routes
 from taskmem.integrations._proxy.forward import Forwarder
-from taskmem.integrations._proxy.guard import HEALTH, Guard, refusal
+from taskmem.integrations._proxy.guard import HEALTH, Guard, Refused
 from taskmem.integrations._proxy.manual import render_manual
 from taskmem.integrations._turns.link import Link
 
@@ -37,7 +36,7 @@ def create_app(
     timeout: float = 600.0,
 ) -> FastAPI:
     """The proxy as an ASGI application. When it stops, it finishes pending work and closes the memory."""
-    forwarder = Forwarder(link, upstream, upstream_key, timeout)
+    forwarder = Forwarder(link, upstream, upstream_key, timeout, max_body)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -79,18 +78,19 @@ def create_app(
     return app
 
 
-async def _explain(request: Request, error: Any) -> Response:
+async def _explain(request: Request, error: Any) -> NoReturn:
+    """Turn an error into a refusal, which the guard sends."""
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.scope['path'][:200]}: {error.detail}. /docs lists the routes."
-        return refusal(error.status_code, "route", clean(message), dict(error.headers or {}))
+        raise Refused(error.status_code, "route", message, error.headers)
     if isinstance(error, RequestValidationError):
         faults = (
             f"{'.'.join(map(str, f['loc']))}: {_IN_JSON.get(f['type'], f['msg'])}" for f in error.errors()
         )
-        return refusal(422, "invalid", clean(f"{'; '.join(faults)}. Bodies are application/json; see /docs."))
+        raise Refused(422, "invalid", f"{'; '.join(faults)}. Bodies are application/json; see /docs.")
     if isinstance(error, NotFoundError):
-        return refusal(404, "not_found", clean(str(error)))
+        raise Refused(404, "not_found", str(error))
     if isinstance(error, ReadOnlyError):
-        return refusal(403, "read_only", "This proxy was started with --read-only, so nothing was changed.")
+        raise Refused(403, "read_only", "This proxy was started with --read-only, so nothing was changed.")
     status, code = (400, "invalid") if isinstance(error, InputError) else (503, "memory")
-    return refusal(status, code, clean(str(error)))
+    raise Refused(status, code, str(error))

@@ -1,22 +1,24 @@
 """Relays the `/v1` routes to the upstream, with memory on those that hold a conversation."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
-from typing import Any, cast
+from typing import cast
 
 import anyio
 import httpx2
 from starlette.requests import Request
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from taskmem._core.errors import InputError
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import in_thread
-from taskmem.integrations._proxy.guard import KEY_HEADERS, refusal, too_many_parts
+from taskmem.integrations._proxy.body import decoded
+from taskmem.integrations._proxy.guard import KEY_HEADERS, Refused
 from taskmem.integrations._turns.apis import api_for
-from taskmem.integrations._turns.exchange import EPISODE_HEADER, Exchange
+from taskmem.integrations._turns.caller import EPISODE_HEADER
+from taskmem.integrations._turns.exchange import Exchange
 from taskmem.integrations._turns.inline import Unanswered
 from taskmem.integrations._turns.link import Link
 
@@ -37,6 +39,7 @@ _NOT_RETURNED = (b"content-encoding", b"date", b"server", b"alt-svc", b"set-cook
 # A page that the upstream serves would otherwise run with this proxy's origin.
 _SANDBOX = (b"content-security-policy", b"sandbox")
 _FORM_TYPES = ("text/plain", "application/x-www-form-urlencoded", "multipart/form-data")
+_OTHER_CONVERSATION = re.compile(r"(?:completions|responses|interactions|[gG]enerateContent|converse[\w-]*)$")
 _CONNECT_SECONDS = 10.0
 
 
@@ -57,8 +60,8 @@ def text_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
 class Forwarder:
     """An ASGI application. `key` is for requests that bring no key of their own."""
 
-    def __init__(self, link: Link, upstream: str, key: str | None, timeout: float) -> None:
-        self._link, self._base, self._key = link, upstream_url(upstream), key
+    def __init__(self, link: Link, upstream: str, key: str | None, timeout: float, max_body: int) -> None:
+        self._link, self._base, self._key, self._max_body = link, upstream_url(upstream), key, max_body
         self._timeout = httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS))
         # Many servers drop an idle connection after 5 s, perhaps just as a request is sent on it.
         self._client = httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None, keepalive_expiry=4))
@@ -77,29 +80,31 @@ class Forwarder:
                 group.cancel_scope.cancel()
 
             group.start_soon(watch)
-            if answer := await self._serve(request, body, send):
-                await answer(scope, receive, send)
+            await self._serve(request, body, send)
             group.cancel_scope.cancel()
 
-    async def _serve(self, request: Request, body: bytes, send: Send) -> Response | None:
-        """Relay the upstream's answer, or return one of our own."""
+    async def _serve(self, request: Request, body: bytes, send: Send) -> None:
         route = request.path_params["route"]
         if {".", ".."} & set(route.replace("\\", "/").split("/")):
-            return refusal(400, "path", "A path may not lead out of /v1.")
+            raise Refused(400, "path", "A path may not lead out of /v1.")
         api = api_for(route) if request.method == "POST" else None
         if api and request.headers.get("content-type", "").lower().startswith(_FORM_TYPES):
-            return refusal(415, "content_type", "Send the request with Content-Type: application/json.")
-        if api and (refused := too_many_parts(body)):
-            return refused
-        asked = await in_thread(lambda: _json_object(body)) if api else None
+            raise Refused(415, "content_type", "Send the request with Content-Type: application/json.")
+        if api is None and request.method == "POST" and _OTHER_CONVERSATION.search(route):
+            report("A request goes without memory, which only Chat Completions, Responses and Messages get.")
         headers = text_headers(request.headers.raw)
-        exchange = await Exchange.begin(self._link, api, headers, asked) if api and asked else None
+        encoding = headers.get("content-encoding", "")
+        asked = await in_thread(lambda: decoded(body, encoding, self._max_body)) if api else None
+        exchange = await Exchange.begin(self._link, api, headers, asked) if api else None
 
         async def ask() -> httpx2.Response:
-            content = body
+            edited = None
             if exchange and exchange.request is not asked:
-                content = await in_thread(lambda: json.dumps(exchange.request).encode())
-            return await self._client.send(self._outgoing(request, content), stream=True)
+                edited = await in_thread(lambda: json.dumps(exchange.request).encode())
+            outgoing = self._outgoing(request, edited or body)
+            if edited:
+                outgoing.headers.pop("content-encoding", None)
+            return await self._client.send(outgoing, stream=True)
 
         response = None
         try:
@@ -110,8 +115,7 @@ class Forwarder:
                     if await exchange.retry(response):
                         continue
                 try:
-                    await _relay(response, exchange, send)
-                    return None
+                    return await _relay(response, exchange, send)
                 except Unanswered as unanswered:
                     await cast("Exchange", exchange).retry(unanswered)
         except httpx2.RequestError as error:
@@ -119,7 +123,7 @@ class Forwarder:
             late = isinstance(error, httpx2.TimeoutException)
             message = f"The upstream at {self._base.netloc.decode()} failed ({type(error).__name__})."
             report(message)
-            return refusal(504 if late else 502, "upstream", f"{message} Check that it is running.")
+            raise Refused(504 if late else 502, "upstream", f"{message} Check that it is running.") from None
         finally:
             if exchange:
                 exchange.close()
@@ -191,10 +195,3 @@ def _without(headers: RawHeaders, prefixes: tuple[bytes, ...]) -> RawHeaders:
     return [
         (name, value) for name, value in lowered if name not in _ONE_HOP and not name.startswith(prefixes)
     ]
-
-
-def _json_object(body: bytes) -> dict[str, Any] | None:
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(body), dict):
-            return value
-    return None

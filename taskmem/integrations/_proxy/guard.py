@@ -3,21 +3,23 @@
 import base64
 import hmac
 import ipaddress
+from collections.abc import Mapping
 from contextlib import suppress
 from html import escape
+from typing import cast
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from taskmem._core.text.strings import clean
 from taskmem.integrations._proxy.manual import plain_page
 
 HEALTH = "/health"
 TOKEN_HEADER = "x-taskmem-token"
 KEY_HEADERS = (b"authorization", b"api-key", b"x-api-key", b"x-goog-api-key")
-MOST_PARTS = 1_000_000
-"""Decoding JSON cannot be interrupted. No model's window holds a request with more parts than this."""
 MAX_MEMORY_BODY = 2**20
 _IN_A_BROWSER = {
     "token": "This proxy needs its token. Reload, and give the token as the password, with any user name.",
@@ -25,34 +27,23 @@ _IN_A_BROWSER = {
 }
 
 
-class _Refusal(JSONResponse):
-    """An error in the shape that OpenAI's and Anthropic's clients read; for a browser, a page."""
+class Refused(Exception):
+    """An error of our own. It answers in the shape that both providers' clients read, or with a page."""
 
-    def __init__(self, status: int, code: str, message: str, headers: dict[str, str] | None) -> None:
-        error = {"message": message, "type": "taskmem_error", "param": None, "code": code}
-        super().__init__({"type": "error", "error": error}, status, headers)
-        self._words, self._given = _IN_A_BROWSER.get(code, message), headers
+    def __init__(
+        self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+    ) -> None:
+        self._status, self._code, self._message, self._headers = status, code, clean(message), headers
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] == "GET" and Headers(scope=scope).get("accept", "").startswith("text/html"):
+    def response(self, request: Request) -> Response:
+        if request.method == "GET" and request.headers.get("accept", "").startswith("text/html"):
+            words = escape(_IN_A_BROWSER.get(self._code, self._message))
             links = '<p><a href="/memory/report">The report page</a> · <a href="/docs">The routes</a></p>'
-            page = plain_page("taskmem proxy", f"<p>{escape(self._words)}</p>", links)
-            await HTMLResponse(page, self.status_code, self._given)(scope, receive, send)
-        else:
-            await super().__call__(scope, receive, send)
-
-
-def refusal(status: int, code: str, message: str, headers: dict[str, str] | None = None) -> Response:
-    """An error of our own."""
-    return _Refusal(status, code, message, headers)
-
-
-def too_many_parts(body: bytes) -> Response | None:
-    """A refusal if the body could hold more JSON values than can be decoded without holding up others."""
-    if len(body) <= MOST_PARTS or sum(map(body.count, b",[{")) <= MOST_PARTS:
-        return None
-    message = f"The body has over {MOST_PARTS:,} commas and opening brackets. Send fewer, larger parts."
-    return refusal(413, "too_many_parts", message)
+            return HTMLResponse(
+                plain_page("taskmem proxy", f"<p>{words}</p>", links), self._status, self._headers
+            )
+        error = {"message": self._message, "type": "taskmem_error", "param": None, "code": self._code}
+        return JSONResponse({"type": "error", "error": error}, self._status, self._headers)
 
 
 def is_loopback(host: str) -> bool:
@@ -75,35 +66,35 @@ class Guard:
         if scope["type"] != "http" or scope["path"] == HEALTH:
             await self._app(scope, receive, send)
             return
-        headers = Headers(scope=scope)
-        answer = self._turn_away(headers) or await self._read(headers, receive, scope["path"])
-        if isinstance(answer, Response):
-            await answer(scope, receive, send)
-            return
-        unread = [answer]
+        request = Request(scope, receive)
 
         async def replay() -> Message:
             return {"type": "http.request", "body": unread.pop()} if unread else await receive()
 
-        if answer is not None:
+        try:
+            self._check(request.headers)
+            unread = [await self._read(request)]
             kept = [(name, value) for name, value in scope["headers"] if not self._is_token(name, value)]
             await self._app({**scope, "headers": kept}, replay, send)
+        except* Refused as refused:
+            await cast("Refused", refused.exceptions[0]).response(request)(scope, receive, send)
+        except* ClientDisconnect:
+            pass
 
-    def _turn_away(self, headers: Headers) -> Response | None:
+    def _check(self, headers: Headers) -> None:
         host = headers.get("host", "")
         foreign = headers.get("origin") not in (None, f"http://{host}", f"https://{host}")
         if foreign or headers.get("sec-fetch-site") not in (None, "none", "same-origin"):
-            return refusal(403, "web_page", "This proxy does not answer requests made by web pages.")
+            raise Refused(403, "web_page", "This proxy does not answer requests made by web pages.")
         if self._token is None:
             # A page can point its own name at 127.0.0.1, and is then of the same origin.
             with suppress(ValueError):
                 if is_loopback(urlsplit(f"//{host}").hostname or ""):
-                    return None
-            return refusal(403, "host", "Address this proxy as localhost, or start it with --token.")
-        if any(self._is_token(name, value) for name, value in headers.raw):
-            return None
-        message = "Give this proxy's token in the X-TaskMem-Token header, or as the API key."
-        return refusal(401, "token", message, {"WWW-Authenticate": 'Basic realm="taskmem"'})
+                    return
+            raise Refused(403, "host", "Address this proxy as localhost, or start it with --token.")
+        if not any(self._is_token(name, value) for name, value in headers.raw):
+            message = "Give this proxy's token in the X-TaskMem-Token header, or as the API key."
+            raise Refused(401, "token", message, {"WWW-Authenticate": 'Basic realm="taskmem"'})
 
     def _is_token(self, name: bytes, value: bytes) -> bool:
         if self._token is None or name not in (TOKEN_HEADER.encode(), *KEY_HEADERS):
@@ -115,17 +106,15 @@ class Guard:
                     value = base64.b64decode(value).partition(b":")[2]
         return hmac.compare_digest(value.strip(), self._token.encode())
 
-    async def _read(self, headers: Headers, receive: Receive, path: str) -> bytes | Response | None:
-        """The whole body; None if the client has gone."""
+    async def _read(self, request: Request) -> bytes:
         body, most, cure = bytearray(), self._max_body, "See --max-body."
-        if path.startswith("/memory/") and most > MAX_MEMORY_BODY:
+        if request.scope["path"].startswith("/memory/") and most > MAX_MEMORY_BODY:
             most, cure = MAX_MEMORY_BODY, "Shorten it."
-        declared = int(length) if (length := headers.get("content-length", "")).isdecimal() else 0
-        while max(declared, len(body)) <= most:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-            if not message.get("more_body") and len(body) <= most:
-                return bytes(body)
-        return refusal(413, "body_too_large", f"The body is past the limit of {most:,} bytes. {cure}")
+        too_large = Refused(413, "body_too_large", f"The body is past the limit of {most:,} bytes. {cure}")
+        if (length := request.headers.get("content-length", "")).isdecimal() and int(length) > most:
+            raise too_large
+        async for piece in request.stream():
+            body += piece
+            if len(body) > most:
+                raise too_large
+        return bytes(body)

@@ -1,6 +1,5 @@
 """The `/memory` routes: feedback, and looking at what is stored."""
 
-import dataclasses
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Request
@@ -13,8 +12,8 @@ from taskmem._core.model.verdict import Verdict, as_verdict
 from taskmem._lab.summary import summarise
 from taskmem._memory import RecordKind, TaskMem, narrowed, service_of
 from taskmem.integrations._proxy.forward import text_headers
-from taskmem.integrations._turns.exchange import caller_of
-from taskmem.integrations._turns.link import Caller, Link
+from taskmem.integrations._turns.caller import Caller, caller_of
+from taskmem.integrations._turns.link import Link
 
 router = APIRouter(prefix="/memory")
 
@@ -44,9 +43,8 @@ class Decision(BaseModel):
     text: str | None = Field(None, description="A new wording.")
 
 
-async def _link(request: Request) -> Link:
-    link: Link = request.app.state.link
-    return link
+async def _link(request: Request) -> Any:
+    return request.app.state.link
 
 
 async def _caller(
@@ -59,7 +57,7 @@ async def _caller(
     ] = None,
 ) -> Caller:
     caller = caller_of(text_headers(request.headers.raw), {"user": user})
-    return dataclasses.replace(caller, project=caller.project or project or None)
+    return caller._replace(project=caller.project or project or None)
 
 
 Linked = Annotated[Link, Depends(_link)]

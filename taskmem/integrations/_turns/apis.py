@@ -20,6 +20,17 @@ class Reply(NamedTuple):
     id: str | None
 
 
+class Thread(NamedTuple):
+    """A history that the provider holds: up to the reply `previous`, or under the name `conversation`.
+
+    With `keeps_reply`, the next request may name this one's reply instead of sending the history again.
+    """
+
+    previous: str | None = None
+    conversation: str | None = None
+    keeps_reply: bool = False
+
+
 class Chat:
     """One exchange with `/chat/completions`. Of several choices, the first is the step."""
 
@@ -36,9 +47,8 @@ class Chat:
     def with_items(self, request: Json, items: Sequence[Any]) -> Json:
         return {**request, "messages": list(items)}
 
-    def behind(self, request: Json) -> dict[str, str | None]:
-        """The names under which the provider holds earlier messages."""
-        return {}
+    def thread(self, request: Json) -> Thread:
+        return Thread()
 
     def read_body(self, body: Json) -> Reply | None:
         choice = _first_choice(body)
@@ -95,12 +105,9 @@ class Responses:
         changed = {**request, "input": conversation[0]["content"] if plain else conversation}
         return {**changed, "instructions": system["content"]} if system["content"] else changed
 
-    def behind(self, request: Json) -> dict[str, str | None]:
-        conversation = request.get("conversation")
-        return {
-            "previous": _name(request.get("previous_response_id")),
-            "conversation": _name(get(conversation, "id") or conversation),
-        }
+    def thread(self, request: Json) -> Thread:
+        previous, named = _name(request.get("previous_response_id")), request.get("conversation")
+        return Thread(previous, _name(get(named, "id") or named), request.get("store") is not False)
 
     def read_body(self, body: Json) -> Reply | None:
         if body.get("status") not in (None, "completed", "incomplete") or body.get("error"):
@@ -114,9 +121,6 @@ class Responses:
             self._output.append(event["item"])
         ends = event.get("type") in ("response.completed", "response.incomplete")
         return self.read_body(event["response"]) if ends else None
-
-    def read_done(self) -> Reply | None:
-        return None
 
 
 class Messages:
@@ -139,8 +143,9 @@ class Messages:
             {"system": system["content"]} if system["content"] else {}
         )
 
-    def behind(self, request: Json) -> dict[str, str | None]:
-        return {}
+    def thread(self, request: Json) -> Thread:
+        thread = request.get("thread")
+        return Thread(_name(get(thread, "previous_message_id")), keeps_reply=bool(thread))
 
     def read_body(self, body: Json) -> Reply | None:
         if body.get("stop_reason") == "refusal" or not body.get("content"):
@@ -161,9 +166,6 @@ class Messages:
         elif kind == "message_delta":
             self._message |= event["delta"]
         return self._whole() if kind == "message_stop" else None
-
-    def read_done(self) -> Reply | None:
-        return None
 
     def _whole(self) -> Reply | None:
         for (index, name), pieces in self._pieces.items():

@@ -9,13 +9,29 @@ from taskmem._core.history.parse import get
 from taskmem._core.model.verdict import VerdictLike
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import block_on
-from taskmem.integrations._turns.link import DEADLINE, FLUSH_SECONDS, Caller, MemoryLike, link_to
+from taskmem.integrations._turns.apis import Thread
+from taskmem.integrations._turns.caller import Caller
+from taskmem.integrations._turns.link import DEADLINE, FLUSH_SECONDS, Link, MemoryLike, link_to
 from taskmem.integrations._turns.turn import Turn
 
 UserOf: TypeAlias = Callable[[Any], object]
 
 
-class Attached:
+class BlockingFeedback:
+    """`feedback` and `flush` for sync code, which the adapters share with a wrapped sync client."""
+
+    _link: Link
+
+    def feedback(self, episode_id: str, outcome: VerdictLike) -> None:
+        """Attach an outcome to an episode, named by its id or by the id of one of its responses."""
+        block_on(lambda: self._link.feedback(episode_id, outcome, Caller()))
+
+    def flush(self, timeout: float | None = FLUSH_SECONDS) -> bool:
+        """Wait for recording, judging and learning, and say whether they finished within `timeout`."""
+        return block_on(lambda: self._link.backlog.flush(timeout))
+
+
+class Attached(BlockingFeedback):
     """A memory attached to a framework's agent."""
 
     def __init__(
@@ -43,17 +59,9 @@ class Attached:
             tags=tags,
         )
 
-    def feedback(self, episode_id: str, outcome: VerdictLike) -> None:
-        """Attach an outcome to the episode of a reply, by that reply's id, and learn from it meanwhile."""
-        block_on(lambda: self._link.feedback(episode_id, outcome, Caller()))
-
     async def afeedback(self, episode_id: str, outcome: VerdictLike) -> None:
         """`feedback`, for async code."""
         await replace(self._link, on_callers_loop=True).feedback(episode_id, outcome, Caller())
-
-    def flush(self, timeout: float | None = FLUSH_SECONDS) -> bool:
-        """Wait for recording, judging and learning, and say whether they finished within `timeout`."""
-        return block_on(lambda: self.aflush(timeout))
 
     async def aflush(self, timeout: float | None = FLUSH_SECONDS) -> bool:
         """`flush`, for async code."""
@@ -67,4 +75,4 @@ class Attached:
             report("user_id could not name this call's user, so the call goes without memory.", error)
             return None
         caller = Caller(None if user in (None, "") else str(user))
-        return await Turn.begin(replace(self._link, on_callers_loop=awaited), caller, items, tools)
+        return await Turn.begin(replace(self._link, on_callers_loop=awaited), caller, items, tools, Thread())

@@ -9,34 +9,18 @@ from typing import Any, Self
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.inject import in_system_prompt
-from taskmem._core.history.parse import get
+from taskmem._core.history.values import get
 from taskmem._core.runtime.backlog import report
-from taskmem._core.runtime.loops import MEMORY_HEADER
+from taskmem._core.runtime.loops import MEMORY_HEADER, block_on
 from taskmem._core.text.overflow import STATUSES
 from taskmem._extract.inline import NoteStripper, inline_instruction
 from taskmem._memory import service_of
-from taskmem.integrations._turns.apis import Api, Json, Messages, Reply, Responses
+from taskmem.integrations._turns.apis import Api, Chat, Json, Messages, Reply
+from taskmem.integrations._turns.caller import caller_of
 from taskmem.integrations._turns.events import Splitter, data_of, is_error
 from taskmem.integrations._turns.inline import InlineNotes, Unanswered, takes_notes
-from taskmem.integrations._turns.link import Caller, Link
-from taskmem.integrations._turns.turn import Turn
-
-EPISODE_HEADER = "x-taskmem-episode"
-CALLER_HEADERS = (
-    "x-taskmem-user",
-    "x-taskmem-project",
-    EPISODE_HEADER,
-    "x-taskmem-extract",
-    "x-taskmem-tags",
-)
-
-
-def caller_of(headers: Mapping[str, str], request: Mapping[str, Any]) -> Caller:
-    """Who is asking, by our headers (in lower case) or else by the request's own fields."""
-    user, project, episode_id, extract, tags = (headers.get(name) or None for name in CALLER_HEADERS)
-    named = (user, request.get("user"), request.get("safety_identifier"))
-    user = next((str(name) for name in named if name not in (None, "")), None)
-    return Caller(user, project, episode_id, extract, tags)
+from taskmem.integrations._turns.link import Link
+from taskmem.integrations._turns.turn import UNREAD, Turn
 
 
 class Exchange:
@@ -54,18 +38,21 @@ class Exchange:
         self.notes = InlineNotes(lambda: NoteStripper(turn.messages, turn.advice.notes)) if inline else None
 
     @classmethod
-    async def begin(cls, link: Link, api: Api, headers: Mapping[str, str], request: Json) -> Self | None:
+    async def begin(cls, link: Link, api: Api, headers: Mapping[str, str], request: Any) -> Self | None:
         """An exchange whose `request` is ready to send. None if memory stays out of this one."""
         if headers.get(MEMORY_HEADER) == "off":
             return None
         try:
+            if not isinstance(request, dict):
+                raise InputError("its body is no JSON object, or is in an encoding that taskmem lacks")
             items = api.items(request)
-        except InputError:
-            return None  # The upstream will say what is wrong with it.
+        except InputError as error:
+            report(UNREAD, error)
+            return None
         # In the other APIs `metadata` is the caller's own, and a `user_id` there may mean anything.
         named = {"user": get(request.get("metadata"), "user_id")} if isinstance(api, Messages) else request
         caller = caller_of(headers, named)
-        turn = await Turn.begin(link, caller, items, request.get("tools"), **api.behind(request))
+        turn = await Turn.begin(link, caller, items, request.get("tools"), api.thread(request))
         if turn is None:
             return None
         exchange = cls(turn, api, request, items)
@@ -105,12 +92,14 @@ class Exchange:
         """The events as the caller should see them. Each is read only when it is asked for, so a caller
         that stops early has not finished the reply, however much of it has arrived."""
         splitter = Splitter()
-        for piece in pieces:
-            yield from self._read_events(splitter.feed(piece))
-        yield from self._read_events(splitter.end())
+        for event in self._read_events(
+            chain(chain.from_iterable(map(splitter.feed, pieces)), splitter.end())
+        ):
+            self.wait()
+            yield event
 
     async def aread_stream(self, pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
-        """`read_stream` for a stream that is awaited. It also waits for `turn.saved`."""
+        """`read_stream` for a stream that is awaited."""
         splitter = Splitter()
         async with aclosing(pieces):
             async for piece in pieces:
@@ -120,6 +109,11 @@ class Exchange:
         for event in self._read_events(splitter.end()):
             await self.turn.saved()
             yield event
+
+    def wait(self) -> None:
+        """`turn.saved`, for sync code."""
+        if self.turn.saving:
+            block_on(self.turn.saved)
 
     def close(self) -> None:
         self.turn.abandon()
@@ -139,7 +133,7 @@ class Exchange:
             # Servers may follow an error with [DONE], which does not make the reply whole.
             self._faulty = self._faulty or is_error(event)
             with self._faults():
-                if (data := data_of(event)) == b"[DONE]":
+                if (data := data_of(event)) == b"[DONE]" and isinstance(self._api, Chat):
                     self._finish(self._api.read_done())
                 elif data.startswith(b"{"):
                     self._finish(self._api.read_event(json.loads(data)))
@@ -147,9 +141,7 @@ class Exchange:
 
     def _finish(self, reply: Reply | None) -> None:
         if reply and not self._faulty:
-            drafts = self.notes.drafts if self.notes else []
-            chained = isinstance(self._api, Responses) and self.request.get("store") is not False
-            self.turn.finish(reply.items, reply.id, chained=chained, drafts=drafts)
+            self.turn.finish(reply.items, reply.id, self.notes.drafts if self.notes else ())
 
     @contextmanager
     def _faults(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ from taskmem._core.runtime.loops import Loop, current_loop
 from taskmem._core.storage.lookup import own_episode
 from taskmem._memory import TaskMem, narrowed, service_of, with_service
 from taskmem._service.service import Service
+from taskmem.integrations._turns.caller import Caller
 from taskmem.integrations._turns.conversations import Conversations
 
 if TYPE_CHECKING:
@@ -49,18 +50,6 @@ def memory_at(memory: MemoryLike) -> TaskMem:
         return _opened.get(place) or _opened.setdefault(place, TaskMem(place))
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
-    """What one request says about itself."""
-
-    user: str | None = None
-    project: str | None = None
-    episode_id: str | None = None
-    extract: str | None = None
-    tags: str | None = None
-    """As a header gives them: NAME=VALUE, NAME=VALUE."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Link:
     """`user` and `project` outrank those of a request. `on_callers_loop` says where async critics run."""
@@ -77,6 +66,8 @@ class Link:
     tags: Mapping[str, str] | None = None
     on_callers_loop: bool = False
     tool: str = "wrapper"
+    opened: TaskMem | None = None
+    """The memory of which `memory` is a view. `memory_at` finds it again only while something holds it."""
     conversations: Conversations = field(init=False)
 
     def __post_init__(self) -> None:
@@ -114,8 +105,8 @@ class Link:
             raise InputError(f"extract must be 'background' or 'inline', not {mode!r:.40}.")
         if mode == "background" and service_of(self.memory).parts.chat is None:
             raise InputError(
-                "Background extraction needs an LLM. Give the TaskMem a chat_client, or the proxy --model; "
-                "or extract inline."
+                "Background extraction needs an LLM. Give the wrapper learn_with, the TaskMem a chat_client "
+                "or the proxy --model; or extract inline."
             )
         return None if mode == "off" or service_of(self.memory).parts.db.read_only else mode
 

@@ -24,13 +24,17 @@ from taskmem._extract.drafts import Draft
 from taskmem._extract.keep import keep_drafts
 from taskmem._memory import service_of
 from taskmem.integrations._turns.advice import Advice
+from taskmem.integrations._turns.apis import Thread
+from taskmem.integrations._turns.caller import Caller
 from taskmem.integrations._turns.conversations import Held, Point, Run, new_episode_id, point_of
-from taskmem.integrations._turns.link import Caller, Link
+from taskmem.integrations._turns.link import Link
 from taskmem.integrations._turns.replay import Trail
 from taskmem.integrations._turns.said import answers_only, brings_results, brings_words, parse_each
 from taskmem.integrations._turns.watch import Watch, stored_history
 
 T = TypeVar("T")
+
+UNREAD = "Memory cannot read this request, so it goes through unchanged and is not stored."
 
 # A write holds the interpreter's lock, so it waits until the request has left.
 _SENDING_SECONDS = 0.05
@@ -42,21 +46,18 @@ _UNBOUND = re.compile(r"signature.{0,20}thinking|thinking.{0,60}(?:signature|bou
 class Turn:
     """One request and its reply. No method raises: a fault is reported, and the agent carries on.
 
-    `items` are the request's messages in the caller's shape. `previous` or `conversation` names the
-    earlier messages if the provider holds them.
+    `items` are the request's messages in the caller's shape. `thread` names earlier ones.
     """
 
-    def __init__(
-        self, link: Link, caller: Caller, items: Sequence[Any], previous: str | None, conversation: str | None
-    ) -> None:
+    def __init__(self, link: Link, caller: Caller, items: Sequence[Any], thread: Thread) -> None:
         self.link, self._watch = link, Watch(link.own(caller), link.steps(caller), lambda: self.episode_id)
         self.own, self._steps = self._watch.views
         self.extraction, self._tags = link.extraction(caller), link.tags_of(caller)
-        self._named = caller.episode_id or conversation
+        self._named = caller.episode_id or thread.conversation
         self.episode_id = self._named or new_episode_id()
         check_name("episode_id", self.episode_id)
         self.messages = answers_only(parse(items))
-        self._behind, self._conversation = previous or conversation, conversation
+        self._behind, self._thread = thread.previous or thread.conversation, thread
         self._scope = service_of(self.own).scope
         self.advice = Advice(link, service_of(self.own), items, Trail(items, parse_each(items)), self._behind)
         self._until = time.monotonic() + link.deadline
@@ -66,24 +67,17 @@ class Turn:
 
     @classmethod
     async def begin(
-        cls,
-        link: Link,
-        caller: Caller,
-        items: Sequence[Any],
-        tools: Any = None,
-        *,
-        previous: str | None = None,
-        conversation: str | None = None,
+        cls, link: Link, caller: Caller, items: Sequence[Any], tools: Any, thread: Thread
     ) -> Self | None:
         """A turn that knows its episode and what memory offers. None if the request must go as it is."""
         if inside_memory.get():
             return None
         try:
-            turn = await in_thread(lambda: cls(link, caller, items, previous, conversation))
+            turn = await in_thread(lambda: cls(link, caller, items, thread))
             link.resume()
             await turn._begin(tools)
         except Exception as error:  # noqa: BLE001 - memory never takes the agent down
-            report("Memory cannot read this request, so it goes through unchanged and is not stored.", error)
+            report(UNREAD, error)
             return None
         return turn
 
@@ -147,15 +141,8 @@ class Turn:
         """
         return _UNBOUND.search(error[:2000].lower()) is not None and self.advice.unbind()
 
-    def finish(
-        self,
-        reply: Sequence[Any],
-        response_id: str | None,
-        *,
-        chained: bool = False,
-        drafts: Sequence[Draft] = (),
-    ) -> None:
-        """Record a whole reply. With `chained`, the next request may name it instead of resending it."""
+    def finish(self, reply: Sequence[Any], response_id: str | None, drafts: Sequence[Draft] = ()) -> None:
+        """Record a whole reply, and the notes that the model wrote in it."""
         if self._over:
             return
         try:
@@ -169,7 +156,8 @@ class Turn:
                 known.take(self._taken[0], self.episode_id)
             after = self.advice.trail.after(reply, parse_each(reply))
             known.leave(point, Run(self.episode_id, after.marks))
-            names = list(filter(None, (response_id if chained else None, self._conversation)))
+            kept_as = response_id if self._thread.keeps_reply else None
+            names = list(filter(None, (kept_as, self._thread.conversation)))
             for name in names:
                 known.hold(self._scope, name, Held(self.episode_id, messages, self._watch.round))
             advice = self.advice.keep(self.episode_id, after, names)
@@ -236,7 +224,7 @@ class Turn:
         if others := [name for name in saved if name not in here]:
             others = await self._in_time(lambda: self._still_waiting(others)) or []
         if not here and not saved:
-            return await self._in_time(self._continued)
+            return await self._in_time(lambda: service_of(self._steps).continued_episode(self.messages))
         if len(here) + len(others) != 1:
             return None
         return others[0] if others else here[0] if known.take(point, here[0]) else None
@@ -250,15 +238,12 @@ class Turn:
                     waiting.remove(name)
         return waiting
 
-    async def _continued(self) -> str | None:
-        return await service_of(self._steps).continued_episode(self.messages)
-
     async def _held(self, known: Held | None) -> Held | None:
         """The earlier messages: as this process knows them, unless they were forgotten or added to since."""
         is_gone = await self._in_time(lambda: self._watch.outdates(known)) if known else None
         if known and not is_gone:
             self._watch.begin(known.round if is_gone is None else None)
-            if not self._conversation:  # A response's history is final.
+            if not self._thread.conversation:  # A response's history is final.
                 return known
         stored = await self._in_time(lambda: stored_history(self._steps, self._behind or ""))
         found = filter(None, (None if is_gone else known, stored))
@@ -321,10 +306,8 @@ class Turn:
 
     def _take_notes(self, drafts: Sequence[Draft]) -> None:
         """Notes go to the user's own view, also where steps are shared."""
-        parts, provenance = (
-            service_of(self.own).parts,
-            Provenance(source=self.episode_id, tool=self.link.tool),
-        )
+        parts = service_of(self.own).parts
+        provenance = Provenance(source=self.episode_id, tool=self.link.tool)
 
         async def extract() -> None:
             assert parts.chat is not None

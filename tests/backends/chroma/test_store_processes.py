@@ -140,7 +140,7 @@ def test_a_dead_holders_lock_frees_itself(tmp_path, spawn):
     store.close()
 
 
-def test_a_lone_process_opens_once_whatever_it_calls_the_folder(tmp_path, monkeypatch):
+def test_a_lone_process_opens_once_whatever_it_calls_the_folder(tmp_path, monkeypatch, symlinks):
     (tmp_path / "db").mkdir()
     (tmp_path / "link").symlink_to("db")
     monkeypatch.chdir(tmp_path)

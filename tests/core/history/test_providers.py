@@ -126,6 +126,10 @@ def test_a_call_and_its_result_or_error_are_read(shape, failed):
         ({"id": "msg_1"}, []),
         ({"type": "agent_message", "content": "From a peer"}, ["[agent_message]"]),
         (user([{"type": "text", "text": "See"}, {"type": "hologram", "bytes": "QUJD"}]), ["See\n[hologram]"]),
+        (user([{"type": "hologram", "bytes": "QUJD"}]), ["[hologram]"]),
+        ({"role": "user", "parts": [{"hologram": {"a": 1}}]}, ["[hologram]"]),
+        ({"role": "system", "content": [{"type": "tool_addition", "tool": {}}]}, ["[tool_addition]"]),
+        ({"role": "system", "output_config": {"effort": "low"}}, [""]),
         (assistant([{"type": "compaction", "content": "So far", "encrypted_content": "x"}]), []),
         (
             assistant(
@@ -174,12 +178,10 @@ def test_an_unknown_item_neither_ends_a_turn_nor_stands_for_a_history():
         ({"role": "assistant", "content": "", "body": "It is dry."}, "text under 'body'"),
         ({"role": "tool", "payload": {"a": 1}}, "text under 'payload'"),
         ({"role": "assistant", "content": "On it.", "apiCalls": [{"f": 1}]}, "calls under 'apiCalls'"),
-        (user([{"type": "hologram", "bytes": "QUJD"}]), "type 'hologram' cannot"),
-        ({"role": "user", "parts": [{"hologram": {"a": 1}}]}, "cannot be read"),
         (user([""] * (MAX_PARTS + 1)), "200,000 parts"),
         (user([{"type": "tool_result", "content": [""] * MAX_PARTS}]), "200,000 parts"),
     ],
-    ids=range(8),
+    ids=range(6),
 )
 def test_a_message_that_cannot_be_read_is_refused_with_its_place(item, cause):
     with pytest.raises(InputError, match=rf"messages\[1\].*({cause})"):

@@ -241,7 +241,7 @@ async def test_a_server_that_moved_is_remembered_once_it_is_named(llm, tmp_path,
 
 
 @pytest.mark.skipif(not hub.has_local_extra(), reason="needs the extra 'local'")
-async def test_a_store_keeps_its_revision_when_the_hub_moves_on(tmp_path, monkeypatch):
+async def test_a_store_keeps_its_revision_when_the_hub_moves_on(tmp_path, monkeypatch, symlinks):
     from taskmem._backends.sentence_embed import DEFAULT_MODEL
 
     await SentenceTransformerEmbed(backend="torch").embed(["download"])

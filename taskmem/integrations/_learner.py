@@ -1,0 +1,50 @@
+"""`learn_with`: a chat client that sends memory's own calls through the application's SDK client."""
+
+import copy
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from anyio import CapacityLimiter, to_thread
+
+from taskmem._backends.anthropic_chat import AnthropicChatClient
+from taskmem._backends.openai_chat import OpenAIChatClient
+from taskmem._backends.openai_sdk import Clients
+from taskmem._core.runtime.loops import own_work
+from taskmem._memory import TaskMem, service_of, with_service
+
+
+class _Borrowed(Clients):
+    """Stands in for a chat client's own connections. The application closes the client that it lent."""
+
+    def __init__(self, create: Callable[..., Awaitable[Any]]) -> None:
+        super().__init__(None)
+        route = SimpleNamespace(create=create)
+        self._client = SimpleNamespace(messages=route, chat=SimpleNamespace(completions=route))
+
+    async def current(self) -> Any:
+        return self._client
+
+
+def learning_with(memory: TaskMem, model: str, client: Any, *, awaited: bool) -> TaskMem:
+    """A view of the memory whose chat client is `model`, reached with the client's address and key."""
+    is_openai = hasattr(client, "chat")
+
+    async def create(**request: Any) -> Any:
+        route = client.chat.completions if is_openai else client.messages
+        with own_work():  # The client may be one that has memory already.
+            if awaited:
+                return await route.create(**request)
+            return await to_thread.run_sync(
+                lambda: route.create(**request), abandon_on_cancel=True, limiter=CapacityLimiter(1)
+            )
+
+    chat = OpenAIChatClient(model) if is_openai else AnthropicChatClient(model)
+    chat._clients = _Borrowed(create)
+    service = service_of(memory)
+    distiller = copy.copy(service.parts.distiller)
+    distiller._chat = chat
+    return with_service(
+        memory, replace(service, parts=replace(service.parts, chat=chat, distiller=distiller))
+    )
