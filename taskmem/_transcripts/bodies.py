@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.harness import own_words
 from taskmem._core.history.parse import as_list, parse, role_of
 from taskmem._core.history.values import first
 from taskmem._core.model.messages import StateMessage
@@ -55,10 +54,6 @@ def messages_of(items: list[Any], agent: str | None = None) -> list[StateMessage
             shaped += sharegpt.as_messages(item)
         elif word(item, "object") == "response":  # mini-swe-agent keeps a whole response as one message.
             shaped += answered(item)
-        elif word(item, "role") == "user" and isinstance(item.get("message"), dict):  # Cursor.
-            for message in parse([item]):
-                words = own_words(message.content) if message.role == "user" else None
-                shaped += [message] if words is None else [("user", words)] if words else []
         else:
             shaped.append(tuple(item) if isinstance(item, list) else item)
     return parse(speakers.with_roles(swe_agent.with_calls(shaped), agent))

@@ -1,6 +1,5 @@
 """Claude Code's transcripts and its `stream-json` output: one entry a line."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,6 @@ from taskmem._transcripts.found import Run
 
 _MARKS = ("sessionId", "session_id", "parentUuid", "leafUuid", "messageId", "isSidechain")
 _NOT_SPOKEN = ("isMeta", "isCompactSummary", "isVisibleInTranscriptOnly", "isApiErrorMessage", "isSynthetic")
-_SKILL = re.compile(r"<command-(?:name|args)>([^<]*)</command-")
 
 
 def recognises(entry: Mapping[str, Any]) -> bool:
@@ -54,7 +52,7 @@ class Conversation:
                 self._add_reply(word(message, "id"), found)
             elif not isinstance(found, UserMessage):
                 self.messages.append(found)
-            elif words := _typed(found.content):
+            elif words := own_words(found.content):
                 self.messages.append(UserMessage(words))
         if uuid := word(entry, "uuid"):
             self._seen.add(uuid)
@@ -111,13 +109,6 @@ def _spoken(entry: Mapping[str, Any]) -> bool:
 
 def _role(entry: Mapping[str, Any]) -> str:
     return word(entry.get("message"), "role") or word(entry, "type")
-
-
-def _typed(text: str) -> str:
-    # A skill's call opens with this tag and is the task. Built-in commands, which open otherwise, are not.
-    if text.startswith("<command-message>"):
-        return " ".join(_SKILL.findall(text)).strip()
-    return own_words(text)
 
 
 def _flag(entry: Mapping[str, Any], name: str) -> bool:

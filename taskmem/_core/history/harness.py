@@ -13,7 +13,10 @@ _HARNESS_TAGS = (
     r"|environment_details|recommended_plugins"
 )
 # Any application might use these names, so they count only in a text that holds nothing else.
-_COMMON_TAGS = r"tick|skill|timestamp|user_(?:instructions|action|info)|attached_files|additional_data"
+_COMMON_TAGS = (
+    r"tick|skill|timestamp|user_(?:instructions|action|info)|additional_data|cursor_commands"
+    r"|(?:attached|image|open_and_recently_viewed)_files"
+)
 _ELEMENT = r"<({})(?: [^<>]{{0,300}})?>(?:[^<]++|<(?!/?\1[ >]))*+</\1>"
 _HARNESS_ELEMENT = re.compile(_ELEMENT.format(_HARNESS_TAGS))
 _ANY_ELEMENT = re.compile(_ELEMENT.format(f"{_HARNESS_TAGS}|{_COMMON_TAGS}"))
@@ -23,6 +26,7 @@ _NOTICE = re.compile(
     r"|Base directory for this skill:|# AGENTS\.md instructions"
     r"|(?:Stop|SubagentStop|SessionStart|UserPromptSubmit|P\w+ToolUse)\S{0,40} hook \w+"
 )
+_SKILL = re.compile(r"<command-(?:name|args)>([^<]*)</command-")
 _EDITOR = re.compile(r"# (?:Context from my IDE|Files mentioned|Selected text|In app browser|Diff comments)")
 _REQUEST = re.compile(r"^## My request(?: for \w+)?:\s*", re.MULTILINE)
 
@@ -34,7 +38,9 @@ def own_words(text: str) -> str:
 
 def without_harness(text: str) -> str:
     """One text of a user's turn without what a harness wrote. A block of ours that ends it is kept."""
-    bare = _HARNESS_ELEMENT.sub(_if_quoted, text)
+    # A skill's call opens with this tag and is the task. Built-in commands, which open otherwise, are not.
+    skill = " ".join(_SKILL.findall(text)) if text.startswith("<command-message>") else ""
+    bare = skill + _HARNESS_ELEMENT.sub(_if_quoted, text)
     before, opening, block = bare.partition(OPEN)
     words = _request_in(before.strip())
     if bare == text and words == before.strip():

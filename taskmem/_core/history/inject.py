@@ -42,7 +42,7 @@ def lacks_system_role(items: Sequence[Any]) -> bool:
         or get(part, "source")
         or get(part, "cache_control")
         for item in items
-        if get(item, "role") or get(item, "parts")
+        if (get(item, "role") or get(item, "parts")) and role_of(item) != "tool"
         for part in items_in(content_of(item))
     )
 
@@ -66,7 +66,7 @@ def new_message(role: Literal["system", "user"], text: str, like: Sequence[Any])
         return getattr(sys.modules["langchain_core.messages"], class_name)(content=text)
     if isinstance(model, tuple):
         return (role, text)
-    if role_of(model) != "user":
+    if role_of(model) != "user" or type(model).__module__.startswith("openai."):  # That SDK takes dicts too.
         return {"role": role, "content": text}
     field, content = _content_field(model), content_of(model)
     if isinstance(model, dict) and "role" not in model and field == "content":  # LangChain's, serialised.

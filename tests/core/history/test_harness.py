@@ -69,6 +69,15 @@ async def test_claude_codes_billing_line_is_no_part_of_its_instructions(memory):
     assert (await memory.episode(recorded.episode_id)).messages[0].content == "Be brief."
 
 
+async def test_a_skills_name_and_arguments_are_the_request(memory):
+    tags = {"message": "review", "name": "/review", "args": "the tax code"}
+    called = "\n".join(f"<command-{tag}>{text}</command-{tag}>" for tag, text in tags.items())
+    recorded = await memory.add_messages(
+        [texts(called, "Base directory for this skill: /x"), assistant("OK.")]
+    )
+    assert (await memory.get(recorded.step_ids[0])).task == "/review the tax code"
+
+
 async def test_a_chat_client_sends_the_whole_text(llm):
     async with OpenAIChatClient("m", client_kwargs=llm.client_kwargs) as chat:
         await chat.create([user(f"{REMINDER}\n{REQUEST}")])
