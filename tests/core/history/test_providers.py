@@ -100,7 +100,7 @@ def shapes(failed):
 def test_a_call_and_its_result_or_error_are_read(shape, failed):
     ask, use, answer, reply = parse(shapes(failed)[shape])
     assert [render(m) for m in (ask, use, reply)] == ["Rain?", 'sky({"city": "Oslo"})', "No."]
-    assert (answer.role, answer.is_error) == ("tool", failed)
+    assert (answer.role, bool(answer.is_error)) == ("tool", failed)
     assert answer.content == ('{"error": "dry"}' if failed and shape == "gemini" else "dry")
 
 
