@@ -11,7 +11,6 @@ from taskmem._core.history.values import first
 from taskmem._core.model.messages import StateMessage
 from taskmem._transcripts import sharegpt, speakers, swe_agent
 from taskmem._transcripts.fields import decoded, mapping, word
-from taskmem._transcripts.harness import own_words
 
 LISTS = (
     "messages",
@@ -55,10 +54,6 @@ def messages_of(items: list[Any], agent: str | None = None) -> list[StateMessage
             shaped += sharegpt.as_messages(item)
         elif word(item, "object") == "response":  # mini-swe-agent keeps a whole response as one message.
             shaped += answered(item)
-        elif word(item, "role") == "user" and isinstance(item.get("message"), dict):  # Cursor.
-            for message in parse([item]):
-                words = own_words(message.content) if message.role == "user" else None
-                shaped += [message] if words is None else [("user", words)] if words else []
         else:
             shaped.append(tuple(item) if isinstance(item, list) else item)
     return parse(speakers.with_roles(swe_agent.with_calls(shaped), agent))
