@@ -7,13 +7,15 @@ from typing import Any
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import parse_item, role_of
-from taskmem._core.model.messages import AssistantMessage, StateMessage, UserMessage
+from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolMessage, UserMessage
 from taskmem._transcripts.fields import mapping, word
 from taskmem._transcripts.found import Run
 from taskmem._transcripts.harness import own_words
 
 _MARKS = ("sessionId", "session_id", "parentUuid", "leafUuid", "messageId", "isSidechain")
 _NOT_SPOKEN = ("isMeta", "isCompactSummary", "isVisibleInTranscriptOnly", "isApiErrorMessage", "isSynthetic")
+_EDITORS = ("claude-vscode", "claude-desktop")
+"""These programs send what a person types through the SDK."""
 _SKILL = re.compile(r"<command-(?:name|args)>([^<]*)</command-")
 
 
@@ -34,6 +36,21 @@ def sidechain_of(entry: Mapping[str, Any]) -> str:
     return word(entry, "parent_tool_use_id")
 
 
+def is_scripted(entry: Mapping[str, Any]) -> bool:
+    """Whether a program wrote this user turn, as with `claude -p`, the Agent SDK or a scheduled task.
+
+    Each version of Claude Code writes some of these fields, so the most direct one that is present decides.
+    """
+    entry = _as_turn(entry)
+    origin = word(entry, "turnOrigin") or word(entry.get("origin"), "kind")
+    if origin not in ("", "sdk"):
+        return origin not in ("human", "user")
+    source, program = origin or word(entry, "promptSource"), word(entry, "entrypoint")
+    if _flag(entry, "feedbackTyped") or (source == "sdk" and program.startswith(_EDITORS)):
+        return False
+    return (source or program).startswith(("sdk", "system"))
+
+
 class Conversation:
     """Joins entries into messages. A reply is logged as one entry for each of its blocks."""
 
@@ -52,10 +69,16 @@ class Conversation:
         for found in parse_item({**message, "role": _role(entry)}):
             if isinstance(found, AssistantMessage):
                 self._add_reply(word(message, "id"), found)
+            elif isinstance(found, ToolMessage) and mapping(entry.get("toolUseResult")).get(
+                "hiddenRunFailure"
+            ):
+                self.messages.append(replace(found, is_error=True))  # A pipe hid the command's exit status.
             elif not isinstance(found, UserMessage):
                 self.messages.append(found)
             elif words := _typed(found.content):
                 self.messages.append(UserMessage(words))
+        if feedback := word(entry, "userFeedback"):  # What the user typed on refusing a call.
+            self.messages.append(UserMessage(feedback))
         if uuid := word(entry, "uuid"):
             self._seen.add(uuid)
 
