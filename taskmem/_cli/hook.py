@@ -23,7 +23,7 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
         "How readily a turn becomes a note.",
     ),
     "budget": (click.IntRange(0), "TOKENS", "The most that the injected block may take."),
-    "wait": (click.FloatRange(0, 600), "SECONDS", "After this long, the work goes on in the background."),
+    "wait": (click.FloatRange(0, 600), "SECONDS", "The longest that a session's start waits for its block."),
 }
 
 
@@ -43,7 +43,8 @@ def hook(context: click.Context, /, **options: Any) -> None:
     """Give Claude Code a memory: handle the hook event on standard input.
 
     It keeps preferences, decisions, root causes, repaired commands and the session's open thread, and injects
-    them when a session starts or has been compacted. It always exits with status 0.
+    them with the repository's playbook when a session starts or has been compacted. It always exits with
+    status 0.
     """
     if context.invoked_subcommand:
         typed = click.core.ParameterSource.COMMANDLINE
@@ -80,7 +81,7 @@ def install(file: str | None, store: str, **options: Any) -> None:
     ]
     path = _settings_path(file)
     timeout = math.ceil(options["wait"] or float(DEFAULTS["wait"])) + 5
-    changed = settings.merge(path, settings.command_line(flags), timeout)
+    changed = settings.merge(path, settings.entry_for(flags, timeout))
     common.say(f"{'Installed' if changed else 'Already installed'} in {path}.")
     if "://" not in store:
         common.say(f"To see what is remembered, run: taskmem list --store {shlex.quote(store)}")

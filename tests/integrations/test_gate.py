@@ -1,11 +1,10 @@
-"""What the hooks make of single turns and commands, without a store."""
+"""What the hooks make of single turns, without a store."""
 
 import json
 
 import pytest
 from paths import ROOT
 
-from taskmem.integrations._hooks import repairs
 from taskmem.integrations._hooks.gate import LEVELS, judge
 from taskmem.integrations._hooks.thread import Thread
 
@@ -101,44 +100,5 @@ def test_the_thread_holds_the_goal_and_the_next_step():
         {"content": "Drop old keys", "status": "pending"},
     ]
     assert thread.after_plan({"todos": todos}).next_step == "Drop old keys"
-    assert (
-        thread.after_user("New task: speed up the search page.").goal == "New task: speed up the search page."
-    )
-
-
-NOT_FOUND, ASSERTION = "Exit code 127\nbash: x: command not found", "Exit code 1\nAssertionError\n1 failed"
-
-
-@pytest.mark.parametrize(
-    ("commands", "worked"),
-    [
-        ([("python app.py", NOT_FOUND), "which python3", "python3 app.py"], ("python3 app.py",)),
-        ([("npm test", 'npm error Missing script: "test"'), "cat Makefile", "make check"], ("make check",)),
-        (
-            [("pytest", "Connection refused"), "docker compose up -d", "pytest"],
-            ("docker compose up -d", "pytest"),
-        ),
-        (
-            [("pytest", "No module named yaml"), "pip install pyyaml", "pytest"],
-            ("pip install pyyaml", "pytest"),
-        ),
-        ([("pytest", ASSERTION), "TZ=UTC pytest"], ("TZ=UTC pytest",)),
-        ([("npm ci", "ENOENT: no such file"), "cd web && npm ci"], ("cd web && npm ci",)),
-        ([("sed -i s/a/b/ f", "sed: invalid option"), "sed -i '' s/a/b/ f"], ("sed -i '' s/a/b/ f",)),
-        ([("pytest", ASSERTION), None, "pytest"], None),
-        ([("pytest", ASSERTION), "pytest tests/other.py"], None),
-        ([("pytest", "Timeout"), "pytest 2>&1 | tail -20"], None),
-        ([("pytest", NOT_FOUND), "ls -la", "git status"], None),
-        ([("grep -r todo src", "Exit code 1"), "grep -ri todo src"], None),
-        ([("rm -rf build", "The user doesn't want to proceed"), "rm -r build"], None),
-        ([("make build", "Killed"), "git commit -m wip"], None),
-    ],
-)
-def test_a_repair_is_a_failed_command_and_what_worked_in_its_place(commands, worked):
-    earlier, found = [], []
-    for one in commands:
-        command, error = one if isinstance(one, tuple) else (one, None)
-        if latest := repairs.attempt(command, error or "ok", bool(error)) if command else repairs.EDIT:
-            earlier, more = repairs.settle(earlier, latest)
-            found += [(repair.failed, repair.worked) for repair in more]
-    assert found == ([(commands[0][0], worked)] if worked else [])
+    later = thread.after_user("Speed up the search page.").text
+    assert later.endswith("API. Last request: Speed up the search page. Next step: none stated.")

@@ -11,7 +11,9 @@ import anyio
 import pytest
 from click.testing import CliRunner
 from filelock import FileLock
+from fixtures import exchange
 
+from taskmem import OpenAIChatClient
 from taskmem._cli.app import app
 from taskmem._core.text.tokens import estimate_tokens
 from taskmem.integrations._hooks.event import EVENTS
@@ -52,15 +54,16 @@ class Agent:
         with self.path.open("a") as file:
             file.write(json.dumps({**entry, "message": {"role": role, "content": content}}) + "\n")
 
-    def run(self, command, error=None):
-        name = str(uuid.uuid4())
-        self.say(
-            "assistant", [{"type": "tool_use", "id": name, "name": "Bash", "input": {"command": command}}]
-        )
-        self.say(
-            "user",
-            [{"type": "tool_result", "tool_use_id": name, "content": error or "ok", "is_error": bool(error)}],
-        )
+    def call(self, tool, **given):
+        return {"type": "tool_use", "id": str(uuid.uuid4()), "name": tool, "input": given}
+
+    def answer(self, call, text, is_error=False, **fields):
+        result = {"type": "tool_result", "tool_use_id": call["id"], "content": text, "is_error": is_error}
+        self.say("user", [result], **fields)
+
+    def run(self, command, error=None, **fields):
+        self.say("assistant", [call := self.call("Bash", command=command)])
+        self.answer(call, error or "ok", bool(error), **fields)
 
     def event(self, name):
         fields = {"session_id": self.name, "transcript_path": str(self.path), "cwd": self.cwd, "prompt": KEY}
@@ -74,15 +77,27 @@ class Agent:
         session = {"id": self.name, "transcript": str(self.path), "cwd": self.cwd}
         session |= {"user": "u1", "project": "", "level": "balanced"}
         await anyio.Path(self.store, "hooks", f"{self.name}.session").write_text(json.dumps(session))
-        answer = await work({"event": name, "store": self.store, "session": session, "budget": budget})
-        assert answer["faults"] == []
-        return answer["block"]
+        job = {"event": name, "store": self.store, "session": session, "budget": budget, "compacted": False}
+        assert await work(job) == []
+        return await self.prompt() if name == "SessionStart" else None
+
+    async def prompt(self):
+        """What the hook injects with the user's next prompt."""
+        printed = (await self.process("UserPromptSubmit")).stdout
+        return json.loads(printed)["hookSpecificOutput"]["additionalContext"] if printed else ""
 
 
 async def notes_in(memory, *, threads=False):
     return [note async for note in memory.records("note") if (note.kind == "open_thread") == threads]
 
 
+async def appearance_of(path):
+    with anyio.fail_after(120):
+        while not path.exists():
+            await anyio.sleep(0.1)
+
+
+NO_TARGET = "Exit code 2\nmake: *** No rule to make target 'lint'.  Stop."
 NOISY = [
     "Fix the tax rounding in checkout.",
     "Let me look at the code.",
@@ -252,15 +267,15 @@ async def test_a_repair_reaches_the_next_session_even_if_this_one_was_killed(tmp
     agent.say("user", f"Run the unit tests with {KEY}")
     await agent.process("UserPromptSubmit")
     agent.run(f"npm test --key {KEY}", 'Exit code 1\nnpm error Missing script: "test"')
-    agent.run("pnpm vitest run")
+    agent.run(f"npm run test:unit --key {KEY}")
 
     done = await Agent(tmp_path, "s2").process("SessionStart")
     answer = json.loads(done.stdout)["hookSpecificOutput"]
     assert answer["hookEventName"] == "SessionStart" and done.stderr == b""
-    assert "Run `pnpm vitest run` instead of `npm test --key [REDACTED]`" in answer["additionalContext"]
+    assert "test:unit --key [REDACTED]` instead of `npm test --key [REDACTED]`" in answer["additionalContext"]
     failed, worked = [step async for step in memory.records("step")]
     assert (failed.verdict.correctness, worked.verdict.correctness) == (False, True)
-    assert "Missing script" in failed.result and "pnpm vitest run" in worked.action
+    assert "Missing script" in failed.result and "test:unit" in worked.action
     assert not any(KEY.encode() in path.read_bytes() for path in (tmp_path / "db" / "hooks").iterdir())
     assert await Agent(tmp_path, "s3", project="blog").fire("SessionStart") == ""
 
@@ -268,7 +283,7 @@ async def test_a_repair_reaches_the_next_session_even_if_this_one_was_killed(tmp
 async def test_a_repair_goes_once_the_command_that_it_replaces_works(tmp_path, memory):
     first, second = Agent(tmp_path, "s1"), Agent(tmp_path, "s2")
     missing = 'Exit code 1\nnpm error Missing script: "test"'
-    for command, other in (("npm test", "pnpm vitest run"), ("npm run lint", "pnpm eslint .")):
+    for command, other in (("npm test", "npm run test:unit"), ("npm run lint", "npx lint")):
         first.run(command, missing)
         first.run(other)
     await first.fire("Stop")
@@ -280,19 +295,18 @@ async def test_a_repair_goes_once_the_command_that_it_replaces_works(tmp_path, m
     block = await Agent(tmp_path, "s3").fire("SessionStart")
     assert "npm test" not in block and "instead of `npm run lint`" in block
     second.run("npm test", missing)
-    second.run("pnpm vitest run")
+    second.run("npm run test:unit")
     assert "instead of `npm test`" in await Agent(tmp_path, "s4").fire("SessionStart")
 
 
 async def test_a_repair_spans_events_and_its_citation_is_credited_once(tmp_path, memory):
     first, second = Agent(tmp_path, "s1"), Agent(tmp_path, "s2")
-    first.run("pytest", "Connection refused")
+    first.run("pytest", "Exit code 127\nbash: pytest: command not found")
     await first.fire("Stop")
-    first.run("docker compose up -d db")
-    first.run("pytest")
-    assert "Run `docker compose up -d db` before `pytest`" in await second.fire("SessionStart")
+    first.run("uv run pytest")
+    assert "Run `uv run pytest` instead of `pytest`" in await second.fire("SessionStart")
     step, _ = [step async for step in memory.records("step")]
-    for words in ("Starting the database", "As before"):
+    for words in ("Going through uv", "As before"):
         second.say("assistant", f"{words} [{step.id}].")
         await second.fire("Stop")
     credited = await memory.get(step.id)
@@ -311,16 +325,160 @@ async def test_two_sessions_at_once_keep_their_own_threads(tmp_path, memory):
         assert block.count("Goal:") == 1 and f"Goal: Add a page for {agent.name}" in block
 
 
-async def test_a_hook_that_is_held_up_returns_and_its_work_is_done_later(tmp_path, memory):
+@pytest.mark.parametrize("event", ["PreCompact", "SessionEnd"])
+async def test_a_compaction_and_the_end_of_a_session_never_wait_for_the_work(tmp_path, memory, event):
     agent = Agent(tmp_path, "s1")
     agent.say("user", "I prefer tabs over spaces.")
-    with FileLock(tmp_path / "db" / "hooks" / "s1.lock"):
-        done = await agent.process("Stop", "--wait", "0.1")
-        assert done.stdout == b"" and b"in the background" in done.stderr
-    with anyio.fail_after(120):
-        while not (tmp_path / "db" / "hooks" / "s1.progress").exists():
-            await anyio.sleep(0.1)
+    with FileLock(tmp_path / "db" / "hooks" / "s1.lock"):  # No work can be done until this is let go.
+        done = await agent.process(event)
+        assert done.stdout == done.stderr == b""
+    await appearance_of(tmp_path / "db" / "hooks" / "s1.progress")
     assert len(await notes_in(memory)) == 1
+
+
+async def test_a_block_that_is_late_comes_with_the_next_prompt(tmp_path, memory):
+    await memory.remember("Deploys go through staging.")
+    agent = Agent(tmp_path, "s1")
+    with FileLock(tmp_path / "db" / "hooks" / "s1.lock"):
+        done = await agent.process("SessionStart", "--wait", "0.1")
+        assert done.stdout == b"" and b"in the background" in done.stderr
+    await appearance_of(tmp_path / "db" / "hooks" / "s1.unread")
+    assert "through staging" in await agent.prompt()
+    assert await agent.prompt() == ""
+
+
+async def test_a_running_session_gets_only_what_is_new_to_it(tmp_path, memory):
+    await memory.remember("Deploys go through staging.")
+    agent, beside = Agent(tmp_path, "s1"), Agent(tmp_path, "s2")
+    assert "through staging" in await agent.fire("SessionStart")
+    agent.say("user", "I prefer tabs over spaces.")
+    agent.run("make lint", NO_TARGET)
+    agent.run("make lint-all")
+    await agent.fire("Stop")
+    assert await agent.prompt() == ""
+    beside.say("user", f"{NOISY[0]} I prefer rebasing to merging.")
+    await beside.fire("Stop")
+    for _ in range(2):  # A block that nobody has read yet is not lost to the next one.
+        await agent.fire("Stop")
+    (line,) = [line for line in (await agent.prompt()).splitlines() if line.startswith("- ")]
+    assert "rebasing" in line
+
+
+async def test_an_erased_user_leaves_no_block_behind(tmp_path, memory):
+    agent = Agent(tmp_path, "s1")
+    await memory.scoped("u1").remember("I prefer tabs over spaces.", kind="preference")
+    await agent.fire("Stop")
+    assert (tmp_path / "db" / "hooks" / "s1.unread").exists()
+    await memory.erase("u1")
+    assert await agent.prompt() == ""
+
+
+async def test_the_repositorys_playbook_comes_whole_and_later_only_its_changes(tmp_path, make_memory, llm):
+    agent = Agent(tmp_path, "s1")
+    teacher = make_memory(chat_client=OpenAIChatClient("m", client_kwargs=llm.client_kwargs))
+    view = teacher.scoped(project=project_of(tmp_path / "shop"))
+    rules = ["When a column changes, write a migration.", "Before a release, update the changelog."]
+    llm.default = "\n".join(f"- {rule}" for rule in rules)
+    await view.add_messages(exchange("Rename the total column.", "Renamed."), outcome=False)
+    await view.learn()
+    for n in range(40):
+        await teacher.remember(f"Service {n} listens on port {8000 + n}.")
+    calls = len(llm.requests)
+
+    block = await agent.fire("SessionStart", budget=200)
+    assert all(rule in block for rule in rules) and "port 8039" in block
+    assert "migration" not in await Agent(tmp_path, "s2", project="blog").fire("SessionStart")
+    (rule,) = [rule async for rule in view.records("rule") if "migration" in rule.text]
+    await view.review(rule.id, "approved", "Write a reversible migration.")
+    await agent.fire("Stop", budget=200)
+    later = await agent.prompt()
+    assert "reversible migration" in later and "changelog" not in later and len(llm.requests) == calls
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_typed"),
+    [
+        ({"entrypoint": "cli", "promptSource": "typed", "turnOrigin": "human"}, True),
+        ({"entrypoint": "claude-vscode", "promptSource": "sdk"}, True),
+        ({"entrypoint": "sdk-ts", "promptSource": "sdk", "origin": {"kind": "human"}}, True),
+        ({"entrypoint": "sdk-cli", "promptSource": "sdk", "turnOrigin": "sdk"}, False),
+        ({"entrypoint": "claude-code-github-action", "promptSource": "sdk"}, False),
+        ({"entrypoint": "sdk-py"}, False),
+        ({"entrypoint": "cli", "promptSource": "system"}, False),
+        ({"entrypoint": "cli", "turnOrigin": "scheduled"}, False),
+    ],
+)
+async def test_a_programs_prompt_and_the_reply_to_it_teach_only_repairs(tmp_path, memory, fields, is_typed):
+    agent = Agent(tmp_path, "s1")
+    agent.say("user", f"{NOISY[0]} {NOISY[6]}", **fields)
+    await agent.fire("Stop")
+    agent.run("make lint", NO_TARGET)
+    agent.run("make lint-all")
+    agent.say("assistant", NOISY[9])
+    block = await agent.fire("SessionStart")
+    assert [words in block for words in (NOISY[0], NOISY[6], NOISY[9])] == [is_typed] * 3
+    assert "`make lint-all` instead of `make lint`" in block
+
+
+async def test_what_is_typed_on_refusing_a_call_is_kept(tmp_path, memory):
+    agent = Agent(tmp_path, "s1")
+    agent.run("git commit -a", "Not run.", toolDenialKind="user-rejected", userFeedback=NOISY[6])
+    agent.run("git commit")
+    await agent.fire("Stop")
+    assert [note.text for note in await notes_in(memory)] == [NOISY[6]]
+    assert await memory.count("step") == 0
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"error": NO_TARGET}, {"toolUseResult": {"hiddenRunFailure": "other"}}),
+        ({"error": NO_TARGET}, {"toolUseResult": {"backgroundTaskId": "b1"}}),
+        ({"error": NO_TARGET}, {"toolUseResult": {"interrupted": True}}),
+        ({"error": "This command needs approval.", "toolDenialKind": "permission-rule"}, {}),
+        ({"error": "Exit code 2\nConnection refused"}, {}),
+    ],
+)
+async def test_a_repair_needs_a_fault_and_a_command_that_was_seen_to_work(tmp_path, memory, first, second):
+    agent = Agent(tmp_path, "s1")
+    agent.run("make lint", **first)
+    agent.run("make lint-all", **second)
+    await agent.fire("Stop")
+    assert await memory.count("step") == 0
+
+
+async def test_a_failure_behind_a_pipe_can_be_repaired(tmp_path):
+    agent = Agent(tmp_path, "s1")
+    agent.run("make lint | tail", toolUseResult={"hiddenRunFailure": "other"})
+    agent.run("make lint-all | tail")
+    assert "instead of `make lint | tail`" in await agent.fire("SessionStart")
+
+
+async def test_neither_a_call_made_alongside_nor_one_after_an_edit_is_a_repair(tmp_path, memory):
+    agent = Agent(tmp_path, "s1")
+    agent.say("assistant", calls := [agent.call("Bash", command=f"make {name}") for name in ("lint", "docs")])
+    agent.answer(calls[0], NO_TARGET, is_error=True)
+    agent.answer(calls[1], "ok")
+    agent.run("pytest tests", "Exit code 1\n1 failed")
+    agent.say("assistant", [edit := agent.call("Edit", file_path="cart/tax.py")])
+    agent.answer(edit, "Updated.")
+    agent.run("pytest tests -q")
+    await agent.fire("Stop")
+    assert await memory.count("step") == 0
+
+
+async def test_the_place_that_the_last_release_kept_in_a_transcript_still_holds(tmp_path, memory):
+    agent = Agent(tmp_path, "s1")
+    agent.say("user", "I prefer tabs over spaces.")
+    await agent.fire("Stop")
+    await memory.forget((await notes_in(memory))[0].id)
+    path = tmp_path / "db" / "hooks" / "s1.progress"
+    progress = json.loads(path.read_bytes())
+    older = {name: progress[name] for name in progress.keys() - {"scripted", "calls", "known", "block"}}
+    older |= {"running": {"a": "ls"}, "attempts": [{"command": "make"}], "thread": {"firm": True}}
+    path.write_text(json.dumps(older))
+    await agent.fire("Stop")
+    assert await notes_in(memory) == []
 
 
 def test_the_prompt_event_loads_nothing_heavy_and_says_nothing(tmp_path):
@@ -384,11 +542,20 @@ def test_install_merges_without_disturbing_and_uninstall_undoes_it(tmp_path):
     assert [len(merged["hooks"][event]) for event in EVENTS] == [1 + (event == "Stop") for event in EVENTS]
     assert link.is_symlink() and (os.name == "nt" or real.stat().st_mode & 0o777 == 0o640)
 
-    command = merged["hooks"]["UserPromptSubmit"][0]["hooks"][0]["command"]
-    subprocess.run(command, shell=True, input=Agent(tmp_path, "s1").event("UserPromptSubmit"), check=True)
+    entry = merged["hooks"]["UserPromptSubmit"][0]["hooks"][0]
+    command = [entry["command"], *entry["args"]]
+    subprocess.run(command, input=Agent(tmp_path, "s1").event("UserPromptSubmit"), check=True)
     assert (tmp_path / "my store" / "hooks" / "s1.session").exists() and "eager" not in command
     CliRunner().invoke(app, ["hook", "uninstall", str(link)])
     assert real.read_bytes() == original
+
+
+def test_install_replaces_an_entry_that_is_one_line_for_a_shell(tmp_path):
+    path, older = tmp_path / "settings.json", {"type": "command", "command": "/env/bin/taskmem hook --wait 5"}
+    path.write_text(json.dumps({"hooks": {"SessionEnd": [{"hooks": [older]}]}}))
+    CliRunner().invoke(app, ["hook", "install", str(path)])
+    (group,) = json.loads(path.read_text())["hooks"]["SessionEnd"]
+    assert [entry["command"] for entry in group["hooks"]] == [sys.executable]
 
 
 def test_a_second_install_changes_nothing(tmp_path):

@@ -12,18 +12,12 @@ from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolMes
 from taskmem._core.text.redact import safe
 from taskmem._core.text.strings import clip, digest
 from taskmem._core.write.credit import cited_in
-from taskmem._transcripts.claude_code import Conversation, sidechain_of
+from taskmem._transcripts.claude_code import Conversation, is_scripted, sidechain_of
 from taskmem._transcripts.fields import decoded, mapping, word
-from taskmem.integrations._hooks import repairs
 from taskmem.integrations._hooks.gate import Kept, judge, substance
-from taskmem.integrations._hooks.repairs import Repair
+from taskmem.integrations._hooks.repairs import REMEMBERED, Attempt, repaired_by
 from taskmem.integrations._hooks.session import Progress, Session
 from taskmem.integrations._hooks.thread import Thread
-
-_SHELLS = ("Bash", "PowerShell")
-_EDITORS = ("Edit", "MultiEdit", "Write", "NotebookEdit")
-_LONGEST_COMMAND = 400
-"""A longer one is a script written for the occasion."""
 
 
 @dataclass
@@ -31,10 +25,11 @@ class Lessons:
     """Each note comes with its branch, and each repair and citation with the request that it served."""
 
     notes: list[tuple[Kept, str | None]] = field(default_factory=list)
-    repairs: list[tuple[str, Repair]] = field(default_factory=list)
+    repairs: list[tuple[str, Attempt, Attempt]] = field(default_factory=list)
+    """The request, the command that failed, and the one that worked."""
     citations: list[tuple[str, str]] = field(default_factory=list)
     working: set[str] = field(default_factory=set)
-    """The commands that worked the last time that they were run."""
+    """The arguments of the commands that worked the last time that they were run."""
 
     def __len__(self) -> int:
         return len(self.notes) + len(self.repairs) + len(self.citations)
@@ -55,7 +50,12 @@ def read_on(session: Session, progress: Progress, known: Mapping[str, Thread]) -
                 progress.branch = safe(word(entry, "gitBranch")) or progress.branch
             count = len(lessons)
             for message in messages:
-                _learn(message, session.level, progress, lessons)
+                if isinstance(message, ToolMessage):
+                    _learn_from_result(message, entry, progress, lessons)
+                elif isinstance(message, AssistantMessage):
+                    _learn_from_reply(message, entry, session.level, progress, lessons)
+                elif message.role == "user":
+                    _learn_from_prompt(safe(message.content), entry, session.level, progress, lessons)
             if len(lessons) > count:
                 progress.taught.append(progress.chain)
         progress.before_cursor = _before(file, progress.cursor)
@@ -85,47 +85,53 @@ def _turns(file: IO[bytes], start: int) -> Iterator[tuple[int, Mapping[str, Any]
         yield start, entry, conversation.messages
 
 
-def _learn(message: StateMessage, level: str, progress: Progress, lessons: Lessons) -> None:
-    if isinstance(message, ToolMessage):
-        progress.thread = progress.thread.after_result(safe(message.content[:1000]))
-        if command := progress.running.pop(message.tool_call_id, None):
-            _attempted(repairs.attempt(command, safe(message.content), message.is_error), progress, lessons)
+def _learn_from_prompt(
+    text: str, entry: Mapping[str, Any], level: str, progress: Progress, lessons: Lessons
+) -> None:
+    progress.scripted = is_scripted(entry)
+    if substance(text[:400]) >= 2:
+        progress.request = clip(text, 400)
+    if progress.scripted:
         return
-    text = safe(message.content)
-    if not (message.role == "user" and text.startswith("/")):  # The arguments of a skill hold for that call.
-        lessons.notes += [
-            (note, progress.branch) for note in judge(message.role, text, level, progress.project)
-        ]
-    if not isinstance(message, AssistantMessage):
-        progress.thread = progress.thread.after_user(text)
-        if substance(text[:400]) >= 2:
-            progress.request = clip(text, 400)
-        return
-    progress.thread = progress.thread.after_assistant(text)
+    # The arguments of a skill hold for that call alone.
+    notes = [] if text.startswith("/") else judge("user", text, level, progress.project)
+    lessons.notes += [(note, progress.branch) for note in notes]
+    progress.thread = progress.thread.after_user(text, " ".join(note.text for note in notes))
+
+
+def _learn_from_reply(
+    reply: AssistantMessage, entry: Mapping[str, Any], level: str, progress: Progress, lessons: Lessons
+) -> None:
+    text = safe(reply.content)
+    name = word(entry.get("message"), "id") or progress.chain
+    progress.calls = [*progress.calls, *(Attempt.of(call, name) for call in reply.tool_calls)][-REMEMBERED:]
     if citing := [line for line in text.splitlines() if not set(cited_in(line)).isdisjoint(progress.served)]:
         lessons.citations.append((progress.request, "\n".join(citing)))
-    for call in message.tool_calls:
-        if call.name in _EDITORS:
-            _attempted(repairs.EDIT, progress, lessons)
-        elif call.name in ("TodoWrite", "TaskCreate", "TaskUpdate"):
+    if progress.scripted:  # The reply is a program's output, such as a commit message.
+        return
+    lessons.notes += [(note, progress.branch) for note in judge("assistant", text, level, progress.project)]
+    progress.thread = progress.thread.after_assistant(text)
+    for call in reply.tool_calls:
+        if call.name in ("TodoWrite", "TaskCreate", "TaskUpdate"):
             progress.thread = progress.thread.after_plan(mapping(decoded(safe(call.arguments))))
-        elif call.name in _SHELLS:
-            command = safe(word(decoded(call.arguments), "command")).strip()
-            if 0 < len(command) <= _LONGEST_COMMAND:
-                waiting = [*progress.running.items(), (safe(call.id), command)]
-                progress.running = dict(waiting[-repairs.REMEMBERED :])
-            else:
-                _attempted(repairs.EDIT, progress, lessons)
 
 
-def _attempted(latest: repairs.Attempt | None, progress: Progress, lessons: Lessons) -> None:
-    if latest is not None:
-        progress.attempts, found = repairs.settle(progress.attempts, latest)
-        lessons.repairs += [(progress.request, repair) for repair in found]
-        if latest.error is not None:
-            lessons.working.discard(latest.command)
-        elif latest.command:
-            lessons.working.add(latest.command)
+def _learn_from_result(
+    result: ToolMessage, entry: Mapping[str, Any], progress: Progress, lessons: Lessons
+) -> None:
+    if not progress.scripted:
+        progress.thread = progress.thread.after_result(safe(result.content[:1000]))
+    latest = next(
+        (one for one in progress.calls if one.call.id == result.tool_call_id and not one.result), None
+    )
+    if latest is None:
+        return
+    latest.finish(result, entry)
+    lessons.repairs += [(progress.request, failed, latest) for failed in repaired_by(latest, progress.calls)]
+    if latest.result == "worked" and latest.command:
+        lessons.working.add(latest.call.arguments)
+    elif latest.result == "faulty":
+        lessons.working.discard(latest.call.arguments)
 
 
 def _link(chain: str, entry: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Takes a hook event. This runs on every prompt, so it imports next to nothing.
 
-It notes where the session's transcript is. Any other work goes to a process of its own, which is waited
-for only so long, and finishes even if the agent has moved on or quit.
+It notes where the session's transcript is, and injects the block that is ready, if any. Other work goes to a
+process of its own, which finishes even if the agent has moved on or quit.
 """
 
 import json
@@ -15,7 +15,7 @@ DEFAULTS = {
     "user": "",
     "project": "",
     "level": "balanced",
-    "budget": "800",
+    "budget": "2000",
     "wait": "10",
 }
 EVENTS = ("SessionStart", "UserPromptSubmit", "Stop", "PreCompact", "SessionEnd")
@@ -78,19 +78,34 @@ def _respond(event: object, options: dict[str, str]) -> None:
         "cwd": cwd,
         **{key: options[key] for key in ("user", "project", "level")},
     }
+    stem = os.path.join(folder, file_stem(session["id"]))
     # With this note, a session that is killed before it stops is still read when the next one starts.
-    with replacing(os.path.join(folder, f"{file_stem(session['id'])}.session")) as file:
+    with replacing(f"{stem}.session") as file:
         file.write(json.dumps(session).encode())
     if name != "UserPromptSubmit":
         job = {"event": name, "store": store, "session": session, "budget": int(options["budget"])}
         job["compacted"] = event.get("source") == "compact"
-        _hand_over(json.dumps(job), folder, float(options["wait"]))
+        # Claude Code stands still during these two events, and they have nothing to tell it.
+        wait = 0 if name in ("PreCompact", "SessionEnd") else float(options["wait"])
+        _hand_over(json.dumps(job), folder, wait)
+    if name in ("SessionStart", "UserPromptSubmit"):
+        _inject(stem, name)
+
+
+def _inject(stem: str, event: str) -> None:
+    """Print the block that a worker has left for the session, once."""
+    try:
+        os.unlink(f"{stem}.unread")
+    except FileNotFoundError:
+        return
+    with open(f"{stem}.progress", "rb") as file:
+        block = json.load(file).get("block")
+    if block:
+        print(json.dumps({"hookSpecificOutput": {"hookEventName": event, "additionalContext": block}}))
 
 
 def _hand_over(job: str, folder: str, wait: float) -> None:
     import subprocess
-    from concurrent.futures import Future
-    from threading import Thread
 
     # The worker runs outside the project, whose modules and .env file are none of its business.
     worker = subprocess.Popen(
@@ -106,19 +121,15 @@ def _hand_over(job: str, folder: str, wait: float) -> None:
     assert worker.stdin and worker.stdout
     worker.stdin.write(job.encode())
     worker.stdin.close()
-    output, answered = worker.stdout, Future[bytes]()
-    Thread(target=lambda: answered.set_result(output.read()), daemon=True).start()
+    if not wait:
+        return
     try:
-        answer = json.loads(answered.result(wait) or '{"faults": ["its worker ended without an answer."]}')
-    except TimeoutError:
-        return _complain(f"not done after {wait:g} s, so the rest goes on in the background.")
-    for fault in answer["faults"]:
-        _complain(fault)
-    if block := answer.get("block"):
-        print(
-            json.dumps({"hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": block}})
-        )
-    return None
+        worker.wait(wait)
+    except subprocess.TimeoutExpired:
+        _complain(f"not done after {wait:g} s, so the rest goes on in the background.")
+    else:
+        for fault in json.loads(worker.stdout.read() or '["its worker ended without an answer."]'):
+            _complain(fault)
 
 
 def _hashed(text: str) -> str:

@@ -50,10 +50,15 @@ class Progress:
     thread: Thread = field(default_factory=Thread)
     saved_thread: str = ""
     thread_id: str = ""
-    running: dict[str, str] = field(default_factory=dict)
-    """Commands that have no result yet, by the id of their call."""
-    attempts: list[Attempt] = field(default_factory=list)
+    scripted: bool = False
+    """Whether the latest prompt came from a program, such as a script that runs `claude -p`."""
+    calls: list[Attempt] = field(default_factory=list)
     served: list[str] = field(default_factory=list)
+    """The ids of the items that the agent was served, and so may cite."""
+    known: list[str] = field(default_factory=list)
+    """A hash of each text in the agent's context: those that it was served, and those that it taught."""
+    block: str = ""
+    """The latest block for the agent. The hook injects it if the session has an `unread` file."""
 
 
 class Sessions:
@@ -87,7 +92,7 @@ class Sessions:
         """Drop the files of old sessions whose transcript the agent has deleted."""
         for session in self.all():
             if _modified(self.path(session, "session")) < before and not os.path.isfile(session.transcript):
-                for suffix in ("progress", "lock", "session"):
+                for suffix in ("progress", "unread", "lock", "session"):
                     self.path(session, suffix).unlink(missing_ok=True)
 
 

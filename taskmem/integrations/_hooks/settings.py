@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import re
-import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -13,27 +12,30 @@ from typing import Any
 
 from taskmem._core.errors import InputError
 from taskmem._core.runtime.files import replacing
+from taskmem._transcripts.fields import mapping, word
 from taskmem.integrations._hooks.event import EVENTS
 
 _OURS = re.compile(r"""(?:^|[\s/\\'"])taskmem(?:\.exe)?['"]? hook(?:\s|$)""")
 
 
-def command_line(options: Sequence[str]) -> str:
-    """The command with its full path, as the agent may run where this environment is not active."""
-    script = shutil.which("taskmem", path=os.path.dirname(sys.executable))
-    program = [script] if script else [sys.executable, "-P", "-m", "taskmem"]
-    return shlex.join([Path(program[0]).as_posix(), *program[1:], "hook", *options])
+def entry_for(options: Sequence[str], timeout: int) -> dict[str, Any]:
+    """Our entry for an event. Claude Code runs a `command` that has `args` directly, with no shell.
+
+    The command is this Python's full path, as the agent may run where this environment is not active.
+    """
+    arguments = ["-P", "-m", "taskmem", "hook", *options]
+    return {"type": "command", "command": sys.executable, "args": arguments, "timeout": timeout}
 
 
-def merge(path: Path, command: str | None, timeout: int = 0) -> bool:
-    """Make `command` our entry for each event, or with None remove ours. Returns whether the file changed."""
+def merge(path: Path, entry: dict[str, Any] | None) -> bool:
+    """Make `entry` our entry for each event, or with None remove ours. Returns whether the file changed."""
     path = Path(os.path.realpath(path.expanduser()))  # A link into a dotfiles repository stays a link.
     try:
         raw = path.read_bytes() if path.exists() else b""
         encoding = json.detect_encoding(raw)
         text = raw.decode(encoding)
         before = json.loads(text) if text.strip() else {}
-        after = _merged(before, command, timeout)
+        after = _merged(before, entry)
         if after != before:
             with replacing(path) as file:
                 file.write(_in_style_of(text, after).encode(encoding, "backslashreplace"))
@@ -46,7 +48,7 @@ def merge(path: Path, command: str | None, timeout: int = 0) -> bool:
     return bool(after != before)
 
 
-def _merged(settings: Any, command: str | None, timeout: int) -> dict[str, Any]:
+def _merged(settings: Any, entry: dict[str, Any] | None) -> dict[str, Any]:
     if not isinstance(settings, dict) or not isinstance(settings.get("hooks", {}), dict):
         raise InputError("the file and its `hooks` must each be a JSON object")
     merged = copy.deepcopy(settings)
@@ -55,8 +57,7 @@ def _merged(settings: Any, command: str | None, timeout: int) -> dict[str, Any]:
         groups = hooks.setdefault(event, [])
         if not isinstance(groups, list):
             raise InputError(f"`hooks.{event}` must be a list")
-        entry = {"type": "command", "command": command, "timeout": timeout}
-        wanted = [{**entry, "async": True} if event == "Stop" else entry] if command else []
+        wanted = [{**entry, "async": True} if event == "Stop" else entry] if entry else []
         for group in list(groups):
             listed = group.get("hooks") if isinstance(group, dict) else None
             if isinstance(listed, list) and (ours := [at for at, one in enumerate(listed) if _is_ours(one)]):
@@ -74,7 +75,9 @@ def _merged(settings: Any, command: str | None, timeout: int) -> dict[str, Any]:
 
 
 def _is_ours(entry: Any) -> bool:
-    return isinstance(entry, dict) and bool(_OURS.search(str(entry.get("command"))))
+    """Whether the entry runs `taskmem hook`, as a command with `args` or as one line for a shell."""
+    words = [word(entry, "command"), *map(str, mapping(entry).get("args") or ())]
+    return bool(_OURS.search(" ".join(words)))
 
 
 def _in_style_of(original: str, settings: dict[str, Any]) -> str:

@@ -7,29 +7,12 @@ from typing import Any
 
 from taskmem._core.text.strings import clip
 from taskmem._transcripts.fields import word
-from taskmem.integrations._hooks.gate import judge, substance
+from taskmem.integrations._hooks.gate import substance
 from taskmem.integrations._hooks.prose import FILE, sentences
 
 _LONGEST = 200
 _NO_STEP = "none stated"
 _CREATED = re.compile(r"Task #([0-9]{1,9}) created successfully: (.+)")
-_ASKS = re.compile(
-    r"(?:^|[,:] )(?:(?:ok|okay|now|next|then|also|and|please|so),? )*(?:(?:can|could|would) you"
-    r"|I (?:need|want|'d like)"
-    r"|we (?:need|should|have) to|let's|help|add|fix|build|create|make|write|implement|refactor"
-    r"|migrate|move|port|remove"
-    r"|delete|rename|update|upgrade|change|convert|replace|debug|investigate|find|figure|look into"
-    r"|set up|get|finish"
-    r"|speed|optimi[sz]e|review|test|document|split|merge|wire|switch|support|clean)\b|\b(?:goal"
-    r"|task) is\b|帮我|请|实现|修复",
-    re.IGNORECASE,
-)
-_NEW_GOAL = re.compile(
-    r"\b(?:new (?:task|goal|topic)|(?:different|another|unrelated) (?:task|topic)|change of plans?"
-    r"|forget (?:about )?that"
-    r"|switch(?:ing)? gears)\b|^goal:|换个任务",
-    re.IGNORECASE,
-)
 _NEXT = re.compile(
     r"^(?:next(?: steps?| up)?|to ?do|remaining(?: work)?|still to do|what's left)\b(?! time)|\bnext step\b"
     r"|\b(?:still (?:needs?|have|has) to|remains? to|left to do|what remains|tomorrow|next session)\b"
@@ -41,10 +24,9 @@ _NEXT_LABEL = re.compile(r"^(?:the )?next(?: steps?| up)?(?: is(?: to)?|[:,])? +
 
 @dataclass(frozen=True, slots=True)
 class Thread:
-    """`firm` says that the goal was a request, not just the first thing said."""
+    """The goal is the session's first request, and `request` its latest."""
 
     goal: str = ""
-    firm: bool = False
     request: str = ""
     next_step: str = ""
     tasks: tuple[tuple[str, str], ...] = ()
@@ -64,22 +46,15 @@ class Thread:
             "?.", "?"
         )
 
-    def after_user(self, turn: str) -> "Thread":
+    def after_user(self, turn: str, noted: str = "") -> "Thread":
+        """`noted` is the part of the turn that became notes. That part is no request."""
         said = _without_file_lists(sentences(turn, typed=True))
-        noted = " ".join(note.text for note in judge("user", turn))
-        asked = [one for one in said if _ASKS.search(one) and substance(one) >= 3 and one not in noted]
-        request = clip(" ".join(asked[:2]), _LONGEST)
-        thread = self
-        if any(_NEW_GOAL.search(one) for one in said) and substance(" ".join(said)) >= 4:
-            thread = Thread(request or clip(" ".join(said), _LONGEST), True)
-        elif not self.firm and (request or (not self.goal and substance(" ".join(said)) >= 2)):
-            # A report of a fault is a goal too, and gives a short request its meaning.
-            opening = " ".join(one for one in said if one not in noted) or " ".join(said)
-            goal = opening if len(opening) <= _LONGEST or not request else request
-            thread = Thread(clip(goal, _LONGEST), bool(request) or (not noted and substance(goal) >= 4))
-        elif request and request not in self.goal:
-            thread = replace(self, request=request, next_step="")
-        return thread._with_next(said)
+        request = clip(" ".join(one for one in said if one not in noted), _LONGEST)
+        if not self.goal and substance(request) >= 2:
+            return replace(self, goal=request)._with_next(said)
+        if substance(request) >= 3 and request != self.goal:
+            return replace(self, request=request, next_step="")._with_next(said)
+        return self._with_next(said)
 
     def after_assistant(self, turn: str) -> "Thread":
         return self._with_next(_without_file_lists(sentences(turn, typed=False)))
