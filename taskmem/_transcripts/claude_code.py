@@ -129,7 +129,9 @@ def _spoken(entry: Mapping[str, Any]) -> bool:
     injected = word(entry.get("origin"), "kind") not in ("", "human", "user")
     made_up = word(entry.get("message"), "model") == "<synthetic>"
     hidden = injected or made_up or any(_flag(entry, name) for name in _NOT_SPOKEN)
-    return _role(entry) in ("user", "assistant") and not hidden
+    # An entry of another type, such as `api-request-blob`, may hold a copy of a turn.
+    is_turn = word(entry, "type") in ("user", "assistant", "")
+    return is_turn and _role(entry) in ("user", "assistant") and not hidden
 
 
 def _role(entry: Mapping[str, Any]) -> str:

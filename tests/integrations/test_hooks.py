@@ -124,7 +124,12 @@ NOISY = [
 
 async def test_a_noisy_session_gives_three_notes_and_one_thread(tmp_path, memory):
     agent = Agent(tmp_path, "s1")
-    for mark in ({"isSidechain": True}, {"isMeta": True}, {"isCompactSummary": True}):
+    for mark in (
+        {"isSidechain": True},
+        {"isMeta": True},
+        {"isCompactSummary": True},
+        {"type": "api-request-blob"},
+    ):
         agent.say("user", "I prefer hidden turns.", **mark)
     agent.say("user", "<task-notification>We decided to notify you.</task-notification>")
     for position, text in enumerate(NOISY):
