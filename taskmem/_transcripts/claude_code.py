@@ -14,8 +14,6 @@ from taskmem._transcripts.harness import own_words
 
 _MARKS = ("sessionId", "session_id", "parentUuid", "leafUuid", "messageId", "isSidechain")
 _NOT_SPOKEN = ("isMeta", "isCompactSummary", "isVisibleInTranscriptOnly", "isApiErrorMessage", "isSynthetic")
-_EDITORS = ("claude-vscode", "claude-desktop")
-"""These programs send what a person types through the SDK."""
 _SKILL = re.compile(r"<command-(?:name|args)>([^<]*)</command-")
 
 
@@ -46,7 +44,9 @@ def is_scripted(entry: Mapping[str, Any]) -> bool:
     if origin not in ("", "sdk"):
         return origin not in ("human", "user")
     source, program = origin or word(entry, "promptSource"), word(entry, "entrypoint")
-    if _flag(entry, "feedbackTyped") or (source == "sdk" and program.startswith(_EDITORS)):
+    # The editor's extension and the desktop app send what a person types through the SDK.
+    is_relayed = source == "sdk" and program.startswith(("claude-vscode", "claude-desktop"))
+    if is_relayed or _flag(entry, "feedbackTyped"):
         return False
     return (source or program).startswith(("sdk", "system"))
 
@@ -69,10 +69,8 @@ class Conversation:
         for found in parse_item({**message, "role": _role(entry)}):
             if isinstance(found, AssistantMessage):
                 self._add_reply(word(message, "id"), found)
-            elif isinstance(found, ToolMessage) and mapping(entry.get("toolUseResult")).get(
-                "hiddenRunFailure"
-            ):
-                self.messages.append(replace(found, is_error=True))  # A pipe hid the command's exit status.
+            elif isinstance(found, ToolMessage) and _failed_behind_pipe(entry):
+                self.messages.append(replace(found, is_error=True))
             elif not isinstance(found, UserMessage):
                 self.messages.append(found)
             elif words := _typed(found.content):
@@ -122,6 +120,11 @@ def _as_turn(entry: Mapping[str, Any]) -> Mapping[str, Any]:
         return entry
     marks = {name: queued[name] for name in ("origin", "isMeta") if name in queued}
     return {**entry, **marks, "type": "user", "message": {"content": queued.get("prompt")}}
+
+
+def _failed_behind_pipe(entry: Mapping[str, Any]) -> bool:
+    """Whether a command failed although its exit status was 0, as in `make lint | tail`."""
+    return bool(mapping(entry.get("toolUseResult")).get("hiddenRunFailure"))
 
 
 def _spoken(entry: Mapping[str, Any]) -> bool:

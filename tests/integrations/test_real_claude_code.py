@@ -40,14 +40,13 @@ def store(tmp_path, claude):
 def test_a_correction_typed_on_refusing_a_call_reaches_the_next_launch(claude, store):
     claude.script(bash("touch moment.js"), "Acknowledged.")
     with claude.terminal("--permission-mode", "default") as terminal:
-        terminal.enter("Add a date library to the app.")
-        terminal.wait_for("proceed?")
+        terminal.enter("Add a date library to the app.", lambda: claude.asked)
+        terminal.wait_for_screen("proceed?", "always")
         terminal.press(UP)  # The last choice is "No", and Tab adds words to it.
-        terminal.wait_for("❯")
+        terminal.wait_for_screen("❯")
         terminal.press(TAB)
-        terminal.wait_for("differently")
-        terminal.enter(ORDER)
-        terminal.wait_for("Acknowledged")
+        terminal.wait_for_screen("differently")
+        terminal.say(ORDER, "Acknowledged.")
     request = claude.run("Format the dates on the invoice.")
     assert ORDER in request and "Goal: Add a date library to the app." in request
 
@@ -73,13 +72,11 @@ def test_a_running_session_gets_what_is_new_and_ends_while_the_work_is_held_up(c
     with claude.terminal("--session-id", SESSION) as terminal:
         terminal.wait_until((store / "hooks" / f"{SESSION}.progress").exists)
         assert CliRunner().invoke(app, ["remember", "--store", str(store), ORDER]).exit_code == 0
-        terminal.enter("Fix the tax rounding in checkout.")
-        terminal.wait_for("Rounded")
+        terminal.say("Fix the tax rounding in checkout.", "Rounded.")
         terminal.wait_until((store / "hooks" / f"{SESSION}.unread").exists)
         held = FileLock(store / "hooks" / f"{SESSION}.lock")
         held.acquire()
-        terminal.enter("Now fix the totals.")
-        terminal.wait_for("Totalled")
+        terminal.say("Now fix the totals.", "Totalled.")
     held.release()
     assert str(claude.asked[-1]).count(ORDER) == 1
 
@@ -88,12 +85,9 @@ def test_a_running_session_gets_what_is_new_and_ends_while_the_work_is_held_up(c
 def test_an_order_outlasts_a_compaction(claude, store):
     claude.script("Acknowledged.", "<summary>They talked.</summary>", "Totalled.")
     with claude.terminal() as terminal:
-        terminal.enter(f"Add a date library to the app. {ORDER}")
-        terminal.wait_for("Acknowledged")
-        terminal.enter("/compact")
-        terminal.wait_for("Compacted")
-        terminal.enter("Now fix the totals.")
-        terminal.wait_for("Totalled")
+        terminal.say(f"Add a date library to the app. {ORDER}", "Acknowledged.")
+        terminal.say("/compact", "compact_boundary")
+        terminal.say("Now fix the totals.", "Totalled.")
     assert re.search(rf"\(convention, [\d-]+\) {ORDER}", str(claude.asked[-1]))
 
 

@@ -12,6 +12,7 @@ import time
 import uuid
 from collections import deque
 from contextlib import contextmanager
+from functools import partial
 
 from huggingface_hub.constants import HF_HOME
 from loopback import Raw
@@ -73,11 +74,10 @@ class ClaudeCode:
         streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
         process = subprocess.Popen([PROGRAM, *options], **self._setting(), **streams, start_new_session=True)
         try:
-            terminal = Terminal(ours)
-            terminal.wait_for("❯")
+            terminal = Terminal(ours, self.settings.parent)
+            terminal.wait_for_screen("❯")
             yield terminal
-            terminal.enter("/exit")
-            terminal.wait_until(lambda: process.poll() is not None)
+            terminal.enter("/exit", lambda: process.poll() is not None)
         finally:
             process.kill()
             process.wait()
@@ -110,30 +110,39 @@ class ClaudeCode:
 class Terminal:
     """The keyboard and the screen of a launch."""
 
-    def __init__(self, descriptor):
-        self._descriptor = descriptor
+    def __init__(self, descriptor, folder):
+        self._descriptor, self._folder = descriptor, folder
         self._shown = b""
 
     def press(self, keys):
         self._shown = b""
         os.write(self._descriptor, keys.encode())
 
-    def enter(self, text):
-        """Type a line. Return is pressed once the line shows, or the client would take both for a paste."""
+    def enter(self, text, is_taken):
+        """Type a line, and press Return until `is_taken()`. A dialog ignores Return just after it opens."""
         self.press(text)
-        self.wait_for(text.split()[-1])
-        self.press("\r")
+        self.wait_for_screen(*text.split())  # Sent together with the text, Return would be part of a paste.
+        self.wait_until(is_taken, lambda: self.press("\r"))
 
-    def wait_for(self, word):
-        """Wait until one word is drawn. The client draws the spaces between words as moves of the cursor."""
-        self.wait_until(lambda: word.encode() in self._shown)
+    def say(self, text, answer):
+        """Enter a line, and wait until the transcript holds `answer`."""
+        transcripts = partial(self._folder.glob, "projects/*/*.jsonl")
+        self.enter(text, lambda: any(answer.encode() in path.read_bytes() for path in transcripts()))
 
-    def wait_until(self, condition):
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not condition():
-            assert time.monotonic() < deadline, self._shown[-3000:].decode(errors="replace")
-            if select.select([self._descriptor], [], [], 0.1)[0]:
-                self._shown += os.read(self._descriptor, 65536)
+    def wait_for_screen(self, *words):
+        """Wait until any of the words is drawn. Only changed cells are, so a word may come in pieces."""
+        self.wait_until(lambda: any(word.encode() in self._shown for word in words))
+
+    def wait_until(self, condition, each_second=lambda: None):
+        for _ in range(_PATIENCE_SECONDS):
+            each_second()
+            until = time.monotonic() + 1
+            while time.monotonic() < until:
+                if condition():
+                    return
+                if select.select([self._descriptor], [], [], 0.1)[0]:
+                    self._shown += os.read(self._descriptor, 65536)
+        raise TimeoutError(f"Claude Code last drew: {self._shown[-3000:]!r}")
 
 
 def _stream(reply, model):
