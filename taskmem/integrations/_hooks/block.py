@@ -9,7 +9,7 @@ from taskmem._core.model.records import Note, Rule
 from taskmem._core.text.keywords import keywords
 from taskmem._core.text.strings import digest
 from taskmem._core.text.tokens import estimate_tokens
-from taskmem._memory import TaskMem
+from taskmem._memory import TaskMem, service_of
 from taskmem.integrations._hooks.keep import stored_repairs
 from taskmem.integrations._hooks.session import Progress
 from taskmem.integrations._hooks.thread import has_next_step
@@ -35,7 +35,7 @@ async def whole_block(view: TaskMem, progress: Progress, budget: int) -> Packed:
     orders = [note for note in loose if note.kind in ("preference", "convention", "fact")][:_MOST_ORDERS]
     # Any order may withdraw an older one, in words that we cannot tell. So none is served past a gap.
     orders = list(takewhile(lambda note: _packed([note]).notes, orders))
-    playbook = (await view.recall("", budget=_UNLIMITED)).rules
+    playbook = (await service_of(view).recall("", budget=_UNLIMITED)).rules
     repairs = [rule for rule in await _repairs(view) if rule.id not in {one.id for one in playbook}]
     in_turns = chain.from_iterable(zip_longest(orders[::2], repairs, orders[1::2], findings))
     chosen: list[Rule | Note] = []

@@ -49,8 +49,9 @@ class Thread:
     def after_user(self, turn: str, noted: str = "") -> "Thread":
         """`noted` is the part of the turn that became notes. That part is no request."""
         said = _without_file_lists(sentences(turn, typed=True))
-        request = clip(" ".join(one for one in said if one not in noted), _LONGEST)
-        if not self.goal and substance(request) >= 2:
+        asked = [one for one in said if one not in noted and substance(one) >= 2]
+        request = clip(" ".join(asked[:2]), _LONGEST)
+        if not self.goal:
             return replace(self, goal=request)._with_next(said)
         if substance(request) >= 3 and request != self.goal:
             return replace(self, request=request, next_step="")._with_next(said)
