@@ -385,7 +385,7 @@ async def test_the_repositorys_playbook_comes_whole_and_later_only_its_changes(t
     view = teacher.scoped(project=project_of(tmp_path / "shop"))
     rules = ["When a column changes, write a migration.", "Before a release, update the changelog."]
     llm.default = "\n".join(f"- {rule}" for rule in rules)
-    await view.add_messages(exchange("Rename the total column.", "Renamed."), outcome=False)
+    await view.add_messages(exchange("Rename the total column for the release.", "Done."), outcome=False)
     await view.learn()
     for n in range(40):
         await teacher.remember(f"Service {n} listens on port {8000 + n}.")
