@@ -7,7 +7,7 @@ from typing import Any
 from taskmem._core.errors import InputError
 from taskmem._core.history.harness import own_words
 from taskmem._core.history.parse import parse_item, role_of
-from taskmem._core.model.messages import AssistantMessage, StateMessage, UserMessage
+from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolMessage, UserMessage
 from taskmem._transcripts.fields import mapping, word
 from taskmem._transcripts.found import Run
 
@@ -32,6 +32,23 @@ def sidechain_of(entry: Mapping[str, Any]) -> str:
     return word(entry, "parent_tool_use_id")
 
 
+def is_scripted(entry: Mapping[str, Any]) -> bool:
+    """Whether a program wrote this user turn, as with `claude -p`, the Agent SDK or a scheduled task.
+
+    Each version of Claude Code writes some of these fields, so the most direct one that is present decides.
+    """
+    entry = _as_turn(entry)
+    origin = word(entry, "turnOrigin") or word(entry.get("origin"), "kind")
+    if origin not in ("", "sdk"):
+        return origin not in ("human", "user")
+    source, program = origin or word(entry, "promptSource"), word(entry, "entrypoint")
+    # The editor's extension and the desktop app send what a person types through the SDK.
+    is_relayed = source == "sdk" and program.startswith(("claude-vscode", "claude-desktop"))
+    if is_relayed or _flag(entry, "feedbackTyped"):
+        return False
+    return (source or program).startswith(("sdk", "system"))
+
+
 class Conversation:
     """Joins entries into messages. A reply is logged as one entry for each of its blocks."""
 
@@ -50,10 +67,14 @@ class Conversation:
         for found in parse_item({**message, "role": _role(entry)}):
             if isinstance(found, AssistantMessage):
                 self._add_reply(word(message, "id"), found)
+            elif isinstance(found, ToolMessage) and _failed_behind_pipe(entry):
+                self.messages.append(replace(found, is_error=True))
             elif not isinstance(found, UserMessage):
                 self.messages.append(found)
             elif words := own_words(found.content):
                 self.messages.append(UserMessage(words))
+        if feedback := word(entry, "userFeedback"):  # What the user typed on refusing a call.
+            self.messages.append(UserMessage(feedback))
         if uuid := word(entry, "uuid"):
             self._seen.add(uuid)
 
@@ -99,12 +120,19 @@ def _as_turn(entry: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**entry, **marks, "type": "user", "message": {"content": queued.get("prompt")}}
 
 
+def _failed_behind_pipe(entry: Mapping[str, Any]) -> bool:
+    """Whether a command failed although its exit status was 0, as in `make lint | tail`."""
+    return bool(mapping(entry.get("toolUseResult")).get("hiddenRunFailure"))
+
+
 def _spoken(entry: Mapping[str, Any]) -> bool:
     """Whether the user, the model or a tool wrote this, rather than the program around them."""
     injected = word(entry.get("origin"), "kind") not in ("", "human", "user")
     made_up = word(entry.get("message"), "model") == "<synthetic>"
     hidden = injected or made_up or any(_flag(entry, name) for name in _NOT_SPOKEN)
-    return _role(entry) in ("user", "assistant") and not hidden
+    # An entry of another type, such as `api-request-blob`, may hold a copy of a turn.
+    is_turn = word(entry, "type") in ("user", "assistant", "")
+    return is_turn and _role(entry) in ("user", "assistant") and not hidden
 
 
 def _role(entry: Mapping[str, Any]) -> str:
