@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import click
 from tqdm import tqdm
@@ -30,13 +30,16 @@ from taskmem._core.write import bulk
 from taskmem._core.write.restore import Restorer
 from taskmem._service.service import Service
 from taskmem._transcripts.files import files_under, named_like_json, text_of
-from taskmem._transcripts.found import Exported, Options, Run, Skipped
-from taskmem._transcripts.read import UNKNOWN, Found, read, read_grades
+from taskmem._transcripts.found import Exported, Found, Options, Run, Skipped
+from taskmem._transcripts.grade_files import read_grades
+from taskmem._transcripts.read import UNKNOWN, read
 
 _BATCH = 200
 """Steps or records in one write. Other processes wait for the store no longer than that takes."""
 _BATCH_CHARS = 8_000_000
 _FOREIGN = Skipped("the file holds no conversation.", bad=False)
+_ASKS = re.compile("--outcome-field|--out-of|--as-is")
+"""A refusal that names one of these options is about a conversation, whatever its file is called."""
 _CUT_OFF = Skipped("the export is cut off after this line. Copy it again.")
 
 
@@ -64,6 +67,13 @@ class Importer:
         self._restorer: Restorer | None = None
 
     async def run(self, paths: Sequence[str], grades: str | None = None) -> Tally:
+        try:
+            return await self._import(paths, grades)
+        finally:
+            for refusal in self._tally.refusals():
+                click.echo(printable(refusal), err=True)
+
+    async def _import(self, paths: Sequence[str], grades: str | None) -> Tally:
         if grades:
             self._read_grades(grades)
         if self._embedder and self._service:
@@ -93,7 +103,10 @@ class Importer:
     @property
     def _misses_its_grades(self) -> bool:
         """Until a run has the field that was named, it may be mistyped, and nothing is stored."""
-        return bool(self._options.outcome and self._tally.runs) and not (self._tally.outcomes or self._grades)
+        tally = self._tally
+        return bool(self._options.outcome and tally.runs) and not (
+            tally.outcomes or tally.replies or self._grades
+        )
 
     def _read_grades(self, name: str) -> None:
         try:
@@ -139,7 +152,7 @@ class Importer:
         """A file's content. A folder also holds settings and other files, which are no fault."""
         try:
             with click.open_file(name, "rb") as stream:
-                found = read(text_of(stream, self._encoding, self._bar.update), self._options)
+                found = read(self._text(stream), self._options)
                 start: list[Found] = []
                 for one in found:
                     start.append(one)
@@ -147,13 +160,20 @@ class Importer:
                         break
                 skipped = [item for _, item in start if isinstance(item, Skipped)]
                 broken = named_like_json(Path(name)) and any(item != UNKNOWN for item in skipped)
-                broken = broken or any("--outcome-field" in item.reason for item in skipped)
+                broken = broken or any(_ASKS.search(item.reason) for item in skipped)
                 if start and (asked_for or broken or len(skipped) < len(start)):
                     yield from chain(start, found)
                 else:
                     yield 0, _FOREIGN
         except OSError as error:
             yield 0, Skipped(f"it cannot be read: {error.strerror or error}.")
+
+    def _text(self, stream: IO[bytes]) -> Iterator[str]:
+        """A file's text, which moves the progress bar as it is read."""
+        before = self._bar.n
+        for piece in text_of(stream, self._encoding):
+            self._bar.update(before + stream.tell() - self._bar.n if stream.seekable() else len(piece))
+            yield piece
 
     def _with_grade(self, run: Run, file: str) -> Run:
         """A run without an id goes by the name of its file."""
@@ -179,7 +199,7 @@ class Importer:
             )
         self._tally.count(f"{label}:{line}", replace(run, messages=history.messages))
         self._runs.setdefault(run.user, []).append(
-            bulk.Finished(history, run.id, run.outcome, tags=self._tags)
+            bulk.Finished(history, run.id, run.outcome, run.verdicts, self._tags)
         )
         size = sum(len(render(message)) for message in history.messages)
         self._weight += max(len(history.step_ids), _BATCH * size / _BATCH_CHARS)
@@ -232,9 +252,7 @@ class Importer:
         return service.scoped(user).shared() if self._share else service.scoped(user)
 
     def _skip(self, label: str, line: int, item: Skipped) -> None:
-        reason = redact(item.reason)
-        if self._tally.skip(label, line, reason, bad=item.bad):
-            self._say(f"{label}:{line}: {reason}" if line else f"{label}: {reason}")
+        self._tally.skip(label, line, redact(item.reason), bad=item.bad)
 
     def _say(self, text: str) -> None:
         self._bar.write(printable(text), file=sys.stderr)

@@ -35,6 +35,9 @@ def _known_encoding(_context: click.Context, _option: click.Parameter, name: str
 @click.option(
     "--outcome-field", "outcome", metavar="[not:]NAME", help="The field or score that grades a run."
 )
+@click.option(
+    "--out-of", type=click.FloatRange(0, 1e12, min_open=True), metavar="N", help="The best possible score."
+)
 @click.option("--no-outcome", is_flag=True, help="Read no field as a grade.")
 @click.option("--comment-field", "comment", metavar="NAME", help="The field that explains the grade.")
 @click.option("--id-field", "id", metavar="NAME", help="The field that holds a run's id.")
@@ -44,6 +47,7 @@ def _known_encoding(_context: click.Context, _option: click.Parameter, name: str
 @click.option(
     "--grades", type=click.Path(exists=True, dir_okay=False), help="A file of grades, joined by id."
 )
+@click.option("--as-is", is_flag=True, help="Keep runs with calls that lack results, or serialised text.")
 @common.tag_option("Stored with each run. May be repeated.")
 @click.option("--dry-run", is_flag=True, help="Store nothing, and show one run as it was understood.")
 @common.policy_option

@@ -6,8 +6,8 @@ from typing import Any
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import parse
 from taskmem._transcripts.fields import field, id_of, listed, mapping, word
+from taskmem._transcripts.finish import finished
 from taskmem._transcripts.found import Options, Run
-from taskmem._transcripts.grades import finished
 
 
 def recognises(row: Mapping[str, Any]) -> bool:

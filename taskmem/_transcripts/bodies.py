@@ -9,7 +9,7 @@ from taskmem._core.errors import InputError
 from taskmem._core.history.parse import as_list, parse, role_of
 from taskmem._core.history.values import first
 from taskmem._core.model.messages import StateMessage
-from taskmem._transcripts import sharegpt, speakers, swe_agent
+from taskmem._transcripts import events, speakers, swe_agent
 from taskmem._transcripts.fields import decoded, mapping, word
 from taskmem._transcripts.harness import own_words
 
@@ -39,7 +39,7 @@ def is_message(value: Any) -> bool:
         return len(value) == 2 and value[0] in ("system", "user", "human", "assistant", "ai")
     if not isinstance(value, dict) or any(isinstance(value.get(name), list) for name in LISTS):
         return False
-    if "role" in value or sharegpt.recognises(value) or speakers.recognises(value):
+    if "role" in value or speakers.recognises(value) or events.is_event(value):
         return True
     try:
         return word(value, "type").endswith(_ITEM_ENDINGS) or role_of(value) is not None
@@ -50,10 +50,8 @@ def is_message(value: Any) -> bool:
 def messages_of(items: list[Any], agent: str | None = None) -> list[StateMessage]:
     """A list from a file as our messages."""
     shaped: list[Any] = []
-    for item in as_list(items):
-        if sharegpt.recognises(item):
-            shaped += sharegpt.as_messages(item)
-        elif word(item, "object") == "response":  # mini-swe-agent keeps a whole response as one message.
+    for item in (message for given in as_list(items) for message in events.messages_in(given)):
+        if word(item, "object") == "response":  # mini-swe-agent keeps a whole response as one message.
             shaped += answered(item)
         elif word(item, "role") == "user" and isinstance(item.get("message"), dict):  # Cursor.
             for message in parse([item]):

@@ -1,6 +1,7 @@
 """Rows that hold one run: a list of messages, a request with its response, or a graded example."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from taskmem._core.errors import InputError
@@ -9,8 +10,8 @@ from taskmem._core.model.messages import StateMessage, render
 from taskmem._transcripts import bodies
 from taskmem._transcripts.bodies import LISTS, is_message, messages_of
 from taskmem._transcripts.fields import decoded, field, headed, heading, id_of, listed, mapping, word
+from taskmem._transcripts.finish import finished
 from taskmem._transcripts.found import Options, Run
-from taskmem._transcripts.grades import finished
 
 _BODIES = ("request", "request_body", "body")
 _TASKS = ("task", "problem")
@@ -19,7 +20,7 @@ _REQUESTS = (
     *("user_prompt", "user_query", "user_request", "customer_message", "message", *_TASKS),
 )
 _REPLIES = (
-    *("reply", "response"),
+    *("reply", "response", "response_body"),
     *(
         f"{whose}_{what}"
         for whose in ("agent", "model", "assistant", "ai", "bot", "llm", "actual", "generated", "predicted")
@@ -27,12 +28,8 @@ _REPLIES = (
     ),
     *("prediction", "pred", "generation", "completion", "output"),
 )
-_ANSWER = "answer"
-"""This holds the reply only where nothing else does. Otherwise it is the answer that was expected."""
 _SIDES = (("user", "human", "customer"), ("assistant", "ai", "agent", "bot"))
 """These hold what was said only as a pair. Alone, one of them holds a name."""
-_EARLIER = ("history", "chat_history")
-"""Beside a request and its reply, these list the turns before them."""
 _ENVELOPES = ("messages", "contents", "choices", "candidates", "generations")
 _USUAL = Options()
 
@@ -41,82 +38,66 @@ def recognises(row: Mapping[str, Any], options: Options = _USUAL) -> bool:
     """Whether a row, with headings for keys, holds a run."""
     if options.messages:
         return field(row, options.messages) is not None
-    return _is_request(row) or ("input" in row and "model" in row) or _columns(row, options) is not None
+    return bool(_columns(row, options) or _listing(row) or "messages" in row)
 
 
 def read(given: Mapping[str, Any], options: Options = _USUAL) -> Iterator[Run]:
-    """A row's conversation. Nothing else of the row is stored but its id, its user and its outcome."""
-    row = headed(given)
-    name = None if options.id and field(row, options.id) else id_of(row.get("id", row.get("episode_id")))
-    yield finished(Run(_messages(row, options), name, task=_task(row)), given, options)
-
-
-def _messages(row: Mapping[str, Any], options: Options) -> list[StateMessage]:
-    if options.messages:
-        messages = messages_of(listed(field(row, options.messages), options.messages), options.agent)
-        for role, name in (("user", options.request), ("assistant", options.reply)):
-            messages = _joined(messages, _column(row, role, name, options)) if name else messages
-        return messages
-    columns = _columns(row, options)
-    earlier = _earlier(row, columns[0]) if columns and not (options.request or options.reply) else []
-    if columns and earlier is not None:
-        asked = _column(row, "user", columns[0], options)
-        replied = _column(row, "assistant", columns[1], options)
-        turns = _joined(messages_of(earlier, options.agent), _joined(asked, replied))
-        return [*messages_of(bodies.system_of(row)), *turns]
-    request = _request(row)
-    messages = messages_of(_sent(request), options.agent)
-    if options.reply:
-        replied = _column(row, "assistant", options.reply, options)
-    else:
+    """A row's conversation. Nothing else of the row is stored but its id, its user and its grades."""
+    row, task = headed(given), None
+    request, name = (row, options.messages) if options.messages else _listing(row) or (row, "messages")
+    columns = None if options.messages else _columns(row, options)
+    items = _items(field(request, name), name)
+    messages = messages_of(items, options.agent)
+    # Beside a request and its reply, a `history` lists the turns before them. Other lists are the whole run.
+    follows = name in ("history", "chat_history") and columns and columns[0] not in _TASKS
+    asked, replied = columns if columns and (follows or not items) else (options.request, options.reply)
+    if asked:
+        messages = _joined(messages, _column(row, "user", asked, options))
+    if replied:
+        messages = _joined(messages, _column(row, "assistant", replied, options))
+    elif not options.messages:
         is_open = bool(messages) and messages[-1].role != "assistant"
-        replied = messages_of(_reply(row, is_open), options.agent)
-    return [*messages_of(bodies.system_of(request)), *_joined(messages, replied)]
+        messages = _joined(messages, messages_of(_reply(row, is_open), options.agent))
+    with suppress(InputError):  # Only evolution reads a task's id, so a bad one does not cost the row.
+        task = id_of(row.get("task_id"))
+    own = None if options.id and field(row, options.id) else id_of(row.get("id", row.get("episode_id")))
+    run = Run([*messages_of(bodies.system_of(request)), *messages], own, task=task)
+    yield finished(run, given, options, items=items)
 
 
-def _joined(before: list[StateMessage], after: list[StateMessage]) -> list[StateMessage]:
-    """Both without what the second repeats: all of the first, or its last turn or two."""
+def _listing(row: Mapping[str, Any]) -> tuple[Mapping[str, Any], str] | None:
+    """The row or the request's body that lists the messages, and the name of that list."""
+    for request in (row, *(_body(row.get(name)) for name in _BODIES)):
+        for name in (*LISTS, "input"):
+            value = decoded(request.get(name))
+            is_text = isinstance(value, str) and (name == "contents" or request is not row)
+            if is_text or (isinstance(value, list) and (name != "input" or any(map(is_message, value)))):
+                return request, name
+    return None
 
-    def said(messages: list[StateMessage]) -> list[tuple[str, str]]:
-        return [(message.role, render(message).strip()) for message in messages]
 
-    counts = (count for count in (len(before), 2, 1) if count <= min(len(before), len(after)))
-    return before + after[next((n for n in counts if said(before[-n:]) == said(after[:n])), 0) :]
-
-
-def _is_request(row: Mapping[str, Any]) -> bool:
-    """Whether the row lists messages, or holds a request's body."""
-    request = _request(row)
-    is_body = request is not row or (bool(_body(row.get("response"))) and "instruction" not in row)
-    has_input = isinstance(request.get("input"), list) or (is_body and "input" in request)
-    return has_input or any(name in request for name in LISTS)
+def _items(given: Any, name: str) -> list[Any]:
+    """A list of messages. Gemini and the Responses API also take one text, and Alpaca lists pairs."""
+    if name in ("input", "contents") and isinstance(decoded(given), str):
+        return [{"role": "user", "content": given}]
+    turns: list[Any] = []
+    for item in listed(given, name):
+        is_pair = len(items_in(item)) == 2 and not is_message(item)
+        turns += zip(("user", "assistant"), item, strict=True) if is_pair else [item]
+    return turns
 
 
 def _columns(row: Mapping[str, Any], options: Options) -> tuple[str, str] | None:
-    """The fields of an example's request and reply."""
-    for requests, replies in ((_REQUESTS, (*_REPLIES, _ANSWER)), _SIDES):
+    """The fields of an example's request and reply. Beside another reply, `answer` is the expected one."""
+    for requests, replies in ((_REQUESTS, (*_REPLIES, "answer")), _SIDES):
         request = options.request or next((name for name in requests if name in row), None)
-        reply = request and (options.reply or next((name for name in replies if name in row), None))
+        reply = options.reply or next((name for name in replies if name in row), None)
         if request and reply:
             there = (
                 heading(name) in row or heading(name.partition(".")[0]) in row for name in (request, reply)
             )
             return (request, reply) if all(there) else None
     return None
-
-
-def _earlier(row: Mapping[str, Any], request: str) -> list[Any] | None:
-    """The turns that came before an example. None if the row's own messages are the whole run."""
-    lists = {name: items for name in LISTS if isinstance(items := decoded(row.get(name)), list)}
-    if not lists:
-        return None if _is_request({k: v for k, v in row.items() if k not in LISTS}) else []
-    if request in _TASKS or not set(lists) <= set(_EARLIER):
-        return None
-    turns: list[Any] = []
-    for item in next(iter(lists.values())):
-        is_pair = len(items_in(item)) == 2 and not is_message(item)  # Alpaca's request and reply.
-        turns += zip(("user", "assistant"), item, strict=True) if is_pair else [item]
-    return turns
 
 
 def _column(row: Mapping[str, Any], role: str, name: str, options: Options) -> list[StateMessage]:
@@ -127,21 +108,11 @@ def _column(row: Mapping[str, Any], role: str, name: str, options: Options) -> l
     if name == "instruction" and word(row, "input").strip():  # Alpaca gives a request in two parts.
         cell = f"{cell}\n\n{row['input']}"
     inner = decoded(cell)
-    heads = inner[:1] if isinstance(inner, list) else [inner]
+    heads = [*items_in(inner)[:1], inner, *items_in(mapping(inner).get("output"))]
     wraps = any(is_message(one) or not mapping(one).keys().isdisjoint(_ENVELOPES) for one in heads)
     found = (bodies.asked if role == "user" else bodies.answered)(inner) if wraps else []
     content = cell.strip() if isinstance(cell, str) else as_json(cell)
     return messages_of(found or [{"role": role, "content": content}], options.agent)
-
-
-def _sent(request: Mapping[str, Any]) -> list[Any]:
-    """A request's messages. Gemini and the Responses API also take one text."""
-    name = next((name for name in (*LISTS, "input") if request.get(name) is not None), None)
-    if name is None:
-        raise InputError("its list of messages is null.")
-    if name in ("input", "contents") and isinstance(text := decoded(request[name]), str):
-        return [{"role": "user", "content": text}]
-    return listed(request[name], name)
 
 
 def _reply(row: Mapping[str, Any], is_open: bool) -> list[Any]:
@@ -149,29 +120,21 @@ def _reply(row: Mapping[str, Any], is_open: bool) -> list[Any]:
     held = {name: row[name] for name in ("choices", "candidates") if isinstance(row.get(name), list)}
     held |= {"output": row["output"]} if any(map(is_message, items_in(row.get("output")))) else {}
     others = (cell for name in _REPLIES if (cell := row.get(name)) and isinstance(cell, str | list | dict))
-    other = next(others, None) if is_open else None
-    given = first(row, "response", "response_body") or held or other
-    body, items = _body(given), items_in(decoded(given))
+    given = first(row, "response", "response_body") or held or (next(others, None) if is_open else None)
+    body = _body(given)
     if body.get("error") or isinstance(first(body, "status", "status_code"), int):
         return bodies.answered(body)  # A call that failed has no reply.
-    if found := bodies.answered(body) or (list(items) if any(map(is_message, items)) else []):
-        return found
-    is_text = isinstance(given, str) and given.strip() and not body
-    return [{"role": "assistant", "content": given}] if is_text else bodies.as_said("assistant", given)
+    return bodies.answered(body or given) or bodies.as_said("assistant", given)
 
 
-def _task(row: Mapping[str, Any]) -> str | None:
-    """Only evolution reads a task's id, so one that cannot be used does not cost the row."""
-    try:
-        return id_of(row.get("task_id"))
-    except InputError:
-        return None
+def _joined(before: list[StateMessage], after: list[StateMessage]) -> list[StateMessage]:
+    """Both without what the second repeats: all of the first, or its last turn or two."""
 
+    def said(messages: list[StateMessage]) -> list[tuple[str, str]]:
+        return [(message.role, render(message).strip()) for message in messages]
 
-def _request(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    if any(name in row for name in LISTS):
-        return row
-    return next((body for name in _BODIES if (body := _body(row.get(name)))), row)
+    counts = (count for count in (len(before), 2, 1) if count <= min(len(before), len(after)))
+    return before + after[next((n for n in counts if said(before[-n:]) == said(after[:n])), 0) :]
 
 
 def _body(given: Any) -> Mapping[str, Any]:

@@ -5,49 +5,40 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parse import parse, parse_item
+from taskmem._core.history.parse import parse_item
 from taskmem._core.history.parts import text_of
 from taskmem._core.history.values import items_in
-from taskmem._core.model.messages import ToolMessage
 from taskmem._transcripts.fields import decoded, mapping, word
-from taskmem._transcripts.found import Run, Skipped
 from taskmem._transcripts.harness import own_words
 
-_EXIT = re.compile(r"^(?:Exit code:|Process exited with code) (-?\d+)$", re.MULTILINE)
+_OPENERS = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
 _GOAL = re.compile(r"\s*<(?:codex_internal|goal)_context\b[^<]*+<objective>([^<]++)</objective>")
 # Codex gives each piece of context a part of its own, wrapped whole in a tag such as <recommended_plugins>.
 _INJECTED = re.compile(r"\s*+<([a-z]++_[a-z_]++)[ >].*</\1>\s*+", re.DOTALL)
 
 
-def recognises(entry: Mapping[str, Any]) -> bool:
-    return (bool(word(entry, "type")) and "payload" in entry) or _opens_early_log(entry)
-
-
-def _opens_early_log(entry: Mapping[str, Any]) -> bool:
-    """Early versions wrote a header, state markers and bare items."""
-    return "record_type" in entry or {"id", "timestamp"} <= set(entry) <= {
-        "id",
-        "timestamp",
-        "instructions",
-        "git",
-    }
-
-
 class Log:
-    """The sessions of one file. `bare` says that items without an envelope belong to it."""
+    """The sessions of one file."""
 
     def __init__(self) -> None:
         self._sessions: list[tuple[int, str | None, list[Any]]] = []
         self._goal = ""
-        self.bare = False
+        self._is_early = False
 
-    def feed(self, line: int, entry: Mapping[str, Any]) -> None:
-        kind, payload = word(entry, "type"), entry.get("payload")
-        if _opens_early_log(entry):
-            self.bare = True
-            kind, payload = "" if "record_type" in entry else "session_meta", entry
-        elif "payload" not in entry:
-            kind, payload = "response_item", entry
+    def take(self, line: int, entry: Mapping[str, Any]) -> bool:
+        """Take in the entry if it is Codex's. Early versions wrote a header, state markers and bare items."""
+        if "payload" in entry and (word(entry, "type") in _OPENERS or self._sessions):
+            self._feed(line, word(entry, "type"), entry["payload"])
+        elif {"id", "timestamp"} <= entry.keys() <= {"id", "timestamp", "instructions", "git"}:
+            self._is_early = True
+            self._feed(line, "session_meta", entry)
+        elif self._is_early and not entry.keys().isdisjoint(("type", "role", "record_type")):
+            self._feed(line, "response_item", entry)
+        else:
+            return False
+        return True
+
+    def _feed(self, line: int, kind: str, payload: Any) -> None:
         if kind == "session_meta" or not self._sessions:
             name = word(payload, "id") if kind == "session_meta" else ""
             # A resumed session repeats its header, and a fork's is followed by its parent's.
@@ -64,12 +55,9 @@ class Log:
                 self._goal = stated
             items += _items(payload)
 
-    def runs(self) -> Iterator[tuple[int, Run | Skipped]]:
-        for line, name, items in self._sessions:
-            try:
-                yield line, Run(parse(items), name)
-            except InputError as error:
-                yield line, Skipped(str(error))
+    def rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each session as a row with an id and messages."""
+        return ((line, {"id": name, "messages": items}) for line, name, items in self._sessions)
 
 
 def _items(item: Mapping[str, Any]) -> list[Any]:
@@ -87,13 +75,10 @@ def _items(item: Mapping[str, Any]) -> list[Any]:
     return [{"role": "user", "content": words} for one in messages if (words := own_words(one.content))]
 
 
-def _result(item: Mapping[str, Any]) -> ToolMessage:
+def _result(item: Mapping[str, Any]) -> dict[str, Any]:
+    """Early versions wrap a command's output in JSON. It is given in the form that later ones use."""
     output = item.get("output", item.get("tools"))
     wrapped = mapping(decoded(output))
-    code = mapping(wrapped.get("metadata")).get("exit_code")
-    if code is not None and "output" in wrapped:
-        output = wrapped["output"]
-    elif isinstance(output, str) and (stated := _EXIT.search(output[:300])):
-        code = stated[1]
-    text = parse_item({"role": "tool", "content": output})[0].content
-    return ToolMessage(text, word(item, "call_id"), is_error=str(code) not in ("None", "0"))
+    if "output" in wrapped and (code := mapping(wrapped.get("metadata")).get("exit_code")) is not None:
+        output = f"Exit code: {code}\n{text_of(wrapped['output'])}"
+    return {"role": "tool", "content": output, "tool_call_id": word(item, "call_id")}

@@ -7,9 +7,9 @@ import json
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from taskmem._core.errors import InputError
 
@@ -49,11 +49,9 @@ def text_in(path: Path) -> Iterator[str]:
     return pieces()
 
 
-def text_of(
-    stream: IO[bytes], encoding: str | None = None, on_read: Callable[[int], object] | None = None
-) -> Iterator[str]:
-    """The text in pieces, with `\\n` for every kind of line end. `on_read` gets the counts of bytes read."""
-    source = io.BufferedReader(_Counted(stream, on_read), _CHUNK)
+def text_of(stream: IO[bytes], encoding: str | None = None) -> Iterator[str]:
+    """The text in pieces, with `\\n` for every kind of line end."""
+    source = io.BufferedReader(cast(io.RawIOBase, stream), _CHUNK)
     try:
         if source.peek(4)[:4] == b"PK\3\4":
             yield from _samples(stream)
@@ -102,18 +100,3 @@ def _samples(stream: IO[bytes]) -> Iterator[str]:
                 yield "\n"
     except (zipfile.BadZipFile, zstd.ZstdError, zlib.error, EOFError, NotImplementedError, RuntimeError):
         raise InputError("the zip data is cut off, damaged or locked. Copy the file again.") from None
-
-
-class _Counted(io.RawIOBase):
-    def __init__(self, stream: IO[bytes], on_read: Callable[[int], object] | None) -> None:
-        self._stream, self._on_read = stream, on_read
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: "bytearray | memoryview") -> int:  # type: ignore[override]
-        data = self._stream.read(len(buffer))
-        buffer[: len(data)] = data
-        if self._on_read:
-            self._on_read(len(data))
-        return len(data)

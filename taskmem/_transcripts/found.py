@@ -1,8 +1,8 @@
 """What reading a file gives."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from taskmem._core.model.messages import StateMessage
 from taskmem._core.model.verdict import Verdict
@@ -22,6 +22,10 @@ class Options:
     user: str | None = None
     agent: str | None = None
     """The speaker whose turns are the agent's."""
+    out_of: float | None = None
+    """The best possible score, for scores whose file does not state it."""
+    as_is: bool = False
+    """Whether to keep runs with calls that have no result, or with text that is a serialised message."""
     graded: bool = False
     """Whether the grades come in a file of their own, so that no field of a run need be one."""
 
@@ -37,6 +41,8 @@ class Run:
     user: str | None = None
     notes: Sequence[str] = ()
     """What of its file was not used, for the import's summary."""
+    verdicts: Mapping[int, Verdict] = field(default_factory=dict)
+    """The grades of single replies, by the number of their step."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,3 +66,7 @@ class Skipped:
 
     reason: str
     bad: bool = True
+
+
+Found: TypeAlias = tuple[int, Run | Exported | Skipped]
+"""An item of a file with the line where it starts."""

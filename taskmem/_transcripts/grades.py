@@ -1,23 +1,23 @@
-"""Reads a run's outcome, id and user from its row, and from the named scores that tracing tools attach."""
+"""Reads a run's outcome from its row, or from the named scores that tracing tools attach."""
 
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from taskmem._core.errors import InputError
-from taskmem._core.model.verdict import Verdict, as_verdict, succeeded
-from taskmem._transcripts.fields import decoded, field, headed, heading, id_of, mapping, word
-from taskmem._transcripts.found import Options, Run
-from taskmem._transcripts.speakers import as_agent
+from taskmem._core.model.verdict import Verdict, succeeded
+from taskmem._transcripts.fields import decoded, field, headed, heading, mapping, word
+from taskmem._transcripts.found import Options
 
 _TRUTHS = ("success", "resolved", "is_correct", "correct", "passed", "pass", "succeeded", "successful")
 _GRADES = (
     *("reward", "reward_info.reward", "score", "correctness", "is_success", "is_resolved", "solved"),
     *("grade", "rating", "stars", "outcome", "verdict", "thumbs"),
 )
+_SCALES = ("out_of", "max_score", "max_rating")
 _COMMENTS = ("comment", "comments", "feedback", "critique", "correction")
 # Of a trace's named scores, those on which higher is surely better, the most telling first.
 _GOOD_SCORES = (
@@ -49,7 +49,7 @@ _BLANK = {"", "null", "none", "nan", "n/a", "na", "-", "#n/a"}
 # Three digits after a comma may be thousands, so that spelling is refused.
 _NUMBER = re.compile(
     r"([+-]?(?:\d+,(?:\d{1,2}|\d{4,})|(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?))"
-    r" ?(?:(%)|stars?|(?:/|of|out of) ?(\d+))?"
+    r" ?(?:(%)|(stars?)|(?:/|of|out of) ?(\d+))?"
 )
 _SCALE = re.compile(r"\((?:[01] ?(?:[-–]|to)|out of|/) ?([1-9]\d{0,2})\)")
 
@@ -67,28 +67,17 @@ class Score(NamedTuple):
     trusted: bool = False
 
 
-def finished(
-    run: Run, row: Mapping[str, Any], options: Options, scores: Sequence[Score] | None = None
-) -> Run:
-    """The run with what its row and the options say of it. Named `scores` take the row's place."""
-    notes = list(run.notes)
-    if scores is None or (options.outcome and field(row, options.outcome.removeprefix("not:")) is not None):
-        outcome = outcome_of(row, options)
-    elif (outcome := scored(scores, options)) and outcome.correctness is None and outcome.score is None:
-        names = ", ".join(sorted({repr(score.name[:40]) for score in scores})[:5])
-        notes.append(
-            f"the scores {names} are kept as a comment. To grade by one, give --outcome-field [not:]NAME."
-        )
-    # With a file of grades, the field that is named may be that file's alone.
-    own_id = not options.graded or field(row, options.id or "") is not None
-    return replace(
-        run,
-        messages=as_agent(run.messages, options.agent) if options.agent else run.messages,
-        id=_named(row, options.id, "id") if options.id and own_id else run.id,
-        user=_named(row, options.user, "user") if options.user else None,
-        outcome=outcome,
-        notes=tuple(notes),
-    )
+class Rating(Verdict):
+    """A score from a field named `rating`, where a 1 by itself may be the best mark or the worst."""
+
+
+def grade_fields(options: Options) -> set[str]:
+    """The headings of the fields that `outcome_of` reads."""
+    if options.outcome == "":
+        return set()
+    grades = [options.outcome.removeprefix("not:")] if options.outcome else (*_TRUTHS, *_GRADES, *_SCALES)
+    names = (*grades, *([options.comment] if options.comment else _COMMENTS))
+    return {heading(name.partition(".")[0]) for name in names}
 
 
 def outcome_of(given: Mapping[str, Any], options: Options) -> Verdict | None:
@@ -98,47 +87,43 @@ def outcome_of(given: Mapping[str, Any], options: Options) -> Verdict | None:
     row = headed(given)
     # "feedback": "good" is a grade, and no comment.
     feedback = None if options.comment or options.outcome else row.get("feedback")
-    if isinstance(feedback, str | int | float) and _is_grade(feedback):
+    if _is_grade(feedback):
         row.setdefault("thumbs", row.pop("feedback"))
     remarks = [field(row, options.comment)] if options.comment else [row.get(name) for name in _COMMENTS]
     if options.outcome:
         name = options.outcome.removeprefix("not:")
-        verdict = _turned(_on_its_scale(grade(field(row, name), name), heading(name), given), options)
+        verdict = _turned(grade(field(row, name), name, _scale(name, given, options)), options)
     else:
-        verdict = _by_usual_names(row, given)
+        verdict = _by_usual_names(row, given, options)
         if not options.graded and row.keys().isdisjoint((*_TRUTHS, *_GRADES, "reward_info")):
             _refuse_look_alikes(given)
     said = (one.strip() for one in remarks if isinstance(one, str) and one.strip().lower() not in _BLANK)
-    return as_verdict(replace(verdict, comment="\n".join(dict.fromkeys(said)) or verdict.comment))
+    verdict = replace(verdict, comment="\n".join(dict.fromkeys(said)) or verdict.comment)
+    return None if verdict == Verdict() else verdict
 
 
-def _by_usual_names(row: Mapping[str, Any], given: Mapping[str, Any]) -> Verdict:
+def _by_usual_names(row: Mapping[str, Any], given: Mapping[str, Any], options: Options) -> Verdict:
     """The first truth with the first grade. `success` may only mean "no crash", so any failure counts."""
-    truths = [(name, row[name]) for name in _TRUTHS if name in row]
-    graded = [(name, value) for name in _GRADES if (value := _usual(row, name)) is not None]
-    correctness = next((truth for pair in truths if (truth := _truth(*pair)) is not None), None)
+    truths = [truth for name in _TRUTHS if (truth := _truth(name, row.get(name))) is not None]
+    values = {name: field(row, name) if "." in name else row.get(name) for name in _GRADES}
     # Beside a plain yes or no, another field need not be a grade.
-    usable = (pair for pair in graded if correctness is None or pair[0] == "reward" or _is_grade(pair[1]))
-    verdicts = (_on_its_scale(grade(value, name), name, given) for name, value in usable)
+    verdicts = [
+        grade(value, name, _scale(name, given, options))
+        for name, value in values.items()
+        if value is not None and (not truths or name == "reward" or _is_grade(value))
+    ]
     verdict = next((found for found in verdicts if found != Verdict()), Verdict())
-    denied = any(_is_grade(v) and grade(v, name) in (Verdict(False), Verdict(score=0)) for name, v in truths)
-    is_poor = bool(verdict.out_of) and succeeded(verdict) is False
-    has_one_star = _is_grade(stars := row.get("stars")) and grade(stars, "stars").score == 1
-    if (
-        denied
-        or (correctness and (is_poor or has_one_star))
-        or any(_is_grade(v) and grade(v, name).correctness is False for name, v in graded)
-    ):
-        correctness = False
-    return verdict if correctness is None else replace(verdict, correctness=correctness)
+    is_poor = bool(truths and verdict.out_of) and succeeded(verdict) is False
+    if is_poor or False in (*truths, *(found.correctness for found in verdicts)):
+        return Verdict(False, verdict.score, verdict.comment, out_of=verdict.out_of)
+    return Verdict(True, verdict.score, verdict.comment, out_of=verdict.out_of) if truths else verdict
 
 
-def _on_its_scale(verdict: Verdict, name: str, given: Mapping[str, Any]) -> Verdict:
-    """A column such as `Rating (1-5)` says that 1 is no full mark."""
-    stated = (found for key in given if (found := _SCALE.search(str(key)[:200])) and heading(key) == name)
-    if verdict.score is None or verdict.out_of or not (scale := next(stated, None)):
-        return verdict
-    return replace(verdict, out_of=int(scale[1]))
+def _scale(name: str, row: Mapping[str, Any], options: Options) -> float | None:
+    """The best score by a heading such as `Rating (1-5)`, a field such as `max_score`, or the option."""
+    headings = (_SCALE.search(str(key)[:200]) for key in row if heading(key) == heading(name))
+    fields = (grade(value, key).score for key, value in row.items() if heading(key) in _SCALES)
+    return next(filter(None, (*(found and int(found[1]) for found in headings), *fields)), options.out_of)
 
 
 def scored(scores: Sequence[Score], options: Options) -> Verdict | None:
@@ -152,7 +137,7 @@ def scored(scores: Sequence[Score], options: Options) -> Verdict | None:
     )
     for name in (*wanted, *trusted):
         same = [score for own, score in zip(names, scores, strict=True) if own == name]
-        if given := [grade(score.value, name) for score in same if _is_grade(score.value)]:
+        if given := [grade(score.value, name, options.out_of) for score in same if _is_grade(score.value)]:
             comment = " ".join(dict.fromkeys(filter(None, (score.comment for score in same))))
             numbers = [float(one.correctness if one.score is None else one.score) for one in given]  # type: ignore[arg-type]
             mean = Verdict(score=fmean(numbers), out_of=given[0].out_of)
@@ -174,11 +159,11 @@ def score_in(row: Mapping[str, Any]) -> Score | None:
     )
 
 
-def grade(given: Any, name: str) -> Verdict:
-    """A word such as `pass` as correctness, or a number as a score. A blank says neither."""
+def grade(given: Any, name: str, out_of: float | None = None) -> Verdict:
+    """A word such as `pass` as correctness, or a number as a score. `out_of` is for one that has no scale."""
     if isinstance(given := decoded(given), dict):
         inner = {key: value for key, value in headed(given).items() if not isinstance(value, dict)}
-        if found := outcome_of({"score": inner.get("value"), **inner}, Options()):
+        if found := outcome_of({"score": inner.get("value"), **inner}, Options(out_of=out_of, graded=True)):
             return found
     text = unicodedata.normalize("NFKC", str(given)[:400]).strip().lower()
     text = text.replace("\u2212", "-").rstrip("\ufe0f")
@@ -187,21 +172,20 @@ def grade(given: Any, name: str) -> Verdict:
     if (said := _WORDS.get(text.replace(" ", "_").replace("-", "_"))) is not None:
         return Verdict(score=float(said)) if name == "reward" else Verdict(said)
     if number := _NUMBER.fullmatch(text):
-        best = 100 if number[2] else int(number[3] or 0)
-        return Verdict(score=float(number[1].replace(",", ".")), out_of=best or None)
+        score = float(number[1].replace(",", "."))
+        best = 100 if number[2] else int(number[4] or 0) or out_of
+        best = best or (5 if number[3] or heading(name) == "stars" else None)
+        if best and score > best:
+            raise InputError(f"{name} is above {best:g}, the best score. Give its true scale with --out-of.")
+        kind = Rating if heading(name).endswith("rating") and not best else Verdict
+        return kind(score=score, out_of=best)
     raise InputError(
         f"{name} is not a plain number, nor true or false. Write it like 1.0, or null; {_OR_ANOTHER}"
     )
 
 
-def _usual(row: Mapping[str, Any], name: str) -> Any:
-    outer, _, inner = name.partition(".")
-    return mapping(decoded(row.get(outer))).get(inner) if inner else row.get(outer)
-
-
 def _truth(name: str, given: Any) -> bool | None:
-    verdict = grade(given, name) if _is_grade(given) else None
-    if verdict and verdict.score in (None, 0, 1):
+    if _is_grade(given) and (verdict := grade(given, name)).score in (None, 0, 1):
         return verdict.correctness if verdict.score is None else bool(verdict.score)
     if str(given).strip().lower() in _BLANK:
         return None
@@ -223,38 +207,23 @@ def _turned(verdict: Verdict, options: Options) -> Verdict:
     if verdict.score is not None and not (verdict.out_of or 0 <= verdict.score <= 1):
         raise UnclearGradeError(
             f"--outcome-field {options.outcome} cannot turn {verdict.score:g} round without its scale, so "
-            "the file is not read further. Write each like 2/5, from 0 to 1, or as true or false."
+            "the file is not read further. Give the highest possible score, as in --out-of 5."
         )
     correctness = None if verdict.correctness is None else not verdict.correctness
     score = None if verdict.score is None else round((verdict.out_of or 1) - verdict.score, 9)
-    return replace(verdict, correctness=correctness, score=score)
+    return Verdict(correctness, score, verdict.comment, out_of=verdict.out_of)
 
 
 def _refuse_look_alikes(row: Mapping[str, Any]) -> None:
-    for path, value in _leaves(row):
-        like_score = any(_LIKE_A_SCORE.search(heading(name)) for name in path)
-        like_truth = _LIKE_A_TRUTH.search(heading(path[-1]))
-        if (
-            (like_score or like_truth)
-            and _is_grade(value)
-            and (like_score or grade(value, "").score in (None, 0, 1))
-        ):
-            name = ".".join(path)[:80]
+    """Ask about a field such as `toxicity_score` or `eval.passed`, which may be a grade."""
+    objects = {name: one for name, one in row.items() if heading(name) not in _NO_GRADES and mapping(one)}
+    inner = {f"{name}.{key}": value for name, one in objects.items() for key, value in one.items()}
+    for name, value in {**row, **inner}.items():
+        words = heading(name).replace(".", "_")
+        is_scored, is_judged = _LIKE_A_SCORE.search(words), _LIKE_A_TRUTH.search(words)
+        is_candidate = (is_scored or is_judged) and not isinstance(value, dict) and _is_grade(value)
+        if is_candidate and (is_scored or grade(value, "").score in (None, 0, 1)):
             raise UnclearGradeError(
                 f"{name!r} looks like a grade, so the file is not read further. If true or higher is better, "
                 f"give --outcome-field {name!r}; if worse, --outcome-field 'not:{name}'; else --no-outcome."
             )
-
-
-def _leaves(row: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    for name, value in row.items():
-        if isinstance(value, dict) and heading(name) not in _NO_GRADES:
-            yield from (((name, inner), one) for inner, one in value.items() if not isinstance(one, list))
-        elif not isinstance(value, list | dict):
-            yield (name,), value
-
-
-def _named(row: Mapping[str, Any], name: str, label: str) -> str:
-    if (found := id_of(field(row, name), label)) is None:
-        raise InputError(f"it has no {name!r}, which --{label}-field names.")
-    return found

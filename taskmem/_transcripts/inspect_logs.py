@@ -6,8 +6,9 @@ from typing import Any
 
 from taskmem._core.history.parse import parse
 from taskmem._transcripts.fields import id_of, listed, mapping, word
+from taskmem._transcripts.finish import finished
 from taskmem._transcripts.found import Options, Run
-from taskmem._transcripts.grades import Score, finished
+from taskmem._transcripts.grades import Score
 
 _LETTERS = {"C": True, "I": False, "N": False, "P": 0.5}
 _ATTACHMENT = re.compile(r"(?:attachment|tc)://(\w+)")

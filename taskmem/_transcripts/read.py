@@ -2,33 +2,34 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import MAX_MESSAGES
-from taskmem._core.history.values import first
-from taskmem._core.model.verdict import Verdict
-from taskmem._transcripts import atif, bodies, chat, claude_code, codex, inspect_logs, speakers, traces
+from taskmem._transcripts import (
+    atif,
+    bodies,
+    chat,
+    claude_code,
+    codex,
+    gemini_cli,
+    inspect_logs,
+    speakers,
+    traces,
+)
 from taskmem._transcripts.bodies import is_message
 from taskmem._transcripts.fields import field, headed, id_of, mapping, time_of, word
-from taskmem._transcripts.found import Exported, Options, Run, Skipped
-from taskmem._transcripts.grades import (
-    Score,
-    UnclearGradeError,
-    finished,
-    grade,
-    outcome_of,
-    score_in,
-    scored,
-)
-from taskmem._transcripts.spans import spans_in
+from taskmem._transcripts.finish import finished
+from taskmem._transcripts.found import Exported, Found, Options, Run, Skipped
+from taskmem._transcripts.grades import UnclearGradeError
+from taskmem._transcripts.ratings import shared_fields
+from taskmem._transcripts.scales import with_scale
+from taskmem._transcripts.spans import Span, spans_in, spans_within
 from taskmem._transcripts.tables import records
 from taskmem._transcripts.values import COLLECTIONS, Edge
 
-Found: TypeAlias = tuple[int, Run | Exported | Skipped]
-
 MAX_FAULTS = 10_000
-"""How many items of an array may be unrecognised in a row."""
+"""After so many unrecognised items in a row, the rest of a file is left out."""
 
 UNKNOWN = Skipped(
     "no conversation was recognised. Expected messages, a row that holds them, a trace, an agent's log or a "
@@ -39,85 +40,57 @@ _CONVERSATION_IDS = (
     *("conv_id", "ticket_id", "case_id", "conversation", "session", "thread"),
 )
 _ORDERS = ("turn", "turn_number", "turn_index", "index", "timestamp", "created_at", "sent_at")
-_GRADED_IDS = ("trace_id", "run_id", "episode_id", "id", "instance_id", "session_id", "conversation_id")
 _TRACE_COLUMNS = (("run_type", "inputs"), ("trace_id", "start_time"), ("timestamp", "bookmarked"))
-_NO_IDS = "it has no column of ids. Name one with --id-field."
 _USUAL = Options()
 
 
 def read(pieces: Iterator[str], options: Options = _USUAL) -> Iterator[Found]:
-    """What a text holds, each with the line where it starts."""
-    logs = _Logs(options)
-    exported = in_array = False
+    """What a text holds, each with the line where it starts. Line 0 stands for the whole text."""
+    try:
+        yield from with_scale(_read(pieces, options))
+    except UnclearGradeError as error:
+        yield 0, Skipped(str(error))
 
+
+def _read(pieces: Iterator[str], options: Options) -> Iterator[Found]:
     def is_header(row: dict[str, Any]) -> bool:
         is_turn = len(row) > 1 and (is_message(row) or speakers.recognises(dict.fromkeys(row, "user")))
-        return (
-            is_turn
-            or chat.recognises(row, options)
-            or any(set(names) <= set(row) for names in _TRACE_COLUMNS)
-        )
+        is_trace = any(set(names) <= set(row) for names in _TRACE_COLUMNS)
+        return is_turn or is_trace or chat.recognises(row, options)
 
-    def hopeless() -> bool:
-        return faults > MAX_FAULTS or logs.overfull
+    logs = _Logs(options)
+    exported = in_array = False
+    faults = 0
+    for line, value in records(pieces, is_header):
+        if isinstance(value, Skipped):
+            yield line, value
+        elif isinstance(value, Edge):
+            in_array = not in_array
+            yield from logs.finish(spoilt=value.spoilt)
+            logs = _Logs(options)
+        elif (entry := Exported(value)).is_header or exported:
+            exported = not entry.is_end
+            yield line, entry
+        else:
+            for found in _guarded(line, _value(line, value, logs, in_array)):
+                faults = faults + 1 if found[1] == UNKNOWN else 0
+                yield found
+        if faults > MAX_FAULTS:
+            yield line, Skipped("too many items in a row are of no use, so the rest of the file is left out.")
+            break
+    yield from logs.finish()
 
-    line = faults = 0
+
+def _guarded(
+    line: int, reader: Iterator[Run | Skipped], place: str = ""
+) -> Iterator[tuple[int, Run | Skipped]]:
+    """What a reader gives. A fault costs only what it was reading, but an unclear grade stops the file."""
     try:
-        for line, value in records(pieces, is_header, hopeless):
-            if isinstance(value, Skipped):
-                yield line, value
-            elif isinstance(value, Edge):
-                in_array, faults = not in_array, 0
-                yield from logs.finish(spoilt=value.spoilt)
-            elif (entry := Exported(value)).is_header or exported:
-                exported = not entry.is_end
-                yield line, entry
-            else:
-                for found in _value(line, value, logs, in_array):
-                    faults = faults + 1 if found == UNKNOWN else 0
-                    yield line, found
-        yield from logs.finish()
-    except UnclearGradeError as error:
-        yield line, Skipped(str(error))
-
-
-def read_grades(pieces: Iterator[str], options: Options) -> dict[str, Verdict]:
-    """A file of grades by the id of their run: rows, named scores, or one object that maps ids to grades."""
-    grades: dict[str, Verdict | None] = {}
-    scores: dict[str, list[Score]] = {}
-
-    def id_in(row: dict[str, Any]) -> Any:
-        return first({**row, "": field(row, options.id or "")}, "", *_GRADED_IDS)
-
-    for line, value in records(pieces, lambda row: len(row) > 1 and id_in(row) is not None):
-        try:
-            if isinstance(value, Skipped) and value.bad:
-                raise InputError(value.reason if "--request-field" not in value.reason else _NO_IDS)
-            whole = mapping(value)
-            gathered = first(whole, *COLLECTIONS, "grades", "scores")
-            for given in map(mapping, gathered) if isinstance(gathered, list) else [whole]:
-                if (name := id_of(id_in(row := headed(given)))) is None:
-                    grades.update(_by_id(given, options))
-                elif ("trace_id" in row or "run_id" in row) and (score := score_in(row)):
-                    scores.setdefault(name, []).append(score)
-                else:
-                    grades[name] = outcome_of(given, options)
-        except InputError as error:
-            raise InputError(f"line {line}: {error}") from None
-    grades.update({name: scored(listed, options) for name, listed in scores.items()})
-    return {name: verdict for name, verdict in grades.items() if verdict}
-
-
-def _by_id(given: Any, options: Options) -> dict[str, Verdict | None]:
-    if isinstance(given.get("resolved_ids"), list):  # SWE-bench's report.
-        lists = ((won, given.get(key)) for won, key in ((False, "unresolved_ids"), (True, "resolved_ids")))
-        return {str(name): Verdict(won) for won, names in lists if isinstance(names, list) for name in names}
-    return {
-        name.strip(): outcome_of(one, options)
-        if isinstance(one, dict)
-        else grade(one, f"the grade of {name!r:.40}")
-        for name, one in given.items()
-    }
+        yield from ((line, found) for found in reader)
+    except UnclearGradeError:
+        raise
+    except InputError as error:
+        yield line, Skipped(f"{place}{error}")
 
 
 def _value(
@@ -125,31 +98,29 @@ def _value(
 ) -> Iterator[Run | Skipped]:
     """The runs in a value, unless it is part of one that `logs` will finish."""
     options, row = logs.options, headed(mapping(value))
-    try:
-        if (spans := None if options.messages else spans_in(row)) is not None:
-            logs.traces.feed(line, spans)
-        elif outermost and logs.take(line, value, row, in_array):
-            return
-        elif isinstance(value, list):
-            yield finished(Run(bodies.messages_of(value, options.agent)), {}, options)
-        elif atif.recognises(row):
-            yield from atif.read(row, options)
-        elif inspect_logs.recognises(row):
-            yield from inspect_logs.read(row, options)
-        elif outermost and (rows := _rows(row, options)):
-            for number, one in enumerate(rows, 1):
-                for found in _value(line, one, logs, in_array, outermost=False):
-                    yield Skipped(f"item {number}: {found.reason}") if isinstance(found, Skipped) else found
-        elif chat.recognises(row, options) and not (_holds_messages(row) and not options.messages):
-            yield from chat.read(value, options)
-        elif name := _holds_messages(row):
-            yield from chat.read(value, replace(options, messages=name))
-        else:
-            yield UNKNOWN
-    except UnclearGradeError:
-        raise
-    except InputError as error:
-        yield Skipped(str(error))
+    may_be_traced = not options.messages and row.keys().isdisjoint(bodies.LISTS)
+    if may_be_traced and (spans := spans_in(row)):
+        logs.take_spans(line, spans)
+    elif outermost and logs.take(line, value, row, in_array):
+        return
+    elif atif.recognises(row):
+        yield from atif.read(row, options)
+    elif inspect_logs.recognises(row):
+        yield from inspect_logs.read(row, options)
+    elif outermost and (rows := _rows(row, options)):
+        for number, one in enumerate(rows, 1):
+            reader = _value(line, one, logs, in_array, outermost=False)
+            yield from (found for _, found in _guarded(line, reader, f"item {number}: "))
+    elif may_be_traced and (spans := list(spans_within(value))):
+        logs.take_spans(line, spans)
+    elif isinstance(value, list):
+        yield finished(Run(bodies.messages_of(value, options.agent)), {}, options, items=value)
+    elif not options.messages and (name := _holds_messages(row)):
+        yield from chat.read(value, replace(options, messages=name))
+    elif chat.recognises(row, options):
+        yield from chat.read(value, options)
+    else:
+        yield UNKNOWN
 
 
 def _rows(row: dict[str, Any], options: Options) -> list[Any]:
@@ -159,10 +130,8 @@ def _rows(row: dict[str, Any], options: Options) -> list[Any]:
     lists = [one for one in row.values() if isinstance(one, list)]
     for rows in (*(row.get(name) for name in (*COLLECTIONS, "conversations")), *lists[: len(lists) == 1]):
         if isinstance(rows, list) and rows and not is_message(head := rows[0]):
-            one = headed(mapping(head))
-            if chat.recognises(one, options) or atif.recognises(one) or spans_in(one) is not None:
-                return rows
-            if isinstance(head, list) and head and is_message(head[0]):
+            one, is_chat = headed(mapping(head)), isinstance(head, list) and any(map(is_message, head[:1]))
+            if is_chat or chat.recognises(one, options) or atif.recognises(one) or _holds_messages(one):
                 return rows
     return []
 
@@ -198,8 +167,12 @@ def _by_own_id(rows: list[Any]) -> dict[str | None, list[Any]]:
         given = field(mapping(row), "id")
         name = str(given) if isinstance(given, str | int) and given != "" else name
         groups.setdefault(name, []).append(row)
-    marked = ([row for row in group if field(mapping(row), "id")] for group in groups.values())
-    return groups if None not in groups and any(map(speakers.is_dialogue, marked)) else {None: rows}
+    parties = ({speakers.party_of(row) for row in group if field(row, "id")} for group in groups.values())
+    return (
+        groups
+        if None not in groups and any({"user", "assistant"} <= one for one in parties)
+        else {None: rows}
+    )
 
 
 class _Logs:
@@ -207,28 +180,33 @@ class _Logs:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._reset()
-
-    def _reset(self) -> None:
-        self._claude, self._codex, self.traces = claude_code.Log(), codex.Log(), traces.Log()
+        self._claude, self._codex, self._gemini = claude_code.Log(), codex.Log(), gemini_cli.Log()
+        self._traces: dict[str, tuple[int, dict[str, Span]]] = {}
         self._chats: dict[str | None, tuple[int, list[Any]]] = {}
         self._latest: str | None = None
 
-    @property
-    def overfull(self) -> bool:
-        return len(self._chats.get(None, (0, []))[1]) > MAX_MESSAGES
+    def take_spans(self, line: int, spans: list[Span]) -> None:
+        """The spans of a trace may come in any order, and several records may tell of one span."""
+        for span in spans:
+            known = self._traces.setdefault(span.trace, (line, {}))[1]
+            if known.setdefault(span.id, span) is not span:
+                known[span.id].add(span)
 
     def take(self, line: int, value: Any, row: dict[str, Any], in_array: bool) -> bool:
         entry, options = mapping(value), self.options
         if options.messages or options.request or options.reply:
             return False
+        if self._gemini.take(line, entry):
+            return True
         if "content" not in row and not is_message({"type": row.get("type")}) and _is_example(row):
             return False  # It may have a column for a role, a source, a type or a session.
         if claude_code.recognises(entry):
             self._claude.feed(line, entry)
-        elif codex.recognises(entry) or (self._codex.bare and is_message(entry)):
-            self._codex.feed(line, entry)
-        elif is_message(value) or (is_message(row) and (value := row)) or self._is_among_messages(row):
+        elif self._codex.take(line, entry):
+            pass
+        elif is_message(value) or is_message(row) or self._is_among_messages(row):
+            if not is_message(value):  # A heading such as `Rating (1-5)` is kept, for its scale.
+                value = {**row, **{name: cell for name, cell in entry.items() if "(" in name}}
             # With a message on each line, a fault costs only its line. Named speakers need the whole chat.
             if not in_array and not options.agent and not speakers.recognises(value) and is_message(value):
                 bodies.messages_of([value])
@@ -251,32 +229,18 @@ class _Logs:
         return None in self._chats and bool(word(row, "type")) and not chat.recognises(row)
 
     def finish(self, *, spoilt: bool = False) -> Iterator[Found]:
-        claude, rollouts, traced, chats = self._claude, self._codex, self.traces, self._chats
-        self._reset()
-        for name, (line, messages) in chats.items():
-            if len(messages) > MAX_MESSAGES:
-                yield (
-                    line,
-                    Skipped(f"it is past the limit of {MAX_MESSAGES:,} messages. Split it into episodes."),
-                )
-            elif not spoilt:
-                for own, rows in ({name: messages} if name else _by_own_id(messages)).items():
-                    yield line, self._finished(own, _oldest_first(rows))
-        for line, found in (*claude.runs(), *rollouts.runs()):
-            yield (
-                line,
-                self._finished(found.id, found.messages, read=False) if isinstance(found, Run) else found,
-            )
-        yield from traced.runs(self.options)
-
-    def _finished(self, name: str | None, items: Any, *, read: bool = True) -> Run | Skipped:
-        """A table with a row for each message repeats the conversation's fields, or gives them once."""
         options = self.options
-        row = {k: v for item in items if read for k, v in mapping(item).items() if v not in (None, "")}
-        try:
-            run = Run(bodies.messages_of(items, options.agent), id_of(name)) if read else Run(items, name)
-            return finished(run, row, options if name or options.outcome else replace(options, outcome=""))
-        except UnclearGradeError:
-            raise
-        except InputError as error:
-            return Skipped(str(error))
+        for name, (line, messages) in ({} if spoilt else self._chats).items():
+            for own, rows in ({name: messages} if name else _by_own_id(messages)).items():
+                yield from _guarded(line, self._chat(own, _oldest_first(rows)))
+        for line, run in self._claude.runs():
+            yield from _guarded(line, (finished(one, {}, options) for one in [run]))
+        for line, row in (*self._codex.rows(), *self._gemini.rows()):
+            yield from _guarded(line, chat.read(row, options))
+        for trace, (line, spans) in self._traces.items():
+            yield from _guarded(line, traces.read(trace, spans, options), f"trace {trace[:64]}: ")
+
+    def _chat(self, name: str | None, items: list[Any]) -> Iterator[Run]:
+        """The run of messages that came one by one."""
+        run = Run(bodies.messages_of(items, self.options.agent), id_of(name))
+        yield finished(run, shared_fields(items, self.options), self.options, items=items)

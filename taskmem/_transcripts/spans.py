@@ -1,4 +1,4 @@
-"""Reads OTLP's spans and logs, Langfuse's observations and LangSmith's runs as one kind of span."""
+"""Reads OpenTelemetry's spans and logs, Langfuse's observations and LangSmith's runs as one kind of span."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -19,9 +19,19 @@ _KINDS = {
 }
 _KIND_NAMES = ("openinference.span.kind", "gen_ai.operation.name", "traceloop.span.kind", "ai.operationId")
 _OF_A_MODEL = ("gen_ai.prompt", "gen_ai.input.messages", "llm.input_messages", "gcp.vertex.agent.llm_request")
-_OTLP = ("resource_spans", "batches", "resource_logs")
-_SCOPES = ("scope_spans", "instrumentation_library_spans", "scope_logs")
-_DEPTH = 100
+# A span's fields as OTLP, the SDKs' exporters, Jaeger, Zipkin, Phoenix, Langfuse and LangSmith name them.
+_STARTS = (
+    "start_time_unix_nano",
+    "start_time",
+    "start_timestamp",
+    "time_unix_nano",
+    "observed_time_unix_nano",
+)
+_PARENTS = ("parent_span_id", "parent_id", "parent_observation_id", "parent_run_id")
+_ATTRIBUTES = ("attributes", "span_attributes", "tags", "fields", "values")
+_CHILDREN = ("child_runs", "observations", "child_spans", "children", "spans")
+_FAILED = ("2", "ERROR", "STATUS_CODE_ERROR")
+_DEPTH = 50
 
 
 @dataclass
@@ -65,58 +75,92 @@ class Span:
         self.scores += other.scores
 
 
-def spans_in(row: Mapping[str, Any]) -> list[Span] | None:
-    """The spans in a row that has headings for keys; None if it is of no tracing format."""
-    if "run_type" in row and "inputs" in row:
-        return list(_langsmith(row))
-    if any(isinstance(row.get(name), list) for name in (*_OTLP, *_SCOPES)):
-        resources = first(row, *_OTLP)
-        return [span for one in ([row] if resources is None else items_in(resources)) for span in _otlp(one)]
-    if isinstance(row.get("trace"), dict) and not headed(row["trace"]).keys().isdisjoint(("batches", *_OTLP)):
-        return spans_in(headed(row["trace"]))
-    if "messages" in row or "traj" in row:
-        return None
-    if (owner := word(row, "trace_id") or word(row, "run_id")) and (score := score_in(row)):
+def spans_in(row: Mapping[str, Any]) -> list[Span]:
+    """The spans of a row, with headings for keys, that is itself a span, a trace or a score."""
+    if not row.keys().isdisjoint(("messages", "traj", "role")):
+        return []
+    trace = _context(row, "trace_id")
+    is_span = "start_time" in row and "type" in row
+    is_span |= bool(_context(row, "span_id")) and first(row, *_STARTS, *_ATTRIBUTES) is not None
+    is_span |= "id" in row and isinstance(first(row, "attributes", "tags"), dict)  # Zipkin.
+    if (trace and is_span) or ("run_type" in row and "inputs" in row):
+        return list(_tree(row, trace or word(row, "parent_run_id") or word(row, "id") or word(row, "run_id")))
+    if (owner := trace or word(row, "run_id")) and (score := score_in(row)):
         return [Span(owner, scores=[score])]
-    if word(row, "trace_id") and "start_time" in row and "type" in row:
-        return [_observation(row)]
-    trace = {**row, **headed(mapping(row.get("trace")))}
-    nested = "observations" in row and ("timestamp" in trace or "trace" in row)
-    if word(trace, "id") and (
-        nested or ("timestamp" in row and first(row, "html_path", "bookmarked") is not None)
-    ):
-        return list(_langfuse(trace, row))
-    return None
+    whole = {**row, **headed(mapping(row.get("trace")))}
+    nested = "observations" in row and ("timestamp" in whole or "trace" in row)
+    is_langfuse = nested or ("timestamp" in row and first(row, "html_path", "bookmarked") is not None)
+    return list(_langfuse(whole, row)) if is_langfuse and word(whole, "id") else []
 
 
-def _otlp(resource: Any) -> Iterator[Span]:
-    resource = headed(mapping(resource))
-    shared = _attributes(resource.get("resource"))
-    for scope in (headed(mapping(scope)) for scope in items_in(first(resource, *_SCOPES))):
-        for record in (headed(mapping(one)) for one in items_in(first(scope, "spans", "log_records"))):
-            span = Span(word(record, "trace_id"), word(record, "span_id"), word(record, "parent_span_id"))
-            span.fields = shared.copy()
-            if "log_records" in scope:
-                span.start = time_of(first(record, "time_unix_nano", "observed_time_unix_nano"))
-                _add_event(
-                    span,
-                    word(record, "event_name"),
-                    {**_attributes(record), **mapping(_value(record.get("body")))},
-                )
-            else:
-                span.start, span.name = time_of(record.get("start_time_unix_nano")), word(record, "name")
-                span.attributes, status = _attributes(record), mapping(record.get("status"))
-                if status.get("code") in (2, "2", "STATUS_CODE_ERROR") or "error.type" in span.attributes:
-                    span.error = word(status, "message") or word(span.attributes, "error.type") or "[failed]"
-                for event in items_in(record.get("events")):
-                    _add_event(span, word(event, "name"), _attributes(event))
-            if span.trace:
+def spans_within(value: Any, depth: int = 8) -> Iterator[Span]:
+    """The spans anywhere in an envelope, such as OTLP's or Jaeger's, with their resource's attributes."""
+    if isinstance(value, dict) and (spans := spans_in(headed(value))):
+        yield from spans
+    elif isinstance(value, dict | list) and depth:
+        shared = _attributes(mapping(value).get("resource"))
+        for inner in value.values() if isinstance(value, dict) else value:
+            for span in spans_within(inner, depth - 1):
+                span.fields = shared | span.fields
                 yield span
 
 
-def _add_event(span: Span, name: str, fields: dict[str, Any]) -> None:
+def _context(row: Mapping[str, Any], name: str) -> str:
+    context = headed(mapping(first(row, "context", "span_context")))
+    return word(row, name) or word(row, f"context.{name}") or word(context, name)
+
+
+def _tree(root: Mapping[str, Any], trace: str) -> Iterator[Span]:
+    """A span and those that are nested in it."""
+    waiting = [(root, "")]
+    while waiting:
+        row, parent = waiting.pop()
+        span = _span(row, trace or "trace")
+        span.id, span.parent = span.id or f"{parent}/{len(waiting)}", span.parent or parent
+        yield span
+        waiting += [(headed(one), span.id) for one in items_in(first(row, *_CHILDREN)) if mapping(one)]
+
+
+def _span(row: Mapping[str, Any], trace: str) -> Span:
+    start = first(row, *_STARTS, "timestamp")
+    if isinstance(start, list):  # JavaScript's seconds and nanoseconds.
+        start = sum(time_of(part) * unit for part, unit in zip(start, (1, 1e-9), strict=False))
+    link = next(iter(items_in(row.get("references"))), first(row, "parent_span_context", "parent"))
+    span = Span(
+        trace, _context(row, "span_id") or word(row, "id") or word(row, "run_id"), start=time_of(start)
+    )
+    span.parent = str(first(row, *_PARENTS) or word(headed(mapping(link)), "span_id"))
+    span.input, span.output = first(row, "inputs", "input"), first(row, "outputs", "output")
+    span.stated, span.scores = str(first(row, "run_type", "type", "span_kind")), _scores(row)
+    span.fields = {**mapping(decoded(row.get("extra"))), **_light(row)}
+    # Phoenix's tables have a column for each attribute, and Langfuse keeps them in its metadata.
+    columns = {name.removeprefix("attributes."): row[name] for name in row if name.startswith("attributes.")}
+    attributes = dict(_dotted({**columns, **_attributes(decoded(row.get("metadata"))), **_attributes(row)}))
+    if first(row, "time_unix_nano", "observed_time_unix_nano", "body") is not None:  # A log record.
+        _add_event(span, {**row, "attributes": {**attributes, **mapping(_value(row.get("body")))}})
+        return span
+    span.name, span.attributes = str(first(row, "name", "operation_name", "span_name") or ""), attributes
+    for event in items_in(decoded(first(row, "events", "span_events", "logs"))):
+        _add_event(span, headed(mapping(event)))
+    status = {**attributes, **row, **headed(mapping(row.get("status")))}
+    code = first(status, "code", "status_code", "otel.status_code", "level")
+    if str(code).upper() in _FAILED or status.get("error") or attributes.get("error.type"):
+        reasons = (
+            "error",
+            "message",
+            "description",
+            "status_message",
+            "otel.status_description",
+            "error.type",
+        )
+        span.error = next(filter(None, (word(status, name) for name in reasons)), "[failed]")
+    return span
+
+
+def _add_event(span: Span, event: Mapping[str, Any]) -> None:
     """A message is kept as an event. Other events of the conventions carry attributes of their span."""
-    name = name or word(fields, "event.name")
+    fields = _attributes(event)
+    name = word(event, "event_name") or word(event, "name") or str(first(fields, "event.name", "event"))
     if name == "gen_ai.evaluation.result":
         value = first(fields, "gen_ai.evaluation.score.value", "gen_ai.evaluation.score.label")
         about = (word(fields, f"gen_ai.evaluation.{part}") for part in ("name", "explanation"))
@@ -130,69 +174,56 @@ def _add_event(span: Span, name: str, fields: dict[str, Any]) -> None:
 
 
 def _attributes(holder: Any, depth: int = _DEPTH) -> dict[str, Any]:
-    pairs = first(mapping(holder), "attributes", "values")
-    if isinstance(pairs, dict):
-        return dict(pairs)
-    return {word(pair, "key"): _value(mapping(pair).get("value"), depth) for pair in items_in(pairs)}
+    """Attributes from an object, or from a list of keys with values."""
+    pairs = decoded(first(mapping(holder), *_ATTRIBUTES))
+    listed = (pair for pair in items_in(pairs) if word(pair, "key"))
+    return {**mapping(pairs), **{pair["key"]: _value(pair.get("value"), depth) for pair in listed}}
 
 
 def _value(given: Any, depth: int = _DEPTH) -> Any:
-    """OTLP's `AnyValue` as the value that it holds."""
+    """OTLP's `AnyValue` as the value that it holds. Any other value stays as it is."""
     kind, value = next(iter(mapping(given).items()), ("", None))
-    if kind.startswith("array") and depth:
+    if not kind.lower().endswith("value") or not depth:
+        return given
+    if kind.startswith("array"):
         return [_value(one, depth - 1) for one in items_in(mapping(value).get("values"))]
-    return _attributes(value, depth - 1) if kind.startswith("kvlist") and depth else value
+    return _attributes(value, depth - 1) if kind.startswith("kvlist") else value
+
+
+def _dotted(attributes: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Attributes that a viewer has nested, under their dotted names. OpenInference numbers its messages."""
+    for name, value in attributes.items():
+        numbered = (path := prefix + name).startswith("llm.") and isinstance(value, list | dict)
+        if value is not None and not numbered:
+            yield path, value
+        if (numbered or isinstance(value, dict)) and path.count(".") < 12:
+            yield from _dotted(mapping(value) or {str(n): one for n, one in enumerate(value)}, f"{path}.")
+
+
+def _scores(row: Mapping[str, Any]) -> list[Score]:
+    """The scores that a row lists, or else LangSmith's summary of its feedback."""
+    listed = items_in(decoded(first(row, "scores", "feedback", "feedbacks")))
+    summaries = {key: mapping(one) for key, one in mapping(decoded(row.get("feedback_stats"))).items()}
+    return [score for one in listed if (score := score_in(headed(mapping(one))))] or [
+        Score(key, value, " ".join(str(said) for said in items_in(stats.get("comments")) if said))
+        for key, stats in summaries.items()
+        for value in (mapping(stats.get("values")) if stats.get("avg") is None else [stats["avg"]])
+    ]
 
 
 def _langfuse(trace: Mapping[str, Any], row: Mapping[str, Any]) -> Iterator[Span]:
     whole = Span(trace["id"], input=trace.get("input"), output=trace.get("output"), fields=_light(trace))
-    listed = (score_in(headed(mapping(one))) for one in items_in(decoded(trace.get("scores"))))
-    whole.scores = [score for score in listed if score]
+    whole.scores = _scores(trace)
     for name, value in trace.items():  # The table's export has a column of values for each score.
         if name not in ("tags", "scores", "observations", "input", "output"):
-            numbers = [one for one in items_in(decoded(value)) if isinstance(one, int | float)]
+            name = name.removesuffix("_numeric").removesuffix("_api")
             whole.scores += [
-                Score(name.removesuffix("_numeric").removesuffix("_api"), one) for one in numbers
+                Score(name, one) for one in items_in(decoded(value)) if isinstance(one, int | float)
             ]
     yield whole
     observations = items_in(decoded(row.get("observations"))) or items_in(trace.get("observations"))
-    yield from (
-        _observation({**headed(one), "trace_id": whole.trace}) for one in observations if mapping(one)
-    )
-
-
-def _observation(row: Mapping[str, Any]) -> Span:
-    names = (word(row, name) for name in ("trace_id", "id", "parent_observation_id"))
-    span = Span(next(names), next(names), next(names), time_of(row.get("start_time")), word(row, "name"))
-    span.stated, span.input, span.output = word(row, "type"), row.get("input"), row.get("output")
-    span.error = (word(row, "status_message") or "[failed]") if row.get("level") == "ERROR" else ""
-    span.attributes = dict(mapping(decoded(mapping(decoded(row.get("metadata"))).get("attributes"))))
-    span.fields = _light(row)
-    return span
-
-
-def _langsmith(root: Mapping[str, Any]) -> Iterator[Span]:
-    waiting = [(root, word(root, "trace_id") or word(root, "parent_run_id") or word(root, "id"), "")]
-    while waiting:
-        run, trace, parent = waiting.pop()
-        name = word(run, "id") or word(run, "run_id") or f"{parent}/{len(waiting)}"
-        span = Span(trace or name, name, word(run, "parent_run_id") or parent, time_of(run.get("start_time")))
-        span.name, span.stated, span.error = word(run, "name"), word(run, "run_type"), word(run, "error")
-        span.input, span.output = run.get("inputs"), run.get("outputs")
-        span.fields = {**mapping(decoded(run.get("extra"))), **_light(run)}
-        listed = (score_in(headed(mapping(one))) for one in items_in(first(run, "feedback", "feedbacks")))
-        span.scores = [score for score in listed if score] or [
-            Score(key, value, " ".join(str(said) for said in items_in(stats.get("comments")) if said))
-            for key, stats in mapping(decoded(run.get("feedback_stats"))).items()
-            for value in (
-                [stats["avg"]]
-                if mapping(stats).get("avg") is not None
-                else mapping(mapping(stats).get("values"))
-            )
-        ]
-        yield span
-        waiting += [(headed(mapping(child)), span.trace, name) for child in items_in(run.get("child_runs"))]
+    yield from (span for one in observations if mapping(one) for span in _tree(headed(one), whole.trace))
 
 
 def _light(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if name not in ("observations", "child_runs", "trace")}
+    return {name: value for name, value in row.items() if name not in (*_CHILDREN, *_ATTRIBUTES[:2], "trace")}

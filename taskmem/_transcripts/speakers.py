@@ -7,23 +7,36 @@ from taskmem._core.errors import InputError
 from taskmem._core.history.parse import ROLES, parse
 from taskmem._core.model.messages import StateMessage, calls_of, speaker_of
 from taskmem._transcripts.fields import mapping, word
+from taskmem._transcripts.text_calls import calls_in
 
 _SPEAKER = ("speaker", "source", "sender", "author", "from", "agent", "agent_name")
-_SAID = ("content", "text", "message", "utterance")
-_ROLES = {**ROLES, "environment": "tool", "env": "tool", "user_proxy": "user", "client": "user"}
+_SAID = ("content", "text", "message", "utterance", "parts")
+_CALLERS = ("function_call", "function-call", "tool_call")
+"""ShareGPT gives a call a turn of its own, under one of these speakers."""
+_ROLES = {
+    **ROLES,
+    **dict.fromkeys(("user_proxy", "client"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "gemini", *_CALLERS), "assistant"),
+    **dict.fromkeys(("environment", "env", "observation", "tool_response"), "tool"),
+    **dict.fromkeys(("function_response", "function-response"), "tool"),
+}
 # AutoGen's events that repeat another, or that nobody heard.
 _UNHEARD = ("ToolCallSummaryMessage", "ThoughtEvent", "ModelClientStreamingChunkEvent", "SelectSpeakerEvent")
 
 
 def recognises(item: Any) -> bool:
     named = any(word(item, name) for name in _SPEAKER)
-    return named and "role" not in item and any(name in item for name in _SAID)
+    return (
+        named
+        and "role" not in item
+        and (any(name in item for name in _SAID) or {"from", "value"} <= set(item))
+    )
 
 
-def is_dialogue(items: Sequence[Any]) -> bool:
-    """Whether two parties speak in these turns. A tool and the system are none."""
-    parties = {_ROLES.get(name, name) for name in (_speaker(item).lower() for item in items)}
-    return len(parties - {"", "tool", "system"}) > 1
+def party_of(item: Any) -> str:
+    """The role of an item that has not been read yet. A speaker who has only a name counts as the agent."""
+    name = (_speaker(item) or word(item, "type")).lower()
+    return _ROLES.get(name, "assistant" if _speaker(item) else "tool")
 
 
 def with_roles(items: Sequence[Any], agent: str | None) -> list[Any]:
@@ -53,18 +66,11 @@ def as_agent(messages: Sequence[StateMessage], agent: str) -> list[StateMessage]
         name = (speaker_of(message) or message.role).casefold()
         return wanted in (name, name.partition(" (")[0])
 
-    turns: list[Any] = []
-    for message in messages:
-        if message.role in ("user", "assistant"):
-            fields = {
-                "content": message.content,
-                "name": speaker_of(message),
-                "tool_calls": calls_of(message),
-            }
-            turns.append({"role": "assistant" if is_agent(message) else "user", **fields})
-        else:
-            turns.append(message)
-    return parse(turns)
+    def as_heard(message: StateMessage) -> Any:
+        fields = {"content": message.content, "name": speaker_of(message), "tool_calls": calls_of(message)}
+        return {"role": "assistant" if is_agent(message) else "user", **fields}
+
+    return parse([as_heard(one) if one.role in ("user", "assistant") else one for one in messages])
 
 
 def _speaker(item: Any) -> str:
@@ -77,6 +83,8 @@ def _turn(item: dict[str, Any], speaker: str) -> dict[str, Any]:
     turn = {**item, "role": known or "assistant", **({} if known else {"name": speaker})}
     if "utterance" in item:
         turn.setdefault("content", item["utterance"])
+    if speaker.lower() in _CALLERS and (calls := calls_in(item.get("value", item.get("content")))):
+        return {"role": "assistant", "tool_calls": calls}
     if isinstance(listed := item.get("content"), list):
         if word(item, "type") == "ToolCallRequestEvent":
             return {**turn, "content": "", "tool_calls": listed}

@@ -23,13 +23,11 @@ _JSON = re.compile(r'[\s\ufeff\0]*(?:\{|\[\s*[\[\]{"]|\Z)')
 _JSON_LINE = re.compile(r"^[ \t]*[\[{]", re.MULTILINE)
 
 
-def records(
-    pieces: Iterator[str], is_header: Callable[[dict[str, Any]], bool], hopeless: Callable[[], bool] = bool
-) -> Iterator[tuple[int, Any]]:
+def records(pieces: Iterator[str], is_header: Callable[[dict[str, Any]], bool]) -> Iterator[tuple[int, Any]]:
     """A text's JSON values, as `values` gives them, or its rows if a header is among its first lines."""
     pieces, head = _peeked(pieces, _HEAD_CHARS)
     if _JSON.match(head):
-        return values(pieces, hopeless)
+        return values(pieces)
     for line, text in enumerate(head.split("\n")[:50], 1):
         if text.strip() and _JSON.match(text):
             break
@@ -41,7 +39,7 @@ def records(
             if is_header(dict.fromkeys(map(heading, names), "")):
                 return _rows(_lines(pieces), line, separator, names)
     tabular = any(separator in head for separator in _SEPARATORS) and not _JSON_LINE.search(head)
-    return iter([(1, NO_COLUMNS)]) if tabular else values(pieces, hopeless)
+    return iter([(1, NO_COLUMNS)]) if tabular else values(pieces)
 
 
 def _peeked(pieces: Iterator[str], size: int) -> tuple[Iterator[str], str]:

@@ -4,7 +4,7 @@ Each model call repeats the conversation so far, so calls that follow on from ea
 run is the threads that did the work. Side calls, such as a guardrail's or a subagent's, are left out.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
@@ -18,54 +18,40 @@ from taskmem._core.model.messages import (
     pair_results,
     render,
 )
-from taskmem._transcripts import calls
+from taskmem._transcripts import calls, results
 from taskmem._transcripts.fields import word
+from taskmem._transcripts.finish import finished
 from taskmem._transcripts.found import Options, Run, Skipped
-from taskmem._transcripts.grades import UnclearGradeError, finished
 from taskmem._transcripts.spans import Span
 
 _NO_TEXT = (
     "the trace records no messages. Turn on their capture where it is made, as with "
     "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT, or export it with inputs and outputs."
 )
+_OPEN_THREADS = 200
+"""How many of the latest threads a call may continue. The limit keeps the work linear."""
 _SIDE_CALLS = "model calls beside the conversation, such as a guardrail's or a subagent's, are left out."
-
-
-class Log:
-    """The traces of one file. Their spans may come in any order."""
-
-    def __init__(self) -> None:
-        self._traces: dict[str, tuple[int, dict[str, Span]]] = {}
-
-    def feed(self, line: int, spans: Iterable[Span]) -> None:
-        for span in spans:
-            known = self._traces.setdefault(span.trace, (line, {}))[1]
-            if known.setdefault(span.id, span) is not span:
-                known[span.id].add(span)
-
-    def runs(self, options: Options) -> Iterator[tuple[int, Run | Skipped]]:
-        for name in list(self._traces):
-            line, spans = self._traces.pop(name)
-            try:
-                yield line, _run(name, spans, options)
-            except UnclearGradeError:
-                raise
-            except InputError as error:
-                yield line, Skipped(f"trace {name[:64]}: {error}")
 
 
 @dataclass(eq=False)
 class _Thread:
     messages: list[StateMessage] = field(default_factory=list)
     last_call: int = 0
-    last_input: tuple[object, ...] = ()
+    last_input: Sequence[tuple[str, ...]] = ()
+    reply_at: int = 0
+    """Where in the messages the reply to the last input begins."""
+
+    def began(self, marks: Sequence[tuple[str, ...]]) -> bool:
+        """Whether an input opens with this thread's last one."""
+        return marks[: len(self.last_input)] == self.last_input
 
     @property
     def acted(self) -> bool:
         return any(map(calls_of, self.messages))
 
 
-def _run(name: str, spans: Mapping[str, Span], options: Options) -> Run | Skipped:
+def read(name: str, spans: Mapping[str, Span], options: Options) -> Iterator[Run | Skipped]:
+    """The run that a trace records."""
     ordered = sorted(spans.values(), key=lambda span: (bool(span.id), span.start))
     kinds = {span.id: span.kind for span in ordered}
     above = _nearest(spans, kinds)
@@ -95,7 +81,8 @@ def _run(name: str, spans: Mapping[str, Span], options: Options) -> Run | Skippe
     elif "model" in kinds.values() or tools:
         raise InputError(_NO_TEXT)
     else:
-        return Skipped("the trace has no model call.", bad=False)
+        yield Skipped("the trace has no model call.", bad=False)
+        return
     aside = len(kept) < len(threads) or any(
         kinds[span] == "model" and "tool" in above[span] for span in spans
     )
@@ -106,7 +93,7 @@ def _run(name: str, spans: Mapping[str, Span], options: Options) -> Run | Skippe
         if value
     }
     scores = [score for span in ordered for score in span.scores]
-    return finished(Run(as_list(messages), name, notes=[_SIDE_CALLS] * aside), row, options, scores)
+    yield finished(Run(as_list(messages), name, notes=[_SIDE_CALLS] * aside), row, options, scores)
 
 
 def _nearest(spans: Mapping[str, Span], kinds: Mapping[str, str]) -> dict[str, dict[str, str]]:
@@ -144,8 +131,6 @@ def _agent(span: Span, agent: Span | None) -> str:
 
 def _threads(exchanges: Sequence[_Exchange], agents: Mapping[str, str]) -> list[_Thread]:
     threads: list[_Thread] = []
-    # By what a later call may repeat of a thread: the thread, and how long it was then.
-    ends: dict[object, tuple[_Thread, int]] = {}
     for number, (span, sent, reply) in enumerate(exchanges):
         # Some producers give the whole conversation back, and not just the reply.
         reply = reply[max((at + 1 for at, m in enumerate(reply) if m.role == "user"), default=0) :]
@@ -153,51 +138,33 @@ def _threads(exchanges: Sequence[_Exchange], agents: Mapping[str, str]) -> list[
             replace(m, name=agents.get(span.id) or m.name) if isinstance(m, AssistantMessage) else m
             for m in reply
         ]
-        thread, start = _continued(sent, ends)
-        if thread is None:
-            threads.append(thread := _Thread())
+        marks = [_mark(message) for message in sent]
+        recent = sorted(threads[:-_OPEN_THREADS:-1], key=lambda one: not one.began(marks))
+        going_on = ((one, at) for one in recent if (at := _news_at(one, sent, marks)) is not None)
+        thread, start = next(going_on, (_Thread(), 0))
+        if not thread.messages:
+            threads.append(thread)
         thread.messages += [message for message in sent[start:] if not start or message.role != "system"]
-        thread.last_call, thread.last_input = number, tuple(map(_mark, sent))
-        ends[thread.last_input] = (thread, len(thread.messages))
+        thread.last_call, thread.last_input, thread.reply_at = number, marks, len(thread.messages)
         thread.messages += reply
-        for message in reply[::-1] or sent[-1:]:
-            marks = (_mark(message), *(call.id for call in calls_of(message) if call.id))
-            ends.update(dict.fromkeys(marks, (thread, len(thread.messages))))
     return threads
 
 
-def _continued(
-    sent: Sequence[StateMessage], ends: Mapping[object, tuple[_Thread, int]]
-) -> tuple[_Thread | None, int]:
-    """The thread that a call's input goes on with, and where in that input the news begins."""
-    whole = tuple(map(_mark, sent))
-
-    def rewound(length: int) -> _Thread | None:
-        """The thread whose last input was so much of this one, without the reply that it had."""
-        thread, before = ends.get(whole[:length], (None, 0))
-        if thread is None or thread.last_input != whole[:length]:
-            return None
-        del thread.messages[before:]
-        return thread
-
-    if retried := rewound(len(sent)):
-        return retried, len(sent)
-    for at in reversed(range(len(sent) - 1)):
-        marks = (_mark(sent[at]), *(call.id for call in calls_of(sent[at])))
-        for thread, length in filter(None, map(ends.get, marks)):
-            if length == len(thread.messages) and sent[at].role == thread.messages[-1].role:
-                return thread, at + 1
-    # A framework may rewrite a reply before it sends it back.
-    at = max((at for at, message in enumerate(sent) if message.role == "assistant"), default=0)
-    if at and (rewritten := rewound(at)):
-        return rewritten, at
+def _news_at(thread: _Thread, sent: Sequence[StateMessage], marks: Sequence[tuple[str, ...]]) -> int | None:
+    """Where a call's input goes beyond a thread; None if it does not go on with that thread."""
+    last, known = thread.messages[-1], len(thread.last_input)
+    mark, ids = _mark(last), {call.id for call in calls_of(last) if call.id}
+    is_extended = thread.began(marks)
+    for at in range(known, len(sent) - 1) if is_extended else reversed(range(len(sent) - 1)):
+        if marks[at] == mark or any(call.id in ids for call in calls_of(sent[at])):
+            return at + 1
+    # A retry replaces the reply, and so does a framework that rewrites a reply before it sends it back.
+    if is_extended and (known == len(sent) or sent[known].role == "assistant"):
+        del thread.messages[thread.reply_at :]
+        return known
     # With a stored conversation, the input is only what is new: the results of the calls before.
-    for at, message in enumerate(sent):
-        if isinstance(message, ToolMessage) and (end := ends.get(message.tool_call_id)):
-            return end[0], at
-        if message.role != "system":
-            break
-    return None, 0
+    at, new = next(((at, one) for at, one in enumerate(sent) if one.role != "system"), (0, None))
+    return at if isinstance(new, ToolMessage) and new.tool_call_id in ids else None
 
 
 def _mark(message: StateMessage) -> tuple[str, ...]:
@@ -239,30 +206,17 @@ def _working(threads: Sequence[_Thread], answer: Sequence[StateMessage]) -> list
 def _with_results(messages: Sequence[StateMessage], tools: Sequence[Span]) -> list[StateMessage]:
     """The messages with what only the tools' spans know: that a call failed, and the last calls' results."""
     ids = {call.id for message in messages for call in calls_of(message) if call.id}
-    by_id: dict[str, ToolMessage] = {}
-    by_name: dict[str, list[ToolMessage]] = {}
+    recorded: dict[str, list[ToolMessage]] = {}
     for call, result in map(calls.tool_use, tools):
-        if call.id in ids:
-            by_id[call.id] = result
-        else:
-            by_name.setdefault(call.name, []).append(result)
-    whole: list[StateMessage] = []
-    results: list[ToolMessage] = []
-    for message in reversed(messages):  # From the end, since earlier calls may be another trace's.
-        if isinstance(message, ToolMessage):
-            results.append(message)
-            continue
-        results.reverse()
-        made = calls_of(message)
-        places = {number: at for at, number in enumerate(pair_results(made, results))}
-        missing: list[ToolMessage] = []
-        for number, call in reversed(list(enumerate(made))):
-            same = by_name.get(call.name)
-            span = by_id.get(call.id) or (same.pop() if same else None)
-            if span and (at := places.get(number)) is not None:
-                results[at] = replace(results[at], is_error=results[at].is_error or span.is_error)
-            elif span and span.content:
-                missing.append(replace(span, tool_call_id=call.id))
-        whole += [*missing, *reversed(results), message]
-        results = []
-    return [*whole, *results][::-1]
+        recorded.setdefault(call.id if call.id in ids else call.name, []).append(result)
+    turns = results.turns_of(messages)
+    for turn in reversed(turns):  # From the end, since earlier calls may be another trace's.
+        places = {number: at for at, number in enumerate(pair_results(turn.reply.tool_calls, turn.results))}
+        for number, call in reversed(list(enumerate(turn.reply.tool_calls))):
+            if same := recorded.get(call.id) or recorded.get(call.name):
+                span = replace(same.pop(), tool_call_id=call.id)
+                if number in places and span.is_error:
+                    turn.results[places[number]] = replace(turn.results[places[number]], is_error=True)
+                elif number not in places and span.content:
+                    turn.results.insert(len(places), span)
+    return results.messages_in(turns)

@@ -5,7 +5,7 @@ The text may be JSON Lines, one document, several in a row, or an array, whose i
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,21 +41,21 @@ class Edge:
 _TOO_LARGE = object()
 
 
-def values(pieces: Iterator[str], hopeless: Callable[[], bool] = bool) -> Iterator[tuple[int, Any]]:
-    """Each value, `Edge` or `Skipped` with its line. The rest of an array is passed over once `hopeless`."""
+def values(pieces: Iterator[str]) -> Iterator[tuple[int, Any]]:
+    """Each value, `Edge` or `Skipped` with its line."""
     text = _Text(pieces)
     while start := text.skip_space():
         if start == "[":
-            yield from _items(text, hopeless)
+            yield from _items(text)
         elif (found := _value(text, gathering=start == "{"))[1] is _TOO_LARGE:
-            yield from _gathered(text, hopeless)
+            yield from _gathered(text)
         else:
             yield found
     if text.fault:
         yield text.line, Skipped(text.fault)
 
 
-def _items(text: "_Text", hopeless: Callable[[], bool]) -> Iterator[tuple[int, Any]]:
+def _items(text: "_Text") -> Iterator[tuple[int, Any]]:
     opened = last = text.line
     yield opened, Edge()
     text.advance(1)
@@ -72,27 +72,18 @@ def _items(text: "_Text", hopeless: Callable[[], bool]) -> Iterator[tuple[int, A
             yield line, Edge(spoilt=line == opened)
             return
         last = text.line
-        if hopeless():
-            yield (
-                last,
-                Skipped("too many items in a row are of no use, so the rest of the array is left out."),
-            )
-            text.column = 0
-            _pass_value(text, laid_out=not inline)
-            yield last, Edge(spoilt=True)
-            return
     text.advance(1)
     yield text.line, Edge()
 
 
-def _gathered(text: "_Text", hopeless: Callable[[], bool]) -> Iterator[tuple[int, Any]]:
+def _gathered(text: "_Text") -> Iterator[tuple[int, Any]]:
     """The items of the collections in an object that is too large to read at once."""
     line, column, laid_out, streamed = text.line, text.column, text.peek(2) == "{\n", False
     text.advance(1)
     while text.skip_space() == '"' and (key := _KEY.match(text.peek(1024))):
         text.advance(key.end())
         if text.skip_space() == "[" and key[1] in _STREAMED:
-            for number, item in _items(text, hopeless):
+            for number, item in _items(text):
                 yield number, item
                 if item == Edge(spoilt=True):
                     return

@@ -15,7 +15,8 @@ from taskmem._core.model.verdict import succeeded
 from taskmem._transcripts import values
 from taskmem._transcripts.files import text_of
 from taskmem._transcripts.found import Options, Skipped
-from taskmem._transcripts.read import read, read_grades
+from taskmem._transcripts.grade_files import read_grades
+from taskmem._transcripts.read import read
 
 CHAT = exchange("Rain?", "No.")
 TABLE = 'request,reply,grade,comment\n"Rain, or ""sun""?","No.\nSun.",pass,\nSnow?,Yes.,0.5,Café weather\n'

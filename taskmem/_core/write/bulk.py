@@ -15,7 +15,6 @@ from taskmem._core.text.strings import digest, make_id
 from taskmem._core.write.credit import Served
 from taskmem._core.write.episodes import is_same_run
 from taskmem._core.write.outcomes import with_verdict
-from taskmem._core.write.ratings import rated
 from taskmem._core.write.steps import Add, apply_add
 
 _EMBEDDED_AT_ONCE = 256
@@ -99,9 +98,11 @@ def _land(tx: Transaction, scope: Scope, run: Finished, vectors: Mapping[str, Ve
     added = apply_add(
         tx, add, {n: vectors[step] for n, step in enumerate(history.step_ids) if step in vectors}
     )
-    for number, given in run.verdicts.items():
-        verdict = rated(tx, scope, given, "verdict")
+    graded = False
+    for number, verdict in run.verdicts.items():
         for step in tx.get(StoredStep, history.step_ids[number : number + 1]).values():
-            tx.put(with_verdict(step, verdict, tx.now(), name))
+            if not any(earlier.verdict == verdict and name in earlier.episodes for earlier in step.verdicts):
+                tx.put(with_verdict(step, verdict, tx.now(), name))
+                graded = True
     after = tx.one(StoredEpisode, episode_row(scope, name))
-    return Landed(name, bool(added.new_ids) or after != known, added.new_ids)
+    return Landed(name, bool(added.new_ids) or graded or after != known, added.new_ids)
