@@ -1,6 +1,7 @@
 """What a span says was sent to a model or a tool, and what came back, by each convention's names."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,36 +15,27 @@ from taskmem._transcripts.fields import decoded, mapping, word
 from taskmem._transcripts.spans import Span
 
 _INPUTS = (
-    *("gen_ai.input.messages", "input.value", "gcp.vertex.agent.llm_request", "ai.prompt.messages"),
-    *("gen_ai.prompt", "langfuse.observation.input", "traceloop.entity.input", "llm.prompts"),
+    *("inputs", "input", "gen_ai.input.messages", "input.value", "gcp.vertex.agent.llm_request"),
+    *("ai.prompt.messages", "gen_ai.prompt", "langfuse.observation.input", "traceloop.entity.input"),
+    "llm.prompts",
 )
 _OUTPUTS = (
-    *("gen_ai.output.messages", "output.value", "gcp.vertex.agent.llm_response", "gen_ai.completion"),
-    *("langfuse.observation.output", "traceloop.entity.output"),
+    *("outputs", "output", "gen_ai.output.messages", "output.value", "gcp.vertex.agent.llm_response"),
+    *("gen_ai.completion", "langfuse.observation.output", "traceloop.entity.output"),
 )
-_ARGUMENTS = (
-    "gen_ai.tool.call.arguments",
-    "gcp.vertex.agent.tool_call_args",
-    "tool_arguments",
-    "ai.toolCall.args",
-)
-_RESULTS = (
-    "gen_ai.tool.call.result",
-    "gcp.vertex.agent.tool_response",
-    "tool_response",
-    "ai.toolCall.result",
-)
+_ARGUMENTS = ("gen_ai.tool.call.arguments", "gcp.vertex.agent.tool_call_args", "ai.toolCall.args")
+_RESULTS = ("gen_ai.tool.call.result", "gcp.vertex.agent.tool_response", "ai.toolCall.result")
 _WRAPPERS = ("message", "message_content", "tool_call")
 
 
 def sent(span: Span) -> list[StateMessage]:
     """The messages that a span took in."""
     events = [_spoken(event) for event in _events(span) if event["event.name"] != "gen_ai.choice"]
-    raw = [span.input, *(span.attributes.get(name) for name in _INPUTS)]
+    raw = [span.attributes.get(name) for name in _INPUTS]
     spelled = [*(_unflattened(span, name) for name in ("llm.input_messages", "gen_ai.prompt")), events]
     messages = _read(raw, spelled, bodies.asked, "user")
     system = decoded(span.attributes.get("gen_ai.system_instructions"))
-    system = system or word(decoded(span.output or span.attributes.get("output.value")), "instructions")
+    system = system or word(decoded(first(span.attributes, *_OUTPUTS)), "instructions")
     told = parse([{"role": "system", "content": system}]) if system and messages else []
     return messages if messages and messages[0].role == "system" else [*told, *messages]
 
@@ -51,7 +43,7 @@ def sent(span: Span) -> list[StateMessage]:
 def returned(span: Span) -> list[StateMessage]:
     """The messages that a span gave back."""
     events = [_spoken(event) for event in _events(span) if event["event.name"] == "gen_ai.choice"]
-    raw = [span.output, *(span.attributes.get(name) for name in _OUTPUTS)]
+    raw = [span.attributes.get(name) for name in _OUTPUTS]
     spelled = [_unflattened(span, name) for name in ("llm.output_messages", "gen_ai.completion")]
     text, calls = (span.attributes.get(f"ai.response.{name}") for name in ("text", "toolCalls"))
     own = [{"role": "assistant", "content": text, "tool_calls": decoded(calls)}] if text or calls else []
@@ -61,28 +53,22 @@ def returned(span: Span) -> list[StateMessage]:
 def tool_use(span: Span) -> tuple[ToolCall, ToolMessage]:
     """A tool's span as its call and its result."""
     named = span.attributes
-    name = first(named, "gen_ai.tool.name", "tool.name", "ai.toolCall.name") or span.name or "tool"
-    arguments = first({**named, "": span.input}, *_ARGUMENTS, "", *_INPUTS)
-    output = first({**named, "": span.output}, *_RESULTS, "", *_OUTPUTS)
-    inner = mapping(decoded(output)).get("output") if len(mapping(decoded(output))) == 1 else None
-    output = output if inner is None else inner  # LangSmith wraps what is no object.
+    name = first(named, "gen_ai.tool.name", "tool.name", "ai.toolCall.name", "name", "operation_name")
     call_id = str(first(named, "gen_ai.tool.call.id", "tool_call.id", "tool.id", "ai.toolCall.id") or "")
-    if _is_result(message := decoded(output)):
-        result = parse([message])[0]
-    else:
-        result = ToolMessage(text_of(output), call_id, is_error=mapping(message).get("isError") is True)
-    assert isinstance(result, ToolMessage)
-    result = replace(
-        result, content=result.content or span.error, is_error=result.is_error or bool(span.error)
-    )
-    return call_in({"name": str(name), "arguments": arguments, "id": result.tool_call_id}), result
-
-
-def _is_result(value: Any) -> bool:
-    try:
-        return isinstance(value, dict) and role_of(value) == "tool" and len(parse([value])) == 1
-    except InputError:
-        return False
+    # Strands records both as the span's events.
+    said = {event["event.name"]: first(event, "content", "message") for event in span.events}
+    arguments = first(named | said, *_ARGUMENTS, "tool_arguments", *_INPUTS, "gen_ai.tool.message")
+    output = first(named | said, *_RESULTS, "tool_response", *_OUTPUTS, "gen_ai.choice")
+    if mapping(decoded(output)).keys() == {"output"}:  # LangSmith wraps what is no object.
+        output = decoded(output)["output"]
+    message = mapping(decoded(output))
+    result = ToolMessage(text_of(output), call_id, is_error=message.get("isError") is True or None)
+    with suppress(InputError):  # The output may be a tool's whole message, or any data with a `role`.
+        if role_of(message) == "tool" and isinstance(whole := parse([message])[0], ToolMessage):
+            result = whole
+    if span.error:
+        result = replace(result, content=result.content or span.error, is_error=True)
+    return call_in({"name": str(name or "tool"), "arguments": arguments, "id": result.tool_call_id}), result
 
 
 def _read(

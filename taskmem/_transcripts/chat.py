@@ -38,24 +38,24 @@ def recognises(row: Mapping[str, Any], options: Options = _USUAL) -> bool:
     """Whether a row, with headings for keys, holds a run."""
     if options.messages:
         return field(row, options.messages) is not None
-    return bool(_columns(row, options) or _listing(row) or "messages" in row)
+    return bool(_columns(row, options) or _listing(row) or any(name in row for name in LISTS))
 
 
 def read(given: Mapping[str, Any], options: Options = _USUAL) -> Iterator[Run]:
     """A row's conversation. Nothing else of the row is stored but its id, its user and its grades."""
     row, task = headed(given), None
-    request, name = (row, options.messages) if options.messages else _listing(row) or (row, "messages")
     columns = None if options.messages else _columns(row, options)
+    unlisted = (row, "" if columns else "messages")
+    request, name = (row, options.messages) if options.messages else _listing(row) or unlisted
     items = _items(field(request, name), name)
     messages = messages_of(items, options.agent)
     # Beside a request and its reply, a `history` lists the turns before them. Other lists are the whole run.
     follows = name in ("history", "chat_history") and columns and columns[0] not in _TASKS
     asked, replied = columns if columns and (follows or not items) else (options.request, options.reply)
-    if asked:
-        messages = _joined(messages, _column(row, "user", asked, options))
-    if replied:
-        messages = _joined(messages, _column(row, "assistant", replied, options))
-    elif not options.messages:
+    named = (("user", asked), ("assistant", replied))
+    question, reply = (_column(row, role, column, options) if column else [] for role, column in named)
+    messages = _joined(messages, _joined(question, reply))
+    if not (replied or options.messages):
         is_open = bool(messages) and messages[-1].role != "assistant"
         messages = _joined(messages, messages_of(_reply(row, is_open), options.agent))
     with suppress(InputError):  # Only evolution reads a task's id, so a bad one does not cost the row.
@@ -70,10 +70,13 @@ def _listing(row: Mapping[str, Any]) -> tuple[Mapping[str, Any], str] | None:
     for request in (row, *(_body(row.get(name)) for name in _BODIES)):
         for name in (*LISTS, "input"):
             value = decoded(request.get(name))
-            is_text = isinstance(value, str) and (name == "contents" or request is not row)
+            is_text = isinstance(value, str) and (name == "contents" or (name == "input" and request is not row))
             if is_text or (isinstance(value, list) and (name != "input" or any(map(is_message, value)))):
                 return request, name
-    return None
+    if is_message(row) or not row.keys().isdisjoint(("input", "output", "choices", "prompt", "completion")):
+        return None
+    others = [name for name, one in row.items() if any(map(is_message, items_in(one)[:1]))]
+    return (row, others[0]) if len(others) == 1 else None
 
 
 def _items(given: Any, name: str) -> list[Any]:
@@ -82,7 +85,7 @@ def _items(given: Any, name: str) -> list[Any]:
         return [{"role": "user", "content": given}]
     turns: list[Any] = []
     for item in listed(given, name):
-        is_pair = len(items_in(item)) == 2 and not is_message(item)
+        is_pair = [type(one) for one in items_in(item)] == [str, str] and not is_message(item)
         turns += zip(("user", "assistant"), item, strict=True) if is_pair else [item]
     return turns
 
@@ -121,10 +124,10 @@ def _reply(row: Mapping[str, Any], is_open: bool) -> list[Any]:
     held |= {"output": row["output"]} if any(map(is_message, items_in(row.get("output")))) else {}
     others = (cell for name in _REPLIES if (cell := row.get(name)) and isinstance(cell, str | list | dict))
     given = first(row, "response", "response_body") or held or (next(others, None) if is_open else None)
-    body = _body(given)
+    body, items = _body(given), list(items_in(decoded(given)))
     if body.get("error") or isinstance(first(body, "status", "status_code"), int):
         return bodies.answered(body)  # A call that failed has no reply.
-    return bodies.answered(body or given) or bodies.as_said("assistant", given)
+    return items if any(map(is_message, items)) else bodies.answered(body) or bodies.as_said("assistant", given)
 
 
 def _joined(before: list[StateMessage], after: list[StateMessage]) -> list[StateMessage]:

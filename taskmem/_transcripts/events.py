@@ -55,6 +55,7 @@ def _flat_part(part: Any) -> Any:
 
 def _result(call: Mapping[str, Any], result: Any) -> dict[str, Any]:
     """A result as a tool's message. Gemini CLI keeps it as a list of parts, one of which answers the call."""
-    parts = [part for part in items_in(result) if is_result(typed(part)[0])]
+    held = next((body for kind, body in map(typed, items_in(result)) if is_result(kind)), {"content": result})
     stated = {name: call[name] for name in ("error", "is_error", "isError", "status") if name in call}
-    return {"role": "tool", "tool_call_id": call_id(call), "content": parts or result, **stated}
+    worked = {"is_error": False} if call.get("status") == "success" else {}
+    return {**worked, **stated, **mapping(held), "role": "tool", "tool_call_id": call_id(call)}

@@ -35,11 +35,9 @@ def field(row: Any, path: str) -> Any:
 
 
 def id_of(given: Any, label: str = "id") -> str | None:
-    """An episode id from text or a number; None if it is blank."""
-    if isinstance(given, float) and given.is_integer():
-        given = int(given)
+    """An episode id from text or a number; None if it is blank. Spreadsheets may save 7 as `7.0`."""
     if isinstance(given, int | float | str):
-        given = str(given).strip()
+        given = re.sub(r"^(\d+)\.0$", r"\1", str(given).strip())
     if given is None or given == "":
         return None
     check_name(label, given)

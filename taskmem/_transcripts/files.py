@@ -38,19 +38,13 @@ def named_like_json(path: Path) -> bool:
 def text_in(path: Path) -> Iterator[str]:
     """The text of a file, as `text_of` gives it. A file that cannot be opened is an error at once."""
     try:
-        stream = path.open("rb")
+        return text_of(path.open("rb"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
-    def pieces() -> Iterator[str]:
-        with stream:
-            yield from text_of(stream)
-
-    return pieces()
-
 
 def text_of(stream: IO[bytes], encoding: str | None = None) -> Iterator[str]:
-    """The text in pieces, with `\\n` for every kind of line end."""
+    """The text in pieces, with `\\n` for every kind of line end. The stream is closed after them."""
     source = io.BufferedReader(cast(io.RawIOBase, stream), _CHUNK)
     try:
         if source.peek(4)[:4] == b"PK\3\4":
@@ -74,6 +68,8 @@ def text_of(stream: IO[bytes], encoding: str | None = None) -> Iterator[str]:
         raise InputError("the gzip data is cut off or damaged here. Copy the file again.") from None
     except OSError as error:
         raise InputError(f"it cannot be read: {error.strerror or error}.") from None
+    finally:
+        source.close()
 
 
 def _samples(stream: IO[bytes]) -> Iterator[str]:

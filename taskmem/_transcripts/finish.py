@@ -20,7 +20,7 @@ def finished(
     scores: Sequence[Score] | None = None,
     items: Sequence[Any] = (),
 ) -> Run:
-    """The run as its row grades it, or else its named `scores`. `items` are its messages as the file has them."""
+    """The run, graded by its row or by named `scores`. `items` are its messages as the file has them."""
     messages = as_agent(run.messages, options.agent) if options.agent else run.messages
     messages, notes = with_results(messages, as_is=options.as_is)
     run = replace(run, messages=messages, verdicts=reply_verdicts(items, messages, options))

@@ -6,18 +6,8 @@ from typing import Any
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import MAX_MESSAGES
-from taskmem._transcripts import (
-    atif,
-    bodies,
-    chat,
-    claude_code,
-    codex,
-    gemini_cli,
-    inspect_logs,
-    speakers,
-    traces,
-)
-from taskmem._transcripts.bodies import is_message
+from taskmem._transcripts import atif, chat, claude_code, codex, gemini_cli, inspect_logs, speakers, traces
+from taskmem._transcripts.bodies import LISTS, is_message, messages_of
 from taskmem._transcripts.fields import field, headed, id_of, mapping, time_of, word
 from taskmem._transcripts.finish import finished
 from taskmem._transcripts.found import Exported, Found, Options, Run, Skipped
@@ -98,7 +88,7 @@ def _value(
 ) -> Iterator[Run | Skipped]:
     """The runs in a value, unless it is part of one that `logs` will finish."""
     options, row = logs.options, headed(mapping(value))
-    may_be_traced = not options.messages and row.keys().isdisjoint(bodies.LISTS)
+    may_be_traced = not options.messages and row.keys().isdisjoint(LISTS)
     if may_be_traced and (spans := spans_in(row)):
         logs.take_spans(line, spans)
     elif outermost and logs.take(line, value, row, in_array):
@@ -114,9 +104,7 @@ def _value(
     elif may_be_traced and (spans := list(spans_within(value))):
         logs.take_spans(line, spans)
     elif isinstance(value, list):
-        yield finished(Run(bodies.messages_of(value, options.agent)), {}, options, items=value)
-    elif not options.messages and (name := _holds_messages(row)):
-        yield from chat.read(value, replace(options, messages=name))
+        yield finished(Run(messages_of(value, options.agent)), {}, options, items=value)
     elif chat.recognises(row, options):
         yield from chat.read(value, options)
     else:
@@ -131,32 +119,17 @@ def _rows(row: dict[str, Any], options: Options) -> list[Any]:
     for rows in (*(row.get(name) for name in (*COLLECTIONS, "conversations")), *lists[: len(lists) == 1]):
         if isinstance(rows, list) and rows and not is_message(head := rows[0]):
             one, is_chat = headed(mapping(head)), isinstance(head, list) and any(map(is_message, head[:1]))
-            if is_chat or chat.recognises(one, options) or atif.recognises(one) or _holds_messages(one):
+            if is_chat or chat.recognises(one, options) or atif.recognises(one):
                 return rows
     return []
 
 
-def _holds_messages(row: dict[str, Any]) -> str | None:
-    """The one field of an unusual name that lists messages."""
-    if any(name in row for name in (*bodies.LISTS, "input", "output", "choices", "prompt", "completion")):
-        return None
-    names = [name for name, one in row.items() if isinstance(one, list) and one and is_message(one[0])]
-    return names[0] if len(names) == 1 else None
-
-
-def _is_example(row: dict[str, Any]) -> bool:
-    """A table of messages may name the column of its ids `conversation`."""
-    return chat.recognises({k: v for k, v in row.items() if k != "conversation" or not is_message(row)})
-
-
 def _oldest_first(rows: list[Any]) -> list[Any]:
     """An export may list a conversation's messages from the newest back."""
-    ends = [headed(mapping(row)) for row in (rows[0], rows[-1])]
-    name = next((name for name in _ORDERS if all(name in end for end in ends)), None)
-    if name is None or not time_of(ends[0][name]) > time_of(ends[1][name]) or ends[1][name] in ("", None):
-        return rows
+    name = next((name for name in _ORDERS if field(rows[0], name) not in (None, "")), "")
     times = [time_of(field(row, name)) for row in rows]
-    return rows[::-1] if times == sorted(times, reverse=True) else rows
+    is_reversed = times[0] > times[-1] and times == sorted(times, reverse=True)
+    return rows[::-1] if is_reversed and field(rows[-1], name) not in (None, "") else rows
 
 
 def _by_own_id(rows: list[Any]) -> dict[str | None, list[Any]]:
@@ -168,11 +141,8 @@ def _by_own_id(rows: list[Any]) -> dict[str | None, list[Any]]:
         name = str(given) if isinstance(given, str | int) and given != "" else name
         groups.setdefault(name, []).append(row)
     parties = ({speakers.party_of(row) for row in group if field(row, "id")} for group in groups.values())
-    return (
-        groups
-        if None not in groups and any({"user", "assistant"} <= one for one in parties)
-        else {None: rows}
-    )
+    is_shared = any({"user", "assistant"} <= one for one in parties)
+    return groups if is_shared and None not in groups else {None: rows}
 
 
 class _Logs:
@@ -198,7 +168,9 @@ class _Logs:
             return False
         if self._gemini.take(line, entry):
             return True
-        if "content" not in row and not is_message({"type": row.get("type")}) and _is_example(row):
+        # A table of messages may name the column of its ids `conversation`.
+        others = {name: cell for name, cell in row.items() if name != "conversation" or not is_message(row)}
+        if "content" not in row and not is_message({"type": row.get("type")}) and chat.recognises(others):
             return False  # It may have a column for a role, a source, a type or a session.
         if claude_code.recognises(entry):
             self._claude.feed(line, entry)
@@ -209,7 +181,7 @@ class _Logs:
                 value = {**row, **{name: cell for name, cell in entry.items() if "(" in name}}
             # With a message on each line, a fault costs only its line. Named speakers need the whole chat.
             if not in_array and not options.agent and not speakers.recognises(value) and is_message(value):
-                bodies.messages_of([value])
+                messages_of([value])
             messages = self._chats.setdefault(self._conversation_of(row), (line, []))[1]
             if len(messages) <= MAX_MESSAGES:
                 messages.append(value)
@@ -242,5 +214,6 @@ class _Logs:
 
     def _chat(self, name: str | None, items: list[Any]) -> Iterator[Run]:
         """The run of messages that came one by one."""
-        run = Run(bodies.messages_of(items, self.options.agent), id_of(name))
-        yield finished(run, shared_fields(items, self.options), self.options, items=items)
+        options = self.options if name else replace(self.options, graded=True)  # Any field may be a message's.
+        run = Run(messages_of(items, options.agent), id_of(name))
+        yield finished(run, shared_fields(items, options), options, items=items)

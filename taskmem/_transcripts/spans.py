@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from taskmem._core.history.values import first, items_in
@@ -17,20 +18,20 @@ _KINDS = {
     **dict.fromkeys(("agent", "invoke_agent"), "agent"),
     **dict.fromkeys(("chain", "embedding", "embeddings", "retriever", "guardrail", "evaluator"), "other"),
 }
-_KIND_NAMES = ("openinference.span.kind", "gen_ai.operation.name", "traceloop.span.kind", "ai.operationId")
+_KIND_NAMES = (
+    *("run_type", "type", "span_kind", "openinference.span.kind"),
+    *("gen_ai.operation.name", "traceloop.span.kind", "ai.operationId"),
+)
 _OF_A_MODEL = ("gen_ai.prompt", "gen_ai.input.messages", "llm.input_messages", "gcp.vertex.agent.llm_request")
 # A span's fields as OTLP, the SDKs' exporters, Jaeger, Zipkin, Phoenix, Langfuse and LangSmith name them.
-_STARTS = (
-    "start_time_unix_nano",
-    "start_time",
-    "start_timestamp",
-    "time_unix_nano",
-    "observed_time_unix_nano",
-)
+_LOG_TIMES = ("time_unix_nano", "observed_time_unix_nano")
+_STARTS = ("start_time_unix_nano", "start_time", "start_timestamp", *_LOG_TIMES)
 _PARENTS = ("parent_span_id", "parent_id", "parent_observation_id", "parent_run_id")
 _ATTRIBUTES = ("attributes", "span_attributes", "tags", "fields", "values")
+_EVENTS = ("events", "span_events", "logs")
 _CHILDREN = ("child_runs", "observations", "child_spans", "children", "spans")
 _FAILED = ("2", "ERROR", "STATUS_CODE_ERROR")
+_REASONS = ("error", "message", "description", "status_message", "otel.status_description", "error.type")
 _DEPTH = 50
 
 
@@ -42,22 +43,16 @@ class Span:
     id: str = ""
     parent: str = ""
     start: float = 0.0
-    name: str = ""
-    stated: str = ""
-    """The kind that its format gives it."""
-    input: Any = None
-    output: Any = None
     error: str = ""
     attributes: dict[str, Any] = field(default_factory=dict)
+    """Its attributes, and the other fields of its record, such as `name` and `input`."""
     events: list[dict[str, Any]] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
-    fields: dict[str, Any] = field(default_factory=dict)
-    """What else an option may name."""
 
-    @property
+    @cached_property
     def kind(self) -> str:
-        """One of model, tool, agent and other."""
-        stated = (self.stated, *(word(self.attributes, name) for name in _KIND_NAMES))
+        """One of model, tool, agent and other. Ask only once all of its records are in."""
+        stated = (word(self.attributes, name) for name in _KIND_NAMES)
         if kind := next((_KINDS[name.lower()] for name in stated if name.lower() in _KINDS), None):
             return kind
         if first(self.attributes, "gen_ai.tool.name", "tool.name"):
@@ -67,10 +62,9 @@ class Span:
 
     def add(self, other: "Span") -> None:
         """Take in another record of the same span."""
-        for name in ("parent", "start", "name", "stated", "input", "output", "error"):
-            setattr(self, name, getattr(other, name) or getattr(self, name))
+        self.parent, self.start = other.parent or self.parent, other.start or self.start
+        self.error = other.error or self.error
         self.attributes.update(other.attributes)
-        self.fields.update(other.fields)
         self.events += other.events
         self.scores += other.scores
 
@@ -101,7 +95,7 @@ def spans_within(value: Any, depth: int = 8) -> Iterator[Span]:
         shared = _attributes(mapping(value).get("resource"))
         for inner in value.values() if isinstance(value, dict) else value:
             for span in spans_within(inner, depth - 1):
-                span.fields = shared | span.fields
+                span.attributes = shared | span.attributes
                 yield span
 
 
@@ -126,34 +120,22 @@ def _span(row: Mapping[str, Any], trace: str) -> Span:
     if isinstance(start, list):  # JavaScript's seconds and nanoseconds.
         start = sum(time_of(part) * unit for part, unit in zip(start, (1, 1e-9), strict=False))
     link = next(iter(items_in(row.get("references"))), first(row, "parent_span_context", "parent"))
-    span = Span(
-        trace, _context(row, "span_id") or word(row, "id") or word(row, "run_id"), start=time_of(start)
-    )
-    span.parent = str(first(row, *_PARENTS) or word(headed(mapping(link)), "span_id"))
-    span.input, span.output = first(row, "inputs", "input"), first(row, "outputs", "output")
-    span.stated, span.scores = str(first(row, "run_type", "type", "span_kind")), _scores(row)
-    span.fields = {**mapping(decoded(row.get("extra"))), **_light(row)}
+    name = _context(row, "span_id") or word(row, "id") or word(row, "run_id")
+    parent = str(first(row, *_PARENTS) or word(headed(mapping(link)), "span_id"))
+    span = Span(trace, name, parent, time_of(start), scores=_scores(row))
     # Phoenix's tables have a column for each attribute, and Langfuse keeps them in its metadata.
     columns = {name.removeprefix("attributes."): row[name] for name in row if name.startswith("attributes.")}
     attributes = dict(_dotted({**columns, **_attributes(decoded(row.get("metadata"))), **_attributes(row)}))
-    if first(row, "time_unix_nano", "observed_time_unix_nano", "body") is not None:  # A log record.
+    if first(row, *_LOG_TIMES, "body") is not None:
         _add_event(span, {**row, "attributes": {**attributes, **mapping(_value(row.get("body")))}})
         return span
-    span.name, span.attributes = str(first(row, "name", "operation_name", "span_name") or ""), attributes
-    for event in items_in(decoded(first(row, "events", "span_events", "logs"))):
+    span.attributes = {**mapping(decoded(row.get("extra"))), **attributes, **_own_fields(row)}
+    for event in items_in(decoded(first(row, *_EVENTS))):
         _add_event(span, headed(mapping(event)))
-    status = {**attributes, **row, **headed(mapping(row.get("status")))}
+    status = {**span.attributes, **headed(mapping(row.get("status")))}
     code = first(status, "code", "status_code", "otel.status_code", "level")
-    if str(code).upper() in _FAILED or status.get("error") or attributes.get("error.type"):
-        reasons = (
-            "error",
-            "message",
-            "description",
-            "status_message",
-            "otel.status_description",
-            "error.type",
-        )
-        span.error = next(filter(None, (word(status, name) for name in reasons)), "[failed]")
+    if str(code).upper() in _FAILED or status.get("error") or status.get("error.type"):
+        span.error = next(filter(None, (word(status, name) for name in _REASONS)), "[failed]")
     return span
 
 
@@ -212,18 +194,16 @@ def _scores(row: Mapping[str, Any]) -> list[Score]:
 
 
 def _langfuse(trace: Mapping[str, Any], row: Mapping[str, Any]) -> Iterator[Span]:
-    whole = Span(trace["id"], input=trace.get("input"), output=trace.get("output"), fields=_light(trace))
-    whole.scores = _scores(trace)
+    whole = Span(trace["id"], attributes=_own_fields(trace), scores=_scores(trace))
     for name, value in trace.items():  # The table's export has a column of values for each score.
         if name not in ("tags", "scores", "observations", "input", "output"):
-            name = name.removesuffix("_numeric").removesuffix("_api")
-            whole.scores += [
-                Score(name, one) for one in items_in(decoded(value)) if isinstance(one, int | float)
-            ]
+            numbers = [one for one in items_in(decoded(value)) if isinstance(one, int | float)]
+            whole.scores += [Score(name.removesuffix("_numeric").removesuffix("_api"), n) for n in numbers]
     yield whole
     observations = items_in(decoded(row.get("observations"))) or items_in(trace.get("observations"))
     yield from (span for one in observations if mapping(one) for span in _tree(headed(one), whole.trace))
 
 
-def _light(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if name not in (*_CHILDREN, *_ATTRIBUTES[:2], "trace")}
+def _own_fields(row: Mapping[str, Any]) -> dict[str, Any]:
+    held = (*_CHILDREN, *_EVENTS, "attributes", "trace")
+    return {name: value for name, value in row.items() if name not in held and value not in (None, "")}

@@ -32,10 +32,8 @@ def records(pieces: Iterator[str], is_header: Callable[[dict[str, Any]], bool]) 
         if text.strip() and _JSON.match(text):
             break
         for separator in _SEPARATORS:
-            names = [
-                cell.strip()
-                for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
-            ]
+            cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+            names = [cell.strip() for cell in cells]
             if is_header(dict.fromkeys(map(heading, names), "")):
                 return _rows(_lines(pieces), line, separator, names)
     tabular = any(separator in head for separator in _SEPARATORS) and not _JSON_LINE.search(head)
@@ -91,13 +89,7 @@ def _rows(lines: Iterator[str], start: int, separator: str, names: list[str]) ->
             yield line, Skipped("the row has only one cell.", bad=False)
         elif filled and [heading(cell) for cell in cells[: len(names)]] != headings:
             named = zip_longest(names, cells, fillvalue="")
-            yield line, {name: _as_typed(name, cell) for name, cell in named if name}
-
-
-def _as_typed(name: str, cell: str) -> str:
-    """A column of numbers with a gap in it is saved with `.0` after each, which no id has."""
-    whole = heading(name).endswith("id") and cell.endswith(".0") and cell[:-2].isdigit()
-    return cell[:-2] if whole else cell
+            yield line, {name: cell for name, cell in named if name}
 
 
 def _lines(pieces: Iterator[str]) -> Iterator[str]:

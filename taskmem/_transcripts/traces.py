@@ -5,19 +5,14 @@ run is the threads that did the work. Side calls, such as a guardrail's or a sub
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import as_list
-from taskmem._core.model.messages import (
-    AssistantMessage,
-    StateMessage,
-    ToolMessage,
-    calls_of,
-    pair_results,
-    render,
-)
+from taskmem._core.history.values import first
+from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolMessage, calls_of, pair_results
 from taskmem._transcripts import calls, results
 from taskmem._transcripts.fields import word
 from taskmem._transcripts.finish import finished
@@ -30,6 +25,8 @@ _NO_TEXT = (
 )
 _OPEN_THREADS = 200
 """How many of the latest threads a call may continue. The limit keeps the work linear."""
+_DEPTH = 100
+_Exchange = tuple[list[StateMessage], list[StateMessage]]
 _SIDE_CALLS = "model calls beside the conversation, such as a guardrail's or a subagent's, are left out."
 
 
@@ -53,91 +50,65 @@ class _Thread:
 def read(name: str, spans: Mapping[str, Span], options: Options) -> Iterator[Run | Skipped]:
     """The run that a trace records."""
     ordered = sorted(spans.values(), key=lambda span: (bool(span.id), span.start))
-    kinds = {span.id: span.kind for span in ordered}
-    above = _nearest(spans, kinds)
+    above = {span.id: _ancestors(span, spans) for span in ordered}
     own = [span for span in ordered if "tool" not in above[span.id]]
-    tools = [span for span in own if kinds[span.id] == "tool"]
+    tools, models, agents = ([one for one in own if one.kind == kind] for kind in ("tool", "model", "agent"))
     # The outermost spans hold the request and the final answer.
-    roots = [span for span in own if not span.parent or span.parent not in spans]
-    outer = [span for span in roots if kinds[span.id] in ("agent", "other")]
-    outer += [span for span in own if kinds[span.id] == "agent"][:1]
-    exchanges = _exchanges([span for span in own if kinds[span.id] == "model"], above)
-    agents = {span.id: _agent(span, spans.get(above[span.id].get("agent", "\0"))) for span, *_ in exchanges}
-    threads = _threads(exchanges, agents if len(set(agents.values())) > 1 else {})
+    outer = [span for span in own if not above[span.id] and span.kind in ("agent", "other")] + agents[:1]
+    threads = _threads(_exchanges(models, above))
     asked, answer = _ends(outer)
     kept = _working(threads, answer)
     asked = asked or list(takewhile(lambda m: m.role != "assistant", threads[0].messages if threads else ()))
     if asked and (not kept or (tools and not any(thread.acted for thread in kept))):
         # No model call shows the tools' use, so the run is told from the request, the tools and the answer.
-        used = [
-            one
-            for call, result in map(calls.tool_use, tools)
-            for one in (AssistantMessage("", (call,)), result)
-        ]
+        used = [m for call, result in map(calls.tool_use, tools) for m in (AssistantMessage("", (call,)), result)]
         messages = [*asked, *used, *(answer or (kept[-1].messages[-1:] if kept else []))]
     elif kept:
         later = (message for thread in kept[1:] for message in thread.messages if message.role != "system")
         messages = _with_results([*kept[0].messages, *later], tools)
-    elif "model" in kinds.values() or tools:
+    elif models or tools:
         raise InputError(_NO_TEXT)
     else:
         yield Skipped("the trace has no model call.", bad=False)
         return
-    aside = len(kept) < len(threads) or any(
-        kinds[span] == "model" and "tool" in above[span] for span in spans
-    )
-    row = {
-        key: value
-        for span in reversed(ordered)
-        for key, value in (span.fields | span.attributes).items()
-        if value
-    }
+    aside = len(kept) < len(threads) or len(models) < sum(span.kind == "model" for span in ordered)
+    row = {key: value for span in reversed(ordered) for key, value in span.attributes.items() if value}
     scores = [score for span in ordered for score in span.scores]
     yield finished(Run(as_list(messages), name, notes=[_SIDE_CALLS] * aside), row, options, scores)
 
 
-def _nearest(spans: Mapping[str, Span], kinds: Mapping[str, str]) -> dict[str, dict[str, str]]:
-    """For each span, its nearest ancestor of each kind."""
-    above: dict[str, dict[str, str]] = {}
-    for start in spans:
-        path, at = [], start
-        while at not in above:
-            above[at] = {}
-            path.append(at)
-            at = parent if (parent := spans[at].parent) and parent in spans else at
-        for name in reversed(path):
-            if (parent := spans[name].parent) and parent in spans and parent != name:
-                above[name] = {**above[parent], kinds[parent]: parent}
+def _ancestors(span: Span, spans: Mapping[str, Span]) -> dict[str, Span]:
+    """A span's nearest ancestor of each kind."""
+    above: dict[str, Span] = {}
+    for _ in range(_DEPTH):
+        if not span.parent or span.parent not in spans or span.parent == span.id:
+            break
+        span = spans[span.parent]
+        above.setdefault(span.kind, span)
     return above
 
 
-_Exchange = tuple[Span, list[StateMessage], list[StateMessage]]
-
-
-def _exchanges(models: Sequence[Span], above: Mapping[str, Mapping[str, str]]) -> list[_Exchange]:
-    """Each model call with its input and output. Where two layers record one call, the inner one counts."""
-    found = {span.id: (span, sent, calls.returned(span)) for span in models if (sent := calls.sent(span))}
-    wrappers: set[str] = set()
-    for name, (_, _, reply) in found.items():
-        while reply and (name := above[name].get("model", "")) and name not in wrappers:
-            wrappers.add(name)
-    return [exchange for name, exchange in found.items() if name not in wrappers]
+def _exchanges(models: Sequence[Span], above: Mapping[str, Mapping[str, Span]]) -> Iterator[_Exchange]:
+    """Each model call's input and reply. Where two layers record one call, the inner one counts."""
+    found = [(span, sent, calls.returned(span)) for span in models if (sent := calls.sent(span))]
+    wrappers = {above[span.id]["model"].id for span, _, reply in found if reply and "model" in above[span.id]}
+    agents = {span.id: _agent(span, above[span.id].get("agent")) for span, *_ in found}
+    has_several = len(set(agents.values())) > 1
+    for span, sent, reply in (exchange for exchange in found if exchange[0].id not in wrappers):
+        # Some producers give the whole conversation back, and not just the reply.
+        reply = reply[max((at + 1 for at, m in enumerate(reply) if m.role == "user"), default=0) :]
+        name = agents[span.id] if has_several else ""
+        yield sent, [replace(m, name=name or m.name) if isinstance(m, AssistantMessage) else m for m in reply]
 
 
 def _agent(span: Span, agent: Span | None) -> str:
-    stated = word(span.attributes, "gen_ai.agent.name")
-    return stated or (word(agent.attributes, "gen_ai.agent.name") or agent.name if agent else "")
+    stated = first(agent.attributes, "gen_ai.agent.name", "name", "operation_name") if agent else None
+    return word(span.attributes, "gen_ai.agent.name") or str(stated or "")
 
 
-def _threads(exchanges: Sequence[_Exchange], agents: Mapping[str, str]) -> list[_Thread]:
+def _threads(exchanges: Iterator[_Exchange]) -> list[_Thread]:
     threads: list[_Thread] = []
-    for number, (span, sent, reply) in enumerate(exchanges):
-        # Some producers give the whole conversation back, and not just the reply.
-        reply = reply[max((at + 1 for at, m in enumerate(reply) if m.role == "user"), default=0) :]
-        reply = [
-            replace(m, name=agents.get(span.id) or m.name) if isinstance(m, AssistantMessage) else m
-            for m in reply
-        ]
+    for number, (sent, reply) in enumerate(exchanges):
         marks = [_mark(message) for message in sent]
         recent = sorted(threads[:-_OPEN_THREADS:-1], key=lambda one: not one.began(marks))
         going_on = ((one, at) for one in recent if (at := _news_at(one, sent, marks)) is not None)
@@ -168,11 +139,8 @@ def _news_at(thread: _Thread, sent: Sequence[StateMessage], marks: Sequence[tupl
 
 
 def _mark(message: StateMessage) -> tuple[str, ...]:
-    return (
-        message.role,
-        message.content.strip(),
-        *(call.name + call.arguments for call in calls_of(message)),
-    )
+    made = (call.name + call.arguments for call in calls_of(message))
+    return (message.role, message.content.strip(), *made)
 
 
 def _ends(outer: Sequence[Span]) -> tuple[list[StateMessage], list[StateMessage]]:
@@ -180,11 +148,9 @@ def _ends(outer: Sequence[Span]) -> tuple[list[StateMessage], list[StateMessage]
     asked: list[StateMessage] = []
     answer: list[StateMessage] = []
     for span in outer:
-        try:
+        with suppress(InputError):  # An application's own input may be anything.
             asked = asked or calls.sent(span)
             answer = answer or [m for m in calls.returned(span) if m.role == "assistant" and m.content][-1:]
-        except InputError:
-            continue  # An application's own input may be anything.
     return asked, answer
 
 
@@ -198,7 +164,7 @@ def _working(threads: Sequence[_Thread], answer: Sequence[StateMessage]) -> list
             kept.append(thread)
 
     def said(thread: _Thread) -> int:
-        return sum(len(render(message)) for message in thread.messages if message.role == "assistant")
+        return sum(len(message.content) for message in thread.messages if message.role == "assistant")
 
     return kept or sorted(threads, key=said)[-1:]
 

@@ -11,6 +11,7 @@ from fixtures import assistant, call, exchange, result, user
 from taskmem import TaskMem, Verdict
 from taskmem._cli.app import app
 from taskmem._core.model.messages import render
+from taskmem._core.model.results import read_result
 from taskmem._core.model.verdict import succeeded
 from taskmem._transcripts import values
 from taskmem._transcripts.files import text_of
@@ -138,7 +139,79 @@ def test_a_resolved_run_with_a_poor_rating_is_no_win(fields, won):
 def test_a_score_where_higher_is_worse_needs_its_scale():
     rows = [{"messages": CHAT, "harm": harm} for harm in ("1/5", 3, 1)]
     run, refused = found(rows, outcome="not:harm")
-    assert run.outcome == Verdict(score=4, out_of=5) and "Write each like 2/5" in refused.reason
+    assert run.outcome.score == 4 and "--out-of" in refused.reason
+    assert [succeeded(run.outcome) for run in found(rows, outcome="not:harm", out_of=5)] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "scores", "options", "won"),
+    [
+        ("score", [1, 0, -1, 0.9], {}, [True, False, False, True]),
+        ("rating", [1, 0], {}, [True, False]),
+        ("rating", [1, 5], {}, [False, True]),
+        ("score", [1, 4, 10], {}, [False, False, True]),
+        ("stars", [1], {}, [False]),
+        ("score", [1, 85], {"out_of": 100}, [False, True]),
+        ("score", ["9/10", 1], {"out_of": 5}, [True, False]),
+    ],
+)
+def test_a_scale_comes_from_the_file_or_the_option(name, scores, options, won):
+    runs = found([{"messages": CHAT, name: score} for score in scores], **options)
+    assert [succeeded(run.outcome) for run in runs] == won
+    assert all(type(run.outcome) is Verdict for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("name", "scores"), [("rating", [1, 1]), ("score", [1, 3]), ("score", [1, 0, 85]), ("reward", [1, -20])]
+)
+def test_an_unclear_scale_is_asked_for_before_any_score_is_stored(name, scores):
+    (stop,) = found([{"messages": CHAT, name: score} for score in scores])
+    assert "--out-of 5" in stop.reason
+
+
+def test_a_field_may_give_the_scale_and_a_score_above_it_is_refused():
+    run, refused = found([{"messages": CHAT, "score": score, "max_score": 20} for score in (1, 21)])
+    assert run.outcome.out_of == 20 and "above 20" in refused.reason
+
+
+RATED = [
+    user("Refund my order."),
+    {**assistant("Never."), "rating": 1, "comment": "Refunds are allowed."},
+    user("Your hours?"),
+    call("hours"),
+    result("9-17"),
+    {**assistant("Nine to five."), "rating": 5},
+]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [RATED, [RATED], [{"messages": RATED}], [{"conversation_id": "c", **row} for row in RATED]],
+    ids=range(4),
+)
+def test_a_rating_on_a_reply_judges_only_that_reply(content):
+    (run,) = found(content)
+    assert run.outcome is None
+    assert {step: (succeeded(one), one.comment) for step, one in run.verdicts.items()} == {
+        0: (False, "Refunds are allowed."),
+        2: (True, None),
+    }
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "outcome", "steps"),
+    [
+        ("passed", "no,no,no,no", Verdict(False), []),
+        ("passed", "no,,,", Verdict(False), []),
+        ("resolved", ",,,no", Verdict(False), []),
+        ("passed", ",,,no", None, [1]),
+        ("passed", "no,no,yes,yes", None, [0, 1]),
+    ],
+)
+def test_a_tables_grade_is_the_conversations_only_if_no_reply_has_its_own(column, cells, outcome, steps):
+    rows = zip(["user,Hi", "agent,Yes.", "user,Hi", "agent,Yes."], cells.split(","), strict=True)
+    (run,) = found(f"Session,Role,Text,{column}\n" + "".join(f"a,{row},{cell}\n" for row, cell in rows))
+    assert (run.outcome, list(run.verdicts)) == (outcome, steps)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +275,7 @@ def test_columns_of_other_names_are_asked_for():
 
 def test_a_row_for_each_message_gives_a_run_for_each_conversation():
     table = "Session ID,Role,Text,Rating\na,User,Rain?,\nb,user,Fog?,\na,Agent,No.,5\nb,agent,Yes.,1\n"
-    runs = [(run.id, run.messages[1].content, run.outcome.score) for run in found(table)]
+    runs = [(run.id, run.messages[1].content, run.verdicts[0].score) for run in found(table)]
     assert runs == [("a", "No.", 5), ("b", "Yes.", 1)]
 
 
@@ -263,7 +336,7 @@ def test_mini_swe_agents_whole_responses_and_return_codes_are_read():
     reply = {"object": "response", "output": [{"type": "function_call", "name": "bash", "arguments": "{}"}]}
     output = {"type": "function_call_output", "output": '{\n  "returncode": 2}'}
     (run,) = found([{"messages": [user("Fix."), reply, output]}])
-    assert render(run.messages[1]) == "bash({})" and run.messages[2].is_error
+    assert render(run.messages[1]) == "bash({})" and read_result(run.messages[2]) == "faulty"
 
 
 def test_a_record_of_too_many_values_costs_only_its_line(monkeypatch):
@@ -273,12 +346,10 @@ def test_a_record_of_too_many_values_costs_only_its_line(monkeypatch):
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_an_array_of_junk_is_given_up_and_the_next_line_is_read(indent, monkeypatch):
+def test_a_file_of_junk_is_given_up(indent, monkeypatch):
     monkeypatch.setattr("taskmem._transcripts.read.MAX_FAULTS", 5)
-    *faults, run = found(
-        json.dumps([{}] * 100, indent=indent) + "\n" + json.dumps({"id": "a", "messages": CHAT})
-    )
-    assert len(faults) == 7 and "rest of the array" in faults[-1].reason and run.id == "a"
+    faults = found(json.dumps([{}] * 100, indent=indent))
+    assert len(faults) == 7 and "rest of the file" in faults[-1].reason
 
 
 @pytest.mark.parametrize(
@@ -341,3 +412,26 @@ def test_an_export_that_has_lost_a_line_is_reported(importing, tmp_path):
     (tmp_path / "cut.jsonl").write_text("\n".join([header, *rest]))
     done = importing("cut.jsonl --dry-run")
     assert done.exit_code == 1 and "has lost 1 of its" in done.output
+
+
+def test_a_replys_rating_is_stored_once_and_does_not_undo_later_feedback(importing, tmp_path):
+    (tmp_path / "chat.json").write_text(json.dumps(RATED))
+    assert "replies with a grade: 2" in importing("chat.json").output
+
+    async def first_verdict(correction=None):
+        async with TaskMem("s") as memory:
+            (episode,) = [episode async for episode in memory.records("episode")]
+            if correction is not None:
+                await memory.feedback(episode.steps[0].id, correction)
+            return succeeded(episode.steps[0].verdict)
+
+    assert anyio.run(first_verdict, True) is False
+    assert "Already known: 1 episode" in importing("chat.json").output
+    assert anyio.run(first_verdict) is True
+
+
+def test_one_refusal_is_printed_once(importing, tmp_path):
+    (tmp_path / "junk.jsonl").write_text('{"a": 1}\n' * 9)
+    done = importing("junk.jsonl")
+    assert done.exit_code == 1 and done.output.count("no conversation was recognised") == 1
+    assert "8 more: junk.jsonl:2" in done.output and "Skipped: 9" in done.output

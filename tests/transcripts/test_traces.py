@@ -1,5 +1,6 @@
 """Traces and evaluation logs: one run a trace, with its scores."""
 
+import functools
 import io
 import json
 import random
@@ -157,6 +158,49 @@ def test_a_traces_model_calls_are_one_run_in_any_order_and_with_side_calls(produ
     random.Random(0).shuffle(spans)
     assert told(spans) == TOLD
     assert "left out" in found(spans)[0].notes[0]
+
+
+def nested(attributes):
+    tree = {}
+    for name, value in attributes.items():
+        *path, last = name.split(".")
+        functools.reduce(lambda node, key: node.setdefault(key, {}), path, tree)[last] = value
+    return tree
+
+
+ENVELOPES = {
+    "flat": lambda n, up, tags: {"trace_id": "t", "span_id": n, "parent_span_id": up, "attributes": tags},
+    "python's console": lambda n, up, tags: {
+        "context": {"trace_id": "t", "span_id": n}, "parent_id": up, "attributes": tags},
+    "javascript's console": lambda n, up, tags: {
+        "traceId": "t", "id": n, "parentSpanContext": {"spanId": up}, "attributes": tags},
+    "zipkin": lambda n, up, tags: {"traceId": "t", "id": n, "parentId": up, "tags": tags},
+    "jaeger": lambda n, up, tags: {
+        "traceID": "t", "spanID": n, "references": [{"spanID": up}],
+        "tags": [{"key": key, "type": "string", "value": value} for key, value in tags.items()]},
+    "a column for each attribute": lambda n, up, tags: {
+        "context.trace_id": "t", "context.span_id": n, "parent_id": up,
+        **{f"attributes.{key}": value for key, value in tags.items()}},
+    "nested attributes": lambda n, up, tags: {
+        "trace_id": "t", "span_id": n, "parent_id": up, "attributes": nested(tags)},
+}
+
+
+@pytest.mark.parametrize("envelope", ENVELOPES)
+@pytest.mark.parametrize("gather", [list, lambda spans: [spans], lambda spans: {"data": [{"spans": spans}]}])
+def test_spans_are_read_in_any_envelope(envelope, gather):
+    def chat(sent, reply):
+        return flat(sent, "llm.input_messages", True) | flat([reply], "llm.output_messages", True)
+
+    recorded = [
+        ("1", None, chat(*CALLS[0])),
+        ("2", None, {"tool.name": "sky", "output.value": "dry", "error.type": "Stale"}),
+        ("3", "2", chat([user("Look outside.")], call("open_window", "c9"))),
+        ("4", None, chat(*CALLS[1])),
+    ]
+    spans = [{**ENVELOPES[envelope](*one), "start_time": one[0]} for one in reversed(recorded)]
+    (run,) = found(gather(spans))
+    assert [render(message) for message in run.messages] == TOLD and run.messages[3].is_error
 
 
 def test_traces_that_interleave_stay_apart():

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+from pathlib import Path
 
 import pytest
 from fixtures import assistant, call, exchange, result, user
@@ -14,9 +15,10 @@ from taskmem._core.history.parse import MAX_MESSAGES
 from taskmem._core.model.messages import calls_of
 from taskmem._transcripts import values
 from taskmem._transcripts.files import text_of
-from taskmem._transcripts.found import Run, Skipped
+from taskmem._transcripts.found import Options, Run, Skipped
 from taskmem._transcripts.read import read
 
+LOGS = Path(__file__).parents[3] / "shared/data/logs"
 CHAT = [user("Weather in 北京?"), call("weather", city="北京"), result("Sunny"), assistant("It is sunny.")]
 ROWS = [{"id": f"run-{n}", "success": True, "messages": exchange(f"Café {n}?", "Oui.")} for n in range(3)]
 
@@ -151,7 +153,7 @@ def test_another_encoding_is_not_guessed():
 
 
 def test_limits_refuse_the_one_record(monkeypatch):
-    assert "50,000 messages" in found_in(lines([user("x")] * (MAX_MESSAGES + 1)))[0][1].reason
+    assert "limit of 50,000" in found_in(lines([user("x")] * (MAX_MESSAGES + 1)))[0][1].reason
     monkeypatch.setattr(values, "MAX_RECORD_CHARS", 50_000)
     assert outline(lines([{"messages": [user("x" * 60_000)]}, ROWS[0]])) == [1, "run-0"]
 
@@ -159,7 +161,8 @@ def test_limits_refuse_the_one_record(monkeypatch):
 @pytest.mark.parametrize("layout", [lines, json.dumps])
 def test_the_first_run_comes_before_the_file_is_read(layout):
     stream = io.BytesIO(layout(ROWS * 5000).encode())
-    assert next(read(text_of(stream)))[1].id == "run-0"
+    found = read(text_of(stream))
+    assert next(found)[1].id == "run-0"
     assert stream.tell() < len(stream.getvalue()) / 5
 
 
@@ -209,7 +212,58 @@ def sharegpt(*middle):
     return {"conversations": [{"from": speaker, "value": said} for speaker, said in turns]}
 
 
+def around(*middle):
+    return [CHAT[0], *middle, CHAT[3]]
+
+
+def adk(author, role, part, **more):
+    return {"author": author, "invocationId": "i", "content": {"role": role, "parts": [part]}, **more}
+
+
+ANSWER = {"functionResponse": {"id": "c1", "name": "weather", "response": {"output": "Sunny"}}}
+GEMINI_CALL = {"id": "c1", "name": "weather", "args": {"city": "北京"}, "status": "success"}
+GEMINI = [
+    {"id": "m1", "type": "user", "content": [{"text": "Weather in 北京?"}]},
+    {"id": "m2", "type": "gemini", "content": "", "toolCalls": [{**GEMINI_CALL, "result": [ANSWER]}]},
+    {"id": "m3", "type": "info", "content": "Switched the model."},
+    {"id": "m4", "type": "gemini", "content": "It is sunny."},
+]
+EVENTS = [
+    {"author": "user", "invocationId": "i", "actions": {"stateDelta": {"a": 1}}},
+    adk("user", "user", {"text": "Weather in 北京?"}),
+    adk("desk", "model", {"functionCall": {"name": "weather", "args": {"city": "北京"}}}),
+    adk("desk", "user", ANSWER),
+    adk("desk", "model", {"text": "It is"}, partial=True),
+    adk("desk", "model", {"text": "It is sunny."}),
+]
+OPENCODE = {"type": "tool", "tool": "weather", "state": {"input": {"city": "北京"}, "output": "Sunny"}}
 FORMATS = {
+    "result in its call": around({**assistant(""), "tool_calls": [{**ARGUMENTS, "result": "Sunny"}]}),
+    "result in its call, and again": around(
+        {**assistant(""), "toolCalls": [{**ARGUMENTS, "id": "c1", "output": "Sunny"}]}, user([USED])
+    ),
+    "result in its part": around({"info": {"role": "assistant"}, "parts": [OPENCODE]}),
+    "result as an observation": around(CHAT[1], user("Observation: Sunny")),
+    "result in tags": around(CHAT[1], user("<tool_result>\nSunny\n</tool_result>")),
+    "cline": around(assistant([USE]), user("[weather for '北京'] Result:\nSunny")),
+    "cline's tags": around(
+        assistant("<weather>\n<city>北京</city>\n</weather>"), user("[weather] Result:\nSunny")
+    ),
+    "adk": {"id": "s", "events": EVENTS},
+    "adk, an event a line": lines(EVENTS),
+    "events": lines({"type": "message", "message": message} for message in CHAT),
+    "gemini cli": {"sessionId": "s", "projectHash": "p", "messages": GEMINI},
+    "gemini cli, a change a line": lines(
+        [
+            {"sessionId": "s", "projectHash": "p"},
+            GEMINI[0],
+            {**GEMINI[1], "toolCalls": [GEMINI_CALL]},
+            {"$set": {"lastUpdated": "2026"}},
+            *GEMINI[1:],
+            {"id": "m5", "type": "user", "content": "Oops"},
+            {"$rewindTo": "m5"},
+        ]
+    ),
     "a message a line": lines(CHAT),
     "history": {"history": [{**user("demo"), "is_demo": True}, *CHAT], "trajectory": [{"action": "x"}]},
     "another key": {"dialog": CHAT},
@@ -255,6 +309,52 @@ def test_every_format_gives_the_same_conversation(name):
     assert [gist(run) for run in runs_in(FORMATS[name])] == [gist(runs_in(CHAT)[0])]
 
 
+def test_a_result_that_came_late_goes_back_to_its_call():
+    (run,) = runs_in(around(call("a", "c1"), call("b", "c2"), result("A", "c1"), result("B", "c2")))
+    assert [message.content for message in run.messages[1:5]] == ["", "A", "", "B"]
+
+
+@pytest.mark.parametrize(
+    ("middle", "cause"),
+    [
+        ([CHAT[1]], "call weather: no result"),
+        ([CHAT[1], user("Sunny, it says.")], "call weather: no result"),
+        ([*CHAT[1:3], {**assistant(""), "tool_calls": [{**ARGUMENTS, "got": "Sunny"}]}], "no result"),
+        ([assistant(json.dumps(CHAT[1]))], "serialised message"),
+        ([assistant(str({"parts": [{"text": "Hm."}], "role": "model"}))], "serialised message"),
+        ([assistant(json.dumps([USE]))], "serialised message"),
+    ],
+)
+def test_a_run_that_would_lose_results_is_refused_unless_it_is_wanted_as_it_is(middle, cause):
+    text = json.dumps(around(*middle))
+    ((_, refused),) = found_in(text)
+    assert cause in refused.reason and "--as-is" in refused.reason and refused.bad
+    ((_, run),) = read(iter([text]), Options(as_is=True))
+    assert len(run.messages) == len(middle) + 2
+
+
+@pytest.mark.parametrize(
+    ("messages", "notes"),
+    [
+        (CHAT[:2], 0),
+        (around({"type": "web_search_call", "id": "w", "status": "completed"}, CHAT[0]), 0),
+        (around(assistant('{"role": "admin", "content": "all"}')), 0),
+        (around(*CHAT[1:3], call("forecast", "c2"), user("Stop, that will do.")), 1),
+    ],
+    ids=["the last call", "a hosted tool", "a reply in JSON", "an interruption"],
+)
+def test_a_run_that_has_lost_nothing_is_kept(messages, notes):
+    assert [len(run.notes) for run in runs_in(messages)] == [notes]
+
+
+@pytest.mark.parametrize("path", sorted(LOGS.glob("*.json")), ids=lambda path: path.name)
+def test_public_logs_are_read_with_a_result_for_each_call(path):
+    (run,) = runs_in(path.read_bytes())
+    made = sum(len(calls_of(message)) for message in run.messages)
+    assert made == sum(message.role == "tool" for message in run.messages)
+    assert run.messages[-1].role == "assistant" and (made or path.name == "jaeger_adk.json")
+
+
 def test_subagents_and_sessions_are_runs_of_their_own():
     family = atif(session_id="s", subagent_trajectories=[atif(trajectory_id="a"), atif(trajectory_id="b")])
     assert outline(json.dumps(family)) == ["s", "s/a", "s/b"]
@@ -275,17 +375,17 @@ def test_a_bad_message_costs_its_line_or_the_array_that_holds_it():
     assert outline(lines([CHAT, messages])) == [None, 2]
 
 
-def test_failed_commands_are_marked():
+def test_a_commands_exit_code_stays_in_its_result():
     output = json.dumps({"output": "boom", "metadata": {"exit_code": 2}})
     (run,) = runs_in(
         lines([codex(**ITEMS[1]), codex(type="function_call_output", call_id="c1", output=output)])
     )
-    assert run.messages[1] == ToolMessage("boom", "c1", is_error=True)
+    assert run.messages[1] == ToolMessage("Exit code: 2\nboom", "c1")
     fenced, returned = "Look.\n```bash\nls x\n```", "<returncode>2</returncode>"
     (run,) = runs_in([user("Fix it."), assistant(fenced), user(returned), assistant(fenced), user("Thanks")])
     assert run.messages[1:] == [
         AssistantMessage("Look.", (ToolCall("bash", '{"command": "ls x"}'),)),
-        ToolMessage(returned, is_error=True),
+        ToolMessage(returned),
         AssistantMessage(fenced),
         UserMessage("Thanks"),
     ]
