@@ -140,7 +140,7 @@ def _shown(place: str, run: Run) -> dict[str, Any]:
 
 
 def _as_data(verdict: Verdict | None) -> dict[str, Any] | None:
-    return verdict and asdict(replace(verdict, comment=safe(verdict.comment or "")))
+    return asdict(replace(verdict, comment=safe(verdict.comment or ""))) if verdict else None
 
 
 def _as_lines(shown: dict[str, Any]) -> Iterator[str]:

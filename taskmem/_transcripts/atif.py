@@ -38,10 +38,7 @@ def _items(step: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"role": source, "content": step.get("message")}
         yield from ({"role": source, "content": one["content"]} for one in results if one.get("content"))
     elif source == "agent":
-        calls = [
-            {"id": call.get("tool_call_id"), "name": call.get("function_name"), "args": call.get("arguments")}
-            for call in map(mapping, listed(step.get("tool_calls"), "tool_calls"))
-        ]
+        calls = listed(step.get("tool_calls"), "tool_calls")
         yield {"role": "assistant", "content": step.get("message"), "tool_calls": calls}
         for result in results:
             content = result.get("content")

@@ -70,7 +70,9 @@ def _listing(row: Mapping[str, Any]) -> tuple[Mapping[str, Any], str] | None:
     for request in (row, *(_body(row.get(name)) for name in _BODIES)):
         for name in (*LISTS, "input"):
             value = decoded(request.get(name))
-            is_text = isinstance(value, str) and (name == "contents" or (name == "input" and request is not row))
+            is_text = isinstance(value, str) and (
+                name == "contents" or (name == "input" and request is not row)
+            )
             if is_text or (isinstance(value, list) and (name != "input" or any(map(is_message, value)))):
                 return request, name
     if is_message(row) or not row.keys().isdisjoint(("input", "output", "choices", "prompt", "completion")):
@@ -123,11 +125,14 @@ def _reply(row: Mapping[str, Any], is_open: bool) -> list[Any]:
     held = {name: row[name] for name in ("choices", "candidates") if isinstance(row.get(name), list)}
     held |= {"output": row["output"]} if any(map(is_message, items_in(row.get("output")))) else {}
     others = (cell for name in _REPLIES if (cell := row.get(name)) and isinstance(cell, str | list | dict))
-    given = first(row, "response", "response_body") or held or (next(others, None) if is_open else None)
+    other = next(others, None) if is_open else None
+    given = first(row, "response", "response_body") or held or other
     body, items = _body(given), list(items_in(decoded(given)))
     if body.get("error") or isinstance(first(body, "status", "status_code"), int):
         return bodies.answered(body)  # A call that failed has no reply.
-    return items if any(map(is_message, items)) else bodies.answered(body) or bodies.as_said("assistant", given)
+    return (
+        items if any(map(is_message, items)) else bodies.answered(body) or bodies.as_said("assistant", given)
+    )
 
 
 def _joined(before: list[StateMessage], after: list[StateMessage]) -> list[StateMessage]:

@@ -8,7 +8,7 @@ from taskmem._core.history.values import first, items_in
 from taskmem._transcripts.fields import decoded, mapping, word
 
 _HOLDERS = ("content", "message", "data", "payload", "info")
-_CALL_LISTS = ("tool_calls", "toolCalls", "function_calls", "toolInvocations")
+_NO_CALLS = ("parts", "content", "text", "value", "message", "output", "invalid_tool_calls")
 _RESULTS = ("result", "output", "response", "observation", "tool_result", "tool_output", "error")
 
 
@@ -20,7 +20,7 @@ def is_event(item: Any) -> bool:
 
 def messages_in(item: Any) -> Iterator[Any]:
     """The item's message, followed by the results that its calls hold."""
-    if not isinstance(item, dict):
+    if not isinstance(item, dict) or word(item, "role") == "tool":
         yield item
         return
     if name := _holder(item):
@@ -30,12 +30,17 @@ def messages_in(item: Any) -> Iterator[Any]:
         item = {**item, name: None, **named, **item[name]}
     elif is_event(item) and not first(item, "content", "text", "parts"):
         return
-    if isinstance(item.get("parts"), list):
-        item = {**item, "parts": [_flat_part(part) for part in item["parts"]]}
-    name = next((name for name in _CALL_LISTS if item.get(name)), None)
-    calls = items_in(decoded(item[name])) if name else ()
+    for name in ("parts", "content"):
+        if isinstance(item.get(name), list):
+            item = {**item, name: [_flat_part(part) for part in item[name]]}
+    name = next((name for name in item if name not in _NO_CALLS and _lists_calls(item[name])), None)
+    calls = (
+        [{"name": word(call, "tool") or None, **mapping(call)} for call in decoded(item[name])]
+        if name
+        else []
+    )
     yield {**item, name: None, "tool_calls": calls} if calls else item
-    for call in map(mapping, calls):
+    for call in calls:
         if (result := first({**mapping(call.get("function")), **call}, *_RESULTS)) is not None:
             yield _result(call, result)
 
@@ -43,6 +48,14 @@ def messages_in(item: Any) -> Iterator[Any]:
 def _holder(item: Any) -> str | None:
     held = ((name, mapping(mapping(item).get(name))) for name in _HOLDERS)
     return next((name for name, inner in held if "role" in inner or items_in(inner.get("parts"))), None)
+
+
+def _lists_calls(value: Any) -> bool:
+    """Whether a field, whatever its name, lists calls. A list of the tools on offer has no arguments."""
+    head = next(iter(items_in(decoded(value))), None)
+    call = mapping(mapping(head).get("function")) or mapping(head)
+    is_named = any(word(call, name) for name in ("name", "tool", "toolName", "tool_name", "function_name"))
+    return is_named and not call.keys().isdisjoint(("arguments", "args", "input"))
 
 
 def _flat_part(part: Any) -> Any:

@@ -214,6 +214,8 @@ class _Logs:
 
     def _chat(self, name: str | None, items: list[Any]) -> Iterator[Run]:
         """The run of messages that came one by one."""
-        options = self.options if name else replace(self.options, graded=True)  # Any field may be a message's.
+        options = (
+            self.options if name else replace(self.options, graded=True)
+        )  # Any field may be a message's.
         run = Run(messages_of(items, options.agent), id_of(name))
         yield finished(run, shared_fields(items, options), options, items=items)

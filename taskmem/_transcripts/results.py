@@ -1,6 +1,7 @@
 """Gives each call of a run its result, and refuses a run whose results were not found."""
 
 import ast
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,11 @@ from taskmem._transcripts.fields import decoded, mapping, word
 
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation")
 """The provider runs these tools itself, and may return nothing of what they gave."""
+_UNREAD = re.compile(
+    r"^\[(?:\w+_)?tool(?:_(?:call|use|invocation|execution|response|output)\w*)?\]$", re.MULTILINE
+)
+"""Parsing leaves such a placeholder for an item or a part of a type that it does not know."""
+_CURE = "Give each result as a tool message or as its call's `result`, or give --as-is to do without."
 _INTERRUPTED = "a call that the user interrupted is stored without a result."
 
 
@@ -40,20 +46,21 @@ def with_results(messages: Sequence[StateMessage], *, as_is: bool) -> tuple[list
     whole = messages_in(turns)
     if as_is:
         return whole, []
-    if any(message.role in ("user", "assistant") and _is_serialised(message.content) for message in whole):
-        raise InputError(
-            "a message's text is itself a serialised message. Export it as a JSON object instead of as "
-            "text, or give --as-is if those are its real words."
-        )
+    for text in (message.content for message in whole if message.role != "tool"):
+        if _is_serialised(text):
+            raise InputError(
+                "a message's text is itself a serialised message. Export it as a JSON object instead of as "
+                "text, or give --as-is if those are its real words."
+            )
+        if unread := _UNREAD.search(text):
+            raise InputError(f"its items of the type {unread[0][:80]} cannot be read. {_CURE}")
     # The last turn may still be waiting for its results.
     lacking = [turn for turn in turns_of(whole)[:-1] if turn.unanswered()]
     has_results = any(message.role == "tool" for message in whole)
     for turn in lacking:
         if not (has_results and any(message.role == "user" for message in turn.rest)):
-            raise InputError(
-                f"call {turn.unanswered()[0].name[:64]}: no result was found, though the run goes on. Give "
-                "each result as a tool message or as the call's `result`, or give --as-is to do without."
-            )
+            name = turn.unanswered()[0].name[:64]
+            raise InputError(f"call {name}: no result was found, though the run goes on. {_CURE}")
     return whole, [_INTERRUPTED] * len(lacking)
 
 

@@ -61,7 +61,9 @@ def read(name: str, spans: Mapping[str, Span], options: Options) -> Iterator[Run
     asked = asked or list(takewhile(lambda m: m.role != "assistant", threads[0].messages if threads else ()))
     if asked and (not kept or (tools and not any(thread.acted for thread in kept))):
         # No model call shows the tools' use, so the run is told from the request, the tools and the answer.
-        used = [m for call, result in map(calls.tool_use, tools) for m in (AssistantMessage("", (call,)), result)]
+        used = [
+            m for call, result in map(calls.tool_use, tools) for m in (AssistantMessage("", (call,)), result)
+        ]
         messages = [*asked, *used, *(answer or (kept[-1].messages[-1:] if kept else []))]
     elif kept:
         later = (message for thread in kept[1:] for message in thread.messages if message.role != "system")
@@ -91,7 +93,10 @@ def _ancestors(span: Span, spans: Mapping[str, Span]) -> dict[str, Span]:
 def _exchanges(models: Sequence[Span], above: Mapping[str, Mapping[str, Span]]) -> Iterator[_Exchange]:
     """Each model call's input and reply. Where two layers record one call, the inner one counts."""
     found = [(span, sent, calls.returned(span)) for span in models if (sent := calls.sent(span))]
-    wrappers = {above[span.id]["model"].id for span, _, reply in found if reply and "model" in above[span.id]}
+    wrappers: set[str] = set()
+    for inner in (span.id for span, _, reply in found if reply):
+        while "model" in above[inner] and (inner := above[inner]["model"].id) not in wrappers:
+            wrappers.add(inner)
     agents = {span.id: _agent(span, above[span.id].get("agent")) for span, *_ in found}
     has_several = len(set(agents.values())) > 1
     for span, sent, reply in (exchange for exchange in found if exchange[0].id not in wrappers):

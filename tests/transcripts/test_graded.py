@@ -140,7 +140,11 @@ def test_a_score_where_higher_is_worse_needs_its_scale():
     rows = [{"messages": CHAT, "harm": harm} for harm in ("1/5", 3, 1)]
     run, refused = found(rows, outcome="not:harm")
     assert run.outcome.score == 4 and "--out-of" in refused.reason
-    assert [succeeded(run.outcome) for run in found(rows, outcome="not:harm", out_of=5)] == [True, False, True]
+    assert [succeeded(run.outcome) for run in found(rows, outcome="not:harm", out_of=5)] == [
+        True,
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -422,7 +426,7 @@ def test_a_replys_rating_is_stored_once_and_does_not_undo_later_feedback(importi
         async with TaskMem("s") as memory:
             (episode,) = [episode async for episode in memory.records("episode")]
             if correction is not None:
-                await memory.feedback(episode.steps[0].id, correction)
+                await memory.add_messages(RATED[:2], verdict=correction)
             return succeeded(episode.steps[0].verdict)
 
     assert anyio.run(first_verdict, True) is False

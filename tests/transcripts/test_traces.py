@@ -171,18 +171,35 @@ def nested(attributes):
 ENVELOPES = {
     "flat": lambda n, up, tags: {"trace_id": "t", "span_id": n, "parent_span_id": up, "attributes": tags},
     "python's console": lambda n, up, tags: {
-        "context": {"trace_id": "t", "span_id": n}, "parent_id": up, "attributes": tags},
+        "context": {"trace_id": "t", "span_id": n},
+        "parent_id": up,
+        "attributes": tags,
+    },
     "javascript's console": lambda n, up, tags: {
-        "traceId": "t", "id": n, "parentSpanContext": {"spanId": up}, "attributes": tags},
+        "traceId": "t",
+        "id": n,
+        "parentSpanContext": {"spanId": up},
+        "attributes": tags,
+    },
     "zipkin": lambda n, up, tags: {"traceId": "t", "id": n, "parentId": up, "tags": tags},
     "jaeger": lambda n, up, tags: {
-        "traceID": "t", "spanID": n, "references": [{"spanID": up}],
-        "tags": [{"key": key, "type": "string", "value": value} for key, value in tags.items()]},
+        "traceID": "t",
+        "spanID": n,
+        "references": [{"spanID": up}],
+        "tags": [{"key": key, "type": "string", "value": value} for key, value in tags.items()],
+    },
     "a column for each attribute": lambda n, up, tags: {
-        "context.trace_id": "t", "context.span_id": n, "parent_id": up,
-        **{f"attributes.{key}": value for key, value in tags.items()}},
+        "context.trace_id": "t",
+        "context.span_id": n,
+        "parent_id": up,
+        **{f"attributes.{key}": value for key, value in tags.items()},
+    },
     "nested attributes": lambda n, up, tags: {
-        "trace_id": "t", "span_id": n, "parent_id": up, "attributes": nested(tags)},
+        "trace_id": "t",
+        "span_id": n,
+        "parent_id": up,
+        "attributes": nested(tags),
+    },
 }
 
 

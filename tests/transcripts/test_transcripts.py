@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-from pathlib import Path
 
 import pytest
 from fixtures import assistant, call, exchange, result, user
@@ -18,7 +17,6 @@ from taskmem._transcripts.files import text_of
 from taskmem._transcripts.found import Options, Run, Skipped
 from taskmem._transcripts.read import read
 
-LOGS = Path(__file__).parents[3] / "shared/data/logs"
 CHAT = [user("Weather in 北京?"), call("weather", city="北京"), result("Sunny"), assistant("It is sunny.")]
 ROWS = [{"id": f"run-{n}", "success": True, "messages": exchange(f"Café {n}?", "Oui.")} for n in range(3)]
 
@@ -242,6 +240,13 @@ FORMATS = {
     "result in its call, and again": around(
         {**assistant(""), "toolCalls": [{**ARGUMENTS, "id": "c1", "output": "Sunny"}]}, user([USED])
     ),
+    "calls under any name": around(
+        {
+            **assistant("Hm."),
+            "content": "",
+            "actions": [{"tool": "weather", "input": USE["input"], "output": "Sunny"}],
+        }
+    ),
     "result in its part": around({"info": {"role": "assistant"}, "parts": [OPENCODE]}),
     "result as an observation": around(CHAT[1], user("Observation: Sunny")),
     "result in tags": around(CHAT[1], user("<tool_result>\nSunny\n</tool_result>")),
@@ -320,6 +325,7 @@ def test_a_result_that_came_late_goes_back_to_its_call():
         ([CHAT[1]], "call weather: no result"),
         ([CHAT[1], user("Sunny, it says.")], "call weather: no result"),
         ([*CHAT[1:3], {**assistant(""), "tool_calls": [{**ARGUMENTS, "got": "Sunny"}]}], "no result"),
+        ([assistant([{"type": "text", "text": "Hm."}, {"type": "tool_execution", "ran": "x"}])], "the type"),
         ([assistant(json.dumps(CHAT[1]))], "serialised message"),
         ([assistant(str({"parts": [{"text": "Hm."}], "role": "model"}))], "serialised message"),
         ([assistant(json.dumps([USE]))], "serialised message"),
@@ -347,12 +353,21 @@ def test_a_run_that_has_lost_nothing_is_kept(messages, notes):
     assert [len(run.notes) for run in runs_in(messages)] == [notes]
 
 
-@pytest.mark.parametrize("path", sorted(LOGS.glob("*.json")), ids=lambda path: path.name)
-def test_public_logs_are_read_with_a_result_for_each_call(path):
-    (run,) = runs_in(path.read_bytes())
-    made = sum(len(calls_of(message)) for message in run.messages)
-    assert made == sum(message.role == "tool" for message in run.messages)
-    assert run.messages[-1].role == "assistant" and (made or path.name == "jaeger_adk.json")
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("adk_live_spans", 1),
+        ("adk_session", 1),
+        ("gemini_cli", 11),
+        ("jaeger_adk", 0),
+        ("pydantic_ai_live_spans", 1),
+    ],
+)
+def test_public_logs_are_read_with_a_result_for_each_call(shared, name, count):
+    (run,) = runs_in((shared / "logs" / f"{name}.json").read_bytes())
+    assert sum(len(calls_of(message)) for message in run.messages) == count
+    assert sum(message.role == "tool" for message in run.messages) == count
+    assert run.messages[-1].role == "assistant"
 
 
 def test_subagents_and_sessions_are_runs_of_their_own():
@@ -392,8 +407,9 @@ def test_a_commands_exit_code_stays_in_its_result():
 
 
 FIELDS = """messages role content type payload message steps source from value request response choices output
-input sessionId schema_version tool_calls observation results id reward kwargs data conversations"""
-NAMES = "user assistant agent gpt tool ATIF-v1.0 response_item function_call session_meta"
+input sessionId schema_version tool_calls observation results id reward kwargs data conversations
+trace_id span_id attributes events parts author projectHash $set name args result rating state start_time"""
+NAMES = "user assistant agent gpt tool ATIF-v1.0 response_item function_call session_meta gemini model"
 KEYS, WORDS = st.sampled_from(FIELDS.split()), st.sampled_from(NAMES.split())
 JUNK = st.recursive(
     WORDS | st.none() | st.integers(0, 2),
