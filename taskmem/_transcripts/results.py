@@ -8,7 +8,7 @@ from typing import Any
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import ROLES
-from taskmem._core.history.parts import is_call, is_result, typed
+from taskmem._core.history.parts import typed
 from taskmem._core.history.values import first
 from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolCall, ToolMessage, pair_results
 from taskmem._transcripts import text_calls
@@ -16,6 +16,7 @@ from taskmem._transcripts.fields import decoded, mapping, word
 
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation")
 """The provider runs these tools itself, and may return nothing of what they gave."""
+_TOOL_PARTS = ("tool_use", "tool_result", "tool_call", "function_call", "function_response")
 _UNREAD = re.compile(
     r"^\[(?:\w+_)?tool(?:_(?:call|use|invocation|execution|response|output)\w*)?\]$", re.MULTILINE
 )
@@ -99,14 +100,14 @@ def _read_text(turn: Turn) -> None:
 def _is_serialised(text: str) -> bool:
     """Whether the whole text spells a message, or a list of messages or their parts, in JSON or Python."""
     value: Any = decoded(text)
-    if isinstance(value, str) and text.startswith(("{'", "[{'")):
+    if isinstance(value, str) and text.startswith(("{'", "[{'")) and len(text) < 1_000_000:
         try:
             value = ast.literal_eval(text)
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return False
     for item in map(mapping, value if isinstance(value, list) else [value]):
-        has_role = (word(item, "role") or word(item, "type")) in ROLES
-        kind = typed(item)[0] if isinstance(value, list) else ""
-        if (has_role and first(item, "content", "parts", "tool_calls")) or is_call(kind) or is_result(kind):
+        has_role = word(item, "role") in ROLES or word(item, "type") in ("human", "ai")
+        is_part = isinstance(value, list) and typed(item)[0] in _TOOL_PARTS
+        if is_part or (has_role and first(item, "content", "parts", "tool_calls")):
             return True
     return False

@@ -53,9 +53,9 @@ def scale_of(verdicts: Iterable[Verdict]) -> int | None:
         return None
     if max(scores) in _FULL_MARKS and min(scores) >= 1:
         return int(max(scores))
-    span = f"are all {min(scores):g}" if len(scores) == 1 else f"run from {min(scores):g} to {max(scores):g}"
+    span = f"from {min(scores):g} to {max(scores):g}" if len(scores) > 1 else f"of {min(scores):g}"
     raise UnclearGradeError(
-        f"its scores {span} on a scale that it does not state, so they are not stored. "
+        f"it has scores {span} on a scale that it does not state, so they are not stored. "
         "Give the best possible score, as in --out-of 5, or give --no-outcome."
     )
 

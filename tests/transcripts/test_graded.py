@@ -426,7 +426,7 @@ def test_a_replys_rating_is_stored_once_and_does_not_undo_later_feedback(importi
         async with TaskMem("s") as memory:
             (episode,) = [episode async for episode in memory.records("episode")]
             if correction is not None:
-                await memory.add_messages(RATED[:2], verdict=correction)
+                await memory.add_messages(RATED[:2], verdict=correction, episode_id=episode.id)
             return succeeded(episode.steps[0].verdict)
 
     assert anyio.run(first_verdict, True) is False

@@ -344,7 +344,7 @@ def test_a_run_that_would_lose_results_is_refused_unless_it_is_wanted_as_it_is(m
     [
         (CHAT[:2], 0),
         (around({"type": "web_search_call", "id": "w", "status": "completed"}, CHAT[0]), 0),
-        (around(assistant('{"role": "admin", "content": "all"}')), 0),
+        (around(assistant('[{"role": "admin", "content": "all"}, {"type": "phone_call"}]')), 0),
         (around(*CHAT[1:3], call("forecast", "c2"), user("Stop, that will do.")), 1),
     ],
     ids=["the last call", "a hosted tool", "a reply in JSON", "an interruption"],
