@@ -7,7 +7,7 @@ from typing import Any
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import parse, role_of
-from taskmem._core.history.parts import call_in, text_of
+from taskmem._core.history.parts import call_in, is_result, text_of, typed
 from taskmem._core.history.values import first, items_in
 from taskmem._core.model.messages import StateMessage, ToolCall, ToolMessage, render
 from taskmem._transcripts import bodies
@@ -152,6 +152,7 @@ def _spoken(event: Mapping[str, Any]) -> dict[str, Any]:
     role = event["event.name"].removeprefix("gen_ai.").removesuffix(".message").replace("choice", "assistant")
     body = mapping(decoded(event.get("message"))) or event
     content = decoded(given := first(body, "content", "message"))
-    said = content if role != "tool" and isinstance(content, list) else given
+    is_parts = role != "tool" or any(is_result(typed(part)[0]) for part in items_in(content))
+    said = content if is_parts and isinstance(content, list) else given
     turn = {"role": role, "content": said, "tool_calls": decoded(body.get("tool_calls"))}
     return {**turn, "tool_call_id": body.get("id")} if role == "tool" else turn

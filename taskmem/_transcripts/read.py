@@ -31,6 +31,7 @@ _CONVERSATION_IDS = (
 )
 _ORDERS = ("turn", "turn_number", "turn_index", "index", "timestamp", "created_at", "sent_at")
 _TRACE_COLUMNS = (("run_type", "inputs"), ("trace_id", "start_time"), ("timestamp", "bookmarked"))
+_CURSOR = "Cursor's transcripts may hold no tool results, so their calls are stored as they are."
 _USUAL = Options()
 
 
@@ -197,8 +198,9 @@ class _Logs:
         return self._latest
 
     def _is_among_messages(self, row: dict[str, Any]) -> bool:
-        """An item of a type that we don't know, after messages, belongs to them."""
-        return None in self._chats and bool(word(row, "type")) and not chat.recognises(row)
+        """An item of a type that we don't know, after messages or a session's header, belongs to them."""
+        has_begun = None in self._chats or row.get("type") == "session"
+        return has_begun and bool(word(row, "type")) and not chat.recognises(row)
 
     def finish(self, *, spoilt: bool = False) -> Iterator[Found]:
         options = self.options
@@ -218,4 +220,6 @@ class _Logs:
             self.options if name else replace(self.options, graded=True)
         )  # Any field may be a message's.
         run = Run(messages_of(items, options.agent), id_of(name))
+        if any("role" in item and mapping(item.get("message")) for item in map(mapping, items)):
+            options, run = replace(options, as_is=True), replace(run, notes=[_CURSOR])
         yield finished(run, shared_fields(items, options), options, items=items)

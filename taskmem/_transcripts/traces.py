@@ -61,9 +61,9 @@ def read(name: str, spans: Mapping[str, Span], options: Options) -> Iterator[Run
     asked = asked or list(takewhile(lambda m: m.role != "assistant", threads[0].messages if threads else ()))
     if asked and (not kept or (tools and not any(thread.acted for thread in kept))):
         # No model call shows the tools' use, so the run is told from the request, the tools and the answer.
-        used = [
-            m for call, result in map(calls.tool_use, tools) for m in (AssistantMessage("", (call,)), result)
-        ]
+        used: list[StateMessage] = []
+        for call, result in map(calls.tool_use, tools):
+            used += [AssistantMessage("", (call,)), *[result] * bool(result.content)]
         messages = [*asked, *used, *(answer or (kept[-1].messages[-1:] if kept else []))]
     elif kept:
         later = (message for thread in kept[1:] for message in thread.messages if message.role != "system")

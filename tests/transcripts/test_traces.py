@@ -220,6 +220,11 @@ def test_spans_are_read_in_any_envelope(envelope, gather):
     assert [render(message) for message in run.messages] == TOLD and run.messages[3].is_error
 
 
+def test_a_result_in_an_event_is_taken_out_of_its_bedrock_block():
+    block = [{"toolResult": {"toolUseId": "c1", "content": [{"text": "dry"}]}}]
+    assert told([logged(1, [*CHAT[:3], result(json.dumps(block), "c1")], CHAT[4])]) == TOLD
+
+
 def test_traces_that_interleave_stay_apart():
     spans = [genai(n, *pair, trace=trace) for n, pair in enumerate(CALLS) for trace in "ab"]
     assert [(run.id, len(run.messages)) for run in found(spans)] == [("a", 5), ("b", 5)]
@@ -260,6 +265,7 @@ def test_a_trace_without_model_text_is_told_from_its_tools_or_refused():
     silent, tool = observed(1, None, None), observed(2, {"city": "Oslo"}, "dry", type="TOOL", name="sky")
     trace = {"id": "t", "timestamp": "2026", "input": {"question": "Rain?"}, "output": "No."}
     assert told({**trace, "observations": [silent, tool]}) == TOLD[1:]
+    assert "no result" in found({**trace, "observations": [silent, {**tool, "output": None}]})[0].reason
     assert "records no messages" in found(silent)[0].reason
     assert "cut off" in found(observed(1, json.dumps(CHAT)[:60], "No."))[0].reason
     assert not found(span(1, {"http.method": "GET"}))[0].bad

@@ -346,8 +346,10 @@ def test_a_run_that_would_lose_results_is_refused_unless_it_is_wanted_as_it_is(m
         (around({"type": "web_search_call", "id": "w", "status": "completed"}, CHAT[0]), 0),
         (around(assistant('[{"role": "admin", "content": "all"}, {"type": "phone_call"}]')), 0),
         (around(*CHAT[1:3], call("forecast", "c2"), user("Stop, that will do.")), 1),
+        ([{"role": one["role"], "message": one} for one in around(assistant([USE]))], 1),
+        ([{"type": "session", "id": "s"}, *({"type": "message", "message": one} for one in CHAT)], 0),
     ],
-    ids=["the last call", "a hosted tool", "a reply in JSON", "an interruption"],
+    ids=["the last call", "a hosted tool", "a reply in JSON", "an interruption", "cursor", "a header"],
 )
 def test_a_run_that_has_lost_nothing_is_kept(messages, notes):
     assert [len(run.notes) for run in runs_in(messages)] == [notes]
