@@ -6,6 +6,7 @@ from typing import Any
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import MAX_MESSAGES
+from taskmem._core.model.messages import calls_of
 from taskmem._transcripts import atif, chat, claude_code, codex, gemini_cli, inspect_logs, speakers, traces
 from taskmem._transcripts.bodies import LISTS, is_message, messages_of
 from taskmem._transcripts.fields import field, headed, id_of, mapping, time_of, word
@@ -220,6 +221,7 @@ class _Logs:
             self.options if name else replace(self.options, graded=True)
         )  # Any field may be a message's.
         run = Run(messages_of(items, options.agent), id_of(name))
-        if any("role" in item and mapping(item.get("message")) for item in map(mapping, items)):
+        is_cursor = any("role" in item and mapping(item.get("message")) for item in map(mapping, items))
+        if is_cursor and any(map(calls_of, run.messages)):
             options, run = replace(options, as_is=True), replace(run, notes=[_CURSOR])
         yield finished(run, shared_fields(items, options), options, items=items)
