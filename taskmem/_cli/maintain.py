@@ -60,7 +60,6 @@ def _describe(done: "taskmem.Maintained") -> None:
     merge, forget = ("Would merge", "Would forget") if done.dry_run else ("Merged", "Forgot")
     for heading, ids in (
         (f"{merge} duplicates", merged),
-        (f"{forget} as retired", done.retired),
         (f"{forget} as old", done.expired),
         (f"{forget} over the size cap", done.over_cap),
     ):

@@ -9,8 +9,8 @@ import anyio
 
 from taskmem._core.errors import InputError, ModelError, StoreError
 from taskmem._core.learn.distiller import Read
-from taskmem._core.model.protocols import ChatClient
 from taskmem._core.learn.material import MOST_RUNS
+from taskmem._core.model.protocols import ChatClient
 from taskmem._core.model.records import Learned, RuleChange
 from taskmem._core.model.scope import Scope
 from taskmem._core.runtime.batching import batches
@@ -26,7 +26,7 @@ Progress = Callable[[int, int], object]
 AT_ONCE = 4
 BATCH = 12
 """Runs that neither failed nor were corrected wait until this many are unread."""
-# `learn` sorts this many runs by kind at a time. It takes the oldest first, so that newer evidence comes last.
+# `learn` sorts this many runs by kind at a time. The oldest go first, so that newer evidence comes last.
 _SORTED_TOGETHER = 400
 _MOST_OVERTAKEN = 5
 

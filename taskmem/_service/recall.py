@@ -1,4 +1,4 @@
-"""A recall, stage by stage: find the near runs, learn from unread ones, take the playbook and examples, pack."""
+"""A recall, stage by stage: find near runs, learn from unread ones, choose rules and examples, and pack."""
 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -47,13 +47,13 @@ class Asked:
     tools: Iterable[Any] | None = None
     """The request's tools, as schemas or names."""
     wait: float | None = None
-    """Set by a caller in a hurry: the most seconds for the LLM to pick steps. Learning is not waited for."""
+    """For a caller in a hurry, the most seconds for the LLM to pick steps. Learning is not waited for."""
     sent: Collection[str] = ()
     """The ids of advice that the run has been given already."""
     tags: Mapping[str, str] | None = None
     explain: bool = False
     whole_playbook: bool = False
-    """Serve the view's playbooks, whatever the request."""
+    """Serve the view's playbooks, whatever the request and the holdout."""
     steady: bool = False
     """Give the same block through a request's tool calls, unless an error needs its repair."""
 
@@ -63,7 +63,9 @@ async def recall_for(parts: Parts, scope: Scope, history: History, asked: Asked)
     turn = history.request_step if asked.steady else history.upcoming
     policy = for_turn(parts.policy, first=turn <= history.greetings)
     budget = policy.retrieve.budget if asked.budget is None else asked.budget
-    held_out = is_held_out(policy.retrieve.holdout, history, asked.episode_id)
+    held_out = (
+        None if asked.whole_playbook else is_held_out(policy.retrieve.holdout, history, asked.episode_id)
+    )
     query = Query(
         scope=scope,
         policy=policy,

@@ -5,10 +5,10 @@ from dataclasses import replace
 from taskmem._core.advice.quote import quote
 from taskmem._core.advice.wording import as_written
 from taskmem._core.errors import InputError, NotFoundError
-from taskmem._core.model.tools import advised_tools
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.records import MAX_RULE_CHARS, Rule, Status
 from taskmem._core.model.scope import ANONYMOUS, Scope, check_name
+from taskmem._core.model.tools import advised_tools
 from taskmem._core.storage.examples import example_of
 from taskmem._core.storage.lookup import find_item, may_change
 from taskmem._core.storage.masking import Masker, mask_text, steps_in

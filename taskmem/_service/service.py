@@ -38,7 +38,7 @@ from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._core.text.redact import safe
 from taskmem._core.text.strings import digest
 from taskmem._core.upkeep import audit, erase, maintain, transfer
-from taskmem._core.write import bulk, migrate
+from taskmem._core.write import bulk
 from taskmem._core.write.episodes import episode_for
 from taskmem._core.write.restore import Restorer
 from taskmem._core.write.steps import attach_outcome
@@ -241,10 +241,6 @@ class Service:
     async def adopt_policy(self, header: dict[str, Any]) -> dict[str, Any]:
         """Give a new folder an export's policy. Returns the settings of it that this memory lacks."""
         return await transfer.adopt_policy(self.parts.db, header, self.parts.location, self.parts.policy)
-
-    async def upgrade_restored(self, restorer: Restorer) -> None:
-        """Bring what an export of an earlier format has added to the store up to date."""
-        await migrate.upgrade_imported(self.parts.db, restorer.written)
 
     def restorer(self) -> Restorer:
         """What stores the records of an export."""

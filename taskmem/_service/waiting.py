@@ -20,7 +20,7 @@ _STEPS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Waiting:
-    """`alike` are the ids of other corrections that say the same, which a decision on this one settles too."""
+    """`alike` are the ids of corrections that say the same, which a decision on this one settles too."""
 
     rule: Rule
     alike: tuple[str, ...]

@@ -6,8 +6,8 @@ from typing import Any
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import parse
 from taskmem._transcripts.fields import field, id_of, listed, mapping, word
+from taskmem._transcripts.finish import finished
 from taskmem._transcripts.found import Options, Run
-from taskmem._transcripts.grades import finished
 
 
 def recognises(row: Mapping[str, Any]) -> bool:
@@ -38,10 +38,7 @@ def _items(step: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"role": source, "content": step.get("message")}
         yield from ({"role": source, "content": one["content"]} for one in results if one.get("content"))
     elif source == "agent":
-        calls = [
-            {"id": call.get("tool_call_id"), "name": call.get("function_name"), "args": call.get("arguments")}
-            for call in map(mapping, listed(step.get("tool_calls"), "tool_calls"))
-        ]
+        calls = listed(step.get("tool_calls"), "tool_calls")
         yield {"role": "assistant", "content": step.get("message"), "tool_calls": calls}
         for result in results:
             content = result.get("content")

@@ -23,25 +23,21 @@ _JSON = re.compile(r'[\s\ufeff\0]*(?:\{|\[\s*[\[\]{"]|\Z)')
 _JSON_LINE = re.compile(r"^[ \t]*[\[{]", re.MULTILINE)
 
 
-def records(
-    pieces: Iterator[str], is_header: Callable[[dict[str, Any]], bool], hopeless: Callable[[], bool] = bool
-) -> Iterator[tuple[int, Any]]:
+def records(pieces: Iterator[str], is_header: Callable[[dict[str, Any]], bool]) -> Iterator[tuple[int, Any]]:
     """A text's JSON values, as `values` gives them, or its rows if a header is among its first lines."""
     pieces, head = _peeked(pieces, _HEAD_CHARS)
     if _JSON.match(head):
-        return values(pieces, hopeless)
+        return values(pieces)
     for line, text in enumerate(head.split("\n")[:50], 1):
         if text.strip() and _JSON.match(text):
             break
         for separator in _SEPARATORS:
-            names = [
-                cell.strip()
-                for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
-            ]
+            cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+            names = [cell.strip() for cell in cells]
             if is_header(dict.fromkeys(map(heading, names), "")):
                 return _rows(_lines(pieces), line, separator, names)
     tabular = any(separator in head for separator in _SEPARATORS) and not _JSON_LINE.search(head)
-    return iter([(1, NO_COLUMNS)]) if tabular else values(pieces, hopeless)
+    return iter([(1, NO_COLUMNS)]) if tabular else values(pieces)
 
 
 def _peeked(pieces: Iterator[str], size: int) -> tuple[Iterator[str], str]:
@@ -93,13 +89,7 @@ def _rows(lines: Iterator[str], start: int, separator: str, names: list[str]) ->
             yield line, Skipped("the row has only one cell.", bad=False)
         elif filled and [heading(cell) for cell in cells[: len(names)]] != headings:
             named = zip_longest(names, cells, fillvalue="")
-            yield line, {name: _as_typed(name, cell) for name, cell in named if name}
-
-
-def _as_typed(name: str, cell: str) -> str:
-    """A column of numbers with a gap in it is saved with `.0` after each, which no id has."""
-    whole = heading(name).endswith("id") and cell.endswith(".0") and cell[:-2].isdigit()
-    return cell[:-2] if whole else cell
+            yield line, {name: cell for name, cell in named if name}
 
 
 def _lines(pieces: Iterator[str]) -> Iterator[str]:

@@ -4,208 +4,148 @@ Each model call repeats the conversation so far, so calls that follow on from ea
 run is the threads that did the work. Side calls, such as a guardrail's or a subagent's, are left out.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import as_list
-from taskmem._core.model.messages import (
-    AssistantMessage,
-    StateMessage,
-    ToolMessage,
-    calls_of,
-    pair_results,
-    render,
-)
-from taskmem._transcripts import calls
+from taskmem._core.history.values import first
+from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolMessage, calls_of, pair_results
+from taskmem._transcripts import calls, results
 from taskmem._transcripts.fields import word
+from taskmem._transcripts.finish import finished
 from taskmem._transcripts.found import Options, Run, Skipped
-from taskmem._transcripts.grades import UnclearGradeError, finished
 from taskmem._transcripts.spans import Span
 
 _NO_TEXT = (
     "the trace records no messages. Turn on their capture where it is made, as with "
     "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT, or export it with inputs and outputs."
 )
+_OPEN_THREADS = 200
+"""How many of the latest threads a call may continue. The limit keeps the work linear."""
+_DEPTH = 100
+_Exchange = tuple[list[StateMessage], list[StateMessage]]
 _SIDE_CALLS = "model calls beside the conversation, such as a guardrail's or a subagent's, are left out."
-
-
-class Log:
-    """The traces of one file. Their spans may come in any order."""
-
-    def __init__(self) -> None:
-        self._traces: dict[str, tuple[int, dict[str, Span]]] = {}
-
-    def feed(self, line: int, spans: Iterable[Span]) -> None:
-        for span in spans:
-            known = self._traces.setdefault(span.trace, (line, {}))[1]
-            if known.setdefault(span.id, span) is not span:
-                known[span.id].add(span)
-
-    def runs(self, options: Options) -> Iterator[tuple[int, Run | Skipped]]:
-        for name in list(self._traces):
-            line, spans = self._traces.pop(name)
-            try:
-                yield line, _run(name, spans, options)
-            except UnclearGradeError:
-                raise
-            except InputError as error:
-                yield line, Skipped(f"trace {name[:64]}: {error}")
 
 
 @dataclass(eq=False)
 class _Thread:
     messages: list[StateMessage] = field(default_factory=list)
     last_call: int = 0
-    last_input: tuple[object, ...] = ()
+    last_input: Sequence[tuple[str, ...]] = ()
+    reply_at: int = 0
+    """Where in the messages the reply to the last input begins."""
+
+    def began(self, marks: Sequence[tuple[str, ...]]) -> bool:
+        """Whether an input opens with this thread's last one."""
+        return marks[: len(self.last_input)] == self.last_input
 
     @property
     def acted(self) -> bool:
         return any(map(calls_of, self.messages))
 
 
-def _run(name: str, spans: Mapping[str, Span], options: Options) -> Run | Skipped:
+def read(name: str, spans: Mapping[str, Span], options: Options) -> Iterator[Run | Skipped]:
+    """The run that a trace records."""
     ordered = sorted(spans.values(), key=lambda span: (bool(span.id), span.start))
-    kinds = {span.id: span.kind for span in ordered}
-    above = _nearest(spans, kinds)
+    above = {span.id: _ancestors(span, spans) for span in ordered}
     own = [span for span in ordered if "tool" not in above[span.id]]
-    tools = [span for span in own if kinds[span.id] == "tool"]
+    tools, models, agents = ([one for one in own if one.kind == kind] for kind in ("tool", "model", "agent"))
     # The outermost spans hold the request and the final answer.
-    roots = [span for span in own if not span.parent or span.parent not in spans]
-    outer = [span for span in roots if kinds[span.id] in ("agent", "other")]
-    outer += [span for span in own if kinds[span.id] == "agent"][:1]
-    exchanges = _exchanges([span for span in own if kinds[span.id] == "model"], above)
-    agents = {span.id: _agent(span, spans.get(above[span.id].get("agent", "\0"))) for span, *_ in exchanges}
-    threads = _threads(exchanges, agents if len(set(agents.values())) > 1 else {})
+    outer = [span for span in own if not above[span.id] and span.kind in ("agent", "other")] + agents[:1]
+    threads = _threads(_exchanges(models, above))
     asked, answer = _ends(outer)
     kept = _working(threads, answer)
     asked = asked or list(takewhile(lambda m: m.role != "assistant", threads[0].messages if threads else ()))
     if asked and (not kept or (tools and not any(thread.acted for thread in kept))):
         # No model call shows the tools' use, so the run is told from the request, the tools and the answer.
-        used = [
-            one
-            for call, result in map(calls.tool_use, tools)
-            for one in (AssistantMessage("", (call,)), result)
-        ]
+        used: list[StateMessage] = []
+        for call, result in map(calls.tool_use, tools):
+            used += [AssistantMessage("", (call,)), *[result] * bool(result.content)]
         messages = [*asked, *used, *(answer or (kept[-1].messages[-1:] if kept else []))]
     elif kept:
         later = (message for thread in kept[1:] for message in thread.messages if message.role != "system")
         messages = _with_results([*kept[0].messages, *later], tools)
-    elif "model" in kinds.values() or tools:
+    elif models or tools:
         raise InputError(_NO_TEXT)
     else:
-        return Skipped("the trace has no model call.", bad=False)
-    aside = len(kept) < len(threads) or any(
-        kinds[span] == "model" and "tool" in above[span] for span in spans
-    )
-    row = {
-        key: value
-        for span in reversed(ordered)
-        for key, value in (span.fields | span.attributes).items()
-        if value
-    }
+        yield Skipped("the trace has no model call.", bad=False)
+        return
+    aside = len(kept) < len(threads) or len(models) < sum(span.kind == "model" for span in ordered)
+    row = {key: value for span in reversed(ordered) for key, value in span.attributes.items() if value}
     scores = [score for span in ordered for score in span.scores]
-    return finished(Run(as_list(messages), name, notes=[_SIDE_CALLS] * aside), row, options, scores)
+    yield finished(Run(as_list(messages), name, notes=[_SIDE_CALLS] * aside), row, options, scores)
 
 
-def _nearest(spans: Mapping[str, Span], kinds: Mapping[str, str]) -> dict[str, dict[str, str]]:
-    """For each span, its nearest ancestor of each kind."""
-    above: dict[str, dict[str, str]] = {}
-    for start in spans:
-        path, at = [], start
-        while at not in above:
-            above[at] = {}
-            path.append(at)
-            at = parent if (parent := spans[at].parent) and parent in spans else at
-        for name in reversed(path):
-            if (parent := spans[name].parent) and parent in spans and parent != name:
-                above[name] = {**above[parent], kinds[parent]: parent}
+def _ancestors(span: Span, spans: Mapping[str, Span]) -> dict[str, Span]:
+    """A span's nearest ancestor of each kind."""
+    above: dict[str, Span] = {}
+    for _ in range(_DEPTH):
+        if not span.parent or span.parent not in spans or span.parent == span.id:
+            break
+        span = spans[span.parent]
+        above.setdefault(span.kind, span)
     return above
 
 
-_Exchange = tuple[Span, list[StateMessage], list[StateMessage]]
-
-
-def _exchanges(models: Sequence[Span], above: Mapping[str, Mapping[str, str]]) -> list[_Exchange]:
-    """Each model call with its input and output. Where two layers record one call, the inner one counts."""
-    found = {span.id: (span, sent, calls.returned(span)) for span in models if (sent := calls.sent(span))}
+def _exchanges(models: Sequence[Span], above: Mapping[str, Mapping[str, Span]]) -> Iterator[_Exchange]:
+    """Each model call's input and reply. Where two layers record one call, the inner one counts."""
+    found = [(span, sent, calls.returned(span)) for span in models if (sent := calls.sent(span))]
     wrappers: set[str] = set()
-    for name, (_, _, reply) in found.items():
-        while reply and (name := above[name].get("model", "")) and name not in wrappers:
-            wrappers.add(name)
-    return [exchange for name, exchange in found.items() if name not in wrappers]
+    for inner in (span.id for span, _, reply in found if reply):
+        while "model" in above[inner] and (inner := above[inner]["model"].id) not in wrappers:
+            wrappers.add(inner)
+    agents = {span.id: _agent(span, above[span.id].get("agent")) for span, *_ in found}
+    has_several = len(set(agents.values())) > 1
+    for span, sent, reply in (exchange for exchange in found if exchange[0].id not in wrappers):
+        # Some producers give the whole conversation back, and not just the reply.
+        reply = reply[max((at + 1 for at, m in enumerate(reply) if m.role == "user"), default=0) :]
+        name = agents[span.id] if has_several else ""
+        yield sent, [replace(m, name=name or m.name) if isinstance(m, AssistantMessage) else m for m in reply]
 
 
 def _agent(span: Span, agent: Span | None) -> str:
-    stated = word(span.attributes, "gen_ai.agent.name")
-    return stated or (word(agent.attributes, "gen_ai.agent.name") or agent.name if agent else "")
+    stated = first(agent.attributes, "gen_ai.agent.name", "name", "operation_name") if agent else None
+    return word(span.attributes, "gen_ai.agent.name") or str(stated or "")
 
 
-def _threads(exchanges: Sequence[_Exchange], agents: Mapping[str, str]) -> list[_Thread]:
+def _threads(exchanges: Iterator[_Exchange]) -> list[_Thread]:
     threads: list[_Thread] = []
-    # By what a later call may repeat of a thread: the thread, and how long it was then.
-    ends: dict[object, tuple[_Thread, int]] = {}
-    for number, (span, sent, reply) in enumerate(exchanges):
-        # Some producers give the whole conversation back, and not just the reply.
-        reply = reply[max((at + 1 for at, m in enumerate(reply) if m.role == "user"), default=0) :]
-        reply = [
-            replace(m, name=agents.get(span.id) or m.name) if isinstance(m, AssistantMessage) else m
-            for m in reply
-        ]
-        thread, start = _continued(sent, ends)
-        if thread is None:
-            threads.append(thread := _Thread())
+    for number, (sent, reply) in enumerate(exchanges):
+        marks = [_mark(message) for message in sent]
+        recent = sorted(threads[:-_OPEN_THREADS:-1], key=lambda one: not one.began(marks))
+        going_on = ((one, at) for one in recent if (at := _news_at(one, sent, marks)) is not None)
+        thread, start = next(going_on, (_Thread(), 0))
+        if not thread.messages:
+            threads.append(thread)
         thread.messages += [message for message in sent[start:] if not start or message.role != "system"]
-        thread.last_call, thread.last_input = number, tuple(map(_mark, sent))
-        ends[thread.last_input] = (thread, len(thread.messages))
+        thread.last_call, thread.last_input, thread.reply_at = number, marks, len(thread.messages)
         thread.messages += reply
-        for message in reply[::-1] or sent[-1:]:
-            marks = (_mark(message), *(call.id for call in calls_of(message) if call.id))
-            ends.update(dict.fromkeys(marks, (thread, len(thread.messages))))
     return threads
 
 
-def _continued(
-    sent: Sequence[StateMessage], ends: Mapping[object, tuple[_Thread, int]]
-) -> tuple[_Thread | None, int]:
-    """The thread that a call's input goes on with, and where in that input the news begins."""
-    whole = tuple(map(_mark, sent))
-
-    def rewound(length: int) -> _Thread | None:
-        """The thread whose last input was so much of this one, without the reply that it had."""
-        thread, before = ends.get(whole[:length], (None, 0))
-        if thread is None or thread.last_input != whole[:length]:
-            return None
-        del thread.messages[before:]
-        return thread
-
-    if retried := rewound(len(sent)):
-        return retried, len(sent)
-    for at in reversed(range(len(sent) - 1)):
-        marks = (_mark(sent[at]), *(call.id for call in calls_of(sent[at])))
-        for thread, length in filter(None, map(ends.get, marks)):
-            if length == len(thread.messages) and sent[at].role == thread.messages[-1].role:
-                return thread, at + 1
-    # A framework may rewrite a reply before it sends it back.
-    at = max((at for at, message in enumerate(sent) if message.role == "assistant"), default=0)
-    if at and (rewritten := rewound(at)):
-        return rewritten, at
+def _news_at(thread: _Thread, sent: Sequence[StateMessage], marks: Sequence[tuple[str, ...]]) -> int | None:
+    """Where a call's input goes beyond a thread; None if it does not go on with that thread."""
+    last, known = thread.messages[-1], len(thread.last_input)
+    mark, ids = _mark(last), {call.id for call in calls_of(last) if call.id}
+    is_extended = thread.began(marks)
+    for at in range(known, len(sent) - 1) if is_extended else reversed(range(len(sent) - 1)):
+        if marks[at] == mark or any(call.id in ids for call in calls_of(sent[at])):
+            return at + 1
+    # A retry replaces the reply, and so does a framework that rewrites a reply before it sends it back.
+    if is_extended and (known == len(sent) or sent[known].role == "assistant"):
+        del thread.messages[thread.reply_at :]
+        return known
     # With a stored conversation, the input is only what is new: the results of the calls before.
-    for at, message in enumerate(sent):
-        if isinstance(message, ToolMessage) and (end := ends.get(message.tool_call_id)):
-            return end[0], at
-        if message.role != "system":
-            break
-    return None, 0
+    at, new = next(((at, one) for at, one in enumerate(sent) if one.role != "system"), (0, None))
+    return at if isinstance(new, ToolMessage) and new.tool_call_id in ids else None
 
 
 def _mark(message: StateMessage) -> tuple[str, ...]:
-    return (
-        message.role,
-        message.content.strip(),
-        *(call.name + call.arguments for call in calls_of(message)),
-    )
+    made = (call.name + call.arguments for call in calls_of(message))
+    return (message.role, message.content.strip(), *made)
 
 
 def _ends(outer: Sequence[Span]) -> tuple[list[StateMessage], list[StateMessage]]:
@@ -213,11 +153,9 @@ def _ends(outer: Sequence[Span]) -> tuple[list[StateMessage], list[StateMessage]
     asked: list[StateMessage] = []
     answer: list[StateMessage] = []
     for span in outer:
-        try:
+        with suppress(InputError):  # An application's own input may be anything.
             asked = asked or calls.sent(span)
             answer = answer or [m for m in calls.returned(span) if m.role == "assistant" and m.content][-1:]
-        except InputError:
-            continue  # An application's own input may be anything.
     return asked, answer
 
 
@@ -231,7 +169,7 @@ def _working(threads: Sequence[_Thread], answer: Sequence[StateMessage]) -> list
             kept.append(thread)
 
     def said(thread: _Thread) -> int:
-        return sum(len(render(message)) for message in thread.messages if message.role == "assistant")
+        return sum(len(message.content) for message in thread.messages if message.role == "assistant")
 
     return kept or sorted(threads, key=said)[-1:]
 
@@ -239,30 +177,17 @@ def _working(threads: Sequence[_Thread], answer: Sequence[StateMessage]) -> list
 def _with_results(messages: Sequence[StateMessage], tools: Sequence[Span]) -> list[StateMessage]:
     """The messages with what only the tools' spans know: that a call failed, and the last calls' results."""
     ids = {call.id for message in messages for call in calls_of(message) if call.id}
-    by_id: dict[str, ToolMessage] = {}
-    by_name: dict[str, list[ToolMessage]] = {}
+    recorded: dict[str, list[ToolMessage]] = {}
     for call, result in map(calls.tool_use, tools):
-        if call.id in ids:
-            by_id[call.id] = result
-        else:
-            by_name.setdefault(call.name, []).append(result)
-    whole: list[StateMessage] = []
-    results: list[ToolMessage] = []
-    for message in reversed(messages):  # From the end, since earlier calls may be another trace's.
-        if isinstance(message, ToolMessage):
-            results.append(message)
-            continue
-        results.reverse()
-        made = calls_of(message)
-        places = {number: at for at, number in enumerate(pair_results(made, results))}
-        missing: list[ToolMessage] = []
-        for number, call in reversed(list(enumerate(made))):
-            same = by_name.get(call.name)
-            span = by_id.get(call.id) or (same.pop() if same else None)
-            if span and (at := places.get(number)) is not None:
-                results[at] = replace(results[at], is_error=results[at].is_error or span.is_error)
-            elif span and span.content:
-                missing.append(replace(span, tool_call_id=call.id))
-        whole += [*missing, *reversed(results), message]
-        results = []
-    return [*whole, *results][::-1]
+        recorded.setdefault(call.id if call.id in ids else call.name, []).append(result)
+    turns = results.turns_of(messages)
+    for turn in reversed(turns):  # From the end, since earlier calls may be another trace's.
+        places = {number: at for at, number in enumerate(pair_results(turn.reply.tool_calls, turn.results))}
+        for number, call in reversed(list(enumerate(turn.reply.tool_calls))):
+            if same := recorded.get(call.id) or recorded.get(call.name):
+                span = replace(same.pop(), tool_call_id=call.id)
+                if number in places and span.is_error:
+                    turn.results[places[number]] = replace(turn.results[places[number]], is_error=True)
+                elif number not in places and span.content:
+                    turn.results.insert(len(places), span)
+    return results.messages_in(turns)

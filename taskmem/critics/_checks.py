@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import parse
-from taskmem._core.model.results import read_result
 from taskmem._core.model.messages import StateMessage, calls_of
+from taskmem._core.model.results import read_result
 from taskmem._core.model.verdict import Verdict
 from taskmem._core.text.phrases import long_excerpt
 from taskmem._core.text.reasoning import without_reasoning

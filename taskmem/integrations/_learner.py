@@ -1,6 +1,5 @@
 """`learn_with`: a chat client that sends memory's own calls through the application's SDK client."""
 
-import copy
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from types import SimpleNamespace
@@ -43,8 +42,4 @@ def learning_with(memory: TaskMem, model: str, client: Any, *, awaited: bool) ->
     chat = OpenAIChatClient(model) if is_openai else AnthropicChatClient(model)
     chat._clients = _Borrowed(create)
     service = service_of(memory)
-    distiller = copy.copy(service.parts.distiller)
-    distiller._chat = chat
-    return with_service(
-        memory, replace(service, parts=replace(service.parts, chat=chat, distiller=distiller))
-    )
+    return with_service(memory, replace(service, parts=replace(service.parts, chat=chat)))

@@ -4,7 +4,6 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-
 from typing import TypeVar
 
 import anyio
@@ -35,7 +34,7 @@ class Calls:
         return time.monotonic() < self._rests_until
 
     async def start(self, key: str, work: Callable[[], Awaitable[object]], *, wait: bool) -> bool:
-        """Do `work` unless the scope's call is under way. With `wait`, say whether that ended in time."""
+        """Do `work` unless the scope has a call under way. With `wait`, say if it ended in time."""
         if self.is_resting or (not wait and len(self._running) >= _MOST_AT_ONCE):
             return False
         done: Future[None] = Future()
@@ -47,7 +46,7 @@ class Calls:
                 await self._watched(work)
             except Exception as error:  # noqa: BLE001 - memory never takes the agent down
                 warn(
-                    f"The distiller failed, and is left alone for {self._rest:g} s. Runs are quoted meanwhile.",
+                    f"The distiller failed, so runs are quoted. It is not asked for {self._rest:g} s.",
                     error,
                 )
 
@@ -61,7 +60,7 @@ class Calls:
         return True
 
     async def alone(self, key: str, work: Callable[[], Awaitable[T]]) -> T | None:
-        """Do `work` in the caller's task, with its errors. If another call is under way, wait for it and return None."""
+        """Do `work` in the caller's task. If another call is under way, wait for that and return None."""
         done: Future[None] = Future()
         if (running := self._claim(key, done)) is not done:
             await finished([running], GIVE_UP_SECONDS)

@@ -172,7 +172,10 @@ class _Writer:
             text = clip(text, max(len(text) * tokens // max(estimate_tokens(text), 1), 200))
             tokens -= estimate_tokens(text)
             first, last = used.get(name, (episode.created, episode.created))
-            yield f"{phrase('heading_instructions', zh, name=self._letter(name), first=_day(first), last=_day(last))}\n{text}"
+            heading = phrase(
+                "heading_instructions", zh, name=self._letter(name), first=_day(first), last=_day(last)
+            )
+            yield f"{heading}\n{text}"
 
     def _letter(self, instructions: str) -> str:
         round, place = divmod(len(self._letters), len(ascii_uppercase))

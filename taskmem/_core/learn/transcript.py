@@ -124,7 +124,7 @@ def _lines(run: Run, zh: bool) -> Iterator[_Line]:
 
 
 def _compact(result: str, records: list[dict[str, Any]], zh: bool) -> str:
-    """A JSON result without its spaces. A record that mostly repeats an earlier one shows only what differs."""
+    """A JSON result without spaces. A record that mostly repeats an earlier one shows what differs."""
     if not isinstance(data := _parsed(result), dict):
         return _minified(result)
     differences = [

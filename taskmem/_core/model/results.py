@@ -104,7 +104,8 @@ def error_line(result: ToolMessage) -> str:
 def repair_of(failed: ToolCall, error: str, later: Iterable[tuple[ToolCall, ResultKind]]) -> ToolCall | None:
     """The call among the `later` ones of its run that did what `failed` could not; None if none did.
 
-    A repair is the failed call with a small change, such as another flag. It must be the very next call to
+    A repair is the failed call with a small change, such as another flag, or with the value that
+    `error` asks for. It must be the very next call to
     work, or else `error` must name something that it changed. If the same call works later, as a test does
     after an edit, the call was never at fault and has no repair.
     """
@@ -119,7 +120,7 @@ def repair_of(failed: ToolCall, error: str, later: Iterable[tuple[ToolCall, Resu
             return None
         used = call_words(call)
         is_same_tool = call.name == failed.name or {*words(call.name), *words(failed.name)} & named
-        is_similar = 2 * len(tried & used) >= min(len(tried), len(used))
+        is_similar = 2 * len(tried & used) > len(tried) or (is_next and (used - tried) & named)
         if is_same_tool and is_similar and (is_next or (tried ^ used) & named):
             return call
         is_next = False

@@ -1,4 +1,4 @@
-"""The names of the tools that a request offers, and of those that a piece of advice tells the agent to call."""
+"""Which tools a request offers, and which a piece of advice tells the agent to call."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping

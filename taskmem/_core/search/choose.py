@@ -37,7 +37,7 @@ def choose_examples(query: Query, found: Found, playbook: Playbook) -> list[Exam
         if not example.comment and not any(tools_of(s) or query.masker.shows_reply(s) for s in example.shown):
             return Stop("evidence", "It has no comment, and its reply was written for someone else.")
         same = next((each for each in chosen if each.advice == example.advice), None)
-        return same and Stop("duplicate", f"It says the same as {same.step.id}.")
+        return Stop("duplicate", f"It says the same as {same.step.id}.") if same else None
 
     def take(examples: Iterable[Example], most: int) -> None:
         for example in examples:
@@ -71,7 +71,7 @@ def _with_free_ids(examples: Sequence[Example], chosen: Sequence[Example]) -> It
 
 
 def _missing_tools(example: Example, query: Query, known: set[str]) -> list[str]:
-    """The tools that it advises and that the request does not offer. A correction may lead away from its own."""
+    """The tools that it advises and the request lacks. A correction may lead away from its own tool."""
     if query.tools is None:
         return []
     own = [tool for step in example.shown[example.kind == "repair" :] for tool in tools_of(step)]

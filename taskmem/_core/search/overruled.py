@@ -55,7 +55,7 @@ class Trials:
         return replace(example, record=(sum(newest.values()), len(newest))) if is_disputed else example
 
     def _is_overturned(self, old: Example, deed: str, *, worked: bool) -> bool:
-        """One verdict on the very same case overturns an older one. In cases that are merely near, it takes two.
+        """One verdict on the very same case overturns an older one. On merely near cases it takes two.
 
         A warning is lifted only in the same case, since what works in a near one may rightly fail in this.
         """

@@ -105,7 +105,7 @@ def find_playbook(
 
 
 def _nearest(tx: Transaction, scopes: Sequence[str], vector: Vector | None) -> list[tuple[StoredRule, float]]:
-    """The rules with their nearness. Of very many, the nearest, the approved and those that hold everywhere."""
+    """The rules with their nearness. Of very many: the nearest, the approved and the general ones."""
     if vector is None:
         return [(rule, 0.0) for rule in tx.all(StoredRule, {"scope": scopes})]
     hits = tx.search(StoredRule, vector, scopes, _POOL)

@@ -72,7 +72,7 @@ class Example:
 
     @cached_property
     def broken_names(self) -> frozenset[str]:
-        """For a repair, the words that it took out of the call and that the error names, as after a rename."""
+        """The words that a repair took out of the call and that its error names, as after a rename."""
         return (names_used(self.shown[0]) - names_used(self.shown[-1])).intersection(words(self.error))
 
     @cached_property

@@ -96,7 +96,7 @@ class Masker:
         return replace(with_texts(step, mask), episode_id=mask(step.episode_id))
 
     def shows_reply(self, step: StoredStep) -> bool:
-        """Whether a turn in words may be shown: it is the reader's own, or the same for anyone, as a label is."""
+        """Whether a reply may be shown: it is the reader's own, or the same for anyone, like a label."""
         if calls_of(step.action) or not self.is_foreign(step.scope):
             return not calls_of(step.action)
         requests = self._requests.get(step.action.content, ())

@@ -21,7 +21,6 @@ from taskmem._core.storage.schema import (
 from taskmem._core.storage.standing import outcome_of, verdict_of
 from taskmem._core.storage.transaction import Transaction
 
-
 _UNCOUNTED = Counts()
 
 

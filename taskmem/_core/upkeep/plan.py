@@ -116,7 +116,7 @@ class _Planner:
         plan, policy = self._plan, self._policy
         plan.states[item.id] = state_of(item)
         counts = counted(self._served.get(item.id, ()), [item])
-        plan.wins[item.id], useful = counts.wins[item.id], counts.usefulness
+        plan.wins[item.id], useful = counts.wins[item.id], counts.usefulness(item)
         days = policy.manage.max_age_days
         if days is not None and active < self._now - days * _DAY and useful <= 0:
             plan.doomed[item.id] = "expired"

@@ -102,9 +102,12 @@ def _land(
     added = apply_add(
         tx, add, {n: vectors[step] for n, step in enumerate(history.step_ids) if step in vectors}
     )
+    graded = False
     for number, verdict in run.verdicts.items():
         for step in tx.get(StoredStep, history.step_ids[number : number + 1]).values():
-            tx.put(with_verdict(step, verdict, tx.now(), name))
-            note_verdict(tx, step, name, verdict)
+            if not any(earlier.verdict == verdict and name in earlier.episodes for earlier in step.verdicts):
+                tx.put(with_verdict(step, verdict, tx.now(), name))
+                note_verdict(tx, step, name, verdict)
+                graded = True
     after = tx.one(StoredEpisode, episode_row(scope, name))
-    return Landed(name, bool(added.new_ids) or after != known, added.new_ids)
+    return Landed(name, bool(added.new_ids) or graded or after != known, added.new_ids)

@@ -1,4 +1,4 @@
-"""Brings a store of an earlier format up to date. It calls no model, and each of its writes can be repeated."""
+"""Brings a store of an earlier format up to date. It calls no model, and any write can be repeated."""
 
 import functools
 import re

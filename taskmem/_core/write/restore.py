@@ -23,6 +23,7 @@ from taskmem._core.storage.schema import (
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import digest
 from taskmem._core.write.episodes import is_same_run, rename_in_steps
+from taskmem._core.write.migrate import upgrade_imported
 from taskmem._core.write.outcomes import with_late_verdict, with_outcome
 
 _SEARCHED = StoredStep | StoredNote | StoredRule
@@ -34,8 +35,7 @@ class Restorer:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._known_steps: set[str] = set()
-        self.written: dict[type[Stored], list[str]] = defaultdict(list)
-        """The ids of the records that have brought something new, by kind."""
+        self._given: dict[type[Stored], list[str]] = defaultdict(list)
         self.renamed: dict[str, str] = {}
         """By their rows, the new ids of episodes whose own belongs to another run in this store."""
 
@@ -46,9 +46,13 @@ class Restorer:
         found = await self._db.vectors([record.situation for record in searched])
         vectors = {record.id: vector for record, vector in zip(searched, found, strict=True)}
         written = await self._db.write(lambda tx: self._put_all(tx, records, vectors))
-        for record in filter(None, written):
-            self.written[type(record)].append(record.id)
+        for given, new in zip(records, written, strict=True):
+            self._given[type(given)].append((new or given).id)
         return [record is not None for record in written]
+
+    async def upgrade(self) -> None:
+        """Bring the records up to date, if their export had an earlier format."""
+        await upgrade_imported(self._db, self._given)
 
     def _put_all(
         self, tx: Transaction, records: Sequence[Stored], vectors: Mapping[str, Vector] | None

@@ -78,7 +78,7 @@ function whole(text, tag = "div") {
   return [node, more];
 }
 
-const STYLES = { success: "good", approved: "good", right: "good", failure: "bad", rejected: "bad", wrong: "bad", flagged: "bad", retired: "held" };
+const STYLES = { success: "good", approved: "good", right: "good", failure: "bad", rejected: "bad", wrong: "bad", flagged: "bad" };
 const badge = (word) => html(`span.badge.${STYLES[word] ?? "quiet"}`, word);
 const owner = ({ user, project, author }) => Object.entries({ user, project, "shared by": author })
   .map(([what, name]) => name && html("span", `${what} `, marked(name)));

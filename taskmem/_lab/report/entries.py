@@ -6,8 +6,8 @@ A row's `facets` are what a list can be narrowed by.
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from taskmem._core.model.results import has_fault
 from taskmem._core.model.messages import StateMessage, ToolMessage, calls_of, render, speaker_of
+from taskmem._core.model.results import has_fault
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import Verdict, succeeded
 from taskmem._core.storage.examples import action_of
@@ -151,7 +151,7 @@ def brief(entry: Entry) -> Entry:
 
 
 def _lessons_in(survey: Survey, run: Run) -> list[str]:
-    """The rules about its steps, but not those that another episode taught about a step that the two share."""
+    """The rules about its steps, without those that another episode taught about a shared step."""
     cited = (name for step in run.episode.steps for name in survey.rules_about.get(step, ()))
     rules = (rule for name in cited if isinstance(rule := survey.advice[name], StoredRule))
     return [rule.id for rule in rules if rule.quoted or _is_evidence(run, rule)]

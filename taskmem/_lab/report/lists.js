@@ -1,5 +1,5 @@
 // The lists of episodes and of advice, with their search.
-const STATUSES = ["learned", "approved", "flagged", "rejected", "retired"];
+const STATUSES = ["learned", "approved", "flagged", "rejected"];
 const ORDERS = { served: "the most served first", newest: "the newest first", worst: "the least useful first" };
 const TYPING_MS = 250;
 

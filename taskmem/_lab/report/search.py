@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from taskmem._core.storage.schema import Credited, StoredStep
-from taskmem._core.storage.standing import usefulness
 from taskmem._core.storage.transaction import Transaction
 from taskmem._lab.report.entries import (
     Entry,
@@ -32,7 +31,7 @@ _BEFORE, _AFTER = 60, 160
 _ORDERS: dict[str, Callable[[Survey, Credited], tuple[float, ...]]] = {
     "served": lambda survey, item: (-len(survey.endings.get(item.id, ())), -item.created),
     "newest": lambda _, item: (-item.created,),
-    "worst": lambda _, item: (usefulness(item), -item.created),
+    "worst": lambda survey, item: (survey.counts.usefulness(item), -item.created),
 }
 
 

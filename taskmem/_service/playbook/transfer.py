@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from taskmem._core.model.tools import advised_tools
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.scope import ANONYMOUS, Scope
+from taskmem._core.model.tools import advised_tools
 from taskmem._core.storage.masking import mask_all
 from taskmem._core.storage.schema import StoredRule, situation_of_text
 from taskmem._core.storage.transaction import Transaction

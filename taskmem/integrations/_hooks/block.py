@@ -35,7 +35,7 @@ async def whole_block(view: TaskMem, progress: Progress, budget: int) -> Packed:
     orders = [note for note in loose if note.kind in ("preference", "convention", "fact")][:_MOST_ORDERS]
     # Any order may withdraw an older one, in words that we cannot tell. So none is served past a gap.
     orders = list(takewhile(lambda note: _packed([note]).notes, orders))
-    playbook = (await service_of(view).recall("", budget=_UNLIMITED)).rules
+    playbook = (await service_of(view).recall("", budget=_UNLIMITED, whole_playbook=True)).rules
     repairs = [rule for rule in await _repairs(view) if rule.id not in {one.id for one in playbook}]
     in_turns = chain.from_iterable(zip_longest(orders[::2], repairs, orders[1::2], findings))
     chosen: list[Rule | Note] = []
