@@ -40,6 +40,7 @@ def checked_add(
     parts: Parts,
     scope: Scope,
     history: History,
+    asked: History,
     *,
     judge: bool,
     verdict: VerdictLike | None = None,
@@ -49,14 +50,17 @@ def checked_add(
     response_id: str | None = None,
     tags: object = None,
 ) -> Add:
-    """The caller's arguments, checked, with what this process knows of the advice that the run was given."""
+    """The caller's arguments, checked, with what this process knows of the advice that the run was given.
+
+    `asked` is the same history in the scope from which the run recalled.
+    """
     if response_id is not None:
         check_name("response_id", response_id)
     if not history.messages:
         raise InputError("messages is empty. Pass the history, with at least one assistant turn.")
     if verdict is not None and not history.actions:
         raise InputError("The verdict has no step to judge. Pass a history with an assistant turn.")
-    recent = parts.recent.served_to(history, episode_id)
+    recent = parts.recent.served_to(asked, episode_id)
     held_out = is_held_out(parts.policy.retrieve.holdout, history, episode_id)
     return Add(
         scope=scope,

@@ -93,8 +93,10 @@ class Service:
         """Store a history, with the options of `checked_add`. Judging for "later" comes back as a job."""
         if self.meter:
             given["episode_id"] = given.get("episode_id") or self.meter.episode_id
-        history = await self.history(parse(messages), given.get("episode_id"))
-        add = checked_add(self.parts, self.scope, history, judge=judge != "never", **given)
+        history = asked = await self.history(parsed := parse(messages), given.get("episode_id"))
+        if self.scope.author:  # A shared run has recalled through its author's view.
+            asked = await replace(self, scope=Scope(self.scope.author, self.scope.project)).history(parsed)
+        add = checked_add(self.parts, self.scope, history, asked, judge=judge != "never", **given)
         with traced("create_memory") as span:
             added = await store_add(self.parts, add, judge_now=judge == "now")
             span.note(episode=added.episode_id, records=len(added.new_ids), ids=added.new_ids)

@@ -164,7 +164,7 @@ class _Writer:
             changes = [
                 line
                 for line in difflib.unified_diff(newest, sentences, n=0, lineterm="")
-                if line[:2] not in ("@@", "--", "++")
+                if line[:2] not in ("", "--", "++")
             ]
             if newest and len("".join(changes)) < len(text):
                 text = phrase("instructions_differ", zh, text="\n".join(changes))
