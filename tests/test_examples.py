@@ -147,11 +147,7 @@ def test_a_final_reward_becomes_a_lesson(llm, run_example):
 
     def model(request):
         if "tools" not in request:
-            return (
-                f"- {lesson}"
-                if "the run failed" in request["messages"][-1]["content"][-120:]
-                else "No lessons."
-            )
+            return f"- {lesson}" if "Outcome: FAILED" in request["messages"][-1]["content"] else "No lessons."
         plan = ["get_status", *["drain"] * (lesson in request["messages"][0]["content"]), "restart"]
         done = sum(message["role"] == "tool" for message in request["messages"])
         return Reply(tool_calls=[(plan[done], {"service": "it"})]) if done < len(plan) else "Done."
@@ -161,31 +157,32 @@ def test_a_final_reward_becomes_a_lesson(llm, run_example):
     assert [line.rpartition(": ")[2] for line in lines] == ["failed", "succeeded", "succeeded", lesson]
 
 
-def test_the_demos_agent_fails_and_then_succeeds_without_a_model(llm):
-    first, _, rest = demo().stdout.partition("Run 2")
-    second, _, prompt = rest.partition("system prompt is now")
-    assert "Simulated:" in first and "FAILED" in first and "SUCCEEDED" in second
-    assert "release_hold" in prompt and "no LLM was called" in prompt
+def test_the_demos_playbook_grows_and_is_corrected_without_a_model(llm):
+    shown, _, prompt = demo().stdout.partition("system prompt is now")
+    assert "Simulated:" in shown and shown.count("playbook   added") == 2 and "playbook   replaced" in shown
+    assert "release_hold" in prompt and "swap_bike" in prompt and "send_voucher" not in prompt
+    assert json.loads(demo("--json").stdout)["outcomes"] == [False, False, True, False, True]
     assert llm.requests == []
 
 
 def test_the_demos_agent_does_no_better_without_its_advice(monkeypatch):
-    monkeypatch.setattr("taskmem._service.recall.rules_for", lambda *_: [])
-    assert json.loads(demo("--json").stdout)["outcomes"] == [False, False]
+    recall = TaskMem.recall
+    monkeypatch.setattr(TaskMem, "recall", lambda memory, messages: recall(memory, messages, budget=0))
+    assert not any(json.loads(demo("--json").stdout)["outcomes"])
 
 
-def test_the_demo_shows_a_models_lessons(llm):
+def test_the_demo_shows_a_models_rules(llm):
     rule = "When a ride is charged twice and one charge is pending, call release_hold."
     llm.default = f"- {rule}"
     shown = json.loads(demo("--model", "m", "--json").stdout)
-    assert rule in shown["system_prompt"]
-    assert (shown["recall"]["source"], len(llm.requests)) == ("distilled", 1)
+    assert rule in shown["system_prompt"] and shown["recall"]["source"] == "distilled"
+    assert len(llm.requests) == shown["outcomes"].count(False)
 
 
 def test_the_demo_says_when_its_model_failed(llm):
     llm.default = 401
     result = demo("--model", "m")
-    assert "quotes the runs, because m gave no usable lesson" in result.stdout
+    assert "quotes the runs, because m gave no usable rule" in result.stdout
     assert "401" in result.stderr
 
 

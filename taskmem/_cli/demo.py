@@ -1,8 +1,10 @@
 """`taskmem demo`: a simulated agent and the real library, in a store that lives in memory."""
 
 import json
+import re
 import textwrap
 from collections.abc import Callable
+from typing import NamedTuple
 
 import click
 from click.core import ParameterSource
@@ -10,8 +12,6 @@ from click.core import ParameterSource
 import taskmem
 from taskmem._cli.common import asynchronous, json_option, model_option, say, say_json
 from taskmem._core.errors import ModelError
-from taskmem._core.history.inject import in_system_prompt
-from taskmem._core.history.parse import parse
 from taskmem._core.model.messages import (
     AssistantMessage,
     StateMessage,
@@ -21,20 +21,35 @@ from taskmem._core.model.messages import (
     UserMessage,
     render,
 )
+from taskmem.testing import ScriptedChat
+
+
+class _Ticket(NamedTuple):
+    request: str
+    subject: str
+    right: str
+    """The remedy that the house rules call for. The tools give no error for any other."""
+
 
 _SYSTEM = SystemMessage("You are the support agent of a bike rental service.")
-_REQUESTS = (
-    "I was charged twice for my bike ride on Sunday.",
-    "My card was charged two times for one bike rental.",
-    "You billed me twice for a single bike trip. Can you sort that out?",
+_CHARGE, _TYRE = "a ride that was charged twice", "a flat tyre"
+# For each subject, the agent's habit comes first.
+_REMEDIES = {_CHARGE: ("refund_charge", "release_hold"), _TYRE: ("apologise", "send_voucher", "swap_bike")}
+_TICKETS = (
+    _Ticket("I was charged twice for my bike ride on Sunday.", _CHARGE, "release_hold"),
+    _Ticket("The bike that I took had a flat tyre.", _TYRE, "send_voucher"),
+    _Ticket("My card was charged two times for one rental.", _CHARGE, "release_hold"),
+    _Ticket("My front tyre went flat after five minutes.", _TYRE, "swap_bike"),
+    _Ticket("I have a flat tyre on your bike.", _TYRE, "swap_bike"),
 )
-_REMEDIES = {"refund_charge": "Refund sent.", "release_hold": "Hold released."}
-"""In the order of the agent's habit. Neither gives an error, but the second charge is only a hold."""
+_RULE_CHANGES_BEFORE = 4
 _INTRODUCTION = """\
-Real: the memory, its search and every block of advice below.
-Simulated: the customers, the tools, the reward and the agent. The agent is a script with one habit:
-it refunds, unless its advice says that a run which did so failed, or that another remedy worked.
-"""
+Real: the memory, its search, its edits to the playbook, and the advice that the agent gets.
+Simulated: the customers, the tools, the supervisor and the agent. The agent is a script that follows
+its habit, unless its advice tells it to use another remedy."""
+_NO_MODEL = """\
+So is the LLM that keeps the playbook: a script that makes a rule of each correction in its request.
+To have a real one do it, run: taskmem demo --model NAME, or taskmem demo --local"""
 _PATIENCE = 600  # Seconds. A model on a laptop's CPU may need more than the default allows.
 
 
@@ -50,63 +65,75 @@ _PATIENCE = 600  # Seconds. A model on a laptop's CPU may need more than the def
 @json_option
 @asynchronous
 async def demo(model: str | None, local: str | None, as_json: bool) -> None:
-    """Show an agent that fails, is told only that, and does better. Needs no key and stores nothing."""
+    """Show a playbook that grows and is corrected. Needs no key and stores nothing."""
     chat = await _chat(model, local)
     show: Callable[[str], None] = (lambda _: None) if as_json else say
-    store, opening = taskmem.ChromaDB(), [_SYSTEM, UserMessage(_REQUESTS[-1])]
-    policy = taskmem.Policy(encode={"distill_timeout": _PATIENCE})
+    show(f"{_INTRODUCTION}\n{f'The playbook is kept by {chat.model}.' if chat else _NO_MODEL}\n")
+    store, policy = taskmem.ChromaDB(), taskmem.Policy(encode={"distill_timeout": _PATIENCE})
+    learner = taskmem.TaskMem(vectorstore=store, chat_client=chat or ScriptedChat(_edits), policy=policy)
+    outcomes = []
     async with taskmem.TaskMem(vectorstore=store) as memory:
-        show(_INTRODUCTION)
-        outcomes = [await _run(memory, number, show) for number in (1, 2)]
-        if chat:
-            say(f"Asking {chat.model} for the lessons of the first run...", err=True)
-            try:
-                await taskmem.TaskMem(vectorstore=store, chat_client=chat, policy=policy).learn(1)
-            except ModelError as error:
-                say(f"Warning: {error}", err=True)
-        recall = await memory.recall(opening)
-    prompt = parse(in_system_prompt(opening, recall.text))[0].content
-    show(f'A third customer writes: "{_REQUESTS[-1]}"')
-    show("Before the agent's first step, its system prompt is now:\n")
-    show(textwrap.indent(prompt, "   ") + "\n")
-    show(_source(recall.source, chat.model if chat else None))
+        for number, ticket in enumerate(_TICKETS, 1):
+            if number == _RULE_CHANGES_BEFORE:
+                show("The company now swaps a bike that has a flat tyre. Nobody tells the agent.\n")
+            show(f"Run {number}")
+            outcomes.append(await _run(memory, ticket, show))
+            if not outcomes[-1]:
+                await _learn(learner, show)
+            show("")
+        opening = [_SYSTEM, UserMessage("You billed me twice for a single trip.")]
+        recall, prompt = await memory.recall(opening), (await memory.retrieval_update(opening))[0].content
+    show("For the next customer, the agent's system prompt is now:\n")
+    show(textwrap.indent(prompt, "   "))
+    if chat and recall.source != "distilled":
+        show(f"\nThis advice quotes the runs, because {chat.model} gave no usable rule.")
     if as_json:
-        say_json({"outcomes": outcomes, "request": _REQUESTS[-1], "system_prompt": prompt, "recall": recall})
+        request = opening[-1].content
+        say_json({"outcomes": outcomes, "request": request, "system_prompt": prompt, "recall": recall})
 
 
-async def _run(memory: "taskmem.TaskMem", number: int, show: Callable[[str], None]) -> bool:
-    """One run of three steps. Memory is told nothing but whether it succeeded."""
-    history: list[StateMessage] = [_SYSTEM]
-
-    def add(*messages: StateMessage) -> None:
-        history.extend(messages)
-        for message in messages:
-            show(f"   {message.role:<10} {render(message)}")
-
-    def call(tool: str, result: str, **arguments: str) -> None:
-        add(AssistantMessage(tool_calls=[ToolCall(tool, json.dumps(arguments))]), ToolMessage(result))
-
-    show(f"Run {number}")
-    add(UserMessage(_REQUESTS[number - 1]))
-    call("list_charges", f"c{number}1: {number + 5}.00, settled. c{number}2: {number + 5}.00, pending.")
-    advice = (await memory.recall(history)).text
-    show(f"   {'memory':<10} {textwrap.indent(advice, ' ' * 14).lstrip() or '(no advice yet)'}")
-    remedy = _choose(advice)
-    call(remedy, _REMEDIES[remedy], charge=f"c{number}2")
-    add(AssistantMessage("That is sorted out."))
-    won = remedy == "release_hold"
-    await memory.add_messages(history, outcome=won)
-    show(f"   {'SUCCEEDED' if won else 'FAILED':<10} This one word is all the feedback that memory gets.\n")
-    return won
+async def _run(memory: "taskmem.TaskMem", ticket: _Ticket, show: Callable[[str], None]) -> bool:
+    """One run: the agent recalls, picks a remedy and answers, and the supervisor judges it."""
+    history: list[StateMessage] = [_SYSTEM, UserMessage(ticket.request)]
+    remedy = _choose(ticket, (await memory.recall(history)).text)
+    history += [AssistantMessage(tool_calls=[ToolCall(remedy)]), ToolMessage("Done.")]
+    history.append(AssistantMessage("That is sorted out."))
+    comment = None if remedy == ticket.right else f"For {ticket.subject}, use {ticket.right}."
+    await memory.add_messages(history, outcome=taskmem.Verdict(comment is None, comment=comment))
+    for message in history[1:3]:
+        show(f"   {message.role:<10} {render(message)}")
+    show(f"   {'FAILED':<10} {comment}" if comment else "   SUCCEEDED")
+    return comment is None
 
 
-def _choose(advice: str) -> str:
+async def _learn(learner: "taskmem.TaskMem", show: Callable[[str], None]) -> None:
+    try:
+        changes = (await learner.learn()).changes
+    except ModelError as error:
+        say(f"Warning: {error}", err=True)
+        return
+    for each in changes:
+        show(f"   {'playbook':<10} {each.change}: {each.text}")
+
+
+def _choose(ticket: _Ticket, advice: str) -> str:
     """The simulated agent. It knows nothing but its habit and the text of its advice."""
+    remedies = _REMEDIES[ticket.subject]
+    told = re.search(rf"(?<!not )\b(?:[Uu]se|[Cc]all) `?({'|'.join(remedies)})", advice)
+    return told[1] if told else remedies[0]
 
-    def support(remedy: str) -> int:
-        return sum(-1 if "failed" in line else 1 for line in advice.splitlines() if remedy in line)
 
-    return max(_REMEDIES, key=support)
+def _edits(request: list[StateMessage]) -> str:
+    """The simulated LLM. A correction replaces the rule on the same subject, or else becomes a new one."""
+    playbook, _, runs = request[-1].content.partition("# New runs")
+    edits = []
+    for number, run in enumerate(runs.partition("# Earlier runs")[0].split("## Run ")[1:], 1):
+        for rule, subject in re.findall(r"FAILED\. ((For [^,]{1,80}),.*)", run):
+            known = re.findall(rf"^(R\d+) .*: {subject},", playbook, re.MULTILINE)
+            edits.append(
+                {"op": "replace" if known else "add", "rules": known, "text": rule, "broken_by": [number]}
+            )
+    return json.dumps({"edits": edits})
 
 
 async def _chat(
@@ -120,14 +147,3 @@ async def _chat(
     say(f"Loading {chat.model}...", err=True)
     await chat.load()
     return chat
-
-
-def _source(source: str, model: str | None) -> str:
-    if source == "distilled":
-        return f"The lessons were written from the failed run by {model}."
-    if model:
-        return f"This advice quotes the runs, because {model} gave no usable lesson."
-    return (
-        "This advice quotes the runs; no LLM was called.\n"
-        "To have an LLM write lessons from them, run: taskmem demo --model NAME, or taskmem demo --local"
-    )
