@@ -13,7 +13,7 @@ _LINE_CHARS = 160
 # What was merely said in a run is not worth the room of a call.
 _TALK_CHARS = 300
 # A longer run is mostly the exploring that its own task needed, which is no advice for another.
-_RUN_CHARS = 1500
+_RUN_CHARS = {"won": 1500, "lost": 600}
 
 
 def quote(example: Example, zh: bool, room: int = 2000, most_steps: int = 12) -> Rule | None:
@@ -25,7 +25,7 @@ def quote(example: Example, zh: bool, room: int = 2000, most_steps: int = 12) ->
     if example.kind == "repair":
         parts = _repair(example, situation, comment, zh, room)
     elif example.is_run:
-        parts = _run(example, situation, comment, zh, min(room, _RUN_CHARS), most_steps)
+        parts = _run(example, situation, comment, zh, min(room, _RUN_CHARS[example.kind]), most_steps)
     else:
         parts = _judged(example, situation, comment, zh, room)
     if not parts:

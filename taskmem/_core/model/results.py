@@ -18,6 +18,8 @@ _LINE_CHARS = 400
 _JSON_CHARS = 100_000
 _TIMED_OUT_EXIT_CODE = 124
 _REPAIR_WITHIN = 6
+# A repair may change this many words of a call, or half of a longer one's.
+_FEW_WORDS = 6
 
 _REFUSAL = re.compile(
     r"\W{0,3}(?:\w{1,12}: )?(?:(?:the )?(?:user|operator|human|reviewer) (?:has )?"
@@ -57,6 +59,7 @@ _SHELL_COMPLAINT = re.compile(
     r"|.{0,300}(?:not found|No such file or directory|Permission denied)$)"
 )
 _RAISED = re.compile(r"[\w.]{0,80}(?:Error|Exception)\b")
+_TAG = re.compile(r"</?\w{1,40}>")
 _EXIT_FIELDS = ("exit_code", "exitCode", "returncode", "return_code")
 _STATUS_FIELDS = ("status_code", "statusCode", "http_status", "status")
 
@@ -96,7 +99,11 @@ def error_line(result: ToolMessage) -> str:
     """The one line of a failed call's result that best says what went wrong."""
     body = _json_object(result.content)
     text = _message_in(body) or str(body.get("output") or result.content)
-    lines = [line for line in _end_lines(text) if not _EXIT_CODE.match(line)] or _end_lines(text) or [""]
+    lines = (
+        [line for line in _end_lines(text) if not (_EXIT_CODE.match(line) or _TAG.fullmatch(line))]
+        or _end_lines(text)
+        or [""]
+    )
     is_traceback = lines[0].startswith("Traceback")
     return lines[0] if _OPENS_AS_ERROR.match(lines[0]) and not is_traceback else lines[-1]
 
@@ -120,8 +127,11 @@ def repair_of(failed: ToolCall, error: str, later: Iterable[tuple[ToolCall, Resu
             return None
         used = call_words(call)
         is_same_tool = call.name == failed.name or {*words(call.name), *words(failed.name)} & named
-        is_similar = 2 * len(tried & used) > len(tried) or (is_next and (used - tried) & named)
-        if is_same_tool and is_similar and (is_next or (tried ^ used) & named):
+        is_small = 2 * len(tried & used) > len(tried) and len(tried ^ used) <= max(
+            _FEW_WORDS, len(tried) // 2
+        )
+        is_asked_for = is_next and used - tried and used - tried <= named
+        if is_same_tool and (is_asked_for or (is_small and (is_next or (tried ^ used) & named))):
             return call
         is_next = False
     return None
