@@ -20,8 +20,8 @@ from taskmem.prompts import _fill
 
 # Shares of the window. The new runs get what these leave.
 _INSTRUCTIONS, _PLAYBOOK, _EARLIER_RUNS = 0.2, 0.25, 0.22
-# Long runs are cut so that a call can still compare this many.
-_SIDE_BY_SIDE = 10
+# A run is cut only if a call could otherwise not compare this many. What is cut may be what decided it.
+_SIDE_BY_SIDE = 8
 _LEAST_RUN_TOKENS = 300
 # A rule's id and its marks are counted in, and our estimate of tokens errs high.
 _WORDS_A_TOKEN = 0.42
@@ -76,7 +76,7 @@ def request_for(material: Material, steering: Steering, window: int) -> Request:
     each = min(each, max(left // 4, _LEAST_RUN_TOKENS))
     numbered = enumerate(material.earlier, len(new) + 1)
     earlier = _fitting(
-        (writer.run(run, n, each) for n, run in numbered), min(left, int(2 * _EARLIER_RUNS * window))
+        (writer.run(run, n, each) for n, run in numbered), min(left, int(_EARLIER_RUNS * window))
     )
     runs = [*material.new[: len(new)], *material.earlier[: len(earlier)]]
     parts = [

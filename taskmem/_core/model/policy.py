@@ -64,7 +64,7 @@ class Encode:
 
     judge: str = _choice("last", "each")
     form: str = _choice("lessons", "skills", "tools", "abstractions", "skills_and_abstractions")
-    window: int = _number(32_000, 700, 2_000_000)
+    window: int = _number(64_000, 700, 2_000_000)
     critic_timeout: float = _number(60.0, 0.001, 86_400)
     distill_timeout: float = _number(60.0, 0.001, 86_400)
 
