@@ -1,4 +1,4 @@
-"""A tool-calling agent that learns only at the end whether it succeeded. Each run leaves lessons.
+"""A tool-calling agent that learns only at the end whether it succeeded. Its runs leave a playbook.
 
     python examples/final_reward.py MODEL
 
@@ -50,7 +50,7 @@ async def agent(task: str, memory: TaskMem, *, client: AsyncOpenAI, model: str) 
 
 
 async def main(model: str) -> None:
-    chat = OpenAIChatClient(model=model)  # It writes a run's lessons when a recall first finds that run.
+    chat = OpenAIChatClient(model=model)  # It edits the playbook when a recall finds a failed run.
     memory = TaskMem(chat_client=chat)  # Give a folder to keep it.
     async with chat, memory, AsyncOpenAI(api_key=os.environ.get("OPENAI_API_KEY") or "unused") as client:
         for service in ("billing", "search", "mail"):
