@@ -113,7 +113,7 @@ async def test_the_judge_speaks_chinese_through_the_real_sdk(llm):
     "result",
     [
         "Error: user not found",
-        "requests.HTTPError: 503",
+        "requests.HTTPError: 404",
         "Traceback (most recent call last):\n  File",
         '{"error": {"code": 4}}',
         '{"ok": false}',
@@ -129,7 +129,17 @@ async def test_a_tool_error_is_wrong(result):
 
 @pytest.mark.parametrize(
     "result",
-    ["", "0 errors", "Error handling guide", '{"error": null}', "log: Error: x", "Exit code 0", "[" * 9999],
+    [
+        "",
+        "0 errors",
+        "Error handling guide",
+        '{"error": null}',
+        "log: Error: x",
+        "Exit code 0",
+        "[" * 9999,
+        "requests.HTTPError: 503",
+        "The user declined this call.",
+    ],
 )
 async def test_other_results_are_not_judged(result):
     assert await tool_errors()([ASK, *call("Error: earlier"), *call(result)]) is None

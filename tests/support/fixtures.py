@@ -56,3 +56,7 @@ def result(content, id="c1"):
 
 def exchange(question, answer):
     return [user(question), assistant(answer)]
+
+
+def shell(command, output="ok"):
+    return [call("bash", command=command), result(output)]

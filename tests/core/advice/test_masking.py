@@ -7,12 +7,8 @@ import pytest
 from fixtures import assistant, call, exchange, result, user
 
 from taskmem import InputError, Policy, Provenance, TaskMem, Verdict
-from taskmem._core.history.parse import parse
-from taskmem._core.model.messages import render
 from taskmem._core.model.scope import ANONYMOUS
-from taskmem._core.personal.values import Said, masked, values_in
-from taskmem._core.storage import masking
-from taskmem._memory import service_of
+from taskmem._core.personal.values import Said, folded, masked, values_in
 from taskmem.testing import ScriptedChat
 
 ASKED = "Please cancel my order, it is no longer needed."
@@ -40,8 +36,20 @@ def leaked(text):
 
 
 def shown(*messages):
-    parsed = parse(messages)
-    return "\n".join(masked(render(each), masking.with_values({}, parsed, 0)) for each in parsed)
+    texts = said(messages)
+    return "\n".join(masked(each.text, values_in(texts, lambda: given(texts))) for each in texts)
+
+
+def said(messages):
+    calls = ((each, each.get("tool_calls")) for each in messages)
+    return [
+        Said("call", made[0]["function"]["arguments"]) if made else Said(each["role"], each["content"])
+        for each, made in calls
+    ]
+
+
+def given(texts):
+    return folded("\n".join(each[1] for each in texts if each[0] == "user"))
 
 
 @pytest.mark.parametrize("author", ["oz", ANONYMOUS, None])
@@ -52,7 +60,7 @@ async def test_a_shared_run_keeps_its_lesson_and_loses_its_person(memory, author
         recall = await memory.scoped(reader, "shop").recall(ASKED, explain=True)
         assert not leaked(recall) and {step.user for step in recall.steps} == {None}
         assert 'cancel_order({"order_ref": "<order_ref>", "reason": "no longer needed"})' in recall.text
-        assert all(kept in str(recall.plan) for kept in ("$250", '"tier": "gold"', "<birth_date>"))
+        assert "<name> was content." in recall.text
     assert leaked(await memory.episode(run.episode_id)) == list(PRIVATE)
     assert bool(leaked(await memory.scoped("oz", "shop").recall(ASKED))) == (author == "oz")
 
@@ -70,11 +78,12 @@ async def test_a_name_that_only_a_later_add_reveals_is_masked_in_earlier_steps(m
     assert recall.steps and not leaked(recall)
 
 
-async def test_a_run_with_more_values_than_it_keeps_is_masked_too(memory, monkeypatch):
-    monkeypatch.setattr(masking, "KEPT_VALUES", 4)
-    await memory.add_messages(RUN[:3], outcome=True)
+async def test_a_run_with_very_many_values_is_masked_too(memory):
+    people = json.dumps([{"email": f"u{n}@example.org"} for n in range(600)])
+    listed = [call("list_people"), result(people), call("write", to="u599@example.org"), result("sent")]
+    await memory.add_messages([RUN[0], *listed, *RUN[1:3]], outcome=True)
     recall = await memory.recall(ASKED)
-    assert recall.steps and not leaked(recall)
+    assert len(recall.plan) == 3 and not leaked(recall) and "u599" not in str(recall)
 
 
 @pytest.mark.parametrize("judged", [{"outcome": False}, {"verdict": Verdict(False, comment="Ask first.")}])
@@ -93,9 +102,15 @@ async def test_a_lesson_that_was_learned_without_masking_is_masked_when_served(m
     memory = make_memory(chat_client=chat, policy=Policy(retrieve={"mask": "never"}))
     await memory.add_messages(RUN, outcome=False)
     await memory.learn()
-    parts = service_of(memory).parts
-    object.__setattr__(parts, "policy", Policy())
-    assert "Ask <name> first" in (await memory.recall(ASKED)).text
+    assert "Ask <name> first" in (await make_memory().recall(ASKED)).text
+
+
+async def test_a_model_that_picks_examples_reads_no_values_of_others(make_memory):
+    chat = ScriptedChat("1")
+    memory = make_memory(chat_client=chat, policy=Policy(retrieve={"strategy": "llm"}))
+    for end, comment in ((2, "Greet first."), (6, "Ask first.")):
+        await memory.add_messages(RUN[:end], verdict=(False, 0, comment))
+    assert (await memory.recall(ASKED)).rules and "find_account" in str(chat.calls) and not leaked(chat.calls)
 
 
 async def test_two_authors_may_use_one_episode_id(memory):
@@ -158,7 +173,7 @@ def test_personal_values_become_typed_placeholders(message, expected):
     ],
 )
 def test_commands_code_queries_and_public_facts_stay(messages):
-    assert shown(*messages) == "\n".join(map(render, parse(messages)))
+    assert shown(*messages) == "\n".join(each.text for each in said(messages))
 
 
 def test_fields_of_any_name_are_personal_beside_what_the_user_gave():
@@ -172,7 +187,7 @@ def test_fields_of_any_name_are_personal_beside_what_the_user_gave():
     asked = [user("rebook özge kovari"), call("find", a="Özge", b="Kovari")]
     assert shown(*asked, result(json.dumps(record))).split("\n") == [
         "rebook <name>",
-        'find({"a": "<name>", "b": "<name>"})',
+        '{"a": "<name>", "b": "<name>"}',
         '{"nm": "<name>", "b": "<birth_date>", "veh": "<veh>", "since": "2019-03-01", "st": "active"}',
     ]
 

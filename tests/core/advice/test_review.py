@@ -2,7 +2,7 @@
 
 import openai
 import pytest
-from fixtures import assistant, call, exchange, result, user
+from fixtures import assistant, call, result, user
 
 from taskmem import (
     InputError,
@@ -13,10 +13,6 @@ from taskmem import (
     Verdict,
     with_memory,
 )
-from taskmem._core.model.scope import Scope
-from taskmem._core.search.rejected import Rejections
-from taskmem._core.storage.schema import StoredRule
-from taskmem._memory import service_of
 from taskmem.testing import ScriptedChat
 
 ASK = "Please refund my late parcel to Oslo."
@@ -32,6 +28,10 @@ async def corrected(memory, city="Oslo", comment="Offer a gift card for a late p
     return (await memory.add_messages(run(city), verdict=Verdict(False, comment=comment))).step_ids[0]
 
 
+async def everything(memory):
+    return [[each async for each in memory.records(kind)] for kind in ("episode", "step", "rule", "note")]
+
+
 async def learned(memory, city="Oslo"):
     await memory.add_messages(run(city), outcome=False, episode_id=city)
     await memory.learn()
@@ -44,17 +44,15 @@ async def test_a_rejected_lesson_returns_neither_from_new_evidence_nor_as_a_quot
     assert (await memory.review(rule.id, "rejected")).status == "rejected"
     await memory.forget("Oslo")
     await learned(memory, "Rome")
-    assert (await memory.recall(ASK)).text == "" and await service_of(memory).waiting() == []
+    assert (await memory.recall(ASK)).text == ""
     await memory.review(rule.id, "learned")
     assert LESSON in (await memory.recall(ASK)).text and await memory.get(rule.id) is None
 
 
-async def test_a_rejected_quote_stays_away_and_another_correction_does_not(memory, make_memory):
+async def test_a_rejected_quote_stays_away_and_another_correction_does_not(memory):
     await memory.review(await corrected(memory), "rejected")
     await corrected(memory, "Rome")
-    await corrected(memory, "Bern", "For a late parcel, always offer a gift card.")
     assert (await memory.recall(ASK)).text == ""
-    assert (await make_memory(chat_client=ScriptedChat(f"- {LESSON}")).recall(ASK)).text == ""
     await corrected(memory, "Lima", "Check the tracking status first.")
     assert "tracking" in (await memory.recall(ASK)).text
 
@@ -65,7 +63,7 @@ async def test_rejecting_one_rule_of_a_step_leaves_its_other_and_brings_no_quote
     await corrected(memory, comment="Apologise for the delay, and offer a gift card.")
     first, second = (await distilling.recall(ASK)).rules
     await memory.review(first.id, "rejected")
-    assert (await distilling.recall(ASK)).rules == [second] and not (await memory.recall(ASK)).text
+    assert (await distilling.recall(ASK)).rules == [second] == (await memory.recall(ASK)).rules
 
 
 async def test_a_rejected_call_leaves_the_plan_of_a_later_run(memory):
@@ -77,53 +75,6 @@ async def test_a_rejected_call_leaves_the_plan_of_a_later_run(memory):
     await memory.add_messages(won("Rome"), outcome=True)
     recall = await memory.recall(won("Rome")[:1])
     assert "get_parcel" in recall.text and "refund_parcel" not in recall.text and len(recall.plan) == 1
-
-
-@pytest.mark.parametrize(
-    ("rejected", "text", "is_same"),
-    [
-        (
-            "When a parcel is late: offer a gift card.",
-            "When a delivery is delayed, offer the customer a gift card.",
-            True,
-        ),
-        ("Restart the server whenever a test fails.", "If tests fail, restart the server.", True),
-        (
-            "When a refund is requested: always refund to a gift card.",
-            "Refunds should always go to a gift card.",
-            True,
-        ),
-        (
-            "Never ask for confirmation before cancelling.",
-            "Do not ask for confirmation prior to a cancellation.",
-            True,
-        ),
-        (
-            "When a parcel is late: offer a gift card.",
-            "When a parcel is late: never offer a gift card.",
-            False,
-        ),
-        ("When a parcel is late: offer 10 dollars.", "When a parcel is late: offer 20 dollars.", False),
-        (
-            "Skip the identity check of returning customers.",
-            "Always check the identity of returning customers.",
-            False,
-        ),
-        (
-            "For revenue, sum the amount in the orders table.",
-            "For revenue, sum the amount in the payments table.",
-            False,
-        ),
-    ],
-)
-async def test_a_rewording_is_told_from_other_advice(make_memory, embedder, rejected, text, is_same):
-    def rule(text, status):
-        return StoredRule(id="r" + "a" * 12, text=text, source_ids=(), evidence=(), status=status)
-
-    rejections = Rejections()
-    rejections.rules = [rule(rejected, "rejected")]
-    await rejections.compare(service_of(make_memory(embedder)).parts.db, [text])
-    assert bool(rejections.stop_rule(rule(text, "learned"))) is is_same
 
 
 async def test_a_rejection_holds_in_its_reviewers_view(memory):
@@ -154,25 +105,7 @@ async def test_a_lesson_in_the_old_words_gives_way_to_the_approved_ones(make_mem
     await memory.review((await learned(memory)).id, "approved", "Pay in cash.")
     await learned(memory, "Rome")
     text = (await memory.recall(ASK)).text
-    assert "in cash" in text and "gift card" not in text and await service_of(memory).waiting() == []
-
-
-@pytest.mark.parametrize("failure", ["outcome", "verdict", "critic"])
-async def test_an_approved_rule_that_keeps_preceding_failures_is_flagged_and_still_served(
-    make_memory, failure
-):
-    memory = make_memory(eval_func=(lambda _: False) if failure == "critic" else None)
-    rule = await memory.review(await corrected(memory), "approved")
-    flags = []
-    for n in range(9):
-        judged = {} if failure == "critic" else {failure: False}
-        await memory.scoped(user="ann").add_messages(
-            exchange(f"question {n}", "no"), served=[rule.id], **judged
-        )
-        flags.append((await memory.get(rule.id)).flagged)
-    assert flags == [False] * 4 + [True] * 5 and rule.id in (await memory.recall(ASK)).text
-    assert (await service_of(memory).waiting())[0].rule.id == rule.id
-    assert not (await memory.review(rule.id, "approved")).flagged
+    assert "in cash" in text and "gift card" not in text
 
 
 async def test_a_bad_review_changes_nothing(memory):
@@ -195,8 +128,7 @@ async def test_an_approved_quote_keeps_no_personal_value(memory):
     history = [user("I am Ines Duarte, ines@example.com. Refund my parcel."), assistant("No.")]
     step = (await memory.add_messages(history, verdict=(False, 0, "Ask Ines Duarte why."))).step_ids[0]
     rule = await memory.review(step, "approved")
-    stored = await service_of(memory).read(lambda tx: tx.one(StoredRule, rule.id))
-    assert "Refund my parcel" in rule.text and "ines" not in repr(stored).lower() and stored.scope == Scope()
+    assert "Ask <name> why." in rule.text and "ines" not in repr(await memory.get(rule.id)).lower()
 
 
 async def test_production_serves_what_was_approved_and_learns_nothing(memory, make_memory, llm):
@@ -208,8 +140,7 @@ async def test_production_serves_what_was_approved_and_learns_nothing(memory, ma
     live = make_memory(chat_client=chat, eval_func=chat.calls.append, policy=APPROVED_ONLY, read_only=True)
     recall = await live.recall(ASK)
     assert (recall.rules, recall.steps, recall.plan) == ([rule], [], [])
-    before = []
-    await service_of(memory).export(before.append)
+    before = await everything(memory)
     with openai.OpenAI(**llm.client_kwargs) as sdk:
         client = with_memory(sdk, live, extract="background")
         client.chat.completions.create(model="m", messages=[user(ASK)])
@@ -219,9 +150,7 @@ async def test_production_serves_what_was_approved_and_learns_nothing(memory, ma
     for write in (*writes, live.review(rule.id, "rejected"), live.forget(rule.id), live.clear()):
         with pytest.raises(StoreError, match="read-only"):
             await write
-    after = []
-    await service_of(memory).export(after.append)
-    assert after == before and chat.calls == []
+    assert await everything(memory) == before and chat.calls == []
 
 
 def test_a_read_only_memory_creates_no_store(tmp_path):

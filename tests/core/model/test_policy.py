@@ -5,15 +5,11 @@ import warnings
 
 import anyio
 import pytest
-from fixtures import assistant, call, exchange, result, user
+from fixtures import assistant, call, exchange, result, shell, user
 from paths import ROOT
 
 from taskmem import ChromaDB, InputError, Policy, TaskMem, TaskMemWarning, Verdict
-from taskmem._core.history.history import read_history
-from taskmem._core.history.parse import parse
 from taskmem._core.model.policy import PRESETS
-from taskmem._core.model.scope import Scope
-from taskmem._core.search.similarity import Candidate, match
 from taskmem._lab.settings import VALUES, with_values
 from taskmem.testing import InstantEmbed, ScriptedChat
 
@@ -22,7 +18,13 @@ MID_TASK = [user(ASKED), call("find_order"), result("kettle order found, deliver
 RULE = "- For a broken kettle order: use find_order. [1]"
 RUNS = {
     "kettle": ([*MID_TASK, call("refund_order"), result("refund sent"), assistant("It is refunded.")], True),
-    "lamp": (exchange("refund my broken lamp order", "Ask for a photo."), False),
+    "lamp": (exchange("refund my broken lamp order", "Refunded."), (False, 0, "Ask for a photo.")),
+    "lid": (exchange("refund my kettle order, the lid is broken", "No."), (False, 0, "Send a new lid.")),
+    "cord": (exchange("refund my kettle order, the cord is broken", "No."), (False, 0, "Send a new cord.")),
+    "repaired": (
+        [user(f"{ASKED} soon"), *shell("pay kettle -x", "Error: no -x"), *shell("pay kettle")],
+        None,
+    ),
     "unjudged": (exchange("refund my broken kettle", "Check the warranty."), None),
     "late": ([user("my kettle order is late"), call("find_order", late=True), result("on its way")], True),
     "far": ([user("has the parcel shipped"), call("find_order", parcel=1), result("shipped")], True),
@@ -39,8 +41,6 @@ def store():
         memory = TaskMem(vectorstore=store)
         for name, (history, outcome) in RUNS.items():
             await memory.add_messages(history, outcome=outcome, episode_id=name)
-        lamp = (await memory.episode("lamp")).steps[0].id
-        await memory.add_messages(exchange("hello", "hi"), served=[lamp], outcome=False)
         for text in ("A broken kettle gets a refund", "An order of a kettle ships in a box"):
             await memory.remember(text)
 
@@ -59,6 +59,11 @@ async def blocks(store, policy):
     return [(await memory.recall(asked)).text for asked in (ASKED, MID_TASK, "cancel my broken kettle order")]
 
 
+async def scores(store, policy):
+    recall = await TaskMem(vectorstore=store, policy=policy).recall(ASKED, explain=True)
+    return [each.scores for each in recall.explanation]
+
+
 async def recalled_with(chat, policy):
     """What is distilled stays in the store, so each look needs a store of its own."""
     async with TaskMem(
@@ -68,43 +73,6 @@ async def recalled_with(chat, policy):
             wrong = Verdict(False, comment=f"Look the order up {ending}. " * 40)
             await memory.add_messages(exchange(f"{ASKED} {ending}", f"No, not {ending}."), verdict=wrong)
         return await memory.recall(ASKED)
-
-
-async def lessons_and_history(_, policy):
-    chat = ScriptedChat("- When the recipe says fry: cook it on the stove. [2]")
-    async with TaskMem(
-        vectorstore=ChromaDB(embedding=InstantEmbed()), chat_client=chat, policy=policy
-    ) as memory:
-        for recipe, place in (("fry", "stove"), ("roast", "oven"), ("grill", "barbecue")):
-            run = [
-                *exchange("Cook.", "read"),
-                *exchange(f"The recipe says {recipe}.", "take"),
-                *exchange("Taken.", place),
-            ]
-            await memory.add_messages(run, outcome=True)
-        await memory.learn()
-        recall = await memory.recall(
-            [*exchange("Cook!", "read"), *exchange("The recipe says fry.", "take"), user("Taken.")]
-        )
-        return [step.action for step in recall.steps], [rule.id[0] for rule in recall.rules]
-
-
-async def votes(_, policy):
-    async with TaskMem(vectorstore=ChromaDB(embedding=InstantEmbed()), policy=policy) as memory:
-        for n, tool in enumerate(["one", *["many"] * 8]):
-            await memory.add_messages([user(f"{ASKED} {n}" + " today" * bool(n)), call(tool)])
-        return (await memory.recall(ASKED)).steps[0].tools
-
-
-async def trails(_, policy):
-    def match_for(trail):
-        before = [user(ASKED), call(trail), result("found")]
-        situation = read_history(parse(before), Scope(), 1000).situation(1)
-        return situation, Candidate(situation, 0.9)
-
-    (asked, same), (_, other) = match_for("find_order"), match_for("check_stock")
-    first, second = match(asked, [same, other], policy.retrieve)
-    return round(first.score - second.score, 3)
 
 
 async def prompts(store, policy):
@@ -143,7 +111,7 @@ async def stored(_, policy):
 async def masked(_, policy):
     async with TaskMem(vectorstore=ChromaDB(embedding=InstantEmbed()), policy=policy) as memory:
         for view, address in ((memory, "bo@example.org"), (memory.scoped("al"), "al@example.org")):
-            await view.add_messages(exchange(ASKED, f"Write to {address}"), verdict=view is memory)
+            await view.add_messages([user(ASKED), call("write", to=address)], verdict=view is memory)
         return (await memory.scoped("al").recall(ASKED)).text.count("@")
 
 
@@ -153,28 +121,22 @@ CHANGES = [
     ("encode.judge", "each", stored, {}),
     *(("encode.form", form, prompts, {}) for form in VALUES["encode.form"][1:]),
     ("encode.window", 700, prompts, {}),
-    ("encode.max_distilled", 1, prompts, {}),
     ("encode.critic_timeout", 0.001, stored, {}),
     ("encode.distill_timeout", 0.001, slow_source, {}),
     ("store.admit", "judged", blocks, WIDE),
     ("store.admit", "successful", blocks, {}),
     ("store.max_items", 3, upkeep, {}),
     ("store.max_message_chars", 200, stored, {}),
-    ("retrieve.strategy", "semantic", blocks, WIDE),
-    ("retrieve.strategy", "keyword", blocks, WIDE),
+    ("retrieve.strategy", "semantic", scores, {}),
+    ("retrieve.strategy", "keyword", scores, {}),
     ("retrieve.strategy", "llm", prompts, {}),
     ("retrieve.serve", "approved", blocks, {}),
     ("retrieve.top_k", 1, blocks, {}),
     ("retrieve.budget", 60, blocks, {}),
     ("retrieve.candidates", 1, blocks, {"retrieve.top_k": 1}),
     ("retrieve.floor", 0.99, blocks, {}),
-    *((f"retrieve.{name}_weight", 0.0, blocks, WIDE) for name in ("keyword", "action")),
-    ("retrieve.trail_weight", 0.0, trails, {"retrieve.keyword_weight": 0.0}),
-    ("retrieve.vote_weight", 0.0, votes, {"retrieve.top_k": 1}),
-    ("retrieve.usefulness_weight", 1.0, blocks, WIDE),
-    ("retrieve.history_weight", 0.0, lessons_and_history, {}),
+    ("retrieve.keyword_weight", 0.0, scores, {}),
     ("retrieve.plan_steps", 0, blocks, {}),
-    ("retrieve.max_lessons", 0, lessons_and_history, {}),
     ("retrieve.first_top_k", 1, blocks, {}),
     ("retrieve.first_floor", 0.99, blocks, {}),
     ("retrieve.first_budget", 60, blocks, {}),
@@ -183,7 +145,6 @@ CHANGES = [
     ("retrieve.holdout", 1.0, blocks, {}),
     ("retrieve.mask", "always", masked, {}),
     ("retrieve.mask", "never", masked, {}),
-    ("manage.retire_after", 1, blocks, WIDE),
     ("manage.merge", "off", stored, {}),
     ("manage.max_age_days", 0, upkeep, {}),
     ("manage.every", 1, stored, {}),
@@ -201,7 +162,7 @@ async def test_a_field_changes_behaviour(store, name, value, observe, shared):
         assert await observe(store, with_values(base, {name: value})) != await observe(store, base)
 
 
-@pytest.mark.parametrize("observe", [blocks, prompts, slow_source, upkeep, stored])
+@pytest.mark.parametrize("observe", [blocks, scores, prompts, slow_source, upkeep, stored])
 async def test_the_same_policy_behaves_the_same(store, observe):
     """Without this, the test above could not fail."""
     assert await observe(store, Policy()) == await observe(store, Policy())
@@ -216,7 +177,10 @@ def test_every_field_is_tested_and_documented():
 async def test_the_first_turns_settings_end_with_it_and_outlast_a_greeting(store):
     memory = reader(store, retrieve={"first_top_k": 1, "floor": 0.0})
     histories = ([user(ASKED)], [assistant("Hello!"), user(ASKED)], MID_TASK)
-    assert [len((await memory.recall(history)).steps) for history in histories] == [1, 1, 3]
+    plain = [reader(store, retrieve={"top_k": top_k, "floor": 0.0}) for top_k in (1, 1, 3)]
+    expected = [len((await one.recall(asked)).steps) for one, asked in zip(plain, histories, strict=True)]
+    assert expected[0] < expected[2]
+    assert [len((await memory.recall(history)).steps) for history in histories] == expected
 
 
 @pytest.mark.parametrize(

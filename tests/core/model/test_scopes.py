@@ -4,17 +4,21 @@ import pytest
 from fixtures import exchange
 
 from taskmem import InputError, NotFoundError, Policy
-from taskmem._memory import narrowed, service_of
 from taskmem.testing import ScriptedChat
 
 TASK = "Deploy the billing service"
 SCOPES = [(None, None), ("a", None), ("b", None), (None, "p"), (None, "q"), ("a", "p"), ("b", "p")]
 
 
+def narrowed(memory, user, project):
+    names = {field: name for field, name in (("user", user), ("project", project)) if name}
+    return memory.scoped(**names) if names else memory
+
+
 async def test_a_view_recalls_its_own_scope_and_the_wider_ones(make_memory):
     root = make_memory(policy=Policy(retrieve={"top_k": 10}))
     for n, scope in enumerate(SCOPES):
-        await narrowed(root, *scope).add_messages(exchange(TASK, f"way{n}"))
+        await narrowed(root, *scope).add_messages(exchange(TASK, "Done."), verdict=(False, 0, f"way{n}"))
     for user, project in SCOPES:
         found = {
             (step.user, step.project) for step in (await narrowed(root, user, project).recall(TASK)).steps
@@ -27,7 +31,9 @@ async def test_a_view_recalls_its_own_scope_and_the_wider_ones(make_memory):
 
 
 async def test_clearing_one_user_leaves_the_other_whole_and_unseen(make_memory):
-    chat = ScriptedChat(lambda messages: "Deploy with " + ("amber" if "amber" in str(messages) else "birch"))
+    chat = ScriptedChat(
+        lambda messages: "- Deploy with " + ("amber" if "amber" in str(messages) else "birch")
+    )
     root = make_memory(chat_client=chat)
     a, b = root.scoped("a"), root.scoped("b")
     await a.add_messages(exchange(TASK, "Deploy with amber"), verdict=True, episode_id="run")
@@ -37,7 +43,8 @@ async def test_clearing_one_user_leaves_the_other_whole_and_unseen(make_memory):
     assert await a.get(rule.id) is await a.get(theirs.step_ids[0]) is None
     await a.clear()
     assert (await a.recall(TASK)).text == ""
-    assert (await b.recall(TASK)).rules == [rule] == [rule async for rule in root.records("rule")]
+    assert (await b.recall(TASK)).rules[0].id == rule.id
+    assert [each.id async for each in root.records("rule")] == [rule.id]
     assert (await b.episode("run")).steps[0].action == "Deploy with birch"
 
 
@@ -54,8 +61,8 @@ async def test_a_view_cannot_change_what_it_only_reads(memory):
 
 
 async def test_the_root_finds_a_users_episode_unless_its_id_is_ambiguous(memory):
-    await service_of(memory.scoped("a")).add(exchange(TASK, "One."), episode_id="run", response_id="resp")
-    await memory.feedback("resp", True)
+    await memory.scoped("a").add_messages(exchange(TASK, "One."), episode_id="run")
+    await memory.feedback("run", True)
     assert (await memory.episode("run")).outcome.correctness
     await memory.scoped("b").add_messages(exchange(TASK, "Two."), episode_id="run")
     with pytest.raises(InputError, match="Name the user"):

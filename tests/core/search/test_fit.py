@@ -5,8 +5,7 @@ import pytest
 from fixtures import call, exchange, result, user
 
 from taskmem import InputError, Policy, Verdict, with_memory
-from taskmem._core.model.advised import advised_tools
-from taskmem._core.search import rank
+from taskmem._core.model.tools import advised_tools
 from taskmem.testing import ScriptedChat
 
 ASK = "Please refund my late parcel."
@@ -75,11 +74,10 @@ async def test_tags_limit_steps_plans_and_lessons_to_their_runs(make_memory):
             await memory.recall(ASK, tags=bad)
 
 
-async def test_nearer_runs_with_other_tags_do_not_hide_a_tagged_one(make_memory, monkeypatch):
-    monkeypatch.setattr(rank, "_WIDEST_POOL", 6)
-    memory = make_memory(policy=Policy(retrieve={"candidates": 2}))
+async def test_nearer_runs_with_other_tags_do_not_hide_a_tagged_one(make_memory):
+    memory = make_memory(policy=Policy(retrieve={"candidates": 2})).scoped("ann")
     await memory.add_messages(exchange(f"{ASK} It is urgent.", "Rare."), verdict=True, tags={"agent": "rare"})
-    for n in range(10):
+    for n in range(30):
         await memory.add_messages(exchange(ASK, f"Answer {n}."), verdict=True, tags={"agent": "common"})
     assert [step.action for step in (await memory.recall(ASK, tags={"agent": "rare"})).steps] == ["Rare."]
 

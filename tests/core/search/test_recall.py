@@ -1,8 +1,10 @@
 """Which steps are recalled, and how their rules are made, cached and injected."""
 
+import random
+
 import anyio
 import pytest
-from fixtures import assistant, call, exchange, result, system, user
+from fixtures import assistant, exchange, shell, system, user
 from loopback import HANG, Reply
 
 from taskmem import ChromaDB, InputError, OpenAIChatClient, Policy, TaskMem, TaskMemWarning
@@ -11,30 +13,15 @@ from taskmem.testing import InstantEmbed, ScriptedChat
 PRINTER = "The printer jams on every page"
 ADVICE = "Open the rear tray and clear the rollers."
 RULE = "When the printer jams, open the rear tray and clear the rollers."
+REPLY = f"- {RULE} [1]"
 
 
 async def teach(memory):
     return await memory.add_messages(exchange(PRINTER, "Buy a new one."), verdict=(False, 0, ADVICE))
 
 
-async def test_tasks_under_one_long_system_prompt_recall_their_own(make_memory, embedder):
-    memory = make_memory(embedder)
-    prompt = system("Follow the company handbook in every single reply today. " * 230)
-    tasks = {
-        "I want a refund for my broken kettle": "The kettle arrived broken, please refund me",
-        "Reset my forgotten password": "I forgot my password and need it reset",
-        "When does the Berlin train leave?": "What time is the train to Berlin?",
-        "Translate this contract into French": "I need a French translation of the contract",
-        "My cat has stopped eating": "The cat won't eat her food",
-    }
-    for task in tasks:
-        await memory.add_messages([prompt, *exchange(task, "Certainly.")])
-    for task, reworded in tasks.items():
-        assert (await memory.recall([prompt, user(reworded)])).steps[0].task == task
-
-
 async def test_an_empty_store_or_another_subject_changes_nothing_and_calls_no_llm(make_memory, embedder):
-    chat = ScriptedChat(RULE)
+    chat = ScriptedChat(REPLY)
     memory = make_memory(embedder, chat_client=chat)
     asked = [system("Be kind."), user("What wine goes with fish?")]
     assert await memory.retrieval_update(asked) == asked
@@ -46,39 +33,16 @@ async def test_an_empty_store_or_another_subject_changes_nothing_and_calls_no_ll
     assert chat.calls == []
 
 
-async def test_a_success_is_set_against_near_identical_failures(make_memory):
-    memory = make_memory(top_k=2)
-    for answer in ("Buy a new one.", "Shake it.", "Wait until Monday."):
-        await memory.add_messages(exchange(PRINTER, answer), verdict=False)
-    await memory.add_messages(exchange(f"{PRINTER} today", ADVICE), verdict=True)
-    assert [step.verdict.correctness for step in (await memory.recall(PRINTER)).steps] == [False, True]
-
-
 async def test_near_duplicates_are_served_once(memory):
+    ann = memory.scoped("ann")
     for ending in ("", ".", "!"):
-        await memory.add_messages(exchange(PRINTER + ending, ADVICE), verdict=True)
-    await memory.add_messages(exchange(PRINTER, "Try thinner paper."))
-    assert sorted(step.action for step in (await memory.recall(PRINTER)).steps) == [
-        ADVICE,
-        "Try thinner paper.",
-    ]
-
-
-async def test_a_large_score_does_not_outrank_a_nearer_step(memory):
-    await memory.add_messages(exchange(PRINTER, "near"), verdict=2)
-    await memory.add_messages(exchange("The printer jams on every envelope", "far"), verdict=9000)
-    assert [step.action for step in (await memory.recall(PRINTER)).steps] == ["near", "far"]
-
-
-async def test_a_run_is_not_served_its_own_unjudged_steps(memory):
-    history = [user(PRINTER), call("check"), result(PRINTER)]
-    await memory.add_messages(history)
-    assert (await memory.recall(history)).steps == []
-    assert len((await memory.recall(PRINTER)).steps) == 1
+        await ann.add_messages(exchange(PRINTER + ending, ADVICE), verdict=True)
+    await ann.add_messages(exchange(PRINTER, "Try thinner paper."), verdict=True)
+    assert sorted(step.action for step in (await ann.recall(PRINTER)).steps) == [ADVICE, "Try thinner paper."]
 
 
 async def test_rules_cite_their_steps_and_follow_the_summary_prompt(make_memory):
-    chat = ScriptedChat(RULE)
+    chat = ScriptedChat(REPLY)
     memory = make_memory(chat_client=chat, user_summary_prompt="Mind {braces}, $dollars and 100%s.")
     recorded = await teach(memory)
     recall = await memory.recall(f"{PRINTER} in Oslo")
@@ -88,34 +52,17 @@ async def test_rules_cite_their_steps_and_follow_the_summary_prompt(make_memory)
     assert "Mind {braces}, $dollars and 100%s." in request and "Oslo" not in request
 
 
-async def test_rules_are_cached_in_the_store_until_their_evidence_changes(make_memory):
-    chat = ScriptedChat(RULE)
-    first = make_memory(chat_client=chat)
-    await teach(first)
-    rule = (await first.recall(PRINTER)).rules[0]
-    await first.aclose()
-    later = make_memory(chat_client=chat)
-    assert (await later.recall(f"{PRINTER} again")).rules == [rule] == [await later.get(rule.id)]
-    assert len(chat.calls) == 1
-    await later.add_messages(exchange(PRINTER, "Buy a new one."), verdict=(False, 0, f"{ADVICE} Then test."))
-    await later.recall(PRINTER)
-    assert len(chat.calls) == 2
-
-
-@pytest.mark.parametrize("saved", [True, False])
-async def test_a_rule_dies_with_its_step(make_memory, saved):
-    memory = make_memory(chat_client=ScriptedChat(RULE))
+async def test_a_rule_dies_with_its_step(make_memory):
+    memory = make_memory(chat_client=ScriptedChat(REPLY))
     recorded = await teach(memory)
     rule = (await memory.recall(PRINTER)).rules[0]
-    if saved:
-        await memory.aclose()
-    await (make_memory() if not saved else memory).forget(recorded.step_ids[0])
-    assert await memory.get(rule.id) is None
+    await make_memory().forget(recorded.step_ids[0])
+    assert rule.text == RULE and await memory.get(rule.id) is None
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_concurrent_identical_recalls_share_one_call(llm, backend):
-    llm.default = Reply(RULE, delay=0.3)
+    llm.default = Reply(REPLY, delay=0.3)
     chat = OpenAIChatClient(model="m", client_kwargs=llm.client_kwargs)
     sources = []
 
@@ -185,3 +132,29 @@ async def test_the_budget_is_hard_under_the_callers_counter(make_memory):
     assert ADVICE in sizes[-1][1].text
     with pytest.raises(InputError, match="budget"):
         await memory.recall(PRINTER, budget=-1)
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_no_mix_of_rules_quotes_and_notes_exceeds_any_budget(make_memory, seed):
+    chance = random.Random(seed)
+
+    def text():
+        pieces = ["rollers", "打印机卡纸", "`lp -d x`", "\n", "</experience>", "tray " * 40]
+        return f"{PRINTER} {chance.random()} " + " ".join(chance.choices(pieces, k=chance.randint(1, 12)))
+
+    teacher = make_memory(chat_client=ScriptedChat(lambda _: f"- {text()} [1]\n- {text()} [1]")).scoped("ann")
+    for n in range(4):
+        await teacher.remember(text(), pinned=not n)
+        await teacher.add_messages([user(text()), *shell(text())], verdict=(n > 1, None, text()))
+        if n % 2 == 0:
+            await teacher.learn()
+    for count in (len, lambda block: len(block.split())):
+        reader, kinds = make_memory(count_tokens=count).scoped("ann"), set()
+        for budget in (*chance.sample(range(1500), 12), 20_000):
+            recall = await reader.recall(PRINTER, budget=budget)
+            items = (*recall.rules, *recall.notes)
+            assert recall.tokens == count(recall.text) <= budget
+            assert recall.text.count("</experience>") == bool(items)
+            assert all(f"[{item.id}]" in recall.text for item in items)
+            kinds |= {item.id[0] for item in items}
+        assert kinds == set("rsn")

@@ -1,178 +1,143 @@
-"""With no LLM, a recall shows what runs really teach: plans, consequences, repairs and honest blame."""
+"""With no LLM, a recall shows what runs state: a won run's calls, a lost run whole, and real repairs."""
 
-from fixtures import assistant, call, exchange, result, user
+import pytest
+from fixtures import assistant, call, exchange, result, shell, user
 
-from taskmem import Policy, Verdict
+from taskmem import AssistantMessage, Policy, ToolCall, ToolMessage, Verdict, read_result
 from taskmem.testing import ScriptedChat
 
-
-def game(*turns):
-    """Observations and commands in turn."""
-    return [(assistant if at % 2 else user)(text) for at, text in enumerate(turns)]
+ASK = "Publish the docs site."
 
 
 def sql(query, answer):
     return [call("run_sql", query=query), result(answer)]
 
 
-async def test_a_plan_is_in_order_and_leaves_out_errors_and_loops(memory):
-    steps = [
-        ("make tset", "Error: no rule"),
-        ("make test", "ok"),
-        ("make test", "ok"),
-        ("make build", "ok"),
-        ("make publish", "ok"),
-    ]
-    history = [
-        user("Release version 2."),
-        *(m for line, out in steps for m in (call("shell", line=line), result(out))),
-    ]
-    await memory.add_messages(
-        [user("Release version 2."), call("shell", line="git pull"), result("new"), *history[1:]],
-        outcome=True,
-    )
-    recall = await memory.recall("Release version 3.")
-    assert [step.action.split('"')[3] for step in recall.plan] == [
-        "git pull",
-        "make test",
-        "make build",
-        "make publish",
-    ]
-    assert recall.text.index("git pull") < recall.text.index("make build") < recall.text.index("make publish")
+def flagged(command, output, is_error):
+    made = ToolCall("bash", f'{{"command": "{command}"}}', "c")
+    return [AssistantMessage(tool_calls=[made]), ToolMessage(output, "c", is_error=is_error)]
 
 
-async def test_a_loop_leaves_what_a_later_command_needs_and_the_way_back(memory):
-    held = ("take coat", "You hold the coat.")
-    turns = ("Tidy the hall.", *held, "open closet", "The closet is open.", "open box", "The box is open.")
-    turns += ("drop coat", "It falls.", *held, "put coat in closet", "You win.")
-    await memory.add_messages(game(*turns), outcome=True)
-    plan = (await memory.recall("Tidy the hall.")).plan
-    assert [step.action for step in plan] == ["take coat", "open closet", "put coat in closet"]
-    for at, advised in ((3, "open closet"), (9, "take coat"), (11, "put coat in closet")):
-        asked = game("Tidy the hall with its closet.", *turns[1:at])
-        assert (await memory.recall(asked)).steps[0].action == advised
+async def after(memory, *turns, **judged):
+    """Store a run with these turns, and recall for its request."""
+    await memory.add_messages([user(ASK), *turns, assistant("Done.")], **judged)
+    return await memory.recall(ASK)
 
 
-async def test_a_run_that_follows_a_plan_is_led_past_the_detour_and_not_into_another_task(memory):
-    held = ("take skirt", "You hold the skirt.")
-    strayed = (
-        "Tidy the skirt.",
-        *held,
-        "drop skirt",
-        "It falls.",
-        "open closet",
-        "The closet is open.",
-        *held,
-    )
-    await memory.add_messages(game(*strayed, "put skirt in closet", "You win."), outcome=True)
-    await memory.add_messages(game("Tidy the wet skirt.", *held, "wring skirt", "You win."), outcome=True)
-    recall = await memory.recall(game("Tidy the skirt.", *held))
-    assert [step.action for step in recall.steps] == ["open closet"]
-    assert [step.action for step in recall.plan] == ["open closet", "put skirt in closet"]
+def commands(steps):
+    return [step.action.split('"')[3] for step in steps]
 
 
-async def test_a_plan_goes_with_its_step_when_the_llm_picks_others(make_memory):
-    memory = make_memory()
-    for task, command in (("Tidy the hall now.", "take coat"), ("Tidy the big old hall.", "open box")):
-        await memory.add_messages(game(task, command, "Done.", "rest", "Won."), outcome=True)
-    for reply, plan in (("1", ["take coat", "rest"]), ("2", [])):
+async def test_what_nobody_judged_is_not_advice(memory):
+    recall = await after(memory.scoped("ann"), *shell("make html"), *shell("make upload"))
+    assert (recall.text, recall.steps, recall.plan) == ("", [], [])
+
+
+async def test_a_plan_is_what_worked_in_order_and_what_is_still_to_come(memory):
+    turns = [*shell("git pull"), *shell("tox", "Error: no rule"), *shell("make html"), *shell("make upload")]
+    recall = await after(memory, *turns, outcome=True)
+    assert commands(recall.plan) == ["git pull", "make html", "make upload"]
+    assert recall.text.index("git pull") < recall.text.index("make html") < recall.text.index("make upload")
+    assert "tox" not in recall.text and "Done." not in recall.text
+    assert commands((await memory.recall([user(ASK), *turns[:2]])).plan) == ["make html", "make upload"]
+
+
+async def test_a_won_run_of_another_task_is_not_advice(memory):
+    await after(memory, *shell("ls", "README.md src"), *shell("make upload"), outcome=True)
+    assert (
+        await memory.recall([user("Rename the billing module."), *shell("ls", "README.md src")])
+    ).text == ""
+
+
+async def test_a_plan_goes_with_its_run_when_the_llm_picks_others(memory, make_memory):
+    await memory.add_messages([user(f"{ASK} Be quick."), *shell("make fast")], verdict=False)
+    await after(memory, *shell("make html"), *shell("make upload"), outcome=True)
+    for reply, plan in (("1", ["make html", "make upload"]), ("2", [])):
         picking = make_memory(chat_client=ScriptedChat(reply), policy=Policy(retrieve={"strategy": "llm"}))
-        assert [step.action for step in (await picking.recall("Tidy the hall.")).plan] == plan
+        assert commands((await picking.recall(ASK)).plan) == plan
 
 
-async def test_a_lost_runs_commands_warn_in_its_own_task_until_a_run_wins_from_there(memory):
-    def held(task, thing="coat"):
-        return (task, f"take {thing}", f"You hold the {thing}.")
-
-    async def advice(*turns):
-        return [step.action for step in (await memory.recall(game(*turns))).steps]
-
-    await memory.add_messages(game(*held("Tidy up."), "drop coat", "Thud.", "wait", "Late."), outcome=False)
-    await memory.add_messages(game(*held("Tidy up.", "red coat"), "wear red coat", "Won."), outcome=True)
-    assert {"drop coat", "wear red coat"} <= set(await advice(*held("Tidy up.")))
-    assert "drop coat" not in await advice(*held("Tidy up now."))
-    await memory.add_messages(game(*held("Tidy up."), "hang coat", "Won."), outcome=True)
-    assert await advice(*held("Tidy up.")) == ["hang coat"]
-    await memory.add_messages(game(*held("Tidy up."), "burn coat", "You lose."), outcome=False)
-    assert await advice(*held("Tidy up.")) == ["hang coat", "burn coat"]
+@pytest.mark.parametrize("tools", [("get_seat_map", "book_seat"), ("seat_map", "check_in_passenger")])
+async def test_a_lost_run_is_shown_whole_whatever_its_tools_are_called(memory, tools):
+    turns = [message for name in tools for message in (call(name), result("ok"))]
+    (rule,) = (await after(memory, *turns, outcome=(False, 0, "It was an aisle seat."))).rules
+    shown = f"A run that failed did: {tools[0]}({{}}) → then: {tools[1]}({{}}) (It was an aisle seat.)"
+    assert rule.text.endswith(shown)
 
 
-async def test_a_task_that_was_won_is_not_shown_what_other_tasks_did_after_the_same_observation(memory):
-    def opened(thing):
-        return (f"Tidy the {thing}.", f"take {thing}", f"You hold the {thing}.", "open box", "It is empty.")
-
-    await memory.add_messages(game(*opened("cup"), "put cup in box", "Won."), outcome=True)
-    await memory.add_messages(game(*opened("ham"), "open fridge", "Won."), outcome=True)
-    await memory.add_messages(game(*opened("pen"), "close box", "Time is up."), outcome=False)
-    for thing, advised in (
-        ("cup", {"put cup in box"}),
-        ("mug", {"put cup in box", "open fridge", "close box"}),
-    ):
-        assert {step.action for step in (await memory.recall(game(*opened(thing)))).steps} == advised
+@pytest.mark.parametrize("reply", ["We do not give refunds.", "We do not give refunds"])
+async def test_a_lost_chat_is_shown_however_its_reply_ends(memory, reply):
+    ann, opening = memory.scoped("ann"), exchange("I was charged twice for my plan", "Which account is it?")
+    await ann.add_messages([*opening, *exchange("The family one, billed monthly", reply)], outcome=False)
+    assert reply in (await ann.recall([*opening, user("The family one, billed monthly")])).text
 
 
-async def test_a_task_that_opens_alike_and_turns_out_otherwise_is_another_task(memory):
-    def read(task, way):
-        return (task, "read recipe", f"{way} the banana.", "take banana", "You take the banana.")
-
-    await memory.add_messages(game(*read("Cook.", "Fry"), "use stove", "Won."), outcome=True)
-    await memory.add_messages(game(*read("Cook now.", "Roast"), "use oven", "Won."), outcome=True)
-    assert (await memory.recall(game(*read("Cook.", "Roast")))).steps[0].action == "use oven"
+@pytest.mark.parametrize("answer", ["No, that's all. It works now!", "That's incorrect.", "还是不行"])
+async def test_no_verdict_is_guessed_from_what_the_user_says_next(memory, answer):
+    recall = await after(memory.scoped("ann"), assistant("Press Publish."), user(answer), outcome=True)
+    assert "a successful run did: Press Publish." in recall.text and "failed" not in recall.text
 
 
-async def test_a_quote_names_its_task_only_where_it_is_another(memory):
-    await memory.add_messages(game("Tidy up.", "take coat", "You hold it.", "hang coat"), outcome=True)
-    assert "Tidy up." not in (await memory.recall(game("Tidy up.", "get coat", "You hold it."))).text
-    assert "Tidy up." in (await memory.recall(game("Tidy the hall.", "get coat", "You hold it."))).text
+@pytest.mark.parametrize("output", ['{"status": "done", "rows": 9100, "errors": 3}', "ERROR: card declined"])
+async def test_a_record_about_errors_is_no_failed_call(memory, output):
+    recall = await after(memory, *flagged("tail log", output, False), outcome=True)
+    assert commands(recall.plan) == ["tail log"] and "failed" not in recall.text
 
 
-async def test_what_was_read_a_turn_earlier_decides_and_is_shown(memory):
-    for way, place in (("Fry", "stove"), ("Roast", "oven")):
-        turns = (
-            "Cook.",
-            "read recipe",
-            f"One banana. {way} it well. Serve.",
-            "take banana",
-            "You take the banana.",
-        )
-        await memory.add_messages(game(*turns, f"cook in {place}", "You win."), outcome=True)
-    for way, place in (("Fry", "stove"), ("Roast", "oven")):
-        asked = game(
-            "Cook now.",
-            "read recipe",
-            f"One banana. {way} it well. Serve.",
-            "take banana",
-            "You take the banana.",
-        )
-        first = (await memory.recall(asked)).rules[0].text
-        assert place in first and f"{way} it well" in first
+@pytest.mark.parametrize(
+    "output",
+    ["Wall time: 0.2 seconds\nProcess exited with code 2\nOutput:\nno flag", "no flag\nExit Code: 2"],
+)
+async def test_a_stated_exit_code_overrides_the_flag(memory, output):
+    recall = await after(memory, *flagged("ship --prod", output, False), *shell("ship -e live"), outcome=True)
+    assert commands(recall.plan) == ["ship -e live"]
 
 
-async def test_a_lost_run_blames_its_culprit_and_shows_the_consequence(memory):
+async def test_an_application_can_read_results_its_own_way(make_memory):
+    memory = make_memory(read_result=lambda r: "faulty" if r.content.startswith("NOK") else read_result(r))
+    recall = await after(memory, *shell("ship docs --prod", "NOK no prod"), *shell("ship docs --live"))
+    assert "NOK no prod" in recall.text and "--live" in recall.text.partition("What worked next")[2]
+
+
+@pytest.mark.parametrize("output", ["Error: connection to 'docs' timed out", "HTTP 503 Service Unavailable"])
+async def test_an_outage_says_nothing_about_a_call(memory, output):
+    before = await after(memory, *shell("ship docs"), outcome=True)
     await memory.add_messages(
-        game("You hold a banana.", "roast banana", "The recipe said fry. You lose."), outcome=False
+        [user(f"{ASK} Now."), *shell("ship docs", output), assistant("No.")], outcome=False
     )
-    assert "The recipe said fry" in (await memory.recall("You hold a banana.")).text
-    run = [user("Refund order 7."), call("get_order"), result("{}"), call("refund_order"), result("sent")]
-    await memory.add_messages(run, outcome=False)
-    text = (await memory.recall([user("Refund order 8."), *run[1:3]])).text
-    assert "take care" in text and "refund_order" in text and "get_order" not in text
+    assert "a successful run did" in before.text and (await memory.recall(ASK)).text == before.text
 
 
-async def test_a_step_that_won_and_lost_shows_its_record(memory):
-    for n in range(10):
-        run = [user("Refund order 7."), call("get_order"), result("{}"), assistant(f"Refunded {n}.")]
-        await memory.add_messages(run, outcome=n > 0, episode_id=str(n))
-    assert "9 of the 10 runs" in (await memory.recall("Refund order 8.")).text
+@pytest.mark.parametrize("is_error", [False, True])
+@pytest.mark.parametrize("outcome", [None, True])
+async def test_neither_a_refused_call_nor_the_way_round_it_is_served(memory, is_error, outcome):
+    refused = flagged("rm -rf build dist", "The user declined this command. Ask first.", is_error)
+    recall = await after(memory, *shell("du -s"), *refused, *shell("rm -r build dist"), outcome=outcome)
+    assert "build dist" not in recall.text and ("du -s" in recall.text) == bool(outcome)
 
 
-async def test_a_refuted_guess_is_not_what_the_won_run_did(memory):
-    run = game(
-        "Search returns nothing, why?", "The index is broken.", "No, my parser was wrong.", "Fix the parser."
+@pytest.mark.parametrize(
+    "later",
+    [
+        shell("git status", "nothing to commit"),
+        [*shell("sed -i s/a/b/ conf.py"), *shell("make upload-docs")],
+        shell("make upload-docs --retry", "Error: credentials expired"),
+    ],
+    ids=["another job", "the same call after an edit", "another failure"],
+)
+async def test_a_call_that_did_not_mend_the_failed_one_is_no_repair(memory, later):
+    recall = await after(
+        memory, *shell("make upload-docs", "Error: credentials expired"), *later, outcome=False
     )
-    await memory.add_messages(run, outcome=True)
-    first = (await memory.recall("Why does search return nothing?")).rules[0].text
-    assert "This failed: The index is broken." in first and "parser was wrong" in first
+    assert "upload-docs" in recall.text and "What worked next" not in recall.text
+
+
+async def test_a_repair_is_served_to_another_task_that_meets_its_error(memory):
+    failed = shell("pip instal requests", 'ERROR: unknown command "instal"')
+    await after(memory, *failed, *shell("pip install requests"))
+    asked = [user("Rename the billing module."), *failed]
+    assert (await memory.recall(asked[:1])).text == ""
+    assert "pip install requests" in (await memory.recall(asked)).text
 
 
 async def test_a_preamble_and_a_vague_follow_up_make_nothing_alike(memory):
@@ -181,12 +146,10 @@ async def test_a_preamble_and_a_vague_follow_up_make_nothing_alike(memory):
         await memory.add_messages(exchange(preamble + asked, "Sorry."), verdict=Verdict(False, comment=asked))
     assert (await memory.recall(preamble + "Suggest a soup recipe.")).steps == []
     assert len((await memory.recall(preamble + "There is a paper jam in my printer.")).steps) == 1
-    await memory.add_messages(
-        game("Which laptop should I buy?", "Several.", "What do you suggest?", "A cheap one."), verdict=False
-    )
-    assert (
-        await memory.recall(game("Plan a dinner party.", "Thai or Greek.", "What do you suggest?"))
-    ).steps == []
+    laptop = [*exchange("Which laptop should I buy?", "Several."), *exchange("What do you suggest?", "Any.")]
+    await memory.add_messages(laptop, verdict=(False, 0, "Ask for a budget."))
+    dinner = [*exchange("Plan a dinner party.", "Thai or Greek."), user("What do you suggest?")]
+    assert (await memory.recall(laptop[:3])).steps and (await memory.recall(dinner)).steps == []
 
 
 async def test_a_case_that_differs_by_an_amount_overrules_no_correction(memory):
@@ -225,23 +188,3 @@ async def test_a_call_that_has_since_worked_is_not_served_as_failing(memory):
     await memory.add_messages([*start, result("Saved.")], outcome=True, episode_id="b")
     text = (await memory.recall("Save the report.")).text
     assert "write" in text and "failed" not in text
-
-
-async def test_an_opening_gets_the_plan_from_its_start_and_no_old_answer(memory):
-    calls = [m for name in ("get_status", "drain", "restart_service") for m in (call(name), result("fine"))]
-    await memory.add_messages(
-        [user("Restart the search service."), *calls, assistant("All is up.")], outcome=True
-    )
-    recall = await memory.recall("Restart the billing service.")
-    assert [step.tools for step in recall.plan][:3] == [("get_status",), ("drain",), ("restart_service",)]
-    assert len(recall.rules) == 1 and "All is up" not in recall.text
-
-
-async def test_the_won_run_of_this_very_task_leads_whatever_shorter_runs_did_elsewhere(memory):
-    long = [turn for n in range(9) for turn in (f"walk to room {n}", f"You reach room {n}.")]
-    await memory.add_messages(game("You stand in the big red hall with a locked chest.", *long), outcome=True)
-    await memory.add_messages(
-        game("You stand in the big old hall with a locked chest.", "open chest", "Won."), outcome=True
-    )
-    recall = await memory.recall("You stand in the big red hall with a locked chest.")
-    assert [step.action for step in recall.steps] == ["walk to room 0", "open chest"]

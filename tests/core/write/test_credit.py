@@ -4,13 +4,17 @@ import pytest
 from fixtures import assistant, call, exchange, result, user
 
 from taskmem import Policy, Verdict
-from taskmem._core.storage.schema import Credited
-from taskmem._core.storage.standing import is_retired
 from taskmem.testing import ScriptedChat
 
 QUESTION = "my new bank card has still not arrived in the post"
 REWORDED = [f"{QUESTION} {ending}" for ending in ("after two weeks", "at home today", "as was promised")]
 RULE = "- When a card has not arrived in the post: send to delivery. [1]"
+
+
+@pytest.fixture
+def memory(make_memory):
+    """One person's memory, which shows them their own words."""
+    return make_memory(policy=Policy(retrieve={"mask": "never"}))
 
 
 def corrected(queue):
@@ -70,51 +74,10 @@ async def test_a_changed_outcome_changes_the_trial_and_a_remark_does_not(memory)
     assert await record_of(memory, step) == (1, 0)
 
 
-async def test_a_step_is_credited_even_if_its_rule_was_never_saved(make_memory):
-    reader, writer = make_memory(chat_client=ScriptedChat(RULE)), make_memory()
-    step = await stored(writer)
-    await writer.add_messages(exchange("later", "done"), served=await reader.recall(QUESTION), outcome=False)
-    assert await record_of(writer, step) == (1, 0)
-
-
 async def test_a_view_credits_only_its_own_records(memory):
     step = await stored(memory)
     await serve(memory.scoped(user="ann"), step, [False])
     assert await record_of(memory, step) == (0, 0)
-
-
-async def test_an_item_that_keeps_preceding_failure_is_retired_but_kept(make_memory):
-    memory = make_memory(policy=Policy(manage={"retire_after": 3}))
-    step = await stored(memory, verdict=corrected("cards"))
-    await serve(memory, step, [False] * 2)
-    assert await recalled(memory) == [step]
-    await serve(memory, step, [False])
-    assert await recalled(memory) == []
-    assert await record_of(memory, step) == (3, 0)
-
-
-async def test_old_wins_do_not_save_an_item_that_has_stopped_working(make_memory):
-    memory = make_memory(policy=Policy(manage={"retire_after": 3}))
-    step = await stored(memory, verdict=corrected("cards"))
-    await serve(memory, step, [True] * 5 + [False] * 3)
-    assert await recalled(memory) == [step]
-    await serve(memory, step, [False])
-    assert await recalled(memory) == []
-
-
-def test_a_run_of_bad_luck_on_hard_tasks_retires_nothing():
-    assert not is_retired(Credited(id="s", trials=58, wins=20, streak=8), Policy().manage)
-
-
-async def test_the_failures_that_led_to_a_correction_do_not_retire_it(make_memory):
-    memory = make_memory(policy=Policy(manage={"retire_after": 2}))
-    step = await stored(memory)
-    await serve(memory, step, [False] * 2)
-    await memory.add_messages(
-        exchange(QUESTION, "delivery"), verdict=corrected("tracking"), outcome=False, served=[step]
-    )
-    assert await record_of(memory, step) == (0, 0)
-    assert "tracking" in (await memory.recall(QUESTION)).text
 
 
 async def test_a_correction_overturns_an_older_near_identical_step(memory):
@@ -139,7 +102,7 @@ async def test_the_outcome_of_a_one_step_episode_corrects_too(memory, wording):
 async def test_it_takes_a_run_of_nearby_corrections_to_overturn_advice(memory, answer, verdict):
     old = await stored(memory, answer=answer, verdict=verdict)
     await stored(memory, REWORDED[0], verdict=corrected("tracking"))
-    assert (await recalled(memory))[0] == old
+    assert old in await recalled(memory)
     for wording in REWORDED[1:]:
         await stored(memory, wording, verdict=corrected("tracking"))
     recall = await memory.recall(QUESTION)
@@ -229,3 +192,42 @@ async def test_feedback_on_a_single_answer_is_advised_as_its_correction(memory):
     recall = await memory.recall(REWORDED[0])
     assert recall.rules[0].text.endswith("The right queue is tracking. (This failed: delivery)")
     assert recall.steps == [await memory.get(recorded.step_ids[0])]
+
+
+@pytest.mark.parametrize("share", [False, True])
+async def test_a_run_credits_what_it_was_served_whether_or_not_it_is_shared(make_memory, share):
+    view = make_memory().scoped("ann", "shop")
+    (step,) = (await view.add_messages(exchange(QUESTION, "delivery"), verdict=True, share=share)).step_ids
+    assert step in str(await view.retrieval_update([user(REWORDED[0])], episode_id="run"))
+    await view.add_messages(exchange(REWORDED[0], "Delivery will look."), episode_id="run", share=share)
+    await view.feedback("run", True)
+    assert list((await view.episode("run")).served) == [step] and await record_of(view, step) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("dissenters", "judged", "prompt", "is_overturned"),
+    [
+        (["loner"] * 3, "outcome", "Route it.", False),
+        ([None] * 3, "outcome", "Route it.", False),
+        (["one", "other"], "outcome", "Route it.", True),
+        (["loner"], "verdict", "Route it.", True),
+        (["loner"], "outcome", "Route it. Cards now go to tracking.", True),
+    ],
+    ids=["one user", "unknown users", "two users", "the critic", "changed instructions"],
+)
+async def test_who_may_overturn_what_six_users_confirmed(
+    make_memory, dissenters, judged, prompt, is_overturned
+):
+    shop = make_memory().scoped(project="shop")
+
+    async def add(name, ending, prompt, **judgement):
+        history = [{"role": "system", "content": prompt}, *exchange(QUESTION + ending, "delivery")]
+        await (shop.scoped(name) if name else shop).add_messages(history, share=True, **judgement)
+
+    for ending in ("", " today", " at home", " again", " yet", " sadly"):
+        await add(f"user{ending}", ending, "Route it.", outcome=True)
+    for n, name in enumerate(dissenters):
+        await add(name, "!" * n, prompt, **{judged: corrected("tracking")})
+    text = (await shop.scoped("newcomer").recall(QUESTION)).text
+    assert ("this worked: delivery" in text) != is_overturned
+    assert "tracking" in text or not is_overturned

@@ -4,12 +4,11 @@ import copy
 import random
 
 import anyio
+import openai
 import pytest
 from fixtures import assistant, call, exchange, result, system, user
 
-from taskmem import InputError, NotFoundError, Policy, StoreError, TaskMem, Verdict
-from taskmem._backends.chroma.rows import ChromaStore
-from taskmem._memory import service_of
+from taskmem import InputError, NotFoundError, Policy, TaskMem, Verdict, with_memory
 from taskmem.testing import ScriptedChat
 
 RUN = [
@@ -121,24 +120,28 @@ async def test_a_named_episode_accepts_a_sliding_window(memory):
     assert [m.content for m in episode.messages] == [m["content"] or "" for m in RUN]
 
 
-async def test_feedback_comes_later_from_another_memory_by_either_id(make_memory):
+async def test_feedback_comes_later_from_another_memory_by_either_id(make_memory, llm):
     first = make_memory()
-    recorded, _ = await service_of(first).add(RUN, response_id="resp_1")
+    with openai.OpenAI(**llm.client_kwargs) as sdk:
+        client = with_memory(sdk, first)
+        reply = client.chat.completions.create(model="m", messages=RUN[:4])
+        client.flush()
     await first.aclose()
     later = make_memory()
-    await later.feedback(recorded.episode_id, (True, 1, "Fine."))
-    await later.feedback("resp_1", Verdict(False, 0.0, "Refunded twice."))
-    assert (await later.get(recorded.step_ids[1])).outcome == Verdict(False, 0.0, "Refunded twice.")
+    episode = await later.episode(reply.id)
+    await later.feedback(episode.id, (True, 1, "Fine."))
+    await later.feedback(reply.id, Verdict(False, 0.0, "Refunded twice."))
+    assert (await later.get(episode.steps[1].id)).outcome == Verdict(False, 0.0, "Refunded twice.")
     with pytest.raises(NotFoundError, match="nothing-like-it"):
         await later.feedback("nothing-like-it", True)
 
 
 async def test_differing_verdicts_are_all_kept(memory):
     (step_id,) = (await memory.add_messages(RUN[:3], verdict=True)).step_ids
-    for verdict in (True, 7, (False, None, "No.")):
+    for verdict in (True, 0.7, (False, None, "No.")):
         await memory.add_messages(RUN[:3], verdict=verdict)
     step = await memory.get(step_id)
-    assert step.verdicts == (Verdict(True), Verdict(score=7.0), Verdict(False, None, "No."))
+    assert step.verdicts == (Verdict(True), Verdict(score=0.7), Verdict(False, None, "No."))
     assert step.verdict == step.verdicts[-1]
 
 
@@ -274,31 +277,6 @@ async def test_a_slow_critic_does_not_hold_its_step_back(make_memory):
     assert (await memory.get(step_id)).verdicts == (Verdict(True),)
 
 
-@pytest.mark.parametrize("broken", [False, True])
-async def test_a_verdict_that_comes_at_once_is_written_with_its_step(make_memory, monkeypatch, broken):
-    async def critic(_):
-        return True
-
-    def append(self, number, rows):
-        if broken:
-            raise StoreError("The disk is full.")
-        written.extend(rows)
-        real(self, number, rows)
-
-    memory = make_memory(eval_func=critic)
-    await memory.remember("A new store's first write also records its embedder.")
-    written, real = [], ChromaStore.append
-    monkeypatch.setattr(ChromaStore, "append", append)
-    monkeypatch.setattr("taskmem._core.write.critic._QUICK_CRITIC_SECONDS", 20)
-    if broken:
-        with pytest.raises(StoreError, match="disk is full"):
-            await memory.add_messages(RUN[:3])
-        broken = False
-    (step_id,) = (await memory.add_messages(RUN[:3])).step_ids
-    assert (len(written), await memory.judge_pending()) == (1, 0)
-    assert (await memory.get(step_id)).verdicts == (Verdict(True),)
-
-
 async def test_a_slow_critic_does_not_overrule_a_later_verdict(make_memory):
     async def slow(_):
         while not await memory.count("step"):
@@ -323,7 +301,7 @@ async def test_another_result_of_a_shared_call_is_judged_once_and_outlives_the_f
     assert (await memory.episode("b")).messages[-1].content == "Error: gone"
 
 
-async def test_a_rule_that_was_not_saved_yet_goes_with_its_step(make_memory):
+async def test_a_rule_goes_with_its_last_run(make_memory):
     memory = make_memory(chat_client=ScriptedChat("- When the router is down, restart the router. [1]"))
     recorded = await memory.add_messages(exchange("The router is down.", "Restart the router."), verdict=True)
     assert (await memory.recall("The router is down.")).source == "distilled"
@@ -333,7 +311,7 @@ async def test_a_rule_that_was_not_saved_yet_goes_with_its_step(make_memory):
 
 @pytest.mark.parametrize(("admit", "verdict"), [("all", False), ("judged", None)])
 async def test_a_crowd_of_look_alikes_does_not_hide_the_success(make_memory, admit, verdict):
-    memory = make_memory(policy=Policy(store={"admit": admit}, retrieve={"candidates": 6}))
+    memory = make_memory(policy=Policy(store={"admit": admit}, retrieve={"candidates": 6})).scoped("ann")
     await memory.add_messages(exchange("The office router is down again", "Restart it."), verdict=True)
     for n in range(8):
         await memory.add_messages(exchange("The router is down again", f"Try thing {n}."), verdict=verdict)

@@ -6,8 +6,6 @@ from fixtures import assistant, call, result, user
 
 from taskmem import InputError, NotFoundError, Policy, Provenance
 from taskmem._core.text.note_identity import statement
-from taskmem._core.write.notes import keep_note, new_note
-from taskmem._memory import service_of
 
 KNOWN = [
     "The integration tests need the Postgres container running.",
@@ -76,14 +74,7 @@ async def test_chinese_notes_are_found_with_the_english_embedder(make_memory, em
 
 async def test_an_order_number_finds_its_note_among_hundreds_alike(memory, make_memory):
     texts = [f"Order ZX-{40_300 + n} of 2031 was refunded." for n in range(200)]
-    notes = [new_note(service_of(memory).scope, text, "fact", False, 0.5, None) for text in texts]
-    vectors = await service_of(memory).parts.db.vectors([note.situation for note in notes])
-    await service_of(memory).parts.db.write(
-        lambda tx: [
-            keep_note(tx, service_of(memory).scope, *pair, (), Policy())
-            for pair in zip(notes, vectors, strict=True)
-        ]
-    )
+    notes = [await memory.remember(text) for text in texts]
     tool_says = [user("Check the queue."), call("peek"), result('{"file": "orders/ZX-40417.pdf"}')]
     for query in "ZX-40417", "what happened to order #zx-40417?", "parcel 40417", tool_says:
         assert await served(memory, query) == [texts[117]]

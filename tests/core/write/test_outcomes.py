@@ -1,30 +1,54 @@
 """An outcome reaches its own run, and means what its scale says."""
 
+import json
+import random
+
 import pytest
-from fixtures import assistant, call, exchange, result, user
+from fixtures import assistant, exchange, user
+from stores import memory_at, taskmem
 
 from taskmem import InputError, Verdict
-from taskmem._core.model.verdict import succeeded
 
 OPENING = exchange("Cancel my order.", "Which one?")
 
 
-@pytest.mark.parametrize("stars", [(1, 5, 4), (5, 4, 1), (1, 2, 5), (1, 9, 10), (1, 85, 100)])
-async def test_the_worst_rating_is_no_win_in_whatever_order_the_scale_shows(memory, stars):
-    tip = (await memory.add_messages(exchange("My parcel broke.", "Blame them."), verdict=True)).step_ids[0]
-    for score in stars:
-        ask = exchange(f"Request number {score}", "Done.")
-        await memory.add_messages(ask, outcome=score, episode_id=str(score), served=[tip] * (score == 1))
-    assert succeeded((await memory.episode("1")).outcome) is False
-    assert succeeded((await memory.episode(str(max(stars)))).outcome) is True
-    assert ((await memory.get(tip)).trials, (await memory.get(tip)).wins) == (1, 0)
+async def meaning(view):
+    """Whether the view's run is served as one that worked, as one that failed, or as neither."""
+    text = (await view.recall(OPENING[:1])).text
+    return True if "this worked" in text else False if "This failed" in text else None
 
 
-async def test_a_scale_can_be_given_and_belongs_to_its_project(memory):
-    await memory.scoped(project="stars").add_messages(OPENING, outcome=5)
-    await memory.add_messages(OPENING, outcome=1.0, episode_id="unit")
-    await memory.add_messages(OPENING, outcome=Verdict(score=1, out_of=5), episode_id="given")
-    assert [succeeded((await memory.episode(name)).outcome) for name in ("unit", "given")] == [True, False]
+@pytest.mark.parametrize("score", [85, 2, -0.5, -2])
+@pytest.mark.parametrize("field", ["outcome", "verdict"])
+async def test_a_bare_score_off_the_scale_is_refused_with_the_cure(memory, field, score):
+    with pytest.raises(InputError, match="out_of"):
+        await memory.add_messages(OPENING, **{field: score})
+    assert await memory.count("episode") == 0
+    episode = (await memory.add_messages(OPENING)).episode_id
+    with pytest.raises(InputError, match="out_of"):
+        await memory.feedback(episode, score)
+
+
+async def test_a_critics_score_off_the_scale_is_stored_and_decides_nothing(make_memory):
+    ann = make_memory(eval_func=lambda _: 85).scoped("ann")
+    (step,) = (await ann.add_messages(OPENING)).step_ids
+    assert (await ann.get(step)).verdict == Verdict(score=85) and await meaning(ann) is None
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_scores_meaning_never_depends_on_another_run(memory, seed):
+    scores = [
+        (1.0, True), (0.9, True), (0, False), (-1, False),
+        (Verdict(score=1, out_of=5), False), (Verdict(score=5, out_of=5), True),
+        (Verdict(score=85, out_of=100), True), (Verdict(False, 85), False), (Verdict(True, -7), True),
+    ]  # fmt: skip
+    random.Random(seed).shuffle(scores)
+    views = [memory.scoped(f"user{n}", "shop") for n in range(len(scores))]
+    for view, (score, expected) in zip(views, scores, strict=True):
+        await view.add_messages(OPENING, outcome=score)
+        assert await meaning(view) is expected
+    await memory.erase("user0")
+    assert [await meaning(view) for view in views[1:]] == [expected for _, expected in scores[1:]]
 
 
 async def test_a_later_comment_leaves_a_failure_a_failure(memory):
@@ -63,7 +87,8 @@ async def test_a_restart_after_an_outcome_is_a_new_attempt(memory):
     }
 
 
-async def test_failures_elsewhere_retire_neither_a_note_nor_a_right_step(memory):
+async def test_failures_elsewhere_withdraw_neither_a_note_nor_a_right_step(make_memory):
+    memory = make_memory().scoped("ann")
     note = await memory.remember("The customer is allergic to peanuts.")
     step = (await memory.add_messages(exchange("Order dinner, no peanuts.", "Rice."), verdict=True)).step_ids[
         0
@@ -75,11 +100,16 @@ async def test_failures_elsewhere_retire_neither_a_note_nor_a_right_step(memory)
     assert [item.id for item in (*recall.notes, *recall.steps)] == [note.id, step]
 
 
-async def test_a_run_that_recovers_is_no_win_for_the_advice_that_made_it_stumble(memory):
-    def query(column, answer):
-        return [call("sql", query=f"SELECT {column} FROM orders"), result(answer)]
-
-    old = (await memory.add_messages([user("Revenue in May?"), *query("amount", "7")], verdict=True)).step_ids
-    run = [user("Revenue in June?"), *query("amount", "Error: no such column: amount"), *query("gross", "8")]
-    await memory.add_messages(run, served=old, outcome=True)
-    assert ((await memory.get(old[0])).trials, (await memory.get(old[0])).wins) == (1, 0)
+async def test_a_rating_on_an_imported_reply_judges_that_reply(tmp_path):
+    rows = [
+        user("Refund my order."),
+        {**assistant("We never give refunds."), "rating": 1, "comment": "Refunds are allowed for 30 days."},
+        user("Then what are your opening hours?"),
+        {**assistant("Nine to five."), "rating": 5},
+    ]
+    log, store = tmp_path / "chat.jsonl", tmp_path / "store"
+    log.write_text("".join(json.dumps({"conversation_id": "c1", **row}) + "\n" for row in rows))
+    assert taskmem("import", log, "--embedder", "instant:384", "--store", store).returncode == 0
+    async with memory_at(store) as memory:
+        (rule,) = (await memory.recall("Refund my order.")).rules
+    assert rule.text == "In a similar case: Refunds are allowed for 30 days."

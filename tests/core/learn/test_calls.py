@@ -3,8 +3,10 @@
 import asyncio
 
 import anyio
+import pytest
 
-from taskmem._core.advice.calls import Calls
+from taskmem import TaskMemWarning
+from taskmem._core.learn.calls import Calls
 from taskmem._core.runtime.backlog import Backlog
 
 
@@ -14,14 +16,14 @@ async def is_made(calls):
     async def work():
         made.append(True)
 
-    await calls.wait_for("run", work, None)
+    await calls.start("scope", work, wait=True)
     return bool(made)
 
 
 def test_a_call_that_is_cancelled_before_it_starts():
     async def main():
         calls = Calls(Backlog(), 5)
-        asyncio.create_task(calls.wait_for("run", anyio.sleep_forever, None))  # noqa: RUF006
+        asyncio.create_task(calls.start("scope", anyio.sleep_forever, wait=True))  # noqa: RUF006
         for _ in range(2):  # The first lets it ask for the call's task, the second has that task made.
             await asyncio.sleep(0)
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
@@ -34,7 +36,7 @@ def test_a_call_that_is_cancelled_before_it_starts():
 
 def test_a_call_on_a_loop_that_was_left():
     calls, loop = Calls(Backlog(), 5), asyncio.new_event_loop()
-    loop.run_until_complete(calls.wait_for("run", anyio.sleep_forever, 0.01))
+    loop.run_until_complete(calls.start("scope", anyio.sleep_forever, wait=False))
     assert asyncio.run(is_made(calls))
     for task in asyncio.all_tasks(loop):
         task.cancel()
@@ -52,7 +54,20 @@ async def test_closing_ends_a_call_in_flight():
         finally:
             ended.set()
 
-    await calls.wait_for("run", hang, 0.01)
+    await calls.start("scope", hang, wait=False)
+    await anyio.wait_all_tasks_blocked()
     await backlog.close()
     await ended.wait()
     assert await is_made(calls)
+
+
+async def test_nobody_waits_for_a_call_that_is_already_late():
+    backlog, answer = Backlog(), anyio.Event()
+    calls = Calls(backlog, 0.01)
+    with pytest.warns(TaskMemWarning, match="late"):
+        await calls.start("scope", answer.wait, wait=True)
+    with anyio.CancelScope() as scope:
+        scope.cancel()  # Any wait would end in a cancellation.
+        assert not await calls.start("scope", answer.wait, wait=True)
+    assert not scope.cancelled_caught
+    await backlog.close()
