@@ -124,7 +124,7 @@ async def test_the_judge_speaks_chinese_through_the_real_sdk(llm):
 async def test_a_tool_error_is_wrong(result):
     verdict = await tool_errors()([ASK, *call(result)])
     assert verdict.correctness is False
-    assert "find" in verdict.comment and result.split()[-1] in verdict.comment
+    assert "find" in verdict.comment and result.split()[-1].strip("}") in verdict.comment
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ async def _offers(parts: Parts, query: Query, history: History, asked: Asked, bu
     if vector is not None or nearby.for_result or asked.whole_playbook:
         choose = partial(_choose, query, history, nearby, vector, asked.whole_playbook)
         found, playbook, examples = await parts.db.read(choose)
-        if parts.chat and query.policy.retrieve.strategy == "llm" and len(examples) > 1:
+        if query.policy.retrieve.strategy == "llm" and len(examples) > 1:
             examples = await _picked(parts, query, history, examples, asked.wait)
         elif await _learn(parts, query, found, playbook, asked.wait):
             _, playbook, examples = await parts.db.read(choose)
@@ -149,11 +149,13 @@ async def _learn(parts: Parts, query: Query, found: Found, playbook: Playbook, w
 async def _picked(
     parts: Parts, query: Query, history: History, examples: Sequence[Example], wait: float | None
 ) -> list[Example]:
-    assert parts.chat
+    """The examples that the LLM picks from the shortlist, or the best ones if it cannot be asked."""
     seconds, now = min(wait or inf, query.policy.encode.distill_timeout), history.situation(history.upcoming)
-    picked = await pick(parts.chat, now, examples, query.policy, parts.zh, seconds)
+    picked = list(examples[: query.policy.retrieve.top_k])
+    if parts.chat and not parts.calls.is_resting:
+        picked = await pick(parts.chat, parts.calls, query, now, examples, parts.zh, seconds)
     for each in examples:
-        query.passes(each.step, None if each in picked else Stop("limit", "The LLM picked other steps."))
+        query.passes(each.step, None if each in picked else Stop("limit", "Other steps were picked."))
     return picked
 
 

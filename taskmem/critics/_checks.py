@@ -5,12 +5,13 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import parse
 from taskmem._core.model.messages import StateMessage, calls_of
-from taskmem._core.model.results import read_result
+from taskmem._core.model.results import error_line, read_result
 from taskmem._core.model.verdict import Verdict
 from taskmem._core.text.phrases import long_excerpt
 from taskmem._core.text.reasoning import without_reasoning
@@ -57,7 +58,7 @@ def tool_errors(*, pattern: str | re.Pattern[str] | None = None, zh_mode: bool =
             for exchange in exchanges(history, position):
                 result = exchange.result
                 if result and (read_result(result) == "faulty" or (own and own.search(result.content))):
-                    said = long_excerpt(redact(result.content), 200)
+                    said = long_excerpt(error_line(replace(result, content=redact(result.content))), 200)
                     return Verdict(
                         False, 0.0, _fill("critic_tool_error", zh_mode, tool=exchange.call.name, error=said)
                     )

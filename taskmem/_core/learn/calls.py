@@ -43,7 +43,7 @@ class Calls:
 
         async def call() -> None:
             try:
-                await self._watched(work)
+                await self.watched(work)
             except Exception as error:  # noqa: BLE001 - memory never takes the agent down
                 warn(
                     f"The distiller failed, so runs are quoted. It is not asked for {self._rest:g} s.",
@@ -66,11 +66,12 @@ class Calls:
             await finished([running], GIVE_UP_SECONDS)
             return None
         try:
-            return await self._watched(work)
+            return await self.watched(work)
         finally:
             self._end(key, done)
 
-    async def _watched(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def watched(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Do `work`, which calls the LLM. After an error the LLM is left to rest."""
         try:
             with anyio.fail_after(max(self._timeout, GIVE_UP_SECONDS)):
                 result = await work()

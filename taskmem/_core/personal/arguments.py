@@ -13,11 +13,12 @@ _DEEPEST = 40
 _CODE_FIELD = re.compile(
     r"(?:^|_|(?<=[a-z])(?=[A-Z]))(?i:commands?|cmd|args|argv|script|code|sql|query|expression|pattern|path|patch)$"
 )
-_SQL = re.compile(r"\s*(?:SELECT|INSERT|UPDATE|DELETE|CREATE|ALTER|WITH)\s")
+_SQL = re.compile(r"\s*(?:SELECT|INSERT|UPDATE|DELETE|CREATE|ALTER|WITH)\s(?=.*?\b[A-Z]{2,}\b)", re.DOTALL)
+_OPENS_AS_SENTENCE = re.compile(r"[A-Z][a-z]*[,:]? [A-Za-z]")
 _CODE_SIGN = re.compile(r"[=<>{}\[\]|*\\;]|\w[(/_.]\w|\(\)|(?<!\S)--?[A-Za-z]")
 _PLACEHOLDERS = re.compile(r"<[a-z_]{1,40}>")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
-_QUOTED = re.compile(r"""(?<![\w"'])(["'])([^"'\n]{1,2000}+)\1""")
+_QUOTED = re.compile(r"""(?<![\w"'])(["'])((?:[^"'\n]|(?<=\w)'(?=\w)){1,2000}+)\1""")
 # Code has at least one sign of code in this many words.
 _WORDS_A_SIGN = 2
 # Inside code, a quoted text of fewer words is taken for a value, such as a name or a pattern.
@@ -61,8 +62,5 @@ def _is_prose(text: str, least_words: int) -> bool:
     text = _PLACEHOLDERS.sub("x", text)
     spelled = sum(any(map(str.isalpha, word)) for word in text.split())
     count = spelled + len(_UNSPACED.findall(text)) // 3
-    return (
-        count >= least_words
-        and not _SQL.match(text)
-        and _WORDS_A_SIGN * len(_CODE_SIGN.findall(text)) < count
-    )
+    is_code = _SQL.match(text) or _WORDS_A_SIGN * len(_CODE_SIGN.findall(text)) >= count
+    return count >= least_words and bool(_OPENS_AS_SENTENCE.match(text) or not is_code)

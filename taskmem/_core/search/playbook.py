@@ -118,7 +118,10 @@ def _nearest(tx: Transaction, scopes: Sequence[str], vector: Vector | None) -> l
 def _rejections(tx: Transaction, query: Query, found: Found) -> list[StoredRule]:
     """A rejected quote bears only on requests like its own, as long as its step shows what that was."""
     rejected = list(tx.all(StoredRule, {"rejected_in": query.scope.recalls}))
-    far = tx.get(StoredStep, (rule.source_ids[0] for rule in rejected if rule.quoted)).keys() - found.steps
+    steps = tx.get(StoredStep, (rule.source_ids[0] for rule in rejected if rule.quoted))
+    # The step of a quote that was rejected for everyone may be one user's own, which no other's search finds.
+    asked = {example.step.context.request for example in found.all}
+    far = {name for name, step in steps.items() if step.context.request not in asked} - found.steps
     return [rule for rule in rejected if not (rule.quoted and rule.source_ids[0] in far)]
 
 

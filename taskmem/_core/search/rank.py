@@ -53,7 +53,7 @@ class Query:
 
     def stop(self, step: StoredStep) -> Stop | None:
         """What keeps a step from being served, however near it is."""
-        if step.id in self.taken and not step.verdicts:
+        if step.id in self.taken and not (step.verdicts or step.outcomes):
             return Stop("duplicate", "It is a step of this very conversation.")
         if not is_admitted(step, self.policy):
             return Stop("status", "The policy's store.admit leaves it out.")

@@ -117,6 +117,9 @@ def whole_run(run: Run, start: int) -> Example | None:
         return None
     if not (won or outcome.comment) and any(call.kind in ("unavailable", "refused") for call in calls):
         return None
+    lost_at = (each.at for each in run.episode.outcomes if succeeded(each.verdict) is False)
+    if won and any(run.steps[start].created <= at < run.steps[-1].created for at in lost_at):
+        return None  # It was lost with these steps, and won only on a later try.
     steps = list(run.steps[start:])
     if calls:
         allowed = takewhile(lambda call: call.kind != "refused", calls)

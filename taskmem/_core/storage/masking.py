@@ -44,8 +44,8 @@ class Masker:
         self._is_held = cache(lambda value: holds(text(), value))
         self._runs: dict[str, Values] = {}
         self._steps: dict[str, Values] = {}
-        self._requests: dict[str, set[str]] = defaultdict(set)
-        """By the text of a reply, the requests that it is known to have answered."""
+        self._requests: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        """By the text of a reply, the runs that gave it, each with the request that it answered."""
 
     def is_foreign(self, scope: Scope) -> bool:
         """Whether a record in this scope comes from someone else's run, or from an unknown user's."""
@@ -59,7 +59,7 @@ class Masker:
         """Look at these steps for replies that were given word for word to different requests."""
         for step in steps:
             if not calls_of(step.action):
-                self._requests[step.action.content].add(step.context.request)
+                self._requests[step.action.content].add((step.episode_id, step.context.request))
 
     def load(self, tx: Transaction, steps: Iterable[StoredStep], rules: Iterable[StoredRule] = ()) -> None:
         """Read the values of the runs that these come from. Only then can they be masked."""
@@ -99,7 +99,8 @@ class Masker:
         """Whether a reply may be shown: it is the reader's own, or the same for anyone, like a label."""
         if calls_of(step.action) or not self.is_foreign(step.scope):
             return not calls_of(step.action)
-        requests = self._requests.get(step.action.content, ())
+        given = self._requests.get(step.action.content, ())
+        requests = (request for run, request in given if run != step.episode_id)
         return any(statement(other) != statement(step.context.request) for other in requests)
 
     def example(self, example: Example, *, with_reply: bool = False) -> Example:

@@ -108,9 +108,10 @@ async def test_a_lesson_that_was_learned_without_masking_is_masked_when_served(m
 async def test_a_model_that_picks_examples_reads_no_values_of_others(make_memory):
     chat = ScriptedChat("1")
     memory = make_memory(chat_client=chat, policy=Policy(retrieve={"strategy": "llm"}))
-    for end, comment in ((2, "Greet first."), (6, "Ask first.")):
-        await memory.add_messages(RUN[:end], verdict=(False, 0, comment))
-    assert (await memory.recall(ASKED)).rules and "find_account" in str(chat.calls) and not leaked(chat.calls)
+    for action, comment in ((RUN[1], "Greet first."), (RUN[5], "Ask first.")):
+        await memory.add_messages([RUN[0], action, RUN[2]], verdict=(False, 0, comment))
+    assert len((await memory.recall(ASKED)).rules) == 1
+    assert "find_account" in str(chat.calls) and not leaked(chat.calls)
 
 
 async def test_two_authors_may_use_one_episode_id(memory):

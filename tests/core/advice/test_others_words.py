@@ -1,5 +1,6 @@
 """From someone else's run a block carries comments and calls, and none of what was said or returned."""
 
+import json
 import random
 
 import openai
@@ -85,12 +86,13 @@ async def test_prose_in_a_call_is_left_out(memory, arguments):
         {"command": "make clean all"},
         {"query": "select count(*) from flights where city = 'Oslo'"},
         {"statement": "SELECT seat FROM flights ORDER BY seat"},
+        {"command": "python -c \"import flights; flights.cancel('oslo')\""},
         {"input": "flights.cancel(city, refund=True)"},
     ],
 )
 async def test_code_and_queries_stay(memory, arguments):
     await memory.add_messages([user(ASK), call("run", **arguments), result("ok")], verdict=True)
-    assert all(text in (await memory.recall(ASK)).text for text in arguments.values())
+    assert json.dumps(arguments) in (await memory.recall(ASK)).text
 
 
 @pytest.mark.parametrize("is_judged", [False, True])
@@ -134,12 +136,12 @@ async def test_a_secret_that_is_found_once_goes_everywhere_in_its_run(memory, la
 
 @pytest.mark.parametrize("seed", range(3))
 async def test_nobody_gets_anothers_words_from_any_run(make_memory, seed):
-    """Each text that a person wrote, or was written or shown, has a marker that begins with "zq"."""
+    """Each text that a person wrote, or was written or shown, has a marker that begins with "zq0"."""
     chance, memory = random.Random(seed), make_memory(policy=Policy(retrieve={"top_k": 8}))
     verdicts = [None, True, False, CORRECTION, Verdict(comment="Be quick.")]
 
     def said(text):
-        return f"{text} zq{''.join(chance.choices('bcdfghk', k=6))}"
+        return f"{text} zq0{''.join(chance.choices('bcdfghk', k=6))}"
 
     def turn():
         return chance.choice([
@@ -159,4 +161,4 @@ async def test_nobody_gets_anothers_words_from_any_run(make_memory, seed):
     for reader in (memory.scoped("eve", "shop"), memory.scoped(project="shop")):
         for history in (ASK, [user(ASK), *shell("cancel --fast oslo", "Error: unknown flag --fast")]):
             recall = await reader.recall(history, explain=True)
-            assert recall.rules and "zq" not in str(recall)
+            assert recall.rules and "zq0" not in str(recall)

@@ -38,14 +38,15 @@ async def learned(memory, city="Oslo"):
     return [rule async for rule in memory.records("rule")][-1]
 
 
-async def test_a_rejected_lesson_returns_neither_from_new_evidence_nor_as_a_quote(make_memory):
+async def test_a_rejected_lesson_does_not_return_until_the_rejection_is_undone(make_memory):
     memory = make_memory(chat_client=ScriptedChat(f"- {LESSON}"))
     rule = await learned(memory)
     assert (await memory.review(rule.id, "rejected")).status == "rejected"
     await memory.forget("Oslo")
     await learned(memory, "Rome")
-    assert (await memory.recall(ASK)).text == ""
+    assert LESSON not in (await memory.recall(ASK)).text
     await memory.review(rule.id, "learned")
+    await learned(memory, "Bern")
     assert LESSON in (await memory.recall(ASK)).text and await memory.get(rule.id) is None
 
 
@@ -61,20 +62,18 @@ async def test_rejecting_one_rule_of_a_step_leaves_its_other_and_brings_no_quote
     other = "Before refunding a late parcel, apologise for the delay."
     distilling = make_memory(chat_client=ScriptedChat(f"- {LESSON} [1]\n- {other} [1]"))
     await corrected(memory, comment="Apologise for the delay, and offer a gift card.")
-    first, second = (await distilling.recall(ASK)).rules
+    first, second = (await distilling.recall(ASK)).rules[:2]
     await memory.review(first.id, "rejected")
     assert (await distilling.recall(ASK)).rules == [second] == (await memory.recall(ASK)).rules
 
 
-async def test_a_rejected_call_leaves_the_plan_of_a_later_run(memory):
-    def won(city):
-        return [*run(city)[:1], call("get_parcel", city=city), result("late"), *run(city)[1:]]
-
-    first = await memory.add_messages(won("Oslo"), outcome=True)
-    await memory.review(first.step_ids[1], "rejected")
-    await memory.add_messages(won("Rome"), outcome=True)
-    recall = await memory.recall(won("Rome")[:1])
-    assert "get_parcel" in recall.text and "refund_parcel" not in recall.text and len(recall.plan) == 1
+async def test_a_rejected_run_is_not_served_again_from_a_repeat(memory):
+    won = [user(ASK), call("get_parcel"), result("late"), *run()[1:]]
+    await memory.add_messages(won, outcome=True)
+    await memory.review((await memory.recall(ASK)).rules[0].id, "rejected")
+    await memory.add_messages([user(f"{ASK} Thanks."), *won[1:]], outcome=True)
+    recall = await memory.recall(ASK)
+    assert (recall.text, recall.plan) == ("", [])
 
 
 async def test_a_rejection_holds_in_its_reviewers_view(memory):

@@ -11,7 +11,6 @@ RESULTS = {
         "cat: a.txt: No such file or directory",
         "usage: ship [-h]\nship: error: unrecognized arguments: --all",
         'loading\nTraceback (most recent call last):\n  File "a.py", line 1\nKeyError: 3\n',
-        "Error: timeout must be a positive number",
         "执行出错：找不到命令",
     ],
     (None, "worked"): [

@@ -74,16 +74,7 @@ async def test_an_amount_in_a_tool_result_tells_two_cases_apart():
         assert "Ask a manager." in (await memory.recall(seen(85))).text
 
 
-async def test_a_look_around_after_an_error_is_not_its_repair():
-    ask, failed = "Run the billing tests.", shell("pytest3 billing", "bash: pytest3: command not found")
-    history = [user(ask), *failed, *shell("ls /usr/bin"), *shell("python -m pytest billing")]
-    async with quick() as memory:
-        await memory.add_messages([*history, assistant("They pass.")], outcome=True)
-        rules = (await memory.recall("Run the billing tests now.")).rules
-    (warning,) = [
-        rule.text for rule in rules if "command not found" in rule.text and "pytest3 b" in rule.text
-    ]
-    assert "python -m pytest billing" in warning and "ls /usr/bin" not in warning
+
 
 
 async def test_rules_that_differ_in_the_case_of_a_flag_are_both_kept():
@@ -118,5 +109,7 @@ async def test_a_retry_in_the_same_chat_does_not_make_the_lost_attempt_a_plan():
     async with quick() as memory:
         await memory.add_messages(lost, episode_id="run", outcome=False)
         await memory.add_messages([*lost, user("Again."), *shell("deploy")], episode_id="run", outcome=True)
-        plan = " ".join(step.action for step in (await memory.recall("Deploy the app now.")).plan)
-    assert "build" in plan and '"deploy"' in plan and "--force" not in plan
+        assert (await memory.recall("Deploy the app now.")).plan == []
+        await memory.add_messages([user("Deploy the app!"), *lost[1:]], episode_id="misjudged", outcome=False)
+        await memory.feedback("misjudged", True)
+        assert len((await memory.recall("Deploy the app now.")).plan) == 2

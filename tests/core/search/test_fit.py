@@ -39,6 +39,8 @@ async def test_advice_to_call_a_tool_that_is_not_offered_is_withheld(make_memory
     advice = "For a late parcel call issue_voucher, not refund_parcel."
     memory = make_memory(chat_client=ScriptedChat(f"- {advice}") if form == "rule" else None)
     comment = "That is wrong." if form == "reworded" else advice
+    if form == "rule":  # A rule is tied only to tools that its playbook's runs have called.
+        await memory.add_messages(run("issue_voucher"))
     (step,) = (await memory.add_messages(run(), verdict=Verdict(False, comment=comment))).step_ids
     if form in ("approved", "reworded"):
         await memory.review(step, "approved", advice if form == "reworded" else None)
@@ -50,11 +52,8 @@ async def test_advice_to_call_a_tool_that_is_not_offered_is_withheld(make_memory
 
 
 async def test_tags_limit_steps_plans_and_lessons_to_their_runs(make_memory):
-    memory = make_memory(chat_client=ScriptedChat(lambda asked: "- " + lesson_for(asked[-1].content)))
-
-    def lesson_for(run):
-        return f"For a late parcel, call {'mail_voucher' if 'mail_voucher' in run else 'send_cash'} next."
-
+    lessons = [f"- For a late parcel, call {tool} next. [1]" for tool in ("mail_voucher", "send_cash")]
+    memory = make_memory(chat_client=ScriptedChat(lessons))
     for agent, tool in (("a", "mail_voucher"), ("b", "send_cash")):
         added = await memory.add_messages([*run("get_parcel"), *run(tool)[1:]], episode_id=agent)
         await memory.add_messages(
@@ -63,11 +62,12 @@ async def test_tags_limit_steps_plans_and_lessons_to_their_runs(make_memory):
             outcome=True,
             tags={"agent": agent, "v": 2},
         )
-    await memory.learn()
+        plan = (await make_memory().recall(ASK, tags={"agent": agent})).plan
+        assert [step.tools for step in plan] == [("get_parcel",), (tool,)]
+        await memory.learn()
     assert (await memory.episode(added.episode_id)).tags == {"agent": "b", "v": "2"}
     recall = await memory.recall(ASK, tags={"agent": "b"})
     assert "call send_cash" in recall.text and "mail_voucher" not in recall.text
-    assert [step.tools for step in recall.plan] == [("get_parcel",), ("send_cash",)]
     assert (await memory.recall(ASK, tags={"agent": "b", "v": "3"})).text == ""
     for bad in (["a"], {"a": None}, {"": "b"}, {"a": "b" * 257}):
         with pytest.raises(InputError, match="tag"):

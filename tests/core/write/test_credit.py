@@ -41,9 +41,10 @@ async def recalled(memory, question=QUESTION):
 
 
 @pytest.mark.parametrize("told_by", ["served", "block", "process"])
-async def test_rules_steps_and_notes_are_credited_once(make_memory, told_by):
+async def test_rules_and_notes_are_credited_once(make_memory, told_by):
     memory = make_memory(chat_client=ScriptedChat(RULE))
-    step, note = await stored(memory), await memory.remember("Cards go by post", pinned=True)
+    await stored(memory)
+    note = await memory.remember("Cards go by post", pinned=True)
     asked = [user(REWORDED[0])]
     recall = await memory.recall(asked)
     history = [
@@ -56,13 +57,13 @@ async def test_rules_steps_and_notes_are_credited_once(make_memory, told_by):
         writer = make_memory()
     served = recall if told_by == "served" else None
     episode = (await writer.add_messages(history, served=served)).episode_id
-    items = (step, note.id, recall.rules[0].id)
+    items = (note.id, recall.rules[0].id)
     assert {note.id, recall.rules[0].id} == set((await writer.episode(episode)).served)
-    assert [await record_of(writer, item) for item in items] == [(0, 0)] * 3
+    assert [await record_of(writer, item) for item in items] == [(0, 0)] * 2
     await writer.feedback(episode, True)
     await writer.feedback(episode, Verdict(True, comment="Said again."))
     await writer.add_messages(history, served=served, outcome=True)
-    assert [await record_of(writer, item) for item in items] == [(1, 1)] * 3
+    assert [await record_of(writer, item) for item in items] == [(1, 1)] * 2
 
 
 async def test_a_changed_outcome_changes_the_trial_and_a_remark_does_not(memory):
@@ -210,7 +211,7 @@ async def test_a_run_credits_what_it_was_served_whether_or_not_it_is_shared(make
         (["loner"] * 3, "outcome", "Route it.", False),
         ([None] * 3, "outcome", "Route it.", False),
         (["one", "other"], "outcome", "Route it.", True),
-        (["loner"], "verdict", "Route it.", True),
+        (["loner"] * 2, "verdict", "Route it.", True),
         (["loner"], "outcome", "Route it. Cards now go to tracking.", True),
     ],
     ids=["one user", "unknown users", "two users", "the critic", "changed instructions"],
