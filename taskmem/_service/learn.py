@@ -141,12 +141,12 @@ class _Learning:
                 if read:
                     self.done += len(read.rows)
                     self.changes += read.changes
-                    afresh = afresh and not read.changes
+                    afresh = afresh and all(each.change in ("refused", "flagged") for each in read.changes)
                     if self._progress:
                         self._progress(self.done, self.total)
                 done = set(read.rows if read else ())
-                overtaken = 0 if done else overtaken + 1
                 unread = await self._parts.db.read(partial(_unread, [row for row in runs if row not in done]))
+                overtaken = 0 if len(unread) < len(runs) else overtaken + 1
                 if not (runs := {row: runs[row] for row in unread}):
                     break
                 if overtaken > _MOST_OVERTAKEN:

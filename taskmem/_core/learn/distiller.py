@@ -86,7 +86,8 @@ class Distiller:
         def write(tx: Transaction) -> Read:
             if not is_current(tx, material, request):
                 return Read()
-            changes = Editor(tx, material, request, vectors).apply(reply, afresh=afresh and bool(reply.edits))
+            has_rules = any(edit.op == "add" for edit in reply.edits)
+            changes = Editor(tx, material, request, vectors).apply(reply, afresh=afresh and has_rules)
             return Read([run.episode.id for run in request.runs[: request.new_count]], changes)
 
         done = await self._db.write(write)

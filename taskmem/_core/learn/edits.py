@@ -15,6 +15,7 @@ from taskmem._core.model.tags import joined_labels, label_of
 from taskmem._core.model.tools import advised_tools
 from taskmem._core.model.verdict import succeeded
 from taskmem._core.personal.values import masked
+from taskmem._core.storage.counts import runs_behind
 from taskmem._core.storage.examples import advice_hash
 from taskmem._core.storage.public import tools_of
 from taskmem._core.storage.runs import Run, voice_of
@@ -99,7 +100,7 @@ class Editor:
         for run in self._new:
             episode = self._episode(run)
             # A comment on a lost run that no rule explains is still worth quoting.
-            is_explained = bool(episode.supports) or not (
+            is_explained = bool(tx.get(StoredRule, episode.supports)) or not (
                 episode.corrected and episode.outcome and episode.outcome.comment
             )
             tx.put(replace(episode, read=run.episode.revision, covered=reply.is_account and is_explained))
@@ -126,7 +127,9 @@ class Editor:
             elif rule.status == "approved" or edit.op == "confirm":
                 self._keep(rule, edit, support)
         if learned := [rule for rule in rules if rule.status == "learned" and edit.op != "confirm"]:
-            self._reword(learned, edit, support) if edit.op == "reword" else self._overturn(
+            # With no new run there is nothing to overturn a rule: it is only being worded anew.
+            is_rewording = edit.op == "reword" or (edit.op == "replace" and not self._new)
+            self._reword(learned, edit, support) if is_rewording else self._overturn(
                 learned, edit, support, against
             )
         return None
@@ -149,13 +152,14 @@ class Editor:
             source_ids=(),
             judged=False,
         )
-        self._by_wording[advice_hash(text)] = rule
         self._keep(rule, edit, support, text)
         return self._changes.append(RuleChange(change, rule.id, text, edit.why or ""))
 
     def _reword(self, rules: Sequence[StoredRule], edit: Edit, support: Sequence[Run]) -> None:
         """The first rule keeps its id, and takes over the evidence of the others."""
-        first, *others = rules
+        own = self._tx.all(StoredRule, {"scope": [self._material.scope.key]})
+        twins = [rule for rule in own if rule.status == "learned" and rule.text == edit.text]
+        first, *others = rules = [*{rule.id: rule for rule in (*rules, *twins)}.values()]
         merged = replace(
             first,
             merged=(*first.merged, *(name for rule in others for name in rule.ids)),
@@ -176,7 +180,8 @@ class Editor:
     ) -> None:
         if not against and edit.op == "replace":
             against = self._nearest_run(edit.text or "")
-        if doubt := next(filter(None, (self._doubt(rule, against) for rule in rules)), None):
+        dissent = against or [run for run in self._new if run.episode.is_urgent]
+        if doubt := next(filter(None, (self._doubt(rule, dissent) for rule in rules)), None):
             return self._refuse(edit, rules[0].id, doubt)
         self._tx.delete(StoredRule, [rule.id for rule in rules])
         if against:
@@ -187,7 +192,7 @@ class Editor:
 
     def _doubt(self, rule: StoredRule, against: Sequence[Run]) -> str | None:
         """Why these runs may not overturn the rule, if they may not."""
-        ids, behind = set(rule.ids), self._material.behind[rule.id]
+        ids, behind = set(rule.ids), runs_behind(self._tx, rule)
         support = [voice_of(each) for each in behind if ids.intersection(each.supports)]
         dissent = [voice_of(run.episode, is_critic=_is_corrected(run)) for run in against]
         if not dissent:  # It is dropped as needless.
@@ -197,7 +202,8 @@ class Editor:
         began = min((used[name][0] for name in theirs if name in used), default=None)
         if began and theirs.isdisjoint(ours) and any(used[name][1] > began for name in ours if name in used):
             return "The rule is for other instructions, which are still in use."
-        dissent += [voice_of(each) for each in behind if ids.intersection(each.contradicts)]
+        newest = {voice_of(each).author: each for each in behind}.values()
+        dissent += [voice_of(each) for each in newest if ids.intersection(each.contradicts)]
         return (
             None
             if may_overturn(dissent, support)
@@ -223,6 +229,7 @@ class Editor:
             known = self._book.tools
             tools = tuple(name for name in advised_tools(text, known) if name in known)
             rule = replace(rule, text=text, tools=tools, masked=self._material.is_masked, stale=False)
+            self._by_wording[advice_hash(text)] = rule
         self._tx.put(rule, self._vectors[text] if text else None)
 
     def _note(

@@ -112,7 +112,8 @@ def _lines(run: Run, zh: bool) -> Iterator[_Line]:
         yield from heard(message, 0)
     for at, step in enumerate(run.steps):
         calls = (f"{each.call.name}({_minified(each.call.arguments)})" for each in run.calls(at))
-        yield _Line("run_agent", " ".join([step.action.content, *calls]).strip(), _ACTION, at + 1)
+        weight = _USER if succeeded(verdict_of(step)) is False else _ACTION
+        yield _Line("run_agent", " ".join([step.action.content, *calls]).strip(), weight, at + 1)
         after = run.after(at)
         for message in (each for each in after if each.role == "tool"):
             yield from heard(message, at + 1)
