@@ -10,7 +10,7 @@ from typing import Any
 from taskmem._core.advice.pick import pick
 from taskmem._core.history.history import History
 from taskmem._core.model.authors import instructions_id
-from taskmem._core.model.messages import ToolMessage, calls_of
+from taskmem._core.model.messages import LLMChatResponse, ToolMessage, UserMessage, calls_of
 from taskmem._core.model.policy import for_turn
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.records import Recall, Step
@@ -36,6 +36,7 @@ from taskmem._service.explain import explained, mask_candidates
 from taskmem._service.find import notes_for, steps_near
 from taskmem._service.learn import due_scope, learn_once
 from taskmem._service.parts import Parts
+from taskmem._service.review import quote_id
 
 
 @dataclass(frozen=True)
@@ -151,9 +152,14 @@ async def _picked(
 ) -> list[Example]:
     """The examples that the LLM picks from the shortlist, or the best ones if it cannot be asked."""
     seconds, now = min(wait or inf, query.policy.encode.distill_timeout), history.situation(history.upcoming)
-    picked = list(examples[: query.policy.retrieve.top_k])
-    if parts.chat and not parts.calls.is_resting:
-        picked = await pick(parts.chat, parts.calls, query, now, examples, parts.zh, seconds)
+    top_k = query.policy.retrieve.top_k
+    picked = list(examples[:top_k])
+    if (chat := parts.chat) and not parts.calls.is_resting:
+
+        async def ask(message: UserMessage) -> LLMChatResponse:
+            return await parts.calls.watched(partial(chat.create, [message]))
+
+        picked = await pick(ask, now, examples, query.masker, top_k, parts.zh, seconds)
     for each in examples:
         query.passes(each.step, None if each in picked else Stop("limit", "Other steps were picked."))
     return picked
@@ -197,7 +203,8 @@ def _is_intact(offers: Offers, tx: Transaction) -> bool:
     quoted = (name for each in offers.quotes for name in each.rule.source_ids)
     ids = {*quoted, *(item.id for item in (*offers.playbook, *offers.notes))}
     records = records_of(tx, ids).values()
-    is_rejected = any(isinstance(each, StoredRule) and each.status == "rejected" for each in records)
+    reviews = tx.get(StoredRule, (quote_id(each.rule.id) for each in offers.quotes)).values()
+    is_rejected = any(isinstance(r, StoredRule) and r.status == "rejected" for r in (*records, *reviews))
     return len(records) == len(ids) and not is_rejected and all(each.scrubbed < offers.at for each in records)
 
 

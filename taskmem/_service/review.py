@@ -95,8 +95,8 @@ def quoted(tx: Transaction, step: StoredStep, parts: Parts) -> StoredRule | None
         return None
     stranger = Masker("others", Scope())
     stranger.load(tx, steps_in([example]))
-    # A reply that worked is the advice itself, and the reviewer has read it.
-    shown = stranger.example(example, with_reply=example.is_good or not example.comment)
+    # A reply may retell what its user said. It is kept only where it is all that the reviewer could mean.
+    shown = stranger.example(example, with_reply=not example.comment)
     if (rule := quote(shown, parts.zh, MAX_RULE_CHARS // 2)) is None:
         return None
     called = [tool for each in example.shown for tool in tools_of(each)]

@@ -4,8 +4,8 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
-from itertools import takewhile
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, Literal, TypeAlias
 
 from taskmem._core.errors import InputError

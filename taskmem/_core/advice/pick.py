@@ -1,20 +1,17 @@
 """LLM-guided retrieval: a model reads the situation and picks from a shortlist of steps."""
 
 import re
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
 
 import anyio
 
 from taskmem._core.errors import ModelError
-from taskmem._core.learn.calls import Calls
-from taskmem._core.model.messages import UserMessage
-from taskmem._core.model.protocols import ChatClient
+from taskmem._core.model.messages import LLMChatResponse, UserMessage
 from taskmem._core.model.situation import Situation
 from taskmem._core.runtime.log import warn
 from taskmem._core.runtime.loops import own_work
-from taskmem._core.search.rank import Query
 from taskmem._core.storage.examples import Example, action_of
+from taskmem._core.storage.masking import Masker
 from taskmem._core.storage.schema import StoredStep
 from taskmem._core.text.phrases import excerpt, long_excerpt
 from taskmem._core.text.reasoning import without_reasoning
@@ -25,19 +22,18 @@ _NONE = re.compile(r"\W*(?:none|0|无|没有)\W*", re.IGNORECASE)
 
 
 async def pick(
-    chat: ChatClient,
-    calls: Calls,
-    query: Query,
+    ask: Callable[[UserMessage], Awaitable[LLMChatResponse]],
     situation: Situation,
     shortlist: Sequence[Example],
+    masker: Masker,
+    top_k: int,
     zh: bool,
     seconds: float,
 ) -> list[Example]:
     """The steps that the model names, in its order. If it fails, the ranking's best stand."""
-    top_k = query.policy.retrieve.top_k
 
     def case(step: StoredStep) -> str:
-        seen, done = (query.masker.text(t, [step.id]) for t in (step.situation.observation, action_of(step)))
+        seen, done = (masker.text(t, [step.id]) for t in (step.situation.observation, action_of(step)))
         return f"{long_excerpt(seen, 200)} -> {excerpt(done, 120)}"
 
     cases = "\n".join(f"{number}. {case(each.step)}" for number, each in enumerate(shortlist, 1))
@@ -45,7 +41,7 @@ async def pick(
     asked = UserMessage(_fill("pick", zh, cases=cases, now=now, count=top_k))
     try:
         with anyio.fail_after(seconds), own_work():
-            response = await calls.watched(partial(chat.create, [asked]))
+            response = await ask(asked)
         reply = without_reasoning(response.content)
         numbers = dict.fromkeys(int(number) for number in _NUMBER.findall(reply))
         picked = [shortlist[number - 1] for number in numbers if 1 <= number <= len(shortlist)]

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import TypeVar
+from weakref import WeakSet
 
 import anyio
 
@@ -27,6 +28,7 @@ class Calls:
     def __init__(self, backlog: Backlog, timeout: float) -> None:
         self._backlog, self._timeout = backlog, timeout
         self._running: dict[str, tuple[Loop, Future[None]]] = {}
+        self._late = WeakSet[Future[None]]()
         self._rest, self._rests_until = 0.0, 0.0
 
     @property
@@ -39,7 +41,7 @@ class Calls:
             return False
         done: Future[None] = Future()
         if (running := self._claim(key, done)) is not done:
-            return wait and await finished([running], self._timeout)
+            return wait and running not in self._late and await finished([running], self._timeout)
 
         async def call() -> None:
             try:
@@ -54,6 +56,7 @@ class Calls:
             await self._backlog.within(self._timeout if wait else 0, call, lambda: self._end(key, done))
         except TimeoutError:
             if wait:
+                self._late.add(done)
                 late = TimeoutError(f"no answer within encode.distill_timeout, {self._timeout:g} s")
                 warn("The distiller is late, so runs are quoted until it has answered.", late)
             return False

@@ -35,9 +35,9 @@ _EXIT_CODE = re.compile(
     re.IGNORECASE,
 )
 _HTTP_STATUS = re.compile(
-    r"\W{0,3}(?:\w{0,40}error:? )?"
-    r"(?:HTTP(?:/[\d.]{1,3})?(?: error| status)?|status(?: code)?|error code|error)"
-    r":? ([45]\d\d)\b|([45]\d\d) (?:Client|Server) Error",
+    r"\W{0,3}(?:[\w.]{0,80}error:? )?"
+    r"(?:(?:[\w.]{0,80}HTTP(?:/[\d.]{1,3})?(?: ?error| status)?|status(?: code)?|error code|error)"
+    r":? ([45]\d\d)\b|([45]\d\d) (?:Client|Server) Error)",
     re.IGNORECASE,
 )
 _OUTAGE = re.compile(
@@ -77,7 +77,9 @@ def read_result(result: ToolMessage) -> ResultKind:
     if _REFUSAL.match(first):
         return "refused"
     exit_code = _number_in(body, _EXIT_FIELDS, _EXIT_CODE, lines)
-    status = _number_in(body, _STATUS_FIELDS, _HTTP_STATUS, lines[:1]) or 0
+    status = (
+        _number_in(body, _STATUS_FIELDS, _HTTP_STATUS, [first, last] if _RAISED.match(last) else [first]) or 0
+    )
     if exit_code == _TIMED_OUT_EXIT_CODE or status in (408, 429) or 500 <= status < 600:
         return "unavailable"
     has_failed = bool(result.is_error or exit_code or 400 <= status < 500)

@@ -105,8 +105,10 @@ async def test_of_a_failed_result_only_the_line_of_its_error_is_carried(make_mem
     assert "unknown flag --fast" in recall.text and "clearing-desk" not in str(recall)
 
 
-async def test_an_approved_quote_holds_none_of_its_users_words(memory):
-    run = await memory.add_messages(exchange(TOLD, "Sorry about the leukaemia."), verdict=CORRECTION)
+@pytest.mark.parametrize("is_right", [False, True])
+async def test_an_approved_quote_holds_none_of_its_users_words(memory, is_right):
+    verdict = Verdict(is_right, comment=CORRECTION.comment)
+    run = await memory.add_messages(exchange(TOLD, "Sorry about the leukaemia."), verdict=verdict)
     rule = await memory.review((await memory.recall(ASK)).rules[0].id, "approved")
     assert [each.id for each in (await memory.recall(ASK)).rules] == [rule.id]
     await memory.forget(run.episode_id)
@@ -144,12 +146,17 @@ async def test_nobody_gets_anothers_words_from_any_run(make_memory, seed):
         return f"{text} zq0{''.join(chance.choices('bcdfghk', k=6))}"
 
     def turn():
-        return chance.choice([
-            exchange(said("Thanks, and"), said("Of course"))[::-1],
-            shell("cancel --city oslo", said("cancelled for")),
-            [*shell("cancel --fast oslo", said("Error: unknown flag --fast\nwhile reading")), *shell("cancel oslo")],
-            [{**call("hand_over", summary=said("The customer says")), "content": said("One moment")}, result("ok")],
-        ])  # fmt: skip
+        failed = shell("cancel --fast oslo", said("Error: unknown flag --fast\nwhile reading"))
+        handed = call("hand_over", summary=said("the customer says")) | {"content": said("One moment")}
+        talk, done = [assistant(said("Of course")), user(said("Thanks, and"))], said("cancelled for")
+        return chance.choice(
+            [
+                talk,
+                shell("cancel -c oslo", done),
+                [*failed, *shell("cancel oslo", done)],
+                [handed, result(done)],
+            ]
+        )
 
     for author in ["ann", "bob", None] * 3:
         view = memory.scoped(author, "shop") if author else memory.scoped(project="shop")

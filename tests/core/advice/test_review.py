@@ -156,3 +156,10 @@ def test_a_read_only_memory_creates_no_store(tmp_path):
     with pytest.raises(StoreError, match="no store"):
         TaskMem(tmp_path / "typo", read_only=True)
     assert not (tmp_path / "typo").exists()
+
+
+async def test_a_quote_that_is_rejected_in_the_middle_of_a_request_goes_at_once(memory):
+    step, asked = await corrected(memory), [user(ASK)]
+    assert step in str(await memory.retrieval_update(asked))
+    await memory.review(step, "rejected")
+    assert step not in str(await memory.retrieval_update([*asked, call("get_parcel"), result("late")]))

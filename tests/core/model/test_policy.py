@@ -200,8 +200,7 @@ async def test_a_failed_choice_leaves_the_ranking(store, reply):
         recall = await reader(store, ScriptedChat(reply), retrieve={"strategy": "llm", "top_k": 1}).recall(
             ASKED
         )
-    unguided = await reader(store, retrieve={"strategy": "llm", "top_k": 1}).recall(ASKED)
-    assert recall.steps == unguided.steps and len(recall.steps) == 1
+    assert recall.steps == (await reader(store).recall(ASKED)).steps[:1] != []
 
 
 async def test_the_presets_differ_and_go_by_name(store):

@@ -38,6 +38,8 @@ RESULTS = {
         "Error: timeout",
         "Error: timeout of 5000ms exceeded",
         "Exit code 124",
+        "openai.InternalServerError: Error code: 500",
+        'Traceback (most recent call last):\n  File "a.py"\nrequests.HTTPError: 500 Server Error: for url',
         '{"status": 429}',
         '{"error": "rate limit exceeded"}',
     ],

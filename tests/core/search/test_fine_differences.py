@@ -74,9 +74,6 @@ async def test_an_amount_in_a_tool_result_tells_two_cases_apart():
         assert "Ask a manager." in (await memory.recall(seen(85))).text
 
 
-
-
-
 async def test_rules_that_differ_in_the_case_of_a_flag_are_both_kept():
     fixed, same = "Run `chmod -R 755 /srv/www`.", "Run `chmod -r 755 /srv/www`."
     async with quick(chat_client=ScriptedChat(f"- {fixed} [1]\n- {same} [1]")) as memory:

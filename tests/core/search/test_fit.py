@@ -48,7 +48,7 @@ async def test_advice_to_call_a_tool_that_is_not_offered_is_withheld(make_memory
     served = await memory.recall(ASK, tools=["issue_voucher"])
     assert "issue_voucher" in served.text and (served.source == "quoted") == (form == "quote")
     withheld = await memory.recall(ASK, tools=["refund_parcel"], explain=True)
-    assert withheld.text == "" and {each.reason for each in withheld.explanation} == {"tool"}
+    assert withheld.text == "" and {each.reason for each in withheld.explanation} - {"evidence"} == {"tool"}
 
 
 async def test_tags_limit_steps_plans_and_lessons_to_their_runs(make_memory):

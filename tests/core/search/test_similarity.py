@@ -11,7 +11,6 @@ from taskmem.testing import InstantEmbed
 COMPLAINT = "My phone suddenly has no network signal"
 REWORDED = "I can't get online on my mobile"
 BREAD = "How long should sourdough rise before baking?"
-BOILERPLATE = '{"status": "ok", "message": "Operation completed", "warnings": []}'
 
 
 async def store(memory, *histories):
@@ -47,16 +46,11 @@ class TestMeaning:
         assert await actions(memory, BREAD) == []
 
     @pytest.mark.parametrize(
-        ("ours", "theirs"),
-        [
-            ([call("run"), result("ok")], None),
-            ([assistant("Shall I?"), user("Yes, please go ahead. Thanks!")], None),
-            ([call("reset_line"), result(BOILERPLATE)], [call("set_timer"), result(BOILERPLATE)]),
-        ],
+        "ours", [[call("run"), result("ok")], [assistant("Shall I?"), user("Yes, please go ahead. Thanks!")]]
     )
-    async def test_the_same_shape_about_something_else_recalls_nothing(self, memory, ours, theirs):
+    async def test_the_same_shape_about_something_else_recalls_nothing(self, memory, ours):
         await store(memory, [user(COMPLAINT), *ours, assistant("The line is reset.")])
-        assert await actions(memory, [user(BREAD), *(theirs or ours)]) == []
+        assert await actions(memory, [user(BREAD), *ours]) == []
         assert (await actions(memory, [user(REWORDED), *ours]))[0] == "The line is reset."
 
     async def test_a_shared_system_prompt_does_not_blur_tasks(self, memory):

@@ -84,7 +84,7 @@ async def test_a_view_credits_only_its_own_records(memory):
 async def test_a_correction_overturns_an_older_near_identical_step(memory):
     old = await stored(memory)
     await serve(memory, old, [True] * 3)
-    new = await stored(memory, f"{QUESTION}!!", verdict=corrected("tracking"))
+    new = await stored(memory, f"{QUESTION}!", verdict=corrected("tracking"))
     assert await recalled(memory) == [new]
     await memory.add_messages(exchange(QUESTION, "delivery"), verdict=True)
     assert await recalled(memory) == [old]

@@ -202,7 +202,7 @@ async def test_records_are_paged_in_either_order(memory):
 
 async def test_the_callers_list_is_never_changed(memory):
     messages = copy.deepcopy(RUN)
-    await memory.add_messages(messages, verdict=True)
+    await memory.add_messages(messages, outcome=True)
     asked = messages[:2]
     for placement in ("system", "end"):
         assert await memory.retrieval_update(asked, placement=placement) != asked
@@ -309,10 +309,11 @@ async def test_a_rule_goes_with_its_last_run(make_memory):
     assert await memory.count("rule") == 0
 
 
-@pytest.mark.parametrize(("admit", "verdict"), [("all", False), ("judged", None)])
-async def test_a_crowd_of_look_alikes_does_not_hide_the_success(make_memory, admit, verdict):
-    memory = make_memory(policy=Policy(store={"admit": admit}, retrieve={"candidates": 6})).scoped("ann")
+async def test_a_crowd_of_unjudged_look_alikes_does_not_hide_the_success(make_memory):
+    memory = make_memory(policy=Policy(retrieve={"candidates": 6})).scoped("ann")
     await memory.add_messages(exchange("The office router is down again", "Restart it."), verdict=True)
     for n in range(8):
-        await memory.add_messages(exchange("The router is down again", f"Try thing {n}."), verdict=verdict)
-    assert "Restart it." in [step.action for step in (await memory.recall("The router is down again")).steps]
+        await memory.add_messages(exchange("The router is down again", f"Try thing {n}."))
+    assert [step.action for step in (await memory.recall("The router is down again")).steps] == [
+        "Restart it."
+    ]
