@@ -12,10 +12,11 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from taskmem._core.errors import InputError
-from taskmem._core.model.records import MAX_RULE_CHARS, Status, checked_status
+from taskmem._core.model.records import MAX_RULE_CHARS, Status
 from taskmem._core.model.scope import check_name
 from taskmem._core.model.tags import checked_tags
 from taskmem._core.text.strings import ID_PATTERN
+from taskmem._core.write.reviews import checked_status
 from taskmem._service.review import servable
 
 MAX_CHARS = 5_000_000
