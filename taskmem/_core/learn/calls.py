@@ -49,13 +49,18 @@ class Calls:
                     f"The distiller failed, so runs are quoted. It is not asked for {self._rest:g} s.",
                     error,
                 )
+            finally:
+                self._end(key, done)
 
+        if not wait:  # As a follow-up it outlives the caller's loop, and `flush` waits for it.
+            if not self._backlog.follow(None, call, current_loop(), "Learning"):
+                self._end(key, done)
+            return False
         try:
-            await self._backlog.within(self._timeout if wait else 0, call, lambda: self._end(key, done))
+            await self._backlog.within(self._timeout, call, lambda: self._end(key, done))
         except TimeoutError:
-            if wait:
-                late = TimeoutError(f"no answer within encode.distill_timeout, {self._timeout:g} s")
-                warn("The distiller is late, so runs are quoted until it has answered.", late)
+            late = TimeoutError(f"no answer within encode.distill_timeout, {self._timeout:g} s")
+            warn("The distiller is late, so runs are quoted until it has answered.", late)
             return False
         return True
 

@@ -87,19 +87,22 @@ class Backlog:
 
     def follow(
         self, written: Future[None] | None, job: Job, home: Loop | None = None, what: str = "Judging"
-    ) -> None:
-        """Run `job` after a write: on `home`, whose objects it may use, or elsewhere if that loop ends."""
+    ) -> bool:
+        """Run `job` after a write: on `home`, whose objects it may use, or elsewhere if that loop ends.
+
+        Jobs wait only for others of the same `what`. False if there is no room for this one.
+        """
         if len(self._follow_ups) >= MOST_PENDING:
             report(
                 f"{what} is skipped: {MOST_PENDING} jobs wait. Unjudged steps are left for judge_pending()."
             )
-            return
+            return False
         done: Future[None] = Future()
         context = contextvars.copy_context()
 
         async def run() -> None:
             await finished([written] if written else [])
-            async with self._limiter(f"follow-ups {id(current_loop())}", _FOLLOW_UPS_AT_ONCE):
+            async with self._limiter(f"{what} {id(current_loop())}", _FOLLOW_UPS_AT_ONCE):
                 await _guarded(job, f"{what} failed.")
 
         def start(loop: Loop, *, movable: bool) -> None:
@@ -118,6 +121,7 @@ class Backlog:
 
         _watch(self)
         start(home or background("critics"), movable=home is not None)
+        return True
 
     async def within(
         self, seconds: float, work: Callable[[], Awaitable[T]], ended: Callable[[], object] = lambda: None

@@ -38,8 +38,8 @@ UNREAD = "Memory cannot read this request, so it goes through unchanged and is n
 
 # A write holds the interpreter's lock, so it waits until the request has left.
 _SENDING_SECONDS = 0.05
-# With the rest of a recall, a late LLM then costs a request 2 s at most.
-_LLM_SECONDS = 1.7
+# Under the strategy "llm", a model picks the examples. A late one then costs a request 2 s at most.
+_PICKING_SECONDS = 1.7
 _UNBOUND = re.compile(r"signature.{0,20}thinking|thinking.{0,60}(?:signature|bound to|be modified)")
 
 
@@ -87,7 +87,7 @@ class Turn:
             advice.resume(*saved)
         unrecorded = await self._find_episode()
         asked = {"episode_id": self.episode_id, "tools": tools or None}
-        asked["wait"] = min(_LLM_SECONDS, self.link.deadline / 2)
+        asked["wait"] = min(_PICKING_SECONDS, self.link.deadline / 2)
         if advice.may_grow and (
             found := await self._in_time(lambda: advice.find(self.messages, **asked), True)
         ):
