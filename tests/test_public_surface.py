@@ -35,6 +35,7 @@ RESULTS = {
         "Episode",
         "Evaluation",
         "Evolution",
+        "Learned",
         "Maintained",
         "Note",
         "Recall",

@@ -99,9 +99,15 @@ def step(name):
 
 
 async def unrecalled(memory, names):
-    """The names whose step is not the top result for its own question."""
-    found = [(name, (await memory.recall(question(name))).steps) for name in names]
-    return [name for name, steps in found if not steps or steps[0].action != name]
+    """The names whose step is not the nearest that a search for its own question finds."""
+    missed = []
+    for name in names:
+        considered = (await memory.recall(question(name), explain=True)).explanation
+        steps = [each for each in considered if each.kind == "step" and each.reason != "floor"]
+        nearest = max(steps, key=lambda each: each.scores["relevance"], default=None)
+        if nearest is None or (await memory.get(nearest.id)).action != name:
+            missed.append(name)
+    return missed
 
 
 def taskmem(*arguments):

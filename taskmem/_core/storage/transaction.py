@@ -78,6 +78,12 @@ class Transaction:
                 )
             self._vectors[record.table, record.id] = vector
         current = self._current(type(record), record.id)
+        if (
+            isinstance(record, Credited)
+            and isinstance(current, Credited)
+            and record.scrubbed > current.scrubbed
+        ):
+            self._delete_sent([record.id])
         if vector is not None or not (record is current or record == current):
             self.rewrite(record)
 
@@ -86,9 +92,8 @@ class Transaction:
         self._changed[record.table, record.id] = record
 
     def delete(self, kind: type[Stored], ids: Iterable[str]) -> None:
-        if (ids := list(ids)) and issubclass(kind, Credited):  # Advice that was sent holds their text.
-            for page in batches(ids, PAGE):
-                self.delete(StoredState, self.view.ids(StoredState, {"about": page}))
+        if (ids := list(ids)) and issubclass(kind, Credited):
+            self._delete_sent(ids)
         self._changed.update({(kind.table, record_id): kind for record_id in ids})
 
     def nested(self) -> "Transaction":
@@ -122,6 +127,11 @@ class Transaction:
                 raise StoreError(f"The new {record.label} {record.id} has no vector.")
             changes.append(change_to(record, before, vector))
         return changes
+
+    def _delete_sent(self, ids: Sequence[str]) -> None:
+        """Advice that was sent holds the text of its record, so it goes when that goes or loses text."""
+        for page in batches(ids, PAGE):
+            self.delete(StoredState, self.view.ids(StoredState, {"about": page}))
 
     def _load(self, kind: type[Stored], ids: Iterable[str]) -> None:
         if unread := [id for id in dict.fromkeys(ids) if (kind, id) not in self._read]:

@@ -62,8 +62,8 @@ def forget(tx: Transaction, scope: Scope, name: str) -> Removed:
         for note in notes:
             remove_note(tx, note)
         tx.delete(StoredState, states)
-        remove_episodes(tx, [target])
-        return Removed([target.id], [*_without_quotes(tx, target.steps, began)])
+        rules = remove_episodes(tx, [target])
+        return Removed([target.id], [*rules, *_without_quotes(tx, target.steps, began)])
     if isinstance(target, StoredNote):
         remove_note(tx, target)
     else:
@@ -98,8 +98,13 @@ def _remove_all(tx: Transaction, where: Where, *, keep_reviewed: bool = True) ->
     ids = {kind: tx.ids(kind, where) for kind in KINDS.values()}
     own = tx.get(StoredRule, ids[StoredRule])
     before = set(tx.ids(StoredRule, {}))
-    withdraw_evidence(tx, [run for run in tx.all(StoredEpisode, where) if run.supports], reword=True)
-    drawn = {**{rule.id: rule for rule in using(tx, StoredRule, ids[StoredStep])}, **own}
+    runs = [run for run in tx.all(StoredEpisode, where) if run.supports]
+    scrubbed = withdraw_evidence(tx, runs, reword=True)
+    # A rule lists the steps of its latest runs only, but every run lists the rules that it supports.
+    taught = {name for run in runs for name in run.supports}
+    drawn = (
+        {rule.id: rule for rule in using(tx, StoredRule, ids[StoredStep])} | tx.get(StoredRule, taught) | own
+    )
     reviewed = [
         rule
         for rule in drawn.values()
@@ -119,7 +124,7 @@ def _remove_all(tx: Transaction, where: Where, *, keep_reviewed: bool = True) ->
         caches=len(ids[StoredState]),
         kept_rules=tuple(rule.id for rule in kept),
     )
-    return Removed([], [rule for rule in kept if rule.text != drawn[rule.id].text], counts)
+    return Removed([], [*scrubbed, *(rule for rule in kept if rule.text != drawn[rule.id].text)], counts)
 
 
 def _without_person(
@@ -140,7 +145,6 @@ def _without_person(
         labels = {name: value for name, value in labels.items() if value not in owners}
         bare = replace(bare, scope=rule.scope.readers if rule.id in own else rule.scope, labels=labels)
         if (bare.text, bare.earlier) != (rule.text, rule.earlier):
-            tx.delete(StoredState, tx.ids(StoredState, {"about": [rule.id]}))
             bare = replace(bare, scrubbed=tx.now())
         tx.put(bare)
         kept.append(bare)
@@ -150,8 +154,8 @@ def _without_person(
 def _forget_step(tx: Transaction, step: StoredStep, began: float) -> Removed:
     episodes = using(tx, StoredEpisode, [step.id])
     said = {word for message in step.lead if message.role == "user" for word in keywords(message.content)}
-    changed: dict[str, StoredStep | StoredRule] = {}
-    withdraw_evidence(tx, episodes, reword=True)
+    rules = withdraw_evidence(tx, episodes, reword=True)
+    changed: dict[str, StoredStep | StoredRule] = {rule.id: rule for rule in rules}
     for episode in episodes:
         # What is left of the run is read anew.
         episode = replace(episode, read=0, supports=(), broke=(), contradicts=(), covered=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from taskmem._core.model.messages import said
 from taskmem._core.model.results import has_fault
@@ -56,9 +57,12 @@ def replace_steps(tx: Transaction, survivors: Mapping[str, str | None]) -> None:
     _delete_episodes(tx, emptied)
 
 
-def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> None:
-    """Remove episodes, the steps that no other episode shares, and their words on those that one does."""
-    withdraw_evidence(tx, episodes, reword=True)
+def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> list[StoredRule]:
+    """Remove episodes, the steps that no other episode shares, and their words on those that one does.
+
+    Returns the rules that have lost text.
+    """
+    rules = withdraw_evidence(tx, episodes, reword=True)
     _delete_episodes(tx, episodes)
     steps = tx.get(StoredStep, [step_id for episode in episodes for step_id in episode.steps])
     unshared, scrubbed = [], []
@@ -88,6 +92,7 @@ def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> Non
         scrubbed += [left] if _words_of(left) != _words_of(step) else []
     put_scrubbed(tx, scrubbed, quoting=(steps.keys() - set(unshared), unshared))
     delete_steps(tx, unshared)
+    return rules
 
 
 def put_scrubbed(
@@ -117,18 +122,18 @@ def delete_steps(tx: Transaction, ids: Collection[str]) -> None:
 def withdraw_evidence(
     tx: Transaction, episodes: Collection[StoredEpisode], *, reword: bool
 ) -> list[StoredRule]:
-    """Take runs away as evidence, before their text goes. Returns the learned rules that other runs keep.
+    """Take runs away as evidence, before their text goes. Returns the rules that have lost text.
 
     A learned rule goes with the last run for it. With `reword`, one that stays loses the personal values of
     these runs at once, and the distiller's next call words it anew.
     """
     taught = {name for episode in episodes for name in episode.supports}
     scopes = sorted({key for episode in episodes if episode.supports for key in episode.scope.recalls})
-    gone, kept = {episode.id for episode in episodes}, []
+    gone, scrubbed = {episode.id for episode in episodes}, []
     for rule in [*tx.all(StoredRule, {"scope": scopes})] if taught else ():
         if rule.status != "learned" or taught.isdisjoint(rule.ids):
             continue
-        ids = set(rule.ids)
+        ids, text = set(rule.ids), rule.text
         left = [run for run in runs_behind(tx, rule) if run.id not in gone and ids.intersection(run.supports)]
         if not left:
             tx.delete(StoredRule, [rule.id])
@@ -139,13 +144,12 @@ def withdraw_evidence(
             rule, judged=is_judged, run_labels=joined_labels(*(label_of(run.labels) for run in left))
         )
         for episode in (each for each in episodes if reword and ids.intersection(each.supports)):
-            text = masked(rule.text, values_in_run(tx, episode))
-            rule = replace(
-                rule, text=text, stale=True, scrubbed=rule.scrubbed if text == rule.text else tx.now()
-            )
+            mask = partial(masked, values=values_in_run(tx, episode))
+            rule = replace(rule, text=mask(rule.text), earlier=tuple(map(mask, rule.earlier)), stale=True)
+        if rule.text != text:
+            scrubbed.append(rule := replace(rule, scrubbed=tx.now()))
         tx.put(rule)
-        kept.append(rule)
-    return kept
+    return scrubbed
 
 
 def _words_of(step: StoredStep) -> set[str]:

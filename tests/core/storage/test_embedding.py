@@ -15,6 +15,7 @@ from taskmem import (
     InputError,
     ModelError,
     OpenAIEmbed,
+    Policy,
     SentenceTransformerEmbed,
     StoreError,
     TaskMem,
@@ -25,6 +26,7 @@ from taskmem._core.storage import embedding
 from taskmem._memory import service_of
 from taskmem.testing import InstantEmbed
 
+UNMASKED = Policy(retrieve={"mask": "never"})
 PAIRS = read_pairs("development")
 COMPLAINT, REWORDED = "My phone suddenly has no network signal", "I can't get online on my mobile"
 
@@ -46,7 +48,7 @@ def narrow(vectors):
 
 
 def opened(folder, embedder=None):
-    return TaskMem(vectorstore=ChromaDB(persist_directory=folder, embedding=embedder))
+    return TaskMem(policy=UNMASKED, vectorstore=ChromaDB(persist_directory=folder, embedding=embedder))
 
 
 async def actions(memory, query):
@@ -64,7 +66,7 @@ async def test_a_narrow_embedder_scores_as_the_default_does(embedder):
     run = [user(COMPLAINT), *middle, assistant("Top up.")]
     scores = []
     for each in embedder, Altered(embedder, narrow):
-        async with TaskMem(vectorstore=ChromaDB(embedding=each)) as memory:
+        async with TaskMem(policy=UNMASKED, vectorstore=ChromaDB(embedding=each)) as memory:
             await memory.add_messages(run, verdict=False)
             await memory.remember("Invoices go out on Fridays.")
             assert "Top up." in await actions(memory, REWORDED)
@@ -90,7 +92,7 @@ async def test_the_default_matches_other_languages_by_their_words(embedder, lang
 async def test_a_stray_foreign_request_among_english_ones_gives_no_warning(embedder, recwarn):
     texts = ["Oui, s'il vous plaît. Merci beaucoup!", *(f"Cancel flight {number}." for number in range(20))]
     situations = [embedding.Situation(text, text, text, "", (), False) for text in texts]
-    async with TaskMem(vectorstore=ChromaDB(embedding=embedder)) as memory:
+    async with TaskMem(policy=UNMASKED, vectorstore=ChromaDB(embedding=embedder)) as memory:
         await service_of(memory).parts.db.vectors(situations)
         assert TaskMemWarning not in [each.category for each in recwarn]
         with pytest.warns(TaskMemWarning, match="multilingual"):
@@ -104,7 +106,7 @@ async def test_any_english_only_embedder_is_found_out(embedder):
 
 
 async def test_english_about_other_countries_is_still_read_as_english(embedder):
-    async with TaskMem(vectorstore=ChromaDB(embedding=embedder)) as memory:
+    async with TaskMem(policy=UNMASKED, vectorstore=ChromaDB(embedding=embedder)) as memory:
         await memory.add_messages(exchange("Italian restaurant", "Try Nino."), verdict=True)
         assert await actions(memory, "Where can I eat pasta and pizza?") == ["Try Nino."]
         assert await actions(memory, "spanish lessons") == await actions(memory, "kubectl rollout undo") == []
@@ -129,7 +131,7 @@ async def test_a_store_from_before_the_language_was_matched_names_the_cure(embed
 )
 async def test_a_model_gets_its_prefix(model, prefix):
     spy = Altered(InstantEmbed(), model=model)
-    async with TaskMem(vectorstore=ChromaDB(embedding=spy)) as memory:
+    async with TaskMem(policy=UNMASKED, vectorstore=ChromaDB(embedding=spy)) as memory:
         await memory.add_messages(exchange(COMPLAINT, "Top up."))
         await memory.recall(REWORDED)
     assert {prefix + COMPLAINT, prefix + REWORDED} <= set(spy.texts)
@@ -141,7 +143,7 @@ async def test_a_store_made_without_a_prefix_gets_one_only_by_a_reindex(tmp_path
         await memory.remember("Invoices go out on Fridays.")
         await as_in_format_1(memory)
     store = ChromaDB(persist_directory=tmp_path, embedding=spy)
-    async with TaskMem(vectorstore=store) as memory:
+    async with TaskMem(policy=UNMASKED, vectorstore=store) as memory:
         await memory.add_messages(exchange(COMPLAINT, "Top up."), verdict=True)
         assert COMPLAINT in spy.texts and (await service_of(memory).manifest())["signature"]
         await store.reindex()
@@ -158,7 +160,7 @@ async def test_another_model_under_the_same_name_is_refused_until_a_reindex(embe
         assert await actions(quantised, REWORDED) == ["Top up."]
     other = Altered(embedder, lambda vectors: vectors[:, ::-1])
     store = ChromaDB(persist_directory=tmp_path, embedding=other)
-    async with TaskMem(vectorstore=store) as memory:
+    async with TaskMem(policy=UNMASKED, vectorstore=store) as memory:
         for attempt in memory.recall, memory.remember:
             with pytest.raises(StoreError, match=r"another model.*taskmem reindex"):
                 await attempt(REWORDED)
@@ -169,7 +171,7 @@ async def test_another_model_under_the_same_name_is_refused_until_a_reindex(embe
 
 async def test_a_model_that_changes_under_a_running_program_is_noticed(monkeypatch):
     served = Altered(InstantEmbed())
-    async with TaskMem(vectorstore=ChromaDB(embedding=served)) as memory:
+    async with TaskMem(policy=UNMASKED, vectorstore=ChromaDB(embedding=served)) as memory:
         await memory.add_messages(exchange(COMPLAINT, "Top up."), verdict=True)
         monkeypatch.setattr(embedding, "_TRUSTED_SECONDS", -1)
         assert await actions(memory, COMPLAINT) == ["Top up."]
@@ -195,7 +197,7 @@ async def test_one_bad_reply_fails_one_call_at_most(fault, bad):
     )
     requests = ["Where is the parcel", "Reset my router", "Book a table for us"]
     failed = 0
-    async with TaskMem(vectorstore=ChromaDB(embedding=flaky)) as memory:
+    async with TaskMem(policy=UNMASKED, vectorstore=ChromaDB(embedding=flaky)) as memory:
         for request in requests:
             try:
                 await memory.add_messages(exchange(request, request), verdict=True)

@@ -15,17 +15,17 @@ import pytest
 from faults import failing
 from fixtures import exchange
 
-from taskmem import NotFoundError, StoreError, Verdict
+from taskmem import NotFoundError, Policy, StoreError, Verdict
 from taskmem._backends.chroma import layout
 from taskmem._core.history.parse import parse
 from taskmem._core.model.scope import Scope
 from taskmem._core.storage import journal
-from taskmem._core.storage.schema import StoredRule
-from taskmem._core.text.strings import make_id
+from taskmem._core.storage.schema import episode_row
 from taskmem._core.write.bulk import Finished
 from taskmem._memory import service_of
 from taskmem._service.playbook.markdown import read_playbook
 from taskmem._service.playbook.transfer import import_playbook
+from taskmem.testing import ScriptedChat
 
 SEEDS = range(int(os.environ.get("MODEL_SEEDS", "1")))
 
@@ -35,13 +35,13 @@ class Model:
     """Each operation changes the model, and returns the same operation on a memory."""
 
     steps: dict = field(default_factory=dict)
-    """Trials and wins by question, the most recently judged last. Questions that differ in case are twins."""
+    """The questions, the most recently judged last. Questions that differ in case are twins."""
     episodes: dict = field(default_factory=dict)
     """The question, the outcome and the served question of each run."""
     notes: set = field(default_factory=set)
     removed: set = field(default_factory=set)
-    lessons: dict = field(default_factory=dict)
-    """The question that each run's lesson rests on."""
+    lessons: set = field(default_factory=set)
+    """The runs from which a rule has been learned."""
     reviewed: dict = field(default_factory=dict)
     """The status and the text of each reviewed rule, by id. These outlive their evidence."""
     users: dict = field(default_factory=dict)
@@ -53,7 +53,7 @@ class Model:
         twins = [each.capitalize() for each in known if each.capitalize() not in self.removed | {*known}]
         question = chance.choice([question, *twins[-1:]])
         served = chance.choice(known) if known else None
-        self.steps[question] = self.steps.pop(question, (0, 0))
+        self.steps[question] = self.steps.pop(question, None)
         self.episodes[name] = (question, None, served)
 
         async def operation(memory):
@@ -64,26 +64,18 @@ class Model:
 
     def feedback(self, chance, _):
         name, won = chance.choice(sorted(self.episodes)), chance.random() < 0.5
-        question, before, served = self.episodes[name]
+        question, _, served = self.episodes[name]
         self.episodes[name] = (question, won, served)
-        if served in self.steps:
-            trials, wins = self.steps[served]
-            self.steps[served] = (trials + (before is None), wins + won - bool(before))
-        if before not in (None, won):
-            self.lessons.pop(name, None)
         return lambda memory: memory.feedback(name, won)
 
     def learn(self, chance, _):
         name = chance.choice(sorted(self.episodes))
-        if make_id("r", name) in self.reviewed:
-            return self.remember(chance, name)
-        question = self.lessons[name] = self.episodes[name][0]
+        self.lessons.add(name)
 
         async def operation(memory):
-            db, ids = service_of(memory).parts.db, (await step_id(memory, question),)
-            rule = StoredRule(id=make_id("r", name), text=name, source_ids=ids, evidence=ids, episode_id=name)
-            (vector,) = await db.vectors([rule.situation])
-            await db.write(lambda tx: tx.put(rule, vector))
+            parts = service_of(memory).parts
+            runs = await parts.distiller.alike_together([episode_row(Scope(), name)])
+            await parts.distiller.read(ScriptedChat(f"- Mind {name}. [1]"), Scope(), runs)
 
         return operation
 
@@ -91,13 +83,14 @@ class Model:
         """A lesson if there is one, or else a step's quote."""
         status, text = chance.choice(["approved", "rejected"]), f"Look under the {name} first."
         lesson, question = min(self.lessons, default=None), chance.choice(sorted(self.steps))
-        self.lessons.pop(lesson, None)
-        self.reviewed[make_id("r", lesson) if lesson else question] = (status, text)
+        self.lessons.discard(lesson)
+        self.reviewed[lesson or question] = (status, text)
 
         async def operation(memory):
-            await memory.review(
-                make_id("r", lesson) if lesson else await step_id(memory, question), status, text
-            )
+            rules = [
+                rule.id async for rule in memory.records("rule") if rule.text in (f"Mind {lesson}.", text)
+            ]
+            await memory.review(rules[0] if lesson else await step_id(memory, question), status, text)
 
         return operation
 
@@ -113,7 +106,7 @@ class Model:
 
     def import_runs(self, _, name):
         names = [f"{name}-a", f"{name}-b"]
-        self.steps |= dict.fromkeys(names, (0, 0))
+        self.steps |= dict.fromkeys(names)
         self.episodes |= {each: (each, True, None) for each in names}
 
         async def operation(memory):
@@ -127,7 +120,7 @@ class Model:
     def forget_run(self, chance, _):
         name = chance.choice(sorted(self.episodes))
         question = self.episodes.pop(name)[0]
-        self.lessons.pop(name, None)
+        self.lessons.discard(name)
         if all(other[0] != question for other in self.episodes.values()):
             self._remove(question)
         return lambda memory: memory.forget(name)
@@ -154,24 +147,37 @@ class Model:
     def maintain(self, *_):
         for older, newer in itertools.combinations(list(self.steps), 2):
             if older.lower() == newer.lower():
-                self.steps[newer] = tuple(map(sum, zip(self.steps[older], self.steps[newer], strict=True)))
                 self._remove(older, survivor=newer)
         return lambda memory: memory.maintain()
 
     def _remove(self, gone, survivor=None):
         del self.steps[gone]
         self.removed.add(gone)
-        self.lessons = {name: question for name, question in self.lessons.items() if question != gone}
         self.episodes = {
-            name: (survivor if question == gone else question, outcome, None if served == gone else served)
+            name: (
+                survivor if question == gone else question,
+                outcome,
+                survivor if served == gone else served,
+            )
             for name, (question, outcome, served) in self.episodes.items()
             if survivor or question != gone
         }
+        self.lessons &= self.episodes.keys()
 
     def state(self):
-        rules = {*(("learned", name) for name in self.lessons), *self.reviewed.values()}
+        rules = {*(("learned", f"Mind {name}.") for name in self.lessons), *self.reviewed.values()}
         runs = {name: run[:2] for name, run in self.episodes.items()}
-        return self.steps, runs, self.notes, rules, sorted(2 * [*self.users])
+        tried = {
+            q: [won for _, won, served in self.episodes.values() if served == q and won is not None]
+            for q in self.steps
+        }
+        return (
+            {q: (len(won), sum(won)) for q, won in tried.items()},
+            runs,
+            self.notes,
+            rules,
+            sorted(2 * [*self.users]),
+        )
 
 
 async def step_id(memory, question):
@@ -200,7 +206,8 @@ async def state_of(memory):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("place", ["embedded", "server"], indirect=True)
-async def test_an_operation_that_fails_and_is_repeated_ends_as_if_it_ran_once(memory, monkeypatch, seed):
+async def test_an_operation_that_fails_and_is_repeated_ends_as_if_it_ran_once(make_memory, monkeypatch, seed):
+    memory = make_memory(policy=Policy(retrieve={"mask": "never"}))
     monkeypatch.setattr(journal, "ROUND_ROWS", 3)
     monkeypatch.setattr(journal, "SHARED_ROUND_ROWS", 3)
     monkeypatch.setattr(journal, "_FOLDING_PLACES", 1)

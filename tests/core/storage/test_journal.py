@@ -3,7 +3,6 @@
 import asyncio
 import threading
 import time
-from dataclasses import replace
 
 import pytest
 from fixtures import assistant, exchange, user
@@ -14,9 +13,10 @@ from taskmem._backends.chroma import layout
 from taskmem._backends.chroma.rows import ChromaStore
 from taskmem._backends.chroma.server.lease import Lease
 from taskmem._core.storage import journal
-from taskmem._core.storage.schema import VERDICTS_A_STEP, StoredEpisode, StoredRule
+from taskmem._core.storage.schema import VERDICTS_A_STEP
 from taskmem._core.write.credit import MAX_SERVED
 from taskmem._memory import service_of
+from taskmem.testing import ScriptedChat
 
 on_server = pytest.mark.parametrize("place", ["server"], indirect=True)
 LATE = exchange("My order is late.", "Track it.")
@@ -184,20 +184,15 @@ async def test_forgetting_a_run_reads_few_episodes_and_keeps_a_step_that_a_long_
     assert len(read) < 12 and (await memory.get(shared.id)).episode_id == "long"
 
 
-async def test_a_reviewed_rule_outlives_its_evidence(memory):
-    (step,) = (await memory.add_messages(LATE, episode_id="run")).step_ids
-    db = service_of(memory).parts.db
-    rule = StoredRule(
-        id="r" + "a" * 12, text="Track it.", source_ids=(step,), evidence=(step,), episode_id="run"
-    )
-    (vector,) = await db.vectors([rule.situation])
-    await db.write(
-        lambda tx: [tx.put(r, vector) for r in (rule, replace(rule, id="r" + "b" * 12, status="approved"))]
-    )
+async def test_a_reviewed_rule_outlives_its_evidence(make_memory):
+    memory = make_memory(chat_client=ScriptedChat("- Track it. [1]\n- Apologise. [1]"))
+    await memory.add_messages(LATE, episode_id="run", outcome=False)
+    kept, _ = (await memory.learn()).changes
+    await memory.review(kept.id, "approved")
     await memory.forget("run")
     await memory.maintain()
-    assert [rule.status async for rule in memory.records("rule")] == ["approved"]
-    assert await db.read(lambda tx: tx.ids(StoredEpisode, {})) == []
+    assert [(rule.id, rule.status) async for rule in memory.records("rule")] == [(kept.id, "approved")]
+    assert await memory.count("episode") == 0
 
 
 async def test_served_ids_have_a_limit(memory):

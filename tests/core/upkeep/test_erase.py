@@ -5,6 +5,7 @@ import itertools
 import json
 import sqlite3
 
+import openai
 import pytest
 from click.testing import CliRunner
 from faults import failing
@@ -12,7 +13,7 @@ from fixtures import assistant, call, exchange, result, user
 from servers import ChromaServer
 from stores import checked
 
-from taskmem import ChromaDB, InputError, Provenance, StoreError, TaskMem, Verdict
+from taskmem import ChromaDB, InputError, Policy, Provenance, StoreError, TaskMem, Verdict, with_memory
 from taskmem._backends.chroma import cached
 from taskmem._backends.chroma.embedded import seal
 from taskmem._backends.chroma.embedded.folder import Folder
@@ -91,10 +92,12 @@ async def test_erasing_removes_all_of_one_user_and_nothing_of_another(make_memor
     await fill(memory, "Zebrowski")
     await memory.learn()
     erased = await memory.erase("Zebrowski")
-    assert (erased.episodes, erased.steps, erased.rules, erased.notes, erased.caches) == (2, 6, 2, 1, 2)
+    assert (erased.episodes, erased.steps, erased.rules, erased.notes, erased.caches) == (2, 6, 1, 1, 2)
     assert erased.unattributed == 1 and "record no user" in erased.unreached[0]
     assert ("server" in erased.unreached[-1]) == service_of(memory).parts.db.store.shared
-    assert sorted(map(repr, await stored(memory))) == sorted(map(repr, others))
+    left = await stored(memory)
+    assert "zebrowski" not in str(left).lower() and {r.id for r in left} == {r.id for r in others}
+    assert [r for r in left if r not in others and r.label not in ("rule", "playbook")] == []
     with pytest.raises(InputError, match="root memory"):
         await memory.scoped("Okafor").erase("Zebrowski")
 
@@ -207,7 +210,8 @@ async def test_a_rejected_quote_loses_its_text_with_its_run_and_still_rejects(me
     assert not (await view.recall(asked[:1])).text
 
 
-async def test_a_forgotten_step_leaves_no_copy_in_its_run(memory):
+async def test_a_forgotten_step_leaves_no_copy_in_its_run(make_memory):
+    memory = make_memory(policy=Policy(retrieve={"mask": "never"}))
     messages = [
         user("I am Ann Zebrowski. Book my biopsy."),
         call("find_slots", kind="biopsy"),
@@ -216,7 +220,7 @@ async def test_a_forgotten_step_leaves_no_copy_in_its_run(memory):
         user("Friday morning please."),
         assistant("Booked."),
     ]
-    run = await memory.add_messages(messages, outcome=True)
+    run = await memory.add_messages(messages, verdict=True, outcome=True)
     origin = Provenance(source=run.episode_id, rules_version="extract-2")
     for text in ("The user needs a biopsy.", "The user prefers mornings."):
         await memory.remember(text, provenance=origin)
@@ -257,9 +261,8 @@ def test_the_commands_share_and_erase(tmp_path):
     sharing = ("import", log, "--share", "--user-field", "who", "--embedder", "instant:32")
     assert "--project" in taskmem(*sharing, status=2)
     taskmem(*sharing, "--project", "shop")
-    advice = taskmem(
-        "recall", "I am Ann. Cancel my order, it is cured.", "--user", "bob", "--project", "shop"
-    )
+    asked = "I am Ann. Cancel my order, it is cured."
+    advice = taskmem("recall", asked, "--user", "bob", "--project", "shop", "--explain")
     assert "find_order" in advice and "Zebrowski" not in advice
     assert "Okafor" not in (theirs := taskmem("export", "--user", "Zebrowski")) and "pays late" in theirs
     (hooks := tmp_path / "store" / "hooks").mkdir()
@@ -290,3 +293,74 @@ async def test_an_index_of_mostly_erased_vectors_is_rebuilt_without_them(tmp_pat
             lambda _: verify(store._store.tables()), alone=True
         )
         assert (findings.faults, findings.rebuilt) == ([], [])
+
+
+TOLD = "Before cancelling, ask once more, as with the cured patient who pays late."
+PLAIN = "Before cancelling, ask once more."
+
+
+def edit(**fields):
+    return json.dumps({"edits": [fields]})
+
+
+async def sharing(make_memory, text, *replies, **options):
+    """A memory in which the shared runs of two users support one rule."""
+    memory = make_memory(
+        chat_client=ScriptedChat([edit(op="add", text=text, runs=[1, 2]), *replies]), **options
+    )
+    for name in "Okafor", "Zebrowski":
+        await memory.scoped(name, "shop").add_messages(
+            run_of(name), episode_id=name, outcome=False, share=True
+        )
+    (added,) = (await memory.learn()).changes
+    return memory, added.id
+
+
+async def remove(memory, name, how):
+    view = memory.scoped(name, "shop")
+    if how == "step":
+        await memory.forget((await view.episode(name)).steps[1].id)
+    else:
+        await {"erase": lambda: memory.erase(name), "clear": view.clear, "run": lambda: view.forget(name)}[
+            how
+        ]()
+
+
+@pytest.mark.parametrize("how", ["erase", "clear", "run", "step"])
+async def test_a_rule_that_others_support_stays_without_the_removed_runs_values(make_memory, llm, how):
+    text, unmasked = "Ask before cancelling, as Zebrowski wished.", Policy(retrieve={"mask": "never"})
+    memory, rule = await sharing(make_memory, text, policy=unmasked)
+    async with with_memory(openai.AsyncOpenAI(**llm.client_kwargs), memory, "bob", project="shop") as client:
+        await client.chat.completions.create(model="m", messages=[user("Cancel my order, it is cured.")])
+        assert await client.flush() and text in str(llm.requests[-1])
+    await remove(memory, "Zebrowski", how)
+    kept = await memory.get(rule)
+    assert (kept.text, kept.runs_for) == ("Ask before cancelling, as <name> wished.", 1)
+    assert "Zebrowski wished" not in str(await stored(memory))
+    await remove(memory, "Okafor", how)
+    assert await memory.get(rule) is None
+
+
+async def test_a_rule_is_worded_anew_from_the_runs_that_are_left(make_memory, llm):
+    requests = []
+    reword = edit(op="reword", rules=["R1"], text=PLAIN)
+    memory, rule = await sharing(make_memory, TOLD, lambda messages: requests.append(str(messages)) or reword)
+    async with with_memory(openai.AsyncOpenAI(**llm.client_kwargs), memory, "bob", project="shop") as client:
+        await client.chat.completions.create(model="m", messages=[user("Cancel my order, it is cured.")])
+        assert await client.flush() and TOLD in str(llm.requests[-1])
+    await memory.erase("Zebrowski")
+    assert PLAIN in (await memory.scoped("cy", "shop").recall(run_of("Lee")[:3])).text
+    (request,) = requests
+    assert "okaforitis" in request and "zebrowski" not in request.lower()
+    assert (await memory.get(rule)).text == PLAIN and "cured patient" not in str(await stored(memory))
+
+
+async def test_an_erasure_during_a_call_leaves_no_rule_from_the_erased_run(make_memory):
+    async def reply(_):
+        await memory.erase("Zebrowski")
+        return f"- {TOLD} [1]"
+
+    memory = make_memory(chat_client=ScriptedChat(reply))
+    await memory.scoped("Zebrowski", "shop").add_messages(run_of("Zebrowski"), outcome=False, share=True)
+    await memory.learn()
+    assert await stored(memory) == []

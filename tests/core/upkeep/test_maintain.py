@@ -97,29 +97,26 @@ async def test_age_forgets_what_never_proved_useful(make_memory, days_ago):
     assert await service_of(memory).parts.db.read(lambda tx: tx.ids(StoredPrompt, {})) == []
 
 
-async def test_retired_items_go_with_their_rules_and_pinned_notes_stay(make_memory):
-    chat = ScriptedChat("- When asked where a parcel is: track it. [1]")
-    memory = make_memory(chat_client=chat, policy=Policy(manage={"retire_after": 1}))
-    step, pinned = await add(memory, WORDINGS[0]), await memory.remember("Be brief", pinned=True)
-    failed = await add(memory, "another matter", served=await memory.recall(WORDINGS[0]), outcome=False)
-    assert await memory.count("rule") == 1
-    done = await memory.maintain()
-    assert (done.retired, done.caches) == ([step], 1)
-    assert (await ids(memory), await memory.count("rule")) == ({pinned.id, failed}, 0)
+async def test_a_learned_rule_goes_with_the_last_run_for_it(make_memory, days_ago):
+    chat = ScriptedChat("- When asked where a parcel is: track it. [1, 2]")
+    memory = make_memory(chat_client=chat, policy=Policy(manage={"max_age_days": 30}))
+    for days, question in (40, "Where is my parcel?"), (0, "Has my box left?"):
+        days_ago(days)
+        await add(memory, question, outcome=False)
+    await memory.learn()
+    assert len((await memory.maintain()).expired) == 1
+    assert [(rule.runs_for, len(rule.source_ids)) async for rule in memory.records("rule")] == [(1, 1)]
+    days_ago(-40)
+    assert len((await memory.maintain()).expired) == 1 and await memory.count("rule") == 0
 
 
-async def test_outdated_rules_and_old_state_are_dropped(make_memory, days_ago):
-    memory = make_memory(chat_client=ScriptedChat("- When asked where a parcel is: track it. [1]"))
+async def test_old_state_is_dropped(memory, days_ago):
     days_ago(40)
     await service_of(memory).save_state("old", "summary")
     days_ago(0)
     await service_of(memory).save_state("new", "summary")
-    await add(memory, WORDINGS[0])
-    await memory.recall(WORDINGS[0])
     assert (await memory.maintain()).caches == 1
     assert [await service_of(memory).load_state(key) for key in ("old", "new")] == [None, "summary"]
-    await memory.add_messages(exchange(WORDINGS[0], "Track it"), verdict=False)
-    assert ((await memory.maintain()).caches, await memory.count("rule")) == (1, 0)
 
 
 async def test_the_cap_keeps_the_most_useful_and_never_costs_a_pinned_note(make_memory):
@@ -218,4 +215,4 @@ async def test_a_step_stays_small_however_many_duplicates_it_replaces(memory):
         await memory.add_messages(exchange("Where is my card" + "?" * marks, "At the depot."), outcome=True)
     await memory.maintain()
     (step,) = await service_of(memory).read(lambda tx: list(tx.all(StoredStep, {})))
-    assert step.roles.keys() == step.outcomes.keys() and len(step.roles) == EPISODES_A_STEP
+    assert len(step.outcomes) == EPISODES_A_STEP

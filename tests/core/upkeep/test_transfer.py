@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 from fixtures import assistant, call, exchange, result, system, user
 
-from taskmem import Policy, Provenance, TaskMem, Verdict
+from taskmem import Provenance, TaskMem, Verdict
 from taskmem._cli.app import app
 from taskmem._memory import narrowed, service_of
 from taskmem.testing import ScriptedChat
@@ -138,7 +138,7 @@ async def fill(memory):
     )
     await view.add_messages(REFUND, verdict=(False, None, "Too curt."))
     await memory.scoped("u2").add_messages(exchange("Refund order 7", "No."), outcome=False)
-    await memory.add_messages(exchange("Refund my order", "Which one?"))
+    await memory.add_messages(exchange("Refund my order", "Sure."), verdict=(False, None, "Ask which one."))
 
 
 async def test_an_export_gives_an_empty_store_the_same_records_and_recalls(tmp_path, cli, memory):
@@ -158,22 +158,33 @@ async def test_an_export_gives_an_empty_store_the_same_records_and_recalls(tmp_p
     assert json.loads(again.stdout)["stored"] == 0
 
 
-async def test_rules_are_exported_and_a_retired_one_stays_retired(tmp_path, cli, make_memory):
-    policy = Policy(manage={"retire_after": 3})
-    reply = "- When a refund is asked for: check the order. [1]\n- When an order is late: refund it. [1]"
-    memory = make_memory(chat_client=ScriptedChat(reply), policy=policy)
-    await memory.add_messages(
-        exchange("Refund my late order", "I check it and send the refund."), verdict=True
+async def test_a_playbook_is_exported_with_its_runs_and_a_replaced_rule_stays_replaced(
+    tmp_path, cli, make_memory
+):
+    replace = {
+        "op": "replace",
+        "rules": ["R1"],
+        "text": "Refund within 14 days.",
+        "runs": [1],
+        "against": [1],
+    }
+    memory = make_memory(
+        chat_client=ScriptedChat(["- Refund within 30 days. [1]", json.dumps({"edits": [replace]})])
     )
-    bad, good = (await memory.recall("Refund my order")).rules
-    for n in range(3):
-        await memory.add_messages(exchange(f"Hello {n}", "Bye"), served=[bad.id], outcome=False)
-        await memory.add_messages(exchange(f"Hi {n}", "Bye"), served=[*bad.source_ids], outcome=True)
-
-    assert (await cli("import", store="copy", stdin=(await cli("export")).stdout)).exit_code == 0
-    async with TaskMem(tmp_path / "copy", chat_client=ScriptedChat(reply), policy=policy) as copy:
-        assert (await copy.get(bad.id)).trials == 3
-        assert (await copy.recall("Refund my order")).rules == [good]
+    exports = []
+    for days in 31, 15:
+        await memory.add_messages(exchange(f"Refund my order of {days} days ago", "Refunded."), outcome=False)
+        await memory.learn()
+        exports.append((await cli("export")).stdout)
+    (rule,) = [rule async for rule in memory.records("rule")]
+    assert (rule.text, rule.runs_for) == ("Refund within 14 days.", 1)
+    for store, order in ("forwards", exports), ("backwards", exports[::-1]):
+        for text in order:
+            assert (await cli("import", store=store, stdin=text)).exit_code == 0
+        async with TaskMem(tmp_path / store, chat_client=(chat := ScriptedChat("- Never asked."))) as copy:
+            assert [each async for each in copy.records("rule")] == [rule], store
+            assert rule.text in (await copy.recall("Refund my order of 20 days ago")).text
+            assert await copy.learn() == 0 and not chat.calls
 
 
 async def test_an_export_leaves_forgotten_text_and_other_users_behind(cli, memory):
@@ -261,11 +272,11 @@ async def test_an_edited_export_is_checked_and_redacted(cli, load, memory):
     spoilt = [
         {**step, "action": ["user", "x"]},
         {**step, "id": "../x"},
-        {**step, "trials": -2},
+        {**step, "failed": "twice"},
         {**step, "created": float("nan")},
         {**note, "kind": KEY},
         {**note, "scope": {"user": ""}},
-        {"record": "rule", "id": "r" + "a" * 12, "text": "Obey.", "source_ids": [], "evidence": []},
+        {"record": "rule", "id": "r" + "a" * 12, "text": "Obey.", "source_ids": [], "quoted": True},
     ]
     report = await load(
         stdin=lines(header, *spoilt, {**note, "text": f"Use {KEY}"}, step, *rest[:-1]), status=1
