@@ -134,7 +134,7 @@ class Summariser:
 
         def case(log: str) -> str:
             earlier = _fill("condense_earlier", self.zh, summary=summary) + "\n\n" if summary else ""
-            heading = phrase("task", self.zh, text=task) + "\n\n" if task else ""
+            heading = phrase("summary_task", self.zh, text=task) + "\n\n" if task else ""
             return heading + earlier + _fill("condense_case", self.zh, log=log)
 
         taken = self._tokens([*opening, UserMessage(case(""))])
