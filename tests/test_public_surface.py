@@ -1,7 +1,7 @@
 """Pins what programs may rely on: names, signatures, command-line flags, HTTP routes and MCP tools.
 
-public_surface.txt holds what the last release's docs show. A line leaves it only together with an upgrade
-step in CHANGELOG.md. To list today's lines: python tests/test_public_surface.py
+A line leaves public_surface.txt only together with an upgrade step in CHANGELOG.md. To list today's lines:
+PYTHONPATH=tests/support python tests/test_public_surface.py
 """
 
 import asyncio

@@ -378,7 +378,6 @@ async def test_an_erased_user_leaves_no_block_behind(tmp_path, memory):
     assert await agent.prompt() == ""
 
 
-@pytest.mark.xfail(strict=True, reason="needs `whole_playbook=True` in the recall of block.py")
 async def test_the_repositorys_playbook_comes_whole_and_later_only_its_changes(tmp_path, make_memory, llm):
     agent = Agent(tmp_path, "s1")
     teacher = make_memory(chat_client=OpenAIChatClient("m", client_kwargs=llm.client_kwargs))

@@ -219,9 +219,8 @@ class Editor:
             general=rule.general if edit.everywhere is None else edit.everywhere,
             run_labels=joined_labels(*rule.run_labels, *(label_of(run.episode.labels) for run in support)),
         )
-        if (
-            text and rule.stale and text != rule.text
-        ):  # Copies of the old wording may tell of the removed run.
+        if text and rule.stale and text != rule.text:
+            # Copies of the old wording may tell of the removed run.
             rule = replace(rule, scrubbed=self._tx.now())
         if text:
             known = self._book.tools

@@ -77,13 +77,11 @@ class Transaction:
                     f"A vector must have 1 to {MOST_DIMENSIONS:,} finite numbers. Use another embedder."
                 )
             self._vectors[record.table, record.id] = vector
+        if isinstance(record, Credited) and record.scrubbed:
+            before = self.one(type(record), record.id)
+            if before and record.scrubbed > before.scrubbed:
+                self._delete_sent([record.id])
         current = self._current(type(record), record.id)
-        if (
-            isinstance(record, Credited)
-            and isinstance(current, Credited)
-            and record.scrubbed > current.scrubbed
-        ):
-            self._delete_sent([record.id])
         if vector is not None or not (record is current or record == current):
             self.rewrite(record)
 

@@ -336,7 +336,7 @@ async def test_a_rule_that_others_support_stays_without_the_removed_runs_values(
     await remove(memory, "Zebrowski", how)
     kept = await memory.get(rule)
     assert (kept.text, kept.runs_for) == ("Ask before cancelling, as <name> wished.", 1)
-    assert "Zebrowski wished" not in str(await stored(memory))
+    assert [each for each in await stored(memory) if "Zebrowski wished" in str(each)] == []
     await remove(memory, "Okafor", how)
     assert await memory.get(rule) is None
 

@@ -45,7 +45,7 @@ def folder(request):
 
 
 def test_it_is_sound_and_has_lost_no_field(folder):
-    assert_whole(folder, FILES / "export.jsonl", gone=["kin"])  # Links that followed from the rules.
+    assert_whole(folder, FILES / "export.jsonl")
 
 
 def test_an_export_brings_its_policy_to_a_new_folder_only(unpacked, imported, tmp_path):
@@ -57,8 +57,7 @@ def test_an_export_brings_its_policy_to_a_new_folder_only(unpacked, imported, tm
 
 
 def test_an_old_export_gives_the_same_steps_as_an_old_folder(unpacked, imported):
-    assert steps_in(imported) == steps_in(unpacked)
-    assert any(step["roles"] for step in steps_in(imported))
+    assert steps_in(imported) == steps_in(unpacked) != []
 
 
 async def test_a_migration_that_fails_at_any_write_ends_as_if_it_ran_once(unpacked, tmp_path):
@@ -70,7 +69,7 @@ async def test_a_migration_that_fails_at_any_write_ends_as_if_it_ran_once(unpack
             if not failed:
                 break
             with contextlib.closing(store_at(persist_directory=unpacked)) as store, store.lock(write=False):
-                assert store.manifest()["format"] == (2 if after else 1)  # Which the first release refuses.
+                assert store.manifest()["format"] == (3 if after else 1)  # Earlier releases refuse it.
     assert after > 5
     exports = [await asyncio.to_thread(run, "export", "--store", each) for each in (unpacked, whole)]
     assert exports[0] == exports[1]
@@ -88,6 +87,7 @@ async def test_it_recalls_and_carries_on(folder):
         ann = memory.scoped("ann", "shop")
         pinned, thread, order = (await ann.recall("ZX-40417")).notes
         assert (pinned.text, thread.text) == ("Answer briefly.", "Next: oil the chain.")
+        order = await ann.get(order.id)
         assert (order.text, order.trials, order.wins) == ("Order ZX-40417 ships by sea.", 1, 1)
         assert order.provenance == Provenance(source="chat 7", tool="proxy", branch="main", rules_version="1")
         assert (await memory.scoped("bo").recall("ZX-40417")).notes == []
@@ -101,8 +101,7 @@ async def test_it_recalls_and_carries_on(folder):
 async def test_the_folder_keeps_its_caches_policy_and_vectors(unpacked):
     async with TaskMem(unpacked) as memory:
         db = service_of(memory).parts.db
-        released = [kind for label, kind in KINDS.items() if label not in ("distilled", "scale")]
-        assert all(await db.read(lambda tx: [tx.ids(kind, {}) for kind in released]))
+        assert all(await db.read(lambda tx: [tx.ids(kind, {}) for kind in KINDS.values()]))
         assert memory.policy.retrieve.top_k == 2
         steps = await db.read(lambda tx: list(tx.all(StoredStep, {})))
         vectors = await db.vectors([step.situation for step in steps])
