@@ -23,7 +23,7 @@ def run(tmp_path):
         async with TaskMem(
             vectorstore=ChromaDB(persist_directory=tmp_path, embedding=InstantEmbed())
         ) as memory:
-            verdict = (False, 0, "Clear the rollers.")
+            verdict = (False, 0, "Clear the rollers. The printer \x1b]0;owned\x07 \x9b2J has two.")
             await memory.add_messages(exchange(TASK, "Buy another."), verdict=verdict, episode_id="jam")
 
     anyio.run(fill)
@@ -54,7 +54,7 @@ def test_list_show_and_forget(run):
 
 
 def test_recall_uses_an_llm_only_when_one_is_named(run, llm):
-    llm.default = "When the printer jams, clear the rollers."
+    llm.default = "- When the printer jams, clear the rollers."
     assert json.loads(run("recall", TASK, "--json", **llm.env).stdout)["source"] == "quoted"
     assert llm.requests == []
     assert llm.default in run("recall", TASK, TASKMEM_MODEL="small", **llm.env).stdout

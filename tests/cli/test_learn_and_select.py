@@ -9,7 +9,7 @@ import threading
 import anyio
 import pytest
 from click.testing import CliRunner
-from fixtures import assistant, call, result, user
+from fixtures import assistant, call, exchange, result, user
 from loopback import HANG
 
 from taskmem import ChromaDB, TaskMem, Verdict
@@ -37,24 +37,33 @@ def run(tmp_path):
     return lambda *words, **env: CliRunner().invoke(app, words, env={"TASKMEM_STORE": str(tmp_path), **env})
 
 
-def test_lessons_are_learned_once_and_recalled_with_the_plan_and_no_model(run, llm):
-    llm.default = f"Decisive step: 2\n- {LESSON}"
+def test_runs_are_read_once_and_their_rules_are_recalled_with_no_model(run, llm):
+    llm.default = f"- {LESSON} [1]"
 
     def learn(*words):
         return run("learn", "--model", "m", "--guidance", "Mind the units.", *words, **llm.env).stdout
 
     assert "--model" in run("learn").stderr
-    assert json.loads(learn("--limit", "1", "--json")) == {"runs": 1, "lessons": 1, "failed": 0}
+    learned = json.loads(learn("--limit", "1", "--json"))
+    assert [(each["change"], each["text"]) for each in learned.pop("changes")] == [("added", LESSON)]
+    assert learned == {"runs": 1, "lessons": 1, "failed": 0}
     assert "from 2 runs" in learn() and "Nothing to learn" in learn()
     shown = run("recall", "What is the total of orders in Bern?")
-    assert LESSON in shown.stdout and "1 rule distilled" in shown.stderr
-    assert "1. tables({})" in shown.stderr and "2. query(" in shown.stderr
+    assert LESSON in shown.stdout and "distilled" in shown.stderr
+    rebuilt = learn("--rebuild")
+    assert "Dropped" in rebuilt and "1 rule from 3 runs" in rebuilt
     assert ["Mind the units." in request["messages"][0]["content"] for request in llm.requests] == [True] * 3
 
 
 def test_learning_resumes_after_a_kill_and_a_failure(run, llm, tmp_path):
+    async def add_scopes():  # Each scope takes a call of its own.
+        async with TaskMem(tmp_path) as memory:
+            for project in "ab":
+                await memory.scoped(project=project).add_messages(exchange("Total?", "12."), outcome=False)
+
+    anyio.run(add_scopes)
     hanging = threading.Event()
-    llm.script(f"- {LESSON}", lambda _: hanging.set() or HANG, 400)
+    llm.script(f"- {LESSON}", lambda _: hanging.set() or HANG, "No lessons.", 400)
     command = ["learn", "--model", "m", "--concurrency", "1", "--json", "--store", str(tmp_path)]
     with subprocess.Popen([sys.executable, "-m", "taskmem", *command], env=os.environ | llm.env) as killed:
         hanging.wait(120)

@@ -71,7 +71,7 @@ def test_a_playbook_is_edited_shipped_and_rolled_back(dev, tmp_path):
     assert "3 added" in cli(live, "playbook", "import", first, "--dry-run").stdout and not live.exists()
     assert "3 added" in cli(live, "playbook", "import", first).stdout
     assert cli(live, "playbook", "export").stdout == text
-    edited = re.sub(r"- When .Close.*\n", "* Greet by the\n  hour of day.\n", text).replace("fare", "tax")
+    edited = re.sub(r"- .*Offer a pause.*\n", "* Greet by the\n  hour of day.\n", text).replace("fare", "tax")
     second.write_bytes(b"\xef\xbb\xbf" + edited.replace("\n", "\r\n").encode())
     for store in (dev, live):
         assert "1 reworded, 1 added, 1 removed." in cli(store, "playbook", "import", second).stdout
