@@ -73,7 +73,7 @@ async def recall(
 ) -> None:
     """Print the block that an agent would get for TEXT, and on standard error the plan.
 
-    Stored lessons need no model. With one, a recall may make one call for new ones.
+    Stored rules need no model. With one, a recall may make one call to read new runs.
     """
     # A query that fell into the holdout would look as if nothing were stored.
     async with open_memory(changes={"retrieve": {"holdout": 0.0}}, **where) as memory:

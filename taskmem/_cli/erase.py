@@ -23,7 +23,7 @@ from taskmem._cli.common import (
 async def erase(user: str, yes: bool, store: str, as_json: bool) -> None:
     """Remove all that came from a user, from the folder's files too.
 
-    That is their runs, private or shared, with the verdicts, lessons, notes and summaries that came of them.
+    That is their runs, private or shared, with the verdicts, rules, notes and summaries that came of them.
     If it is cut short, run it again.
     """
     async with open_memory(store) as memory:

@@ -150,7 +150,7 @@ async def export(file: str, learned: bool, skill: bool, description: str | None,
         raise click.UsageError("An Agent Skill needs --skill and a folder, such as skills/support-playbook.")
     async with common.open_memory(**where) as memory:
         service = service_of(memory)
-        book, private = await export_playbook(service.parts, service.scope, learned)
+        book, private, quotes = await export_playbook(service.parts, service.scope, learned)
     text, path = write_playbook(book), Path(file).expanduser()
     if skill:
         project = f" in {where['project']}" if where["project"] else ""
@@ -167,6 +167,8 @@ async def export(file: str, learned: bool, skill: bool, description: str | None,
     counts = Counter(line.status for line in book.lines)
     also = f" and {counted(counts['learned'], 'learned rule')}" if learned else ""
     say(f"Wrote {counted(counts['approved'], 'approved rule')}{also}.", err=True)
+    if quotes:
+        say(f"For another store, reword these quotes to say when they apply: {', '.join(quotes)}", err=True)
     if private:
         say(f"Left out: {counted(private, 'rule')} of single users. Export those with --user.", err=True)
     elif not book.lines:

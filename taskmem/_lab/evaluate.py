@@ -21,7 +21,7 @@ from taskmem._lab.tasks import Tasks, load_tasks
 class Arm:
     """Means over the tasks of one arm, with `latency` in seconds, and how many of the tasks raised.
 
-    `tokens` and `llm_calls` include `memory_tokens` and `memory_calls`: what writing rules and lessons
+    `tokens` and `llm_calls` include `memory_tokens` and `memory_calls`: what writing rules
     took, with that of the training tasks spread over the scored ones.
     """
 

@@ -85,7 +85,7 @@ class AgentArena:
 
     meaning = (
         "Success is the share of tasks that the agent got right. Tokens, a task, are the advice, what the "
-        "agent reports, and what writing rules and lessons took."
+        "agent reports, and what writing rules took."
     )
 
     def __init__(

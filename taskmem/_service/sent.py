@@ -67,13 +67,12 @@ async def more_advice(
     service: Service,
     messages: Sequence[StateMessage],
     earlier: Sequence[Block],
-    number: int,
     *,
     budget: int | None,
     most: float = math.inf,
     **asked: Any,
 ) -> Recall:
-    """What round `number` adds to the blocks that its run has had: whole items, within the run's bound.
+    """What a turn adds to the blocks that its run has had: whole items, within the run's bound.
 
     `most` is a further bound in tokens, and `asked` go to `Service.recall`.
     """

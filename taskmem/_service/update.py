@@ -50,7 +50,7 @@ async def _appended(service: Service, items: list[Any], asked: dict[str, Any]) -
     rounds = read_rounds(items)
     number, last = len(rounds) - 1, rounds[-1]
     earlier = [lines_of(block) for block in _blocks_in(items)]
-    block = (await more_advice(service, parse(items), earlier, number, **asked)).text
+    block = (await more_advice(service, parse(items), earlier, **asked)).text
     if not block:
         return items
     if not last.replied and all(role_of(item) == "system" for item in items):

@@ -65,13 +65,14 @@ def test_review_goes_through_what_waits_with_its_evidence(dev):
 def test_a_playbook_is_edited_shipped_and_rolled_back(dev, tmp_path):
     first, second, live = tmp_path / "first.md", tmp_path / "second.md", tmp_path / "live"
     cli(dev, "review", typed="a\na\na\n")
-    cli(dev, "playbook", "export", first)
+    assert "to say when they apply" in cli(dev, "playbook", "export", first).stderr
     text = first.read_text()
     assert "ines" not in text and "Nothing changed" in cli(dev, "playbook", "import", first).stdout
     assert "3 added" in cli(live, "playbook", "import", first, "--dry-run").stdout and not live.exists()
     assert "3 added" in cli(live, "playbook", "import", first).stdout
     assert cli(live, "playbook", "export").stdout == text
-    edited = re.sub(r"- .*Offer a pause.*\n", "* Greet by the\n  hour of day.\n", text).replace("fare", "tax")
+    edited = re.sub(r"- .*Offer a pause.*\n", "* Greet by the\n  hour of day.\n", text)
+    edited = edited.replace("In a similar case: Quote the fare", "To change my flight: quote the tax")
     second.write_bytes(b"\xef\xbb\xbf" + edited.replace("\n", "\r\n").encode())
     for store in (dev, live):
         assert "1 reworded, 1 added, 1 removed." in cli(store, "playbook", "import", second).stdout

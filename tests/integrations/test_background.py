@@ -10,6 +10,7 @@ import anyio
 import openai
 import pytest
 from fixtures import exchange, user
+from proxies import serve  # noqa: F401
 from upstream import LESSON, QUESTION, has_block, stored, teach, until
 
 from taskmem import (
@@ -27,6 +28,7 @@ from taskmem._core.runtime import backlog
 from taskmem._memory import service_of
 from taskmem.integrations._turns import outage
 from taskmem.integrations._turns.advice import Advice
+from taskmem.integrations._turns.link import Link
 from taskmem.testing import InstantEmbed, ScriptedChat
 
 ASK = {"model": "m", "messages": [user(QUESTION)]}
@@ -113,7 +115,7 @@ async def test_a_late_recall_is_skipped_and_still_fills_the_cache(sdk, llm, make
     memory = make_memory(chat_client=distiller)
     await teach(memory)
     find = Advice.find  # It now waits for the distiller, so it is late on any machine.
-    monkeypatch.setattr(Advice, "find", lambda *given, **asked: find(*given, **asked | {"wait": 99}))
+    monkeypatch.setattr(Advice, "find", lambda *given, **asked: find(*given, **asked | {"wait": None}))
     llm.default = 500  # No new step, so the evidence stays the same.
     with pytest.warns(TaskMemWarning, match="goes without it"), pytest.raises(openai.InternalServerError):
         with_memory(sdk, memory, deadline=0.05).chat.completions.create(**ASK)
@@ -256,6 +258,33 @@ async def test_feedback_is_learned_from_in_the_background(sdk, make_memory, gate
     assert not client.flush(0.01)
     gate.set()
     assert client.flush() and [rule.text for rule in await stored(memory, "rule")] == [LESSON]
+
+
+@pytest.mark.parametrize("edge", ["wrapper", "proxy"])
+async def test_a_request_is_answered_with_quotes_while_its_unread_runs_are_learned(
+    sdk,
+    llm,
+    make_memory,
+    serve,  # noqa: F811
+    gate,
+    edge,
+):
+    rule = "Before any refund, see the receipt."
+
+    async def slowly(_):
+        await passing(gate)
+        return f"- {rule} [1]"
+
+    memory = make_memory(chat_client=ScriptedChat(slowly))
+    await teach(memory)
+    wrapped = with_memory(sdk, memory, deadline=99)
+    client = wrapped if edge == "wrapper" else serve(Link(memory=memory, deadline=99)).sdk
+    client.chat.completions.create(**ASK)
+    assert LESSON in str(llm.requests[-1]) and rule not in str(llm.requests[-1])
+    gate.set()
+    assert wrapped.flush()
+    client.chat.completions.create(model="m", messages=[user(f"{QUESTION}, please")])
+    assert rule in str(llm.requests[-1])
 
 
 @pytest.mark.filterwarnings("ignore::taskmem.TaskMemWarning")

@@ -298,7 +298,7 @@ async def test_a_repair_goes_once_the_command_that_it_replaces_works(tmp_path, m
     second.run("npm test")
     second.run("npm run lint")
     block = await Agent(tmp_path, "s3").fire("SessionStart")
-    assert "npm test" not in block and "instead of `npm run lint`" in block
+    assert "npm test" not in block and "npm run lint:all" in block
     second.run("npm test", missing)
     second.run("npm run test:unit")
     assert "instead of `npm test`" in await Agent(tmp_path, "s4").fire("SessionStart")
@@ -532,20 +532,23 @@ def test_a_project_is_its_repository_with_all_worktrees(tmp_path):
     assert project_of(tmp_path / "repo" / "src") == project_of(tmp_path / "fix") == str(tmp_path / "repo")
 
 
-def test_install_merges_without_disturbing_and_uninstall_undoes_it(tmp_path):
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_install_merges_without_disturbing_and_uninstall_undoes_it(tmp_path, request, is_linked):
     theirs = {"matcher": "", "hooks": [{"type": "command", "command": "say déjà"}]}
     settings = {"model": "opus", "hooks": {"Stop": [theirs], "PreToolUse": [theirs]}, "env": {"A": "1"}}
     original = json.dumps(settings, indent="\t", ensure_ascii=False).replace("\n", "\r\n").encode("utf-8-sig")
-    real, link = tmp_path / "dotfiles.json", tmp_path / "settings.json"
+    real = link = tmp_path / "dotfiles.json"
     real.write_bytes(original)
     real.chmod(0o640)
-    link.symlink_to(real)
+    if is_linked:
+        request.getfixturevalue("symlinks")
+        (link := tmp_path / "settings.json").symlink_to(real)
     for options in (["--level", "eager"], ["--store", str(tmp_path / "my store")]):
         assert CliRunner().invoke(app, ["hook", "install", str(link), *options]).exit_code == 0
     merged = json.loads(real.read_bytes())
     assert list(merged) == list(settings) and merged["hooks"]["Stop"][0] == theirs
     assert [len(merged["hooks"][event]) for event in EVENTS] == [1 + (event == "Stop") for event in EVENTS]
-    assert link.is_symlink() and (os.name == "nt" or real.stat().st_mode & 0o777 == 0o640)
+    assert link.is_symlink() == is_linked and (os.name == "nt" or real.stat().st_mode & 0o777 == 0o640)
 
     entry = merged["hooks"]["UserPromptSubmit"][0]["hooks"][0]
     command = [entry["command"], *entry["args"]]

@@ -116,10 +116,35 @@ async def test_while_the_store_is_down_advice_is_replayed_and_a_restart_costs_on
     assert provider.refused == [UNBOUND] and thinking(provider) == 2
 
 
-async def test_advice_in_the_system_prompt_leaves_no_thinking_that_is_refused(provider, memory, notes):
+@pytest.mark.parametrize("placement", ["system", "end"])
+async def test_the_system_prompt_stays_the_same_through_a_requests_tool_calls(
+    provider, make_memory, notes, placement
+):
+    teacher = make_memory(chat_client=ScriptedChat(["- Ship by rail. [1]", "- Label every parcel. [1]"]))
+
+    async def learn(reply):
+        await teacher.add_messages([system("Be brief."), *exchange(TASK, reply)], outcome=False)
+        await teacher.learn()
+
+    await learn("Sent by air.")
+    client = with_memory(client_for("messages", provider.url), make_memory(), placement=placement)
+    run = tool_loop("messages", lambda: client, "Be brief.", TASK, RESULTS)
+    next(run)
+    assert "Ship by rail." in last(provider)
+    await learn("Sent without labels.")
+    list(run)
+    assert len({each.request["system"] for each in provider.served}) == 1
+    assert (provider.hits, provider.refused) == (len(RESULTS), [])
+
+
+async def test_a_removal_from_the_system_prompt_leaves_no_thinking_that_is_refused(provider, memory, notes):
     client = with_memory(client_for("messages", provider.url), memory, placement="system")
-    list(tool_loop("messages", lambda: client, "Be brief.", TASK, RESULTS[:2]))
-    assert not provider.refused and "means lane 1" in provider.served[-1].request["system"]
+    run = tool_loop("messages", lambda: client, "Be brief.", TASK, RESULTS[:2])
+    next(run)
+    assert "Weigh first." in last(provider)
+    await memory.forget(notes[0].id)
+    list(run)
+    assert not provider.refused and "Weigh first." not in last(provider)
 
 
 async def test_a_condensed_run_is_accepted_and_keeps_its_notes(memory, notes):
@@ -133,7 +158,7 @@ async def test_a_condensed_run_is_accepted_and_keeps_its_notes(memory, notes):
     assert [last(provider).count(note.id) for note in notes[:3]] == [1, 1, 1]
 
 
-async def test_a_runs_advice_has_a_bound_and_keeps_room_for_its_late_turns(make_memory):
+async def test_a_runs_advice_is_bounded_by_two_blocks(make_memory):
     memory = make_memory(policy=Policy(retrieve={"budget": 90}))
     codes = [f"ZX-{n}07" for n in range(10, 22)]
     for code in codes:
@@ -142,9 +167,9 @@ async def test_a_runs_advice_has_a_bound_and_keeps_room_for_its_late_turns(make_
         client = with_memory(client_for("chat", provider.url), memory)
         list(tool_loop("chat", lambda: client, "", TASK, [f"Code {code}" for code in codes]))
     texts = [message["content"] or "" for message in provider.served[-1].request["messages"]]
-    blocks = {at: text[text.index(OPEN) :] for at, text in enumerate(texts) if OPEN in text}
-    assert 180 < sum(map(service_of(memory).parts.count_tokens, blocks.values())) <= 360
-    assert max(blocks) > 16 and provider.hits == len(codes)
+    blocks = [text[text.index(OPEN) :] for text in texts if OPEN in text]
+    assert 90 < sum(map(service_of(memory).parts.count_tokens, blocks)) <= 180
+    assert provider.hits == len(codes)
 
 
 async def test_a_caller_that_edits_replies_and_moves_its_cache_marker_keeps_the_prefix(make_memory, notes):

@@ -30,12 +30,13 @@ def tell(answer, expected):
 
 
 async def test_a_gain_is_found_and_its_cost_metered():
-    chat = ScriptedChat(lambda messages: re.findall(r"Answer code\d+\.", messages[-1].content)[0])
+    chat = ScriptedChat("No lessons.")
     found = await evaluate(reader, TASKS, train=TASKS, score=tell, embedding=InstantEmbed(), chat_client=chat)
     assert (found.without_memory.success, found.with_memory.success, found.difference) == (0, 1, 1)
     assert 0 < found.interval[0] < 1
     assert (found.without_memory.tokens, found.without_memory.injected_tokens) == (10, 0)
-    assert found.with_memory.llm_calls == 2 and found.with_memory.tokens > 10
+    assert found.with_memory.llm_calls == pytest.approx(1 + len(chat.calls) / 10)
+    assert chat.calls and found.with_memory.tokens > 10
     assert "Memory helps" in str(found)
 
 

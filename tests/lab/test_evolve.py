@@ -113,14 +113,14 @@ async def test_a_search_is_seeded_and_resumes_where_it_stopped(run, monkeypatch)
 async def test_evolution_keeps_the_holdout_and_never_turns_deletion_on(run, monkeypatch):
     async def pruning_wins(_, policy, *, held_out):
         assert not policy.retrieve.holdout
-        return Fitness([policy.retrieve.max_lessons == 4 or policy.retrieve.plan_steps == 3] * 10, 100, 0.01)
+        return Fitness([policy.retrieve.plan_steps == 3] * 10, 100, 0.01)
 
     monkeypatch.setattr(ReplayArena, "measure", pruning_wins)
     found = await run(budget=9, policy=Policy(retrieve={"holdout": 0.1}))
     assert found.adopted and found.winner.name == "lightweight"
     policy = found.policy
     assert (policy.manage, policy.store, policy.retrieve.holdout) == (Policy().manage, Policy().store, 0.1)
-    assert policy.retrieve.max_lessons == Policy().retrieve.max_lessons  # A replay has no lessons to test.
+    assert policy.retrieve.budget == Policy().retrieve.budget  # A replay has no playbook to make room for.
 
 
 async def test_the_users_agent_is_the_fitness(run):
@@ -166,7 +166,7 @@ async def test_each_candidate_writes_and_pays_for_its_own_lessons():
     calls = len(chat.calls)
     assert (await arena.measure(Policy(), held_out=False)).tokens == pytest.approx(first.tokens, rel=0.1)
     assert len(chat.calls) == 2 * calls > 0 and first.tokens > 200
-    assert {"encode.window", "retrieve.max_lessons", "retrieve.plan_steps"} <= choices(arena.fixed).keys()
+    assert {"encode.window", "retrieve.budget", "retrieve.plan_steps"} <= choices(arena.fixed).keys()
 
 
 async def replayed(episodes, policy):
@@ -184,7 +184,7 @@ async def test_a_replay_misses_the_warning_and_the_plan_that_a_shorter_block_lea
 
     rows = [row(n, text, won) for n, (text, _) in enumerate(TASKS[::2]) for won in (True, False)]
     full, short = [
-        await replayed(rows, Policy(retrieve=each)) for each in ({}, {"top_k": 1, "plan_steps": 0})
+        await replayed(rows, Policy(retrieve=each)) for each in ({}, {"top_k": 1, "plan_steps": 1})
     ]
     assert short.success >= full.success > 0 and short.tokens < full.tokens
     assert short.coverage < full.coverage

@@ -61,7 +61,7 @@ def site(tmp_path_factory, embedder):
         pytest.skip("needs Chromium on PATH")
 
     def reply(messages):
-        return f"Decisive step: 2\n- {LESSON}" if "Tromsø" in messages[-1].content else "No lessons."
+        return f"- {LESSON} [1]" if "Tromsø" in messages[-1].content else "No lessons."
 
     folder = tmp_path_factory.mktemp("page")
     memory = TaskMem(
@@ -116,7 +116,7 @@ def test_the_evidence_leads_from_a_lesson_to_its_run_and_back_at_any_width(site,
     assert fits()
     page.locator("#evidence .title").press("Enter")
     expect(page.locator(".turn.here .lesson")).to_contain_text(LESSON)
-    assert "refund(" in page.inner_text(".turn.here") and fits()
+    assert "1 run for it, 0 against" in page.inner_text(".turn.here") and fits()
     said = page.inner_text("#conversation")
     assert said.count("Refunded.") == said.count("in Tromsø") == 1 and said.endswith("Thanks, goodbye!")
     page.get_by_role("button", name="Show all").press("Enter")
@@ -161,7 +161,7 @@ def test_search_narrows_marks_pages_and_survives_back_and_a_reload(site, page, w
     page.select_option("#arm", "")
     page.select_option("#outcome", "")
     expect(matches).to_contain_text("40 episodes")
-    page.goto(getattr(site, where) + "#advice?q=kettle&status=learned&kind=lesson&tool=refund")
+    page.goto(getattr(site, where) + "#advice?q=kettle&status=learned&kind=rule")
     expect(page.locator("#advice .title")).to_have_text([LESSON])
 
 
@@ -193,6 +193,10 @@ def test_a_rule_is_reworded_and_rejected_and_a_request_shows_the_effect(site, pa
     page.fill("#rewording", reworded := "Before a refund for a broken kettle, check the receipt.")
     page.get_by_role("button", name="Approve").click()
     expect(page.locator("#wording")).to_have_text(reworded)
+    page.get_by_role("button", name="Next unreviewed").click()
+    expect(page.locator("#wording")).to_contain_text("A run that failed did")
+    page.get_by_role("button", name="Reject").click()
+    expect(page.locator("#notice")).to_contain_text("Rejected")
     page.get_by_role("button", name="Next unreviewed").click()
     expect(page.locator("#wording")).to_contain_text("Check the serial number.")
     page.get_by_role("button", name="Approve").click()  # A correction that has never been quoted.

@@ -81,7 +81,7 @@ async def test_a_later_comment_leaves_a_failure_and_the_chart_counts_what_the_se
 
 
 async def test_only_what_was_served_is_listed_as_served(make_memory):
-    memory = make_memory(chat_client=ScriptedChat("When the printer jams, clear the rollers."))
+    memory = make_memory(chat_client=ScriptedChat("- When the printer jams, clear the rollers."))
     await memory.add_messages(exchange("The printer jams", "Clear the rollers."), verdict=True)
     recall = await memory.recall("The printer jams")
     (rule,) = recall.rules
@@ -89,6 +89,7 @@ async def test_only_what_was_served_is_listed_as_served(make_memory):
     await memory.add_messages(exchange("As format 1 has it", "Done."), served=[rule.id, *rule.source_ids])
     (item,) = (await data_of(memory))["file"]["advice"]
     assert (item["key"], item["served"], item["won"], item["lost"]) == (rule.id, 2, 1, 0)
+    assert (item["runs_for"], item["runs_against"]) == (1, 0)
 
 
 async def test_the_figures_split_by_tag(memory):

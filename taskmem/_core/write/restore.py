@@ -98,7 +98,9 @@ class Restorer:
             record = replace(record, episode_id=name)
         if isinstance(record, StoredPlaybook):
             replaced = tx.get(StoredRule, record.overturned).values()
-            tx.delete(StoredRule, [r.id for r in replaced if r.status == "learned" and r.scope == record.scope])
+            tx.delete(
+                StoredRule, [r.id for r in replaced if r.status == "learned" and r.scope == record.scope]
+            )
         if (known := tx.one(type(record), record.id)) is None:
             book = tx.one(StoredPlaybook, playbook_row(record.scope)) if record.label == "rule" else None
             return None if book and record.id in book.overturned else record

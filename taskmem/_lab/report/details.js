@@ -12,7 +12,7 @@ async function episodePage(key, asked) {
       episodeFacts(episode),
       episode.by_last_step && quiet("No outcome decides it, so the verdict on its last step does."),
       html("div", { id: "outcomes" }, outcomes.map((outcome) => verdictOf(outcome, ["success", "failure"], when(outcome.at)))),
-      taught.length > 0 && html("p.line", "Its lessons are about:",
+      taught.length > 0 && html("p.line", "The rules that it supports are shown at:",
         taught.map((message) => link(`step ${steps.indexOf(message) + 1}`, `episodes/${key}`, { ...asked, step: message.step }))),
       canAct(episode) && judging(episode)),
     section("Advice that it was served",
@@ -33,8 +33,8 @@ function turn(episode, { role, name, text, calls = [], error, step, verdict, les
       whole(text, role === "tool" ? "pre" : "div"),
       calls.map((call) => whole(call, "pre")),
       verdictOf(verdict, ["right", "wrong"])),
-    lessons.length > 0 && html("aside", { ariaLabel: `Lessons about step ${place}` },
-      lessons.map((lesson) => html("div.lesson", line(html("strong", `Learned from step ${place}`)), adviceRow(lesson, "title")))));
+    lessons.length > 0 && html("aside", { ariaLabel: `Rules at step ${place}` },
+      lessons.map((lesson) => html("div.lesson", line(html("strong", "Learned from this run")), adviceRow(lesson, "title")))));
 }
 
 async function advicePage(key) {
@@ -44,7 +44,7 @@ async function advicePage(key) {
     section(capital(kind),
       html("div.text", { id: "wording" }, marked(item.text)),
       adviceFacts(item),
-      item.facets.status.includes("flagged") && html("p.bad", "It is approved, but keeps coming before a failed step or episode."),
+      item.facets.status.includes("flagged") && html("p.bad", "It is approved, but later runs contradict it."),
       line(item.key, when(item.at)),
       item.served > 0 && html("p", link(`The ${counted(item.served, "episode")} that it was served in`, "episodes", { served: item.key })),
       kind !== "note" && reviewing(item)),

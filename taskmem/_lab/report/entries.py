@@ -110,6 +110,8 @@ def advice_row(survey: Survey, item: Credited) -> Entry:
         "won": ended.count(True),
         "lost": ended.count(False),
         "trials": survey.counts.trials[item.id],
+        "runs_for": survey.counts.runs_for[item.id],
+        "runs_against": survey.counts.runs_against[item.id],
         "usefulness": survey.counts.usefulness(item),
         "facets": {"kind": [kind], "status": _status(survey, item), "tool": tools},
     }

@@ -22,6 +22,7 @@ function episodeRow(episode, step) {
 function adviceFacts(item) {
   const useful = `usefulness ${item.usefulness > 0 ? "+" : ""}${item.usefulness.toFixed(2)}`;
   return line(item.facets.status.map(badge), item.facets.kind, item.served ? `served in ${counted(item.served, "episode")}` : "not served yet",
+    item.runs_for + item.runs_against > 0 && `${counted(item.runs_for, "run")} for it, ${number(item.runs_against)} against`,
     item.won + item.lost > 0 && `${number(item.won)} won, ${number(item.lost)} lost`,
     item.trials > 0 && html(`span.${item.usefulness > 0 ? "good" : item.usefulness < 0 ? "bad" : ""}`, useful),
     owner(item));
@@ -42,7 +43,7 @@ async function listPage(kind, asked) {
   const choices = { tool: [], tag: [] };
   const filters = kind === "episodes"
     ? { outcome: ["success", "failure", "unjudged"], arm: data.overview.all.holdout ? ["with memory", "held out", "outside the holdout"] : [], status: STATUSES, ...choices }
-    : { status: [...STATUSES, "pinned", "current", "replaced"], kind: ["lesson", "rule", "quoted step", "note"], ...choices };
+    : { status: [...STATUSES, "pinned", "current", "replaced"], kind: ["rule", "quoted step", "note"], ...choices };
   const linked = { served: asked.served, step: asked.step };
   const matches = html("p.quiet", { id: "matches", role: "status" });
   const found = html("div", { id: kind });
@@ -99,7 +100,7 @@ async function listPage(kind, asked) {
     (asked.served || asked.step) && html("p", asked.served ? ["Only those that were served ", link("this advice", `advice/${asked.served}`)] : "Only those that took one step",
       ". ", link("Show all", kind)),
     matches, found,
-    kind === "advice" && quiet("Usefulness runs from −1 to 1. It is the credit that an item has earned from outcomes in its own scope, and decides when it retires."),
+    kind === "advice" && quiet("Usefulness runs from −1 to 1. It is the credit that an item has earned from outcomes in its own scope."),
     !live && html("p.quiet", { id: "extent" }, extentOf(kind)));
 }
 

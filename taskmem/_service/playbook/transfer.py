@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.scope import ANONYMOUS, Scope
@@ -30,10 +30,16 @@ class Changed:
     line: int | None = None
 
 
-async def export_playbook(parts: Parts, scope: Scope, learned: bool) -> tuple[Playbook, int]:
-    """The playbook, and how many approved rules it leaves out because they are one user's own."""
+class Exported(NamedTuple):
+    book: Playbook
+    private: int
+    """How many approved rules it leaves out, because they are one user's own."""
+    quotes: list[str]
+    """The ids of its approved quotes. Only this store knows their cases, since they hold no user's words."""
 
-    def read(tx: Transaction) -> tuple[Playbook, int]:
+
+async def export_playbook(parts: Parts, scope: Scope, learned: bool) -> Exported:
+    def read(tx: Transaction) -> Exported:
         every = _rules(tx, scope)
         ours = [rule for rule in every if _place(rule.scope).user == _place(scope).user]
         rules = [*(rule for rule in ours if rule.status == "approved"), *unsettled(ours if learned else ())]
@@ -50,7 +56,8 @@ async def export_playbook(parts: Parts, scope: Scope, learned: bool) -> tuple[Pl
             r.status == "approved" for r in rules
         )
         as_of = max((rule.reviewed for rule in ours), default=0.0)
-        return Playbook(lines, projects or [scope.project], as_of), private
+        quotes = [rule.id for rule in rules if rule.quoted and not rule.reworded]
+        return Exported(Playbook(lines, projects or [scope.project], as_of), private, quotes)
 
     return await parts.db.read(read)
 

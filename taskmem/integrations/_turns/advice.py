@@ -116,7 +116,7 @@ class Advice:
         else:
             earlier, condenser = list(self.sent.blocks.values()), self._link.condenser
             asked |= {"most": condenser.max_tokens * _SHARE_OF_WINDOW} if condenser else {}
-            recall = await more_advice(service, messages, earlier, self._number, budget=budget, **asked)
+            recall = await more_advice(service, messages, earlier, budget=budget, **asked)
         return recall
 
     def add(self, recall: Recall) -> None:
