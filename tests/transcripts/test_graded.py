@@ -41,7 +41,7 @@ def told(content, **options):
     [
         ({"is_correct": False}, {}, Verdict(False)),
         ({"isCorrect": "YES", "score": "high"}, {}, Verdict(True)),
-        ({"Rating (1-5)": "2 stars", "Feedback": " Rude. "}, {}, Verdict(score=2.0, comment="Rude.")),
+        ({"Rating (1-5)": "2 stars", "Feedback": " Rude. "}, {}, Verdict(None, 2.0, "Rude.", out_of=5)),
         ({"feedback": "👎"}, {}, Verdict(False)),
         ({"outcome": {"passed": 1, "score": 0.9}}, {}, Verdict(True, 0.9)),
         ({"success": True, "is_correct": 0}, {}, Verdict(False)),

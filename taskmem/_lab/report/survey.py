@@ -87,9 +87,13 @@ async def with_corrections(survey: Survey) -> Survey:
 
     commented = await survey.service.read(lambda tx: tx.ids(StoredStep, {"commented": ["1"]}))
     uncited = [step for step in commented if step in survey.taken_in and step not in survey.rules_about]
-    steps = await in_pages(survey.service, uncited, load)
-    quotes = {**survey.quotes, **await _quotes(survey.service, steps)}
-    return replace(survey, advice={**survey.advice, **{step.id: step for step in steps}}, quotes=quotes)
+    return await with_advice(survey, await in_pages(survey.service, uncited, load))
+
+
+async def with_advice(survey: Survey, items: Sequence[Credited]) -> Survey:
+    """The survey with further items, such as steps that have not been served yet, and their quotes."""
+    quotes = {**survey.quotes, **await _quotes(survey.service, items)}
+    return replace(survey, advice={**survey.advice, **{item.id: item for item in items}}, quotes=quotes)
 
 
 async def _quotes(service: Service, items: Iterable[Credited]) -> dict[str, str]:

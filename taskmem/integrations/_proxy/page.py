@@ -17,7 +17,7 @@ from taskmem._lab.report.entries import whole_advice, whole_episode
 from taskmem._lab.report.overview import choices_in, overview_of
 from taskmem._lab.report.page import live_page
 from taskmem._lab.report.search import find_advice, find_episodes
-from taskmem._lab.report.survey import survey_of, with_corrections
+from taskmem._lab.report.survey import survey_of, with_advice, with_corrections
 from taskmem._memory import service_of
 from taskmem._service.review import quote_id
 from taskmem.integrations._proxy.routes import Linked, Overview, verdict_in
@@ -80,6 +80,7 @@ async def advice(key: str, view: Overview) -> dict[str, Any]:
     )
     if item is None:
         raise NotFoundError(f"There is no such advice. {_GONE}")
+    survey = await with_advice(survey, [item])
     return await service.read(lambda tx: whole_advice(tx, survey, item))
 
 
