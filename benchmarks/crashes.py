@@ -21,15 +21,16 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from click.testing import CliRunner
 from servers import ChromaServer
 
-from taskmem import ChromaDB, StoreError, TaskMem
+from taskmem import ChromaDB, Policy, StoreError, TaskMem
 from taskmem._cli.app import app
 from taskmem._core.storage import journal
-from taskmem._core.storage.schema import StoredRule
+from taskmem._core.storage.schema import StoredEpisode, StoredRule, episode_row
 from taskmem._memory import service_of
 from taskmem.testing import InstantEmbed
 
@@ -47,7 +48,8 @@ ROUNDS_PER_STORE = 24
 
 def memory_at(where):
     place = {"url": where} if "://" in str(where) else {"persist_directory": where}
-    return TaskMem(vectorstore=ChromaDB(**place, embedding=InstantEmbed()))
+    unmasked = Policy(retrieve={"mask": "never"})
+    return TaskMem(vectorstore=ChromaDB(**place, embedding=InstantEmbed()), policy=unmasked)
 
 
 def question(name):
@@ -59,10 +61,15 @@ async def add(memory, name, **given):
     """Stores a run and a lesson from it, and returns its step."""
     history = [{"role": "user", "content": question(name)}, {"role": "assistant", "content": name}]
     (step,) = steps = tuple((await memory.add_messages(history, episode_id=name, **given)).step_ids)
-    lesson = StoredRule(id=f"r{step[1:]}", text=name, source_ids=steps, evidence=steps, episode_id=name)
+    lesson = StoredRule(id=f"r{step[1:]}", text=name, source_ids=steps)
     db = service_of(memory).parts.db
     (vector,) = await db.vectors([lesson.situation])
-    await db.write(lambda tx: tx.put(lesson, vector))
+
+    def learn(tx):
+        tx.put(lesson, vector)
+        tx.put(replace(tx.one(StoredEpisode, episode_row(lesson.scope, name)), supports=(lesson.id,)))
+
+    await db.write(learn)
     return step
 
 

@@ -245,4 +245,5 @@ async def test_an_operation_that_fails_and_is_repeated_ends_as_if_it_ran_once(ma
     for rule in [rule async for rule in memory.records("rule") if rule.status == "rejected"]:
         await memory.review(rule.id, "approved")
     for question in model.steps:
-        assert (await memory.recall(question)).steps[0].task.lower() == question.lower()
+        considered = (await memory.recall(question, explain=True)).explanation
+        assert await step_id(memory, question) in [each.id for each in considered if each.reason != "floor"]

@@ -151,14 +151,14 @@ async def test_an_export_shows_one_moment(pair):
 async def test_a_clock_that_steps_back_loses_no_correction_and_leaves_nothing_pending(
     make_memory, monkeypatch
 ):
-    memory, real = make_memory(eval_func=lambda _: False), time.time
+    memory, real = make_memory(eval_func=lambda _: (False, 0, "Ask first.")), time.time
     (step,) = (await memory.add_messages(LATE, verdict=True)).step_ids
     await memory.add_messages(exchange("Where do refunds go?", "To billing."), verdict=True)
     monkeypatch.setattr(time, "time", lambda: real() - 3600)
     await memory.add_messages(LATE, verdict=Verdict(False, comment="Refund it."))
     assert (await memory.get(step)).verdict.comment == "Refund it."
     # A newer step overrules an older one that is nearly the same.
-    (newer,) = (await memory.add_messages(exchange("Where do refunds go", "To billing."))).step_ids
+    (newer,) = (await memory.add_messages(exchange("where do refunds go?", "To billing."))).step_ids
     assert [step.id for step in (await memory.recall("Where do refunds go?")).steps] == [newer]
     assert await memory.judge_pending() == 0
 
