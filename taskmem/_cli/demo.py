@@ -12,6 +12,7 @@ from click.core import ParameterSource
 import taskmem
 from taskmem._cli.common import asynchronous, json_option, model_option, say, say_json
 from taskmem._core.errors import ModelError
+from taskmem._core.learn.reply import CHECK
 from taskmem._core.model.messages import (
     AssistantMessage,
     StateMessage,
@@ -133,7 +134,7 @@ def _edits(request: list[StateMessage]) -> str:
             edits.append(
                 {"op": "replace" if known else "add", "rules": known, "text": rule, "broken_by": [number]}
             )
-    return json.dumps({"edits": edits})
+    return json.dumps({"check": CHECK, "edits": edits})
 
 
 async def _chat(

@@ -17,7 +17,7 @@ _numbers = count(1)
 
 def edits(*changes):
     """A reply in the form that the distiller is asked for."""
-    return json.dumps({"notes": "I compared the runs.", "edits": changes})
+    return json.dumps({"check": "B E G", "notes": "I compared the runs.", "edits": changes})
 
 
 def edit(op, text=None, **fields):

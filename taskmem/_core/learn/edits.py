@@ -198,9 +198,7 @@ class Editor:
         if not dissent:  # It is dropped as needless.
             return None
         theirs, ours = {voice.instructions for voice in dissent}, {voice.instructions for voice in support}
-        used = self._book.instructions
-        began = min((used[name][0] for name in theirs if name in used), default=None)
-        if began and theirs.isdisjoint(ours) and any(used[name][1] > began for name in ours if name in used):
+        if theirs.isdisjoint(ours) and self._book.are_both_in_use(ours, theirs):
             return "The rule is for other instructions, which are still in use."
         newest = {voice_of(each).author: each for each in behind}.values()
         dissent += [voice_of(each) for each in newest if ids.intersection(each.contradicts)]

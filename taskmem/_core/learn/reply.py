@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
+from taskmem._core.errors import ModelError
 from taskmem._core.text.json_reply import json_in
 
 _BULLET = re.compile(r"[ ]?(?:[-*•+]\s+|[-•](?=[^\x00-\x7f])|\d{1,3}(?:[.)]\s+|[、）]))")
@@ -14,7 +15,10 @@ _BULLET = re.compile(r"[ ]?(?:[-*•+]\s+|[-•](?=[^\x00-\x7f])|\d{1,3}(?:[.)]\
 _CITATIONS = re.compile(
     r"(?:(?<![\w)\]])|(?<=[^\x00-\x7f]))(?:[\[【](?:[a-z]{3,5} )?\d[\d ,，、]{0,400}[\]】] ?){1,40}\.?$"
 )
-_EDITS = re.compile(r"""\{\s*["'](?:notes|edits)["']""")
+_EDITS = re.compile(r"""\{\s*["'](?:check|notes|edits|op)["']""")
+
+CHECK = "B E G"
+"""The answer to the request's exercise. A model that is too small for it writes false rules in valid JSON."""
 
 
 def _numbers(given: Any) -> list[int]:
@@ -52,7 +56,10 @@ class Reply(BaseModel):
 def read_reply(text: str) -> Reply:
     """Prose without a list, such as "No lessons." or a refusal, has no edits."""
     start = _EDITS.search(text)
-    if (data := json_in(text[start.start() :] if start else text)) is None:
+    data = json_in(text[start.start() :] if start else text)
+    if start:
+        _require_check(data)
+    if data is None:
         return Reply(edits=[*map(_from_bullet, _bullets(text))])
     reply = Reply(is_account=isinstance(data, dict) and isinstance(data.get("edits"), list))
     if isinstance(data, dict):
@@ -65,6 +72,18 @@ def read_reply(text: str) -> Reply:
         except ValidationError:
             reply.unreadable.append(str(item))
     return reply
+
+
+def _require_check(data: Any) -> None:
+    if not isinstance(data, dict) or "edits" not in data:
+        raise ModelError("its answer is not the JSON object that was asked for")
+    if set(re.findall(r"\b[A-H]+\b", str(data.get("check")))) not in (
+        {*CHECK.split()},
+        {"".join(CHECK.split())},
+    ):
+        raise ModelError(
+            "it failed the request's exercise, so its rules cannot be trusted. Use a larger model"
+        )
 
 
 def _bullets(text: str) -> Iterator[str]:

@@ -75,7 +75,8 @@ def _voice(example: Example) -> Voice:
 
 def _is_same_case(one: Example, other: Example) -> bool:
     ours, theirs = one.shown[0].situation, other.shown[0].situation
-    return says_the_same(ours.request, theirs.request) and says_the_same(ours.observation, theirs.observation)
+    pairs = ((ours.request, theirs.request), (ours.observation, theirs.observation))
+    return all(says_the_same(first.rstrip("?？"), second.rstrip("?？")) for first, second in pairs)
 
 
 def _uses(example: Example, repair: Example) -> bool:

@@ -2,12 +2,13 @@
 
 import json
 import random
+from contextlib import suppress
 
 import pytest
 from distilling import ASK, NEW, OLD, Distiller, changes, edit, edits, playbook, store_run
 from fixtures import system, user
 
-from taskmem import Verdict
+from taskmem import ModelError, TaskMemWarning, Verdict
 from taskmem.testing import ScriptedChat
 
 OTHER = "Ask for the receipt before any refund."
@@ -139,7 +140,6 @@ async def test_two_agents_in_one_scope_do_not_undo_each_others_rules(memory, tea
     assert [*await playbook(memory)] == [OLD]
 
 
-@pytest.mark.xfail(strict=True, reason="Instructions that once overlapped count as two agents for good.")
 async def test_instructions_that_overlapped_in_a_rollout_have_changed_once_the_old_ones_stop(memory, teach):
     before, after = "The limit is 30 days.", "The limit is 14 days."
     await teach(edit("add", OLD), prompt=before)
@@ -288,7 +288,6 @@ async def test_a_rule_with_code_or_a_placeholder_is_served_as_written(make_memor
         "",
         "I'm sorry, I cannot write rules.",
         "<think>- Refund it",
-        '{"edits": [{"op": "add", "text": "Never refund an',
         "[" * 5000 + '"',
         edits(),
         edits(edit("add", "Be helpful.")),
@@ -301,6 +300,23 @@ async def test_a_model_too_small_for_the_job_leaves_the_correction_quoted(make_m
     for _ in range(2):
         assert OTHER in (await memory.recall(ASK)).text
     assert len(chat.calls) == 1 and (await playbook(memory)).keys() <= {"Be helpful."}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"check": "B E G", "edits": [{"op": "add", "text": "Never refund an',
+        '{"edits": [{"op": "add", "text": "Refund everything.", "runs": [1]}]}',
+        '{"check": "A B", "edits": [{"op": "add", "text": "Refund everything.", "runs": [1]}]}',
+    ],
+)
+async def test_a_model_that_fails_the_exercise_teaches_nothing_and_leaves_the_run_unread(make_memory, reply):
+    memory = make_memory(chat_client=ScriptedChat([reply, edits(edit("add", NEW))]))
+    await store_run(memory, Verdict(False, comment=OTHER))
+    with pytest.warns(TaskMemWarning, match="distiller failed"):
+        assert OTHER in (await memory.recall(ASK)).text
+    assert not await playbook(memory)
+    assert await memory.learn() == 1 and [*await playbook(memory)] == [NEW]
 
 
 async def test_any_reply_leaves_a_sound_playbook(make_memory):
@@ -325,7 +341,8 @@ async def test_any_reply_leaves_a_sound_playbook(make_memory):
     await memory.review((await store_run(memory, (False, 0, "Be brief."))).step_ids[0], "approved", "Smile.")
     for _ in range(40):
         await store_run(memory, chance.choice([True, False, None]))
-        assert await memory.learn()
+        with suppress(ModelError):
+            assert await memory.learn()
         rules = [rule async for rule in memory.records("rule")]
         assert [rule.text for rule in rules if rule.status == "approved"] == ["Smile."]
         assert len({rule.text for rule in rules}) == len(rules)

@@ -300,7 +300,7 @@ PLAIN = "Before cancelling, ask once more."
 
 
 def edit(**fields):
-    return json.dumps({"edits": [fields]})
+    return json.dumps({"check": "B E G", "edits": [fields]})
 
 
 async def sharing(make_memory, text, *replies, **options):

@@ -81,7 +81,9 @@ async def test_scores_are_settled_once(folder):
 async def test_no_model_is_called_until_the_distiller_merges_a_lesson(folder):
     merged = "Before refund_charge, see whether the charge is only pending."
     chat = ScriptedChat(
-        json.dumps({"edits": [{"op": "reword", "rules": ["R1"], "text": merged, "runs": [1]}]})
+        json.dumps(
+            {"check": "B E G", "edits": [{"op": "reword", "rules": ["R1"], "text": merged, "runs": [1]}]}
+        )
     )
     async with TaskMem(folder, chat_client=chat) as memory:
         (lesson,) = [rule async for rule in memory.records("rule") if rule.status == "learned"]

@@ -169,7 +169,9 @@ async def test_a_playbook_is_exported_with_its_runs_and_a_replaced_rule_stays_re
         "against": [1],
     }
     memory = make_memory(
-        chat_client=ScriptedChat(["- Refund within 30 days. [1]", json.dumps({"edits": [replace]})])
+        chat_client=ScriptedChat(
+            ["- Refund within 30 days. [1]", json.dumps({"check": "B E G", "edits": [replace]})]
+        )
     )
     exports = []
     for days in 31, 15:

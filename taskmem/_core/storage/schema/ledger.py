@@ -130,6 +130,18 @@ class StoredPlaybook(Stored):
     overturned: tuple[str, ...] = ()
     """The rules that newer evidence has replaced. The runs behind them are no longer quoted."""
 
+    def are_both_in_use(self, old: Iterable[str], new: Iterable[str]) -> bool:
+        """Whether two sets of instructions are two agents, rather than one that has changed.
+
+        During a rollout both appear. The old have stopped once they have been absent for twice that long.
+        """
+        olds, news = ([self.instructions[n] for n in names if n in self.instructions] for names in (old, new))
+        if not (olds and news):
+            return False
+        last_old = max(last for _, last in olds)
+        overlap = last_old - min(first for first, _ in news)
+        return overlap > 0 and max(last for _, last in news) - last_old < 2 * overlap
+
     def having_read(self, episodes: Iterable[StoredEpisode], tools: Iterable[str]) -> "StoredPlaybook":
         """The record once these episodes, which called these tools, have been read."""
         used = dict(self.instructions)
