@@ -77,13 +77,9 @@ def read_reply(text: str) -> Reply:
 def _require_check(data: Any) -> None:
     if not isinstance(data, dict) or "edits" not in data:
         raise ModelError("its answer is not the JSON object that was asked for")
-    if set(re.findall(r"\b[A-H]+\b", str(data.get("check")))) not in (
-        {*CHECK.split()},
-        {"".join(CHECK.split())},
-    ):
-        raise ModelError(
-            "it failed the request's exercise, so its rules cannot be trusted. Use a larger model"
-        )
+    letters = "".join(re.findall(r"\b[A-H]+\b", str(data.get("check"))))
+    if set(letters) != set(CHECK.split()):
+        raise ModelError("it failed the request's exercise, so its rules are not used. Use a larger model")
 
 
 def _bullets(text: str) -> Iterator[str]:

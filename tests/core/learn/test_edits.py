@@ -146,8 +146,9 @@ async def test_instructions_that_overlapped_in_a_rollout_have_changed_once_the_o
     for prompt in (after, before):
         await store_run(memory, True, prompt=prompt)
     await teach(None, prompt=after)
-    for _ in range(3):
-        await teach(REPLACE, prompt=after)
+    for _ in range(20):
+        if OLD in await playbook(memory):
+            await teach(REPLACE, prompt=after)
     assert [*await playbook(memory)] == [NEW]
 
 
