@@ -29,7 +29,7 @@ async def check(store: str, as_json: bool) -> None:
     A damaged index is rebuilt, as on any opening. The exit status is 1 if a fault remains.
     """
     from taskmem._backends.choose import embedder_for
-    from taskmem._backends.chroma.verify import verify
+    from taskmem._backends.chroma.embedded.sealed import SealedEngine
     from taskmem._core.model.scope import Scope
     from taskmem._core.storage.database import Database
     from taskmem._core.storage.embedding import Embedding
@@ -38,14 +38,21 @@ async def check(store: str, as_json: bool) -> None:
 
     with _existing(store) as opened:
 
-        def examine(_: object) -> tuple[dict[str, int], list[str], list[str]]:
-            findings = verify(opened._store.tables())
-            counts, faults = audit(opened._store, findings.unreadable)
-            shown = {f"{kind}s": counts[kind] for kind in ("step", "note", "episode")}
-            return shown, findings.rebuilt, findings.faults + faults
+        def examine_files(_: object) -> tuple[list[str], list[str]]:
+            engine = opened._store.layout.engine
+            return (
+                (engine.rebuilt, engine.seal.database_faults())
+                if isinstance(engine, SealedEngine)
+                else ([], [])
+            )
 
-        db = Database(opened._store, Embedding(None, embedder_for), migrate)
-        counts, rebuilt, faults = await db.write(examine, alone=True)
+        db = Database(opened._reader, Embedding(None, embedder_for), migrate)
+        rebuilt, faults = await db.write(examine_files)
+        found, in_records = await audit(db, Scope())
+        counts, faults = (
+            {f"{kind}s": found[kind] for kind in ("step", "note", "episode")},
+            faults + in_records,
+        )
         missed = 0 if faults else await missed_by_index(db, Scope(), mend=False)
     if as_json:
         say_json({"ok": not faults, **counts, "rebuilt": rebuilt, "missed": missed, "faults": faults})
@@ -83,7 +90,7 @@ async def reindex(store: str, embedder: str | None) -> None:
 
         count = await opened.reindex(embedder_named(embedder) if embedder else None, progress=progress)
         with opened._store.lock(write=False):
-            model = opened._store.manifest()["embedder"]
+            model = opened._reader.view().manifest["embedder"]
     say(f"Reindexed {counted(count, 'record')} with {model}.")
 
 

@@ -53,8 +53,8 @@ async def learn_once(parts: Parts, scope: Scope, rows: Sequence[str], running: C
     assert parts.chat
 
     def waiting(tx: Transaction) -> list[str]:
-        latest = tx.ids(StoredEpisode, {"unread_in": [scope.key]})[-MOST_RUNS:]
-        others = (each for each in tx.get(StoredEpisode, latest).values() if each.steps[-1] not in running)
+        latest = tx.latest(StoredEpisode, {"unread_in": [scope.key]}, MOST_RUNS)
+        others = (each for each in latest if each.steps[-1] not in running)
         return [*dict.fromkeys((*rows, *(each.id for each in others)))][:MOST_RUNS]
 
     return await parts.distiller.read(
@@ -67,7 +67,7 @@ async def learn_if_due(parts: Parts, view: Scope, name: str) -> None:
 
     def due(tx: Transaction) -> tuple[Scope, list[str]] | None:
         episode = own_episode(tx, view, name)
-        unread = tx.get(StoredEpisode, tx.ids(StoredEpisode, {"unread_in": [episode.scope.key]}, BATCH))
+        unread = {e.id: e for e in tx.some(StoredEpisode, {"unread_in": [episode.scope.key]}, BATCH)}
         read = [episode.scope.key] if tx.one(StoredPlaybook, playbook_row(episode.scope)) else []
         return due_scope([*{episode.id: episode, **unread}.values()], read, ())
 

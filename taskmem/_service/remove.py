@@ -12,8 +12,7 @@ from taskmem._core.errors import InputError
 from taskmem._core.model.records import Erased
 from taskmem._core.model.scope import Scope, check_name
 from taskmem._core.runtime.files import replacing
-from taskmem._core.storage.removals import with_removal
-from taskmem._core.storage.schema import FORMAT, StoredState
+from taskmem._core.storage.commit import finish_sweeps
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.upkeep import erase
 from taskmem._service.parts import Parts
@@ -22,21 +21,20 @@ _HOOKS_PLACE = ("user", "project", "cursor", "before_cursor", "chain", "taught")
 
 
 async def remove(parts: Parts, work: Callable[[Transaction], erase.Removed]) -> erase.Removed:
-    """One write removes it all, and the manifest tells every process what it must not store again."""
+    """One write removes it all, and its marks tell every process what it must not store again."""
     db = parts.db
 
     def write(tx: Transaction) -> erase.Removed:
-        removed, manifest = work(tx), {"format": FORMAT, **db.store.manifest()}
-        db.store.set_manifest(with_removal(manifest, removed.keys, tx.view.rounds[0].number))
-        db.has_removed = True
-        tx.delete(StoredState, ["-"])  # The round must end even if nothing was stored yet.
-        return removed
+        finish_sweeps(tx)
+        tx.remove()
+        return work(tx)
 
     await parts.backlog.stored()
-    removed = await db.write(write, alone=True)
+    removed = await db.write(write)
     vectors = await db.vectors([record.situation for record in removed.changed])
 
     def renew(tx: Transaction) -> None:
+        tx.remove()  # The old vectors were made from the removed text.
         for record, vector in zip(removed.changed, vectors, strict=True):
             if current := tx.one(type(record), record.id):
                 tx.put(current, vector)

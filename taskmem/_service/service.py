@@ -76,8 +76,8 @@ class Service:
         """The view through which this one's user gives runs to its project."""
         return replace(self, scope=self.scope.shared)
 
-    def unless(self, is_removed: Callable[[Mapping[str, Any]], bool]) -> Self:
-        """A view whose writes raise RemovedError once `is_removed` says so of the manifest."""
+    def unless(self, is_removed: Callable[[Transaction], bool]) -> Self:
+        """A view whose writes raise RemovedError once `is_removed` says so."""
         return replace(self, parts=replace(self.parts, db=self.parts.db.unless(is_removed)))
 
     async def history(self, messages: Sequence[StateMessage], episode_id: str | None = None) -> History:
@@ -147,7 +147,9 @@ class Service:
         parsed = [UserMessage(messages)] if isinstance(messages, str) else parse(messages)
         with traced("search_memory", episode=asked.episode_id) as span:
             history = await self.history(parsed, asked.episode_id)
-            recall = await recall_for(self.parts, self.scope, history, asked)
+            recall = await recall_for(
+                replace(self.parts, db=self.parts.db.for_one_request()), self.scope, history, asked
+            )
             span.recalled(
                 lambda: history.situation(history.upcoming).observation, [*recall.rules, *recall.notes]
             )
@@ -227,7 +229,7 @@ class Service:
 
     async def manifest(self) -> Mapping[str, Any]:
         """What the store records about itself, such as its format and its embedder."""
-        return await self.parts.db.read(lambda _: self.parts.db.store.manifest())
+        return await self.parts.db.read(lambda tx: tx.manifest)
 
     async def embedder(self) -> Embedder:
         return await self.parts.db.embedder()

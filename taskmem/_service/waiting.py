@@ -8,6 +8,7 @@ from taskmem._core.model.records import Rule, Step
 from taskmem._core.model.scope import Scope
 from taskmem._core.storage.counts import counts_of
 from taskmem._core.storage.examples import advice_hash
+from taskmem._core.storage.lookup import commented_steps
 from taskmem._core.storage.public import public_rule, public_step
 from taskmem._core.storage.schema import StoredRule, StoredStep
 from taskmem._core.storage.standing import judgement_of, went_well
@@ -62,7 +63,7 @@ def _corrections(tx: Transaction, scope: Scope, rules: Sequence[StoredRule]) -> 
     covered = {name for rule in rules for name in rule.source_ids}
     settled = {(rule.scope.key, rule.advice) for rule in rules if rule.quoted}
     groups: dict[tuple[str, str], list[StoredStep]] = defaultdict(list)
-    for step in tx.all(StoredStep, {**scope.owned, "commented": ["1"]}):
+    for step in tx.get(StoredStep, commented_steps(tx, scope.owned)).values():
         verdict = judgement_of(step)
         if verdict and verdict.comment and went_well(step) is not True and step.id not in covered:
             groups[step.scope.key, advice_hash(verdict.comment)].append(step)

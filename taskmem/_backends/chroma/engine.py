@@ -1,6 +1,6 @@
 """The calls that the store makes on Chroma, embedded or over HTTP."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from taskmem._core.errors import StoreError
@@ -18,6 +18,10 @@ class IndexDamageError(StoreError):
     """Chroma cannot use a vector index. The records are not affected."""
 
 
+class QuotaError(StoreError):
+    """A server refused a request as too large."""
+
+
 class Collection(NamedTuple):
     id: str
     name: str
@@ -28,12 +32,11 @@ class Engine(Protocol):
     """Collections are named by id once found. Every fault is a StoreError."""
 
     location: str
+    is_remote: bool
     write_batch: int
-    id_page: int
-
-    @property
-    def keep_turn(self) -> Callable[[], None]:
-        """Renews this thread's right to write, or raises if it has been lost."""
+    """The most records for a write that need not be stored all at once."""
+    page: int
+    """The most records that a read returns."""
 
     def find(self, name: str) -> Collection | None: ...
 
@@ -46,13 +49,10 @@ class Engine(Protocol):
 
     def get(self, collection: str, ids: Sequence[str]) -> dict[str, Metadata]: ...
 
-    def vectors(self, collection: str, ids: Sequence[str]) -> dict[str, Sequence[float]]:
-        """What the index holds for these ids."""
-
-    def ids(self, collection: str, where: Filter, limit: int, offset: int) -> list[str]: ...
-
-    def page(self, collection: str, where: Filter, offset: int) -> dict[str, Metadata]:
-        """Up to `id_page` matching records, in order."""
+    def select(
+        self, collection: str, where: Filter, limit: int, offset: int, whole: bool
+    ) -> dict[str, Metadata]:
+        """By id, up to `limit` matching records: with `whole` their metadata, and otherwise nothing."""
 
     def query(self, collection: str, vector: Vector, limit: int, where: Filter) -> list[str]: ...
 

@@ -1,33 +1,22 @@
-"""Which Chroma collections make up a store.
-
-The collection with the store's own name holds the ledger. Its metadata, the label, holds the manifest, the
-journal's first round, an edition that grows with each change to the tables, and a generation. The searched
-tables are named after the generation, so one change of the label switches to a new index.
-"""
+"""Which Chroma collections make up a store: one with its name holds the rows, and `NAME.index.*` the index."""
 
 import hashlib
-import json
 import re
-import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+import uuid
+from collections.abc import Sequence
 
-from taskmem._backends.chroma.engine import Collection, Engine, Metadata, replay_log
+from taskmem._backends.chroma.engine import Collection, Engine, replay_log
 from taskmem._core.errors import StoreError
-from taskmem._core.storage.rows import SEARCHED, Table
+from taskmem._core.storage.schema import FORMAT
 
-Shelf: TypeAlias = Table | Literal["parts", "journal"]
-"""What a collection holds."""
 DEFAULT_NAME = "taskmem"
-VERSION = 1
-ROUNDS_A_COLLECTION = 64
-"""Chroma's index keeps every deleted record, so the journal moves on to a new collection now and then."""
+LABEL = {"taskmem": FORMAT, "generation": 0}
+"""The metadata of the rows' collection. With `generation`, earlier releases can tell that it is too new."""
 
 # Every write rereads the log since the last flush, and a flush costs as much as the collection is large.
 _FLUSH = {"space": "ip", "sync_threshold": 128}
 _SEARCHED_INDEX = {**_FLUSH, "max_neighbors": 24, "ef_construction": 100, "ef_search": 600}
 _UNUSED_INDEX = {**_FLUSH, "max_neighbors": 4, "ef_construction": 4}
-_VALUE = 250
 
 
 def chroma_name(name: str) -> str:
@@ -59,112 +48,63 @@ class Layout:
     """Finds a store's collections, refuses those that are not its own, and creates them on first write."""
 
     def __init__(self, engine: Engine, name: str) -> None:
-        self._engine, self.name = engine, name
-        self._found: dict[str, Collection | None] = {}
-        self.manifest: Mapping[str, Any] = {}
-        self.generation = self.round = self.edition = 0
-        self.time = 0.0
-        self._next_edition: int | None = None
-        if root := self.root:
-            try:
-                label = root.metadata
-                self.generation, self.round = int(label["generation"]), int(label.get("round", 0))
-                self.edition, self.time = int(label.get("edition", 0)), float(label.get("time", 0))
-                self.manifest = json.loads("".join(label[f"m{n}"] for n in range(label["m"])))
-            except (KeyError, ValueError, TypeError):
-                raise self._foreign(name) from None
+        self.engine, self.name = engine, name
+        self._found: dict[str, Collection] = {}
+        self._opening, self.writes = uuid.uuid4().hex, 0
+        self.root = self.find("")
+        """The collection of the rows, if it existed when it was last looked for."""
 
     @property
-    def root(self) -> Collection | None:
-        return self.find("ledger")
+    def edition(self) -> tuple[str, int]:
+        """Changes with each write through this object, and differs from that of any other."""
+        return self._opening, self.writes
 
-    def find(self, shelf: Shelf, number: int | None = None, *, again: bool = False) -> Collection | None:
-        """`number` is a generation, or for the journal a round. With `again`, absence is not trusted."""
-        name = self._name(shelf, number)
-        if name not in self._found or (again and not self._found[name]):
-            found = self._engine.find(name) if shelf == "ledger" or self.root else None
-            if found:
-                self._vet(found, root=shelf == "ledger")
+    def find(self, suffix: str) -> Collection | None:
+        """The collection `NAME.suffix`, or `NAME` itself for no suffix."""
+        name = f"{self.name}.{suffix}" if suffix else self.name
+        if name not in self._found and (found := self.engine.find(name)):
+            self._vet(found, is_root=not suffix)
             self._found[name] = found
-        return self._found[name]
+        if not suffix:
+            self.root = self._found.get(name)
+        return self._found.get(name)
 
-    def existing(self) -> list[Collection]:
-        shelves: tuple[Shelf, ...] = ("ledger", *SEARCHED, "parts")
-        rounds = range(max(self.round - 1, 0), self.round + 2)
-        every = [*map(self.find, shelves), *(self.find("journal", number) for number in rounds)]
-        return list({found.id: found for found in every if found}.values())
-
-    def make(self, shelf: Shelf, number: int | None = None) -> Collection:
-        if found := self.find(shelf, number):
+    def make(self, suffix: str) -> Collection:
+        if found := self.find(suffix):
             return found
-        if shelf != "ledger":
-            self.make("ledger")
-        name = self._name(shelf, number)
-        label = self._label() if shelf == "ledger" else {"taskmem": VERSION}
-        made = self._engine.create(name, label, _SEARCHED_INDEX if shelf in SEARCHED else _UNUSED_INDEX)
-        self._found = {name: made} if shelf == "ledger" else {**self._found, name: made}
+        name = f"{self.name}.{suffix}" if suffix else self.name
+        self.engine.create(
+            name, *(({"taskmem": FORMAT}, _SEARCHED_INDEX) if suffix else (LABEL, _UNUSED_INDEX))
+        )
         # A repeated request may have made it, or another writer, or a stranger.
-        if not (made := self.find(shelf, number, again=True)):
+        if not (made := self.find(suffix)):
             raise self._foreign(name)
         # While the log is empty: indexing records twice cuts some of them out of Chroma's graph.
-        replay_log(self._engine, made.id)
+        replay_log(self.engine, made.id)
         return made
 
-    def drop(self, shelves: Iterable[Shelf], number: int) -> None:
-        for shelf in shelves:
-            if found := self.find(shelf, number):
-                self._engine.drop(found.name)
-                self._found[found.name] = None
+    def drop(self, suffix: str) -> None:
+        if found := self.find(suffix):
+            self.engine.drop(found.name)
+            self._found.pop(found.name, None)
 
-    def drop_old_journal(self) -> None:
-        if self.round > ROUNDS_A_COLLECTION:
-            self.drop(["journal"], self.round - 1 - ROUNDS_A_COLLECTION)
+    def look_again(self) -> None:
+        """Forget the collections, after one has been relabelled."""
+        self._found.clear()
+        self.find("")
 
-    def revise(self) -> int:
-        """Call before changing a table. Returns the edition that `publish` will announce."""
-        # By the clock, so that a store restored from a backup does not count the same numbers again.
-        self._next_edition = self._next_edition or max(self.edition + 1, int(time.time() * 1000))
-        return self._next_edition
-
-    def publish(self) -> None:
-        """Let other processes know if the tables have changed."""
-        if self._next_edition:
-            self.commit()
-
-    def commit(self, manifest: Mapping[str, Any] | None = None) -> None:
-        """Write the label as the attributes now have it, in one write."""
-        root = self.make("ledger")
-        self.manifest = self.manifest if manifest is None else json.loads(json.dumps(dict(manifest)))
-        self.edition, self._next_edition = self._next_edition or self.edition, None
-        self._engine.keep_turn()
-        self._engine.relabel(root.id, self._label())
-        self._found[root.name] = root._replace(metadata=self._label())
-
-    def _label(self) -> Metadata:
-        text = json.dumps(self.manifest)
-        values = {f"m{n}": text[at : at + _VALUE] for n, at in enumerate(range(0, len(text), _VALUE))}
-        state = {"round": self.round, "edition": self.edition, "time": repr(self.time)}
-        return {"taskmem": VERSION, "generation": self.generation, **state, "m": len(values), **values}
-
-    def _vet(self, found: Collection, *, root: bool) -> None:
+    def _vet(self, found: Collection, *, is_root: bool) -> None:
         version = found.metadata.get("taskmem")
-        if isinstance(version, int) and version > VERSION:
+        if isinstance(version, int) and version > FORMAT:
             raise StoreError(
-                f"The store in {self._engine.location} has format {version}, newer than this taskmem's "
-                f"({VERSION}). It was left untouched. Upgrade taskmem to open it."
+                f"The store in {self.engine.location} has format {version}, newer than this taskmem's "
+                f"({FORMAT}). It was left untouched. Upgrade taskmem to open it."
             )
-        if not isinstance(version, int) or is_store(found) != root:
+        if not isinstance(version, int) or is_store(found) != is_root:
             raise self._foreign(found.name)
-
-    def _name(self, shelf: Shelf, number: int | None) -> str:
-        if shelf == "journal":
-            return f"{self.name}.journal.{(number or 0) // ROUNDS_A_COLLECTION}"
-        if shelf in SEARCHED:
-            return f"{self.name}.{shelf}.{self.generation if number is None else number}"
-        return self.name if shelf == "ledger" else f"{self.name}.{shelf}"
 
     def _foreign(self, name: str) -> StoreError:
         return StoreError(
-            f"The collection '{name}' in {self._engine.location} was written by something other than this "
+            f"The collection '{name}' in {self.engine.location} was written by something other than this "
             "store, and was left untouched. Choose another collection_name or another folder."
         )

@@ -1,37 +1,35 @@
-"""The three places where a store can be. Each gives the tables for the length of a lock."""
+"""The three places where a store can be. Each gives its collections for the length of a lock."""
 
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from taskmem._backends.chroma.cached import CachedTables
 from taskmem._backends.chroma.embedded.folder import folder_at
 from taskmem._backends.chroma.embedded.forks import start_engine
-from taskmem._backends.chroma.engine import Engine
-from taskmem._backends.chroma.exact import KeptScopes
 from taskmem._backends.chroma.layout import DEFAULT_NAME, Layout
 from taskmem._backends.chroma.locks import Gate
 from taskmem._backends.chroma.server.address import Address
 from taskmem._core.errors import StoreError
-from taskmem._core.runtime.batching import Grouped
 
 
 class Place(Protocol):
-    def session(self, *, write: bool, wait: bool) -> AbstractContextManager[CachedTables]: ...
+    def session(self, *, write: bool) -> AbstractContextManager[Layout]: ...
+
+    def clock(self) -> float:
+        return time.time_ns() / 1e9
 
     def close(self) -> None: ...
 
 
-class InFolder:
+class InFolder(Place):
     def __init__(self, path: Path, name: str | None, timeout: float) -> None:
         self.folder, self._name, self._timeout = folder_at(path), name, timeout
 
-    def session(self, *, write: bool, wait: bool) -> AbstractContextManager[CachedTables]:
+    def session(self, *, write: bool) -> AbstractContextManager[Layout]:
         return self.folder.session(self, self._name, write=write, timeout=self._timeout)
 
     def wipe(self) -> None:
@@ -41,44 +39,30 @@ class InFolder:
         self.folder.leave(self)
 
 
-class InMemory:
+class InMemory(Place):
     """The engine and its data live as long as this object."""
 
     def __init__(self) -> None:
         self._gate = Gate()
-        self._engine: Engine | None = None
-        self._tables: CachedTables | None = None
+        self._layout: Layout | None = None
         self._pid: int | None = None
 
     @contextmanager
-    def session(self, *, write: bool, wait: bool) -> Iterator[CachedTables]:
+    def session(self, *, write: bool) -> Iterator[Layout]:
         if self._pid not in (None, os.getpid()):
             raise StoreError(
                 "An in-memory store does not survive fork. Use a folder, or make the store in the child."
             )
-        if not write:
-            with self._gate.enter(alone=False):
-                if self._tables:
-                    yield self._tables
-                    return
-        with self._gate.enter(alone=True):
-            if not self._tables:
-                engine = self._engine = self._engine or start_engine(None)
-                self._pid = os.getpid()
-                self._tables = CachedTables(engine, Layout(engine, DEFAULT_NAME), KeptScopes()).caught_up()
-            try:
-                yield self._tables
-            except StoreError:
-                if write:
-                    self._tables = None
-                raise
+        with self._gate.enter(alone=write or not self._layout):
+            self._layout, self._pid = self._layout or Layout(start_engine(None), DEFAULT_NAME), os.getpid()
+            yield self._layout
 
     def close(self) -> None:
         pass
 
 
-class OnServer:
-    """Readers and those who append never wait for anyone. Changing the tables takes the lease."""
+class OnServer(Place):
+    """Nobody ever waits for another client."""
 
     def __init__(self, address: Address, name: str, timeout: float) -> None:
         self._address, self._name, self._timeout = address, name, timeout
@@ -86,32 +70,20 @@ class OnServer:
         self._connecting = threading.Lock()
 
     @contextmanager
-    def session(self, *, write: bool, wait: bool) -> Iterator[CachedTables]:
-        deadline, link = time.monotonic() + self._timeout * wait, self._connect()
-        with link.in_use.enter(alone=False):
-            if not write:
-                yield link.current()
-                return
-            with link.writing.enter(alone=True):
-                known = link.current()  # It refuses a foreign collection, and learns the server's time.
-                link.lease.acquire(deadline)
-                try:
-                    tables = link.new_tables()  # Rows that readers fetch meanwhile may be older than ours.
-                    tables.rounds = known.rounds
-                    yield tables.caught_up()
-                finally:
-                    link.lease.release()
-
-    @contextmanager
-    def last_seen(self) -> Iterator[CachedTables]:
-        """A reader's session that asks the server nothing, if there has been one before."""
+    def session(self, *, write: bool) -> Iterator[Layout]:
         link = self._connect()
         with link.in_use.enter(alone=False):
-            yield link.tables or link.current()
+            layout = link.layout
+            if not (layout and layout.root):  # Another client may have made the store since.
+                layout = link.layout = Layout(link.engine, self._name)
+            try:
+                yield layout
+            except StoreError:  # Its collections may have been dropped or replaced.
+                link.layout = None
+                raise
 
-    def caught_up(self) -> CachedTables:
-        """For a reader's session, a newer view than it began with."""
-        return self._connect().current()
+    def clock(self) -> float:
+        return self._connection.engine.now() if self._connection else super().clock()
 
     def close(self) -> None:
         """A connection that is in use closes when its last user is done."""
@@ -124,34 +96,14 @@ class OnServer:
         if self._connection and self._connection.pid != os.getpid():  # A forked child must not share it.
             self._connection, self._connecting = None, threading.Lock()
         with self._connecting:
-            self._connection = self._connection or _Connection(self._address, self._name, self._timeout)
+            self._connection = self._connection or _Connection(self._address, self._timeout)
             return self._connection
 
 
 class _Connection:
-    def __init__(self, address: Address, name: str, timeout: float) -> None:
+    def __init__(self, address: Address, timeout: float) -> None:
         # httpx is slow to import, and a folder does without it.
         from taskmem._backends.chroma.server.engine import RemoteEngine
-        from taskmem._backends.chroma.server.lease import Lease
 
-        self.pid, self._name = os.getpid(), name
-        self.engine = RemoteEngine(address, timeout)
-        self.lease = Lease(self.engine, f"{name}.lock")
-        self.engine.keep_turn = self.lease.renew
-        self.in_use, self.writing = Gate(), Gate()
-        self._scopes = KeptScopes()
-        self.tables: CachedTables | None = None
-        self._looks: Grouped[None] = Grouped()
-
-    def current(self) -> CachedTables:
-        """The store as it is now. Threads that ask at once share the requests."""
-        tables: CachedTables = self._looks.submit(None, self._look)
-        return tables
-
-    def new_tables(self) -> CachedTables:
-        return CachedTables(self.engine, Layout(self.engine, self._name), self._scopes)
-
-    def _look(self, asked: Sequence[tuple[None, Future[CachedTables]]]) -> None:
-        self.tables = (self.tables or self.new_tables()).caught_up()
-        for _, answer in asked:
-            answer.set_result(self.tables)
+        self.pid, self.engine, self.in_use = os.getpid(), RemoteEngine(address, timeout), Gate()
+        self.layout: Layout | None = None

@@ -3,17 +3,19 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from taskmem._backends.chroma import cached, journal
-from taskmem._backends.chroma.cached import CachedTables
+from taskmem._backends.chroma import codec
+from taskmem._backends.chroma.embedded.folder import WIPE_DUE
+from taskmem._backends.chroma.engine import QUOTA_RECORDS, Metadata
+from taskmem._backends.chroma.index import ChromaIndex
+from taskmem._backends.chroma.layout import Layout
+from taskmem._backends.chroma.listing import Terms, filter_of, listed
 from taskmem._backends.chroma.places import InFolder, OnServer, Place
 from taskmem._core.errors import StoreError
-from taskmem._core.model.protocols import Vector, Where
-from taskmem._core.storage.rows import Row, Table, closes
+from taskmem._core.model.protocols import Where
+from taskmem._core.runtime.batching import batches
+from taskmem._core.storage.reader import IN_TIME_SECONDS
+from taskmem._core.storage.rows import ANY, USES, Row
 
 
 class ChromaStore:
@@ -24,84 +26,88 @@ class ChromaStore:
         self._held = threading.local()
         self.shared = isinstance(place, OnServer)
 
+    @property
+    def layout(self) -> Layout:
+        if (layout := getattr(self._held, "layout", None)) is None:
+            raise StoreError("Call this inside `with store.lock(...)`, on the same thread.")
+        assert isinstance(layout, Layout)
+        return layout
+
+    @property
+    def page(self) -> int:
+        return self.layout.engine.page
+
     @contextmanager
-    def lock(self, *, write: bool, wait: bool = True, fresh: bool = True) -> Iterator[None]:
-        if getattr(self._held, "tables", None):
+    def lock(self, *, write: bool) -> Iterator[None]:
+        if getattr(self._held, "layout", None):
             raise StoreError("This thread already holds the store's lock, which cannot be nested.")
-        place = self._place
-        reused = place.last_seen() if isinstance(place, OnServer) and not (write or fresh) else None
-        with reused or place.session(write=write, wait=wait) as tables:
-            self._held.tables, self._held.write = tables, write
+        with self._place.session(write=write) as layout:
+            self._held.layout = layout
             try:
                 yield
-                if write:
-                    self.tables().layout.publish()
             finally:
-                self._held.tables = None
+                self._held.layout = None
 
-    def manifest(self) -> Mapping[str, Any]:
-        return self.tables().layout.manifest
+    def state(self) -> tuple[str, object]:
+        layout = self.layout
+        return (layout.root.id if layout.root else ""), (None if self.shared else layout.edition)
 
-    def set_manifest(self, manifest: Mapping[str, Any]) -> None:
-        self.tables(write=True).layout.commit(manifest)
+    def has_earlier_format(self) -> bool:
+        return bool(self.layout.root and "m" in self.layout.root.metadata)
 
-    def get(self, table: Table, ids: Sequence[str]) -> list[Row]:
-        return [entry.row for entry in self.tables().entries(table, ids).values()]
+    def clock(self) -> float:
+        return self._place.clock()
 
-    def ids(self, table: Table, where: Where, limit: int | None = None) -> list[str]:
-        return self.tables().ids(table, where, limit)
+    def find(self, kinds: Sequence[str], where: Where, most: int | None = None) -> list[Row]:
+        return _rows(self._listed(_terms(kinds, where), kinds, most, whole=True))
 
-    def search(
-        self, table: Table, vector: Vector, scopes: Sequence[str], limit: int
-    ) -> list[tuple[Row, float]]:
-        return self.tables().search(table, np.ascontiguousarray(vector, np.float32), scopes, limit)
+    def ids(self, kinds: Sequence[str], where: Where, most: int | None = None) -> list[str]:
+        return [*self._listed(_terms(kinds, where), kinds, most, whole=False)]
 
-    def missed(self, table: Table, ids: Sequence[str]) -> list[str]:
-        tables, exact = self.tables(), min(cached.READ_AT_ONCE, cached.EXACT_ROWS)
-        uses_index = ids and tables.engine.ids(tables.layout.make(table).id, None, 1, exact)
-        return tables.missed(table, ids) if uses_index else []
+    def exceeds(self, kind: str, where: Where, count: int) -> bool:
+        root, terms = self.layout.root, _terms([kind], where)
+        return bool(root and self.layout.engine.select(root.id, filter_of(terms), 1, count, False))
 
-    def mend(self, table: Table, ids: Sequence[str]) -> None:
-        self.tables(write=True).mend(table, ids)
+    def rows_of(self, records: Sequence[str]) -> list[Row]:
+        some = batches(records, min(self.page // 4, 1000))
+        return [row for ids in some for row in _rows(self._listed({codec.OF: ids}, (), None, whole=True))]
 
-    def put(self, table: Table, rows: Sequence[Row]) -> None:
-        self.tables(write=True).put(table, rows)
+    def get(self, ids: Sequence[str]) -> list[Row]:
+        root, engine = self.layout.root, self.layout.engine
+        return [r for some in batches(ids, QUOTA_RECORDS) if root for r in _rows(engine.get(root.id, some))]
 
-    def delete(self, table: Table, ids: Sequence[str]) -> None:
-        self.tables(write=True).delete(table, ids)
+    def written_since(self, time: float, most: int) -> list[str]:
+        root, later = self.layout.root, {codec.AT: {"$gt": codec.milliseconds(time)}}
+        return [*self.layout.engine.select(root.id, later, most, 0, False)] if root else []
 
-    def reindex(self, vectors: Mapping[Table, Mapping[str, ArrayLike]], manifest: Mapping[str, Any]) -> None:
-        self.tables(write=True).reindex(vectors, manifest)
+    def put(self, rows: Sequence[Row]) -> None:
+        """Readers ask for what was put lately, so rows that arrive late are given a later time."""
+        layout, ids, time = self.layout, [row.id for row in rows], self.clock()
+        root, metadatas = layout.make(""), [codec.encode(row, time) for row in rows]
+        layout.writes += 1
+        layout.engine.write("upsert", root.id, ids, [*map(codec.indexed, ids)], metadatas)
+        while self.shared and (late := self.clock() - time) > IN_TIME_SECONDS:
+            time = self.clock() + min(late, 2 * IN_TIME_SECONDS) + late / 10
+            self._update(ids, [{codec.AT: codec.milliseconds(time)}] * len(ids))
 
-    def journal(self) -> tuple[journal.Rounds, float]:
-        return self.tables().rounds, self.tables().layout.time
+    def retag(self, rows: Sequence[Row], tag: str, value: str | None) -> None:
+        announced = {codec.AT: codec.milliseconds(self.clock())} if value else {}
+        tags = [{tag: value and codec.tagged(row.kind, [value])[0], **announced} for row in rows]
+        self._update([row.id for row in rows], tags)
 
-    def append(self, number: int, rows: Sequence[Row]) -> None:
-        tables = self.tables(write=not self.shared)
-        if isinstance(self._place, OnServer) and not self._held.write:
-            try:
-                journal.append(tables.engine, tables.layout, number, rows)
-            except StoreError:  # No fault, if it came too late for a round whose collection has gone.
-                if self._place.caught_up().layout.round <= number:
-                    raise
-            self._held.tables = self._place.caught_up()
+    def delete(self, ids: Sequence[str], *, is_private: bool = False) -> None:
+        layout = self.layout
+        if not (ids and layout.root):
             return
-        journal.append(tables.engine, tables.layout, number, rows)
-        if self.shared:
-            tables.layout.publish()
-            self._held.tables = tables.caught_up()
-        elif any(map(closes, rows)):
-            tables.rounds = journal.read(tables.engine, tables.layout, tables.rounds)
-        else:  # Nobody else can have written.
-            tables.rounds = {**tables.rounds, number: (*tables.rounds[number], *rows)}
+        layout.writes += 1
+        if is_private:
+            due = [{WIPE_DUE: repr(self.clock())}]
+            layout.engine.write("upsert", layout.root.id, [WIPE_DUE], [codec.indexed(WIPE_DUE)], due)
+        for some in batches(ids, QUOTA_RECORDS):
+            layout.engine.delete(layout.root.id, some)
 
-    def retire(self, time: float) -> None:
-        tables = self.tables(write=True)
-        first = tables.layout.round + 1
-        tables.layout.round, tables.layout.time = first, time
-        tables.layout.commit()
-        tables.rounds = {first: tables.rounds.get(first, ())}
-        journal.drop(tables.engine, tables.layout)
+    def index(self, name: str) -> ChromaIndex:
+        return ChromaIndex(self.layout, name)
 
     def wipe(self) -> None:
         if isinstance(self._place, InFolder):
@@ -110,8 +116,28 @@ class ChromaStore:
     def close(self) -> None:
         self._place.close()
 
-    def tables(self, *, write: bool = False) -> CachedTables:
-        tables: CachedTables | None = getattr(self._held, "tables", None)
-        if not tables or (write and not self._held.write):
-            raise StoreError(f"Call this inside `with store.lock(write={write})`, on the same thread.")
-        return tables
+    def _listed(
+        self, terms: Terms, kinds: Sequence[str], most: int | None, *, whole: bool
+    ) -> dict[str, Metadata]:
+        layout = self.layout
+        if not (layout.root and all(terms.values())):
+            return {}
+        return listed(layout.engine, layout.root.id, terms, kinds, most, whole=whole)
+
+    def _update(self, ids: Sequence[str], metadatas: Sequence[Metadata]) -> None:
+        layout = self.layout
+        layout.writes += 1
+        for some in batches(zip(ids, metadatas, strict=True), layout.engine.write_batch):
+            layout.engine.write(
+                "update", layout.make("").id, [i for i, _ in some], None, [m for _, m in some]
+            )
+
+
+def _terms(kinds: Sequence[str], where: Where) -> Terms:
+    asked = {name: [*values, ANY] if name == USES and values else values for name, values in where.items()}
+    terms = {name: [v for kind in kinds for v in codec.tagged(kind, each)] for name, each in asked.items()}
+    return terms or {codec.KIND: kinds}
+
+
+def _rows(records: Mapping[str, Metadata]) -> list[Row]:
+    return [codec.decode(id, record) for id, record in records.items()]

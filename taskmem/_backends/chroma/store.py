@@ -11,6 +11,7 @@ from taskmem._backends.chroma.rows import ChromaStore
 from taskmem._backends.chroma.server.address import read_address
 from taskmem._core.errors import InputError
 from taskmem._core.model.protocols import Embedder
+from taskmem._core.storage.reader import Reader
 
 
 class ChromaDB:
@@ -70,6 +71,7 @@ class ChromaDB:
             self.location = "memory"
             place = InMemory()
         self._store = ChromaStore(place)
+        self._reader = Reader(self._store)
 
     def __repr__(self) -> str:
         return f"<ChromaDB in {self.location}>"
@@ -87,7 +89,7 @@ class ChromaDB:
         from taskmem._core.upkeep.reindex import Converting, reindex
         from taskmem._core.write.migrate import migrate
 
-        db = Database(self._store, Converting(embedding or self.embedding, embedder_for), migrate)
+        db = Database(self._reader, Converting(embedding or self.embedding, embedder_for), migrate)
         count = await reindex(db, progress)
         self.embedding = embedding or self.embedding
         return count

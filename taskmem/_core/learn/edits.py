@@ -231,7 +231,10 @@ class Editor:
             tools = tuple(name for name in advised_tools(text, known) if name in known)
             rule = replace(rule, text=text, tools=tools, masked=self._material.is_masked, stale=False)
             self._by_wording[advice_hash(text)] = rule
-        self._tx.put(rule, self._vectors[text] if text else None)
+        # A new rule must not outlive a run for it that is removed while this write is on its way.
+        is_new = self._tx.one(StoredRule, rule.id) is None
+        needs = {key: None for run in support if is_new for key in run.episode.removal_keys()}
+        self._tx.put(rule, self._vectors[text] if text else None, needs=[*needs])
 
     def _note(
         self, runs: Sequence[Run], rule: StoredRule, *, is_for: bool, broke: Sequence[Run] = ()

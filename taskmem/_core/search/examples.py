@@ -183,7 +183,7 @@ def _repairs_for(tx: Transaction, query: Query, nearby: Nearby) -> Iterator[Exam
 
 def _latest_renames(tx: Transaction, query: Query) -> list[Example]:
     weeks = [week_of(key, at) for key in query.scope.recalls for at in (time.time() - _WEEK, time.time())]
-    failed = tx.get(StoredStep, tx.ids(StoredStep, {"failed_in": weeks})[-_LATEST_ERRORS:])
+    failed = {step.id: step for step in tx.latest(StoredStep, {"failed_in": weeks}, _LATEST_ERRORS)}
     rows = [row for step in failed.values() for row in episode_rows(step)]
     return [example for example in _repairs_of(tx, query, [*failed], rows) if example.broken_names]
 

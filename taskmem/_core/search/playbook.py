@@ -110,8 +110,8 @@ def _nearest(tx: Transaction, scopes: Sequence[str], vector: Vector | None) -> l
         return [(rule, 0.0) for rule in tx.all(StoredRule, {"scope": scopes})]
     hits = tx.search(StoredRule, vector, scopes, _POOL)
     if len(hits) == _POOL:
-        first = set(tx.ids(StoredRule, {"first_in": scopes}, _POOL)) - {rule.id for rule, _ in hits}
-        hits += [(rule, 0.0) for rule in tx.get(StoredRule, sorted(first)).values()]
+        near = {rule.id for rule, _ in hits}
+        hits += [(r, 0.0) for r in tx.latest(StoredRule, {"first_in": scopes}, _POOL) if r.id not in near]
     return [(rule, max(content_cosine(nearness, (), ()), 0.0)) for rule, nearness in hits]
 
 

@@ -58,5 +58,5 @@ def counted(episodes: Iterable[StoredEpisode], items: Iterable[Credited]) -> Cou
 
 def runs_behind(tx: Transaction, rule: StoredRule, most: int | None = None) -> list[StoredEpisode]:
     """The episodes that the distiller named for or against a rule, oldest first; at `most` the latest."""
-    rows = tx.ids(StoredEpisode, {USES: [about(name, read=True) for name in rule.ids]})
-    return list(tx.get(StoredEpisode, rows[-most:] if most else rows).values())
+    where = {USES: [about(name, read=True) for name in rule.ids]}
+    return tx.latest(StoredEpisode, where, most) if most else [*tx.all(StoredEpisode, where)]

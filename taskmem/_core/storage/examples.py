@@ -148,7 +148,7 @@ def example_of(tx: Transaction, step: StoredStep, read_result: ResultReader) -> 
 def episode_rows(step: StoredStep) -> list[str]:
     """The rows of the latest episodes that are known to have taken a step, the latest judged one first."""
     judged = [name for one in step.verdicts[-1:] for name in one.episodes[-1:]]
-    names = (*judged, *[*step.outcomes][:-3:-1], *step.ends[-1:], step.episode_id)
+    names = (*judged, *[*step.outcomes][:-3:-1], *step.episodes[-1:], step.episode_id)
     return [episode_row(step.scope, name) for name in dict.fromkeys(names)]
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from taskmem._core.errors import InputError, NotFoundError
+from taskmem._core.model.protocols import Where
 from taskmem._core.model.scope import Scope
 from taskmem._core.storage.schema import (
     Credited,
@@ -43,6 +44,12 @@ def records_of(tx: Transaction, ids: Iterable[str]) -> dict[str, Credited]:
         for prefix, kind in _BY_PREFIX.items()
         for name, record in tx.get(kind, [each for each in wanted if each.startswith(prefix)]).items()
     }
+
+
+def commented_steps(tx: Transaction, where: Where) -> list[str]:
+    """The ids of the steps with a comment: in a verdict, or in the outcome of a run that had no other step."""
+    asked = {**where, "commented": ["1"]}
+    return [*dict.fromkeys((*tx.ids(StoredStep, asked), *(e.steps[0] for e in tx.all(StoredEpisode, asked))))]
 
 
 def find_episode(tx: Transaction, scope: Scope, name: str) -> StoredEpisode | None:

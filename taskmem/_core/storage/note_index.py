@@ -65,7 +65,7 @@ def pinned_beside(tx: Transaction, scope: Scope) -> list[StoredNote]:
     owners = {"owner": [owner_tag(scope.user), owner_tag(None)]} if scope.user else {}
     return [
         note
-        for note in tx.all(StoredNote, {"pinned": ["True"], **owners})
+        for note in tx.all(StoredNote, {"pinned": ["1"], **owners})
         if not note.replaced_by and (not scope.project or note.scope.project in (None, scope.project))
     ]
 

@@ -1,103 +1,113 @@
-"""What the core needs of a store: tables of rows, and a journal."""
+"""What the core needs of a store: rows that never change, and an index that can be made again from them."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
-from numpy.typing import ArrayLike
-
-from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Vector, Where
 
-Table: TypeAlias = Literal["steps", "notes", "rules", "ledger"]
-SEARCHED: tuple[Table, ...] = ("steps", "notes", "rules")
-"""The tables whose rows have vectors."""
-TABLES: tuple[Table, ...] = (*SEARCHED, "ledger")
 Tags: TypeAlias = Mapping[str, str | Sequence[str]]
 USES = "uses"
 """The one tag that holds a list: the ids that a record depends on. A filter matches any one of them."""
-
-
-class DamagedError(StoreError):
-    """A record cannot be read."""
+ANY = "*"
+"""Stands in USES for a list that is too long to store. Every filter on USES matches it."""
+ROWS_A_CALL = 300
+"""The most rows that one `put` stores together. It is distributed Chroma's quota."""
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """What a store keeps: opaque bytes, a few short tags to filter on, and a unit vector to search by.
-
-    Every row has the tag `scope`. Ledger rows have no vector, and neither has a row that was read back
-    or that replaces a stored one and keeps its vector.
-    """
+    """Some facts about one record. The id is the record's, a slash, and a name made from the content."""
 
     id: str
-    payload: bytes
-    tags: Tags
-    vector: Vector | None = field(default=None, compare=False)
+    kind: str
+    data: bytes = b""
+    tags: Tags = field(default_factory=dict)
+    batch: str = ""
+    """For a write that took several calls, its name. The row counts only once that write has ended."""
+    plain: Mapping[str, str | float | bool] = field(default_factory=dict)
+    """A copy of its verdict for those who read the store with Chroma's own client. It is not read back."""
 
 
-def closes(row: Row) -> bool:
-    """Whether a row of the journal ends its round."""
-    return row.tags.get("kind") == "close"
+def record_of(row_id: str) -> str:
+    return row_id.partition("/")[0]
+
+
+class Index(Protocol):
+    """An approximate index of vectors. An id begins with the name of its group and a slash."""
+
+    def put(self, vectors: Mapping[str, Vector]) -> None:
+        """Add the vectors that it does not hold yet."""
+
+    def delete(self, ids: Sequence[str]) -> None: ...
+
+    def nearest(self, vector: Vector, limit: int, groups: Sequence[str] = ()) -> list[str]:
+        """The ids of the nearest vectors, best first: in these groups or, much faster, in all."""
+
+    def missed(self, vectors: Mapping[str, Vector]) -> list[str]:
+        """Those of the ids that a search for their own vector does not find."""
+
+    def drop(self) -> None: ...
 
 
 class Store(Protocol):
-    """Calls come from worker threads, and only inside `lock`. Only `append` may write under a read lock."""
+    """Calls come from worker threads, and only inside `lock`. Rows come back in any order."""
 
     @property
     def shared(self) -> bool:
-        """Whether other processes can append to the journal while this one holds the write lock."""
+        """Whether other processes can write while this one holds the lock, as on a server."""
 
-    def lock(self, *, write: bool, wait: bool = True, fresh: bool = True) -> AbstractContextManager[object]:
-        """Give a current view of the store; with `write`, the sole right to change its tables.
+    @property
+    def page(self) -> int:
+        """The most rows that one call returns."""
 
-        A shared store refuses a taken right at once without `wait`, and reuses its last view without `fresh`.
+    def lock(self, *, write: bool) -> AbstractContextManager[object]:
+        """Open the store. In a folder, `write` shuts out all other readers and writers meanwhile."""
+
+    def state(self) -> tuple[str, object]:
+        """A name that changes when the store is replaced, and a value that changes with every write.
+
+        The value is None where the store cannot know of others' writes.
         """
 
-    def manifest(self) -> Mapping[str, Any]:
-        """What `set_manifest` was last given; empty for a new store."""
+    def has_earlier_format(self) -> bool:
+        """Whether an earlier release wrote it, and its migration has not ended."""
 
-    def set_manifest(self, manifest: Mapping[str, Any]) -> None:
-        """Keep a few JSON values about the store as a whole."""
+    def clock(self) -> float:
+        """The time by which `written_since` goes. Clients agree on it to a second. It needs no lock."""
 
-    def get(self, table: Table, ids: Sequence[str]) -> list[Row]:
-        """The rows that exist among `ids`, in any order."""
+    def find(self, kinds: Sequence[str], where: Where, most: int | None = None) -> list[Row]:
+        """The rows of these kinds that have one of the given values for each tag, or any `most` of them."""
 
-    def ids(self, table: Table, where: Where, limit: int | None = None) -> list[str]:
-        """The ids of matching rows, oldest first. A filter on USES may give a few that do not match."""
+    def ids(self, kinds: Sequence[str], where: Where, most: int | None = None) -> list[str]:
+        """The ids of the rows that `find` would return."""
 
-    def search(
-        self, table: Table, vector: Vector, scopes: Sequence[str], limit: int
-    ) -> list[tuple[Row, float]]:
-        """The nearest rows of these scopes with their inner products, best first."""
+    def exceeds(self, kind: str, where: Where, count: int) -> bool:
+        """Whether more than `count` rows match."""
 
-    def missed(self, table: Table, ids: Sequence[str]) -> list[str]:
-        """The rows that a search for their own vector can miss."""
+    def rows_of(self, records: Sequence[str]) -> list[Row]:
+        """All the rows of these records."""
 
-    def mend(self, table: Table, ids: Sequence[str]) -> None:
-        """Have searches find these rows without the index."""
+    def get(self, ids: Sequence[str]) -> list[Row]:
+        """The rows that exist among these."""
 
-    def put(self, table: Table, rows: Sequence[Row]) -> None:
-        """Add or replace rows, durably."""
+    def written_since(self, time: float, most: int) -> list[str]:
+        """The ids of the rows that were put after this time, or of any `most` of them."""
 
-    def delete(self, table: Table, ids: Sequence[str]) -> None:
-        """Remove rows; unknown ids are ignored."""
+    def put(self, rows: Sequence[Row]) -> None:
+        """Store up to ROWS_A_CALL rows durably, all or none. Storing a row again changes nothing."""
 
-    def reindex(self, vectors: Mapping[Table, Mapping[str, ArrayLike]], manifest: Mapping[str, Any]) -> None:
-        """Give every row of the searched tables a new vector and set the manifest, all or nothing."""
+    def retag(self, rows: Sequence[Row], tag: str, value: str | None) -> None:
+        """Set or remove a tag that only helps to find rows, and says nothing about their record."""
 
-    def journal(self) -> tuple[Mapping[int, Sequence[Row]], float]:
-        """The rows of the first round and, if it is closed, of the next; and `retire`'s latest time."""
+    def delete(self, ids: Sequence[str], *, is_private: bool = False) -> None:
+        """Remove rows. With `is_private`, their text must also leave the files at the next `wipe`."""
 
-    def append(self, number: int, rows: Sequence[Row]) -> None:
-        """Add rows to a round of the journal, then look at the store afresh."""
-
-    def retire(self, time: float) -> None:
-        """Delete the journal's first round, whose last write was at `time`."""
+    def index(self, name: str) -> Index: ...
 
     def wipe(self) -> None:
-        """Take the text that removals have deleted out of its files. Called outside `lock`."""
+        """Take deleted private text out of a folder's files. Called outside `lock`."""
 
     def close(self) -> None:
         """Let go of files and connections. Called outside `lock`; a later `lock` opens them again."""

@@ -1,62 +1,70 @@
-"""Checks that a store's records can be read and that what they point at exists."""
+"""Checks that a store's records can be read, that what they point at exists, and that searches find them."""
 
 import functools
 from collections import Counter
 from collections.abc import Sequence
 
-from taskmem._core.errors import StoreError
 from taskmem._core.model.scope import Scope
 from taskmem._core.runtime.batching import batches
+from taskmem._core.storage.commit import finish_sweeps
 from taskmem._core.storage.database import Database
-from taskmem._core.storage.rows import SEARCHED, TABLES, Row, Store, Table
-from taskmem._core.storage.schema import KINDS, Stored, StoredEpisode, from_row
+from taskmem._core.storage.nearest import index_entries, index_waiting
+from taskmem._core.storage.rows import record_of
+from taskmem._core.storage.schema import KINDS, SEARCHED, Stored, StoredEpisode, StoredStep
 from taskmem._core.storage.transaction import PAGE, Transaction
+from taskmem._core.storage.view import UNINDEXED
 
 
-def audit(store: Store, unreadable: set[str]) -> tuple[Counter[str], list[str]]:
-    """A locked store's records by kind, and a line for each fault besides the `unreadable` records."""
+async def audit(db: Database, scope: Scope) -> tuple[Counter[str], list[str]]:
+    """The scope's records by kind, and a line for each fault. Rows that a removal has left are deleted."""
     counts: Counter[str] = Counter()
     faults: list[str] = []
-    steps = set(store.ids("steps", {}))
-    for table in TABLES:
-        ids = [id for id in store.ids(table, {}) if id not in unreadable]
-        for page in batches(ids, PAGE):
-            for row in store.get(table, page):
-                if (record := _read(table, row)) is None:
-                    faults.append(f"Record {row.id} in the {table} is damaged.")
-                    continue
-                counts[record.label] += 1
-                if isinstance(record, StoredEpisode) and (lost := set(record.steps) - steps):
-                    faults.append(f"Episode {record.episode_id} lacks {len(lost)} of its steps.")
+
+    def examine(kind: type[Stored], ids: Sequence[str], tx: Transaction) -> None:
+        held, index = tx.view.held(ids), tx.manifest.get("index")
+        episodes = [each.record for each in held.values() if isinstance(each.record, StoredEpisode)]
+        steps = tx.view.held({name for episode in episodes for name in episode.steps})
+        for name, each in held.items():
+            counts[kind.label] += each.record is not None
+            if each.is_damaged:
+                faults.append(f"The {kind.label} {name} is damaged. To remove it: taskmem forget {name}")
+            elif each.record and kind in SEARCHED and index not in each.vectors:
+                faults.append(f"The {kind.label} {name} has no vector. Run: taskmem reindex")
+        for episode in episodes:
+            if lost := sum(not isinstance(steps[name].record, StoredStep) for name in episode.steps):
+                faults.append(f"Episode {episode.episode_id} lacks {lost} of its steps.")
+
+    await db.write(finish_sweeps)
+    for kind in KINDS.values():
+        for page in batches(await db.read(functools.partial(_listed, kind, scope)), PAGE):
+            await db.write(functools.partial(examine, kind, page))
     return counts, faults
 
 
 async def missed_by_index(db: Database, scope: Scope, *, mend: bool) -> int:
-    """Count the records that a search of Chroma's approximate index would miss, and have them found."""
+    """Count the records that a search of Chroma's approximate index would miss, and have them found.
 
-    def listed(_: Transaction) -> list[tuple[Table, list[str]]]:
-        return [(table, db.store.ids(table, scope.owned)) for table in SEARCHED]
+    Those are tagged to be searched exactly, since indexing them again would cut the links to others.
+    """
 
-    def look(table: Table, ids: Sequence[str], _: Transaction) -> list[str]:
-        return db.store.missed(table, ids)
+    def look(ids: Sequence[str], tx: Transaction) -> int:
+        store, index = tx.view.store, tx.manifest.get("index", "")
+        held = tx.view.held(name for name in ids if name not in exact)
+        missed = store.index(index).missed(index_entries(held.values()).get(index, {}))
+        if mend:
+            store.retag([held[name.split("/")[1]].rows[-1] for name in missed], UNINDEXED, "missed")
+        return len(missed)
 
-    def mark(table: Table, ids: Sequence[str], _: Transaction) -> None:
-        db.store.mend(table, ids)
-
-    count = 0
-    for table, ids in await db.read(listed):
-        missed = [
-            id for page in batches(ids, PAGE) for id in await db.read(functools.partial(look, table, page))
-        ]
-        if missed and mend:
-            await db.write(functools.partial(mark, table, missed), alone=True)
-        count += len(missed)
+    run, count, kinds = db.write if mend else db.read, 0, [kind.label for kind in SEARCHED]
+    if mend:
+        await db.write(lambda tx: index_waiting(tx.view))
+    rows = await db.read(lambda tx: tx.view.store.ids(kinds, {UNINDEXED: ["waiting", "missed"]}))
+    exact = {*map(record_of, rows)}
+    for kind in SEARCHED:
+        for page in batches(await db.read(functools.partial(_listed, kind, scope)), PAGE):
+            count += await run(functools.partial(look, page))
     return count
 
 
-def _read(table: Table, row: Row) -> Stored | None:
-    kind = KINDS.get(str(row.tags.get("kind")) if table == "ledger" else table.removesuffix("s"))
-    try:
-        return from_row(kind, row) if kind else None
-    except StoreError:
-        return None
+def _listed(kind: type[Stored], scope: Scope, tx: Transaction) -> list[str]:
+    return tx.view.candidates(kind, scope.owned)

@@ -1,4 +1,4 @@
-"""What a person asks to have removed, with every copy of its text. All of it must run `alone`."""
+"""What a person asks to have removed, with every copy of its text."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,8 +14,10 @@ from taskmem._core.personal.values import masked
 from taskmem._core.storage.lookup import find_episode, find_item, may_change
 from taskmem._core.storage.masking import values_of, verdict_with, with_texts, with_values
 from taskmem._core.storage.schema import (
+    EVERYTHING,
     KINDS,
     Credited,
+    Stored,
     StoredEpisode,
     StoredNote,
     StoredRule,
@@ -41,15 +43,18 @@ _NO_TEXT = "(a rejected quote of a removed run)"
 
 @dataclass
 class Removed:
-    """`keys` name what work in flight must not store again. `changed` records need a new vector."""
+    """`changed` records need a new vector."""
 
-    keys: list[str]
     changed: list[StoredStep | StoredRule] = field(default_factory=list)
     erased: Erased = field(default_factory=Erased)
 
 
 def forget(tx: Transaction, scope: Scope, name: str) -> Removed:
     target = find_item(tx, scope, name) or find_episode(tx, scope, name)
+    if target is None and _is_damaged(tx, scope, name):
+        tx.delete(Stored, [name])
+        replace_steps(tx, {name: None})
+        return Removed()
     if target is None:
         raise NotFoundError(f"There is no record or episode {name!r} in this view. See: taskmem list")
     if not (may_change(scope, target) if isinstance(target, Credited) else scope.owns(target.scope)):
@@ -62,43 +67,60 @@ def forget(tx: Transaction, scope: Scope, name: str) -> Removed:
         for note in notes:
             remove_note(tx, note)
         tx.delete(StoredState, states)
+        tx.remove([target.id])
         rules = remove_episodes(tx, [target])
-        return Removed([target.id], [*rules, *_without_quotes(tx, target.steps, began)])
+        return Removed([*rules, *_without_quotes(tx, target.steps, began)])
     if isinstance(target, StoredNote):
         remove_note(tx, target)
     else:
         tx.delete(StoredRule, [target.id])  # Its run stays marked as read, or it would come back.
-    return Removed([])
+    return Removed()
+
+
+def interrupted(episode_row: str) -> str:
+    """The key that tells a request under way that its run has lost a step, and must not be stored again."""
+    return f"{episode_row}.step"
+
+
+def _is_damaged(tx: Transaction, scope: Scope, name: str) -> bool:
+    held = tx.view.held([name])[name] if "/" not in name else None
+    return bool(held and held.is_damaged and (scope.is_root or held.rows[0].tags.get("scope") == scope.key))
 
 
 def clear(tx: Transaction, scope: Scope) -> Removed:
     """A user's view of a project also loses the runs that it shared."""
     if scope.is_root:
         for kind in KINDS.values():
-            tx.delete(kind, tx.ids(kind, {}))
-        return Removed([scope.key])
+            tx.delete(kind, tx.view.candidates(kind, {}))
+        tx.remove([EVERYTHING])
+        return Removed()
     shared = (
         {"scope": [scope.shared.key], "owner": [owner_tag(scope.user)]}
         if scope.user and scope.project
         else None
     )
     changed = _remove_all(tx, shared).changed if shared else []
-    return Removed([scope.key], changed + _remove_all(tx, scope.owned, keep_reviewed=False).changed)
+    tx.remove([scope.key, *([scope.shared.namespace] if shared and scope.shared.author else [])])
+    return Removed(changed + _remove_all(tx, scope.owned, keep_reviewed=False).changed)
 
 
 def erase(tx: Transaction, user: str) -> Removed:
     removed = _remove_all(tx, {"owner": [owner_tag(user)]})
     nobody = [owner_tag(name) for name in (None, ANONYMOUS) if name != user]
     erased = replace(removed.erased, unattributed=len(tx.ids(StoredStep, {"owner": nobody})))
-    return Removed([owner_tag(user)], removed.changed, erased)
+    tx.remove([owner_tag(user)])
+    return Removed(removed.changed, erased)
 
 
 def _remove_all(tx: Transaction, where: Where, *, keep_reviewed: bool = True) -> Removed:
     """Remove the matching records, and what others have made of them."""
     ids = {kind: tx.ids(kind, where) for kind in KINDS.values()}
+    for kind in KINDS.values():  # A damaged record is listed by no filter that reads it.
+        unread = tx.view.held(set(tx.view.candidates(kind, where)) - set(ids[kind]))
+        tx.delete(kind, [name for name, held in unread.items() if held.is_damaged])
     own = tx.get(StoredRule, ids[StoredRule])
     before = set(tx.ids(StoredRule, {}))
-    runs = [run for run in tx.all(StoredEpisode, where) if run.supports]
+    runs = [run for run in tx.all(StoredEpisode, where) if run.supports or run.contradicts]
     scrubbed = withdraw_evidence(tx, runs, reword=True)
     # A rule lists the steps of its latest runs only, but every run lists the rules that it supports.
     taught = {name for run in runs for name in run.supports}
@@ -124,7 +146,7 @@ def _remove_all(tx: Transaction, where: Where, *, keep_reviewed: bool = True) ->
         caches=len(ids[StoredState]),
         kept_rules=tuple(rule.id for rule in kept),
     )
-    return Removed([], [*scrubbed, *(rule for rule in kept if rule.text != drawn[rule.id].text)], counts)
+    return Removed([*scrubbed, *(rule for rule in kept if rule.text != drawn[rule.id].text)], counts)
 
 
 def _without_person(
@@ -167,7 +189,8 @@ def _forget_step(tx: Transaction, step: StoredStep, began: float) -> Removed:
                 remove_note(tx, note)
     replace_steps(tx, {step.id: None})
     quotes = _without_quotes(tx, {step.id, *(name for each in episodes for name in each.steps)}, began)
-    return Removed([episode.id for episode in episodes], [*changed.values(), *quotes])
+    tx.remove(interrupted(episode.id) for episode in episodes)
+    return Removed([*changed.values(), *quotes])
 
 
 def _without_quotes(tx: Transaction, steps: Collection[str], since: float) -> list[StoredRule]:

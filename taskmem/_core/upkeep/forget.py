@@ -1,4 +1,4 @@
-"""Removes records together with whatever depends on them. All of it must run `alone`."""
+"""Removes records together with whatever depends on them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -63,13 +63,11 @@ def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> lis
     Returns the rules that have lost text.
     """
     rules = withdraw_evidence(tx, episodes, reword=True)
-    _delete_episodes(tx, episodes)
     steps = tx.get(StoredStep, [step_id for episode in episodes for step_id in episode.steps])
+    _delete_episodes(tx, episodes)
     unshared, scrubbed = [], []
     for step in steps.values():
-        sharing = list(
-            tx.get(StoredEpisode, tx.ids(StoredEpisode, {USES: [step.id]}, EPISODES_A_STEP)).values()
-        )
+        sharing = tx.some(StoredEpisode, {USES: [step.id]}, EPISODES_A_STEP)
         if not sharing:
             unshared.append(step.id)
             continue
@@ -84,7 +82,8 @@ def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> lis
                 if not (one.episodes and gone.issuperset(one.episodes))
             ),
             outcomes={name: outcome for name, outcome in step.outcomes.items() if name not in gone},
-            ends=tuple(name for name in step.ends if name not in gone),
+            episodes=tuple(name for name in step.episodes if name not in gone)
+            or tuple(each.episode_id for each in sharing),
             latest=(),
             failed=has_fault(seen.results),
         )
@@ -127,8 +126,8 @@ def withdraw_evidence(
     A learned rule goes with the last run for it. With `reword`, one that stays loses the personal values of
     these runs at once, and the distiller's next call words it anew.
     """
-    taught = {name for episode in episodes for name in episode.supports}
-    scopes = sorted({key for episode in episodes if episode.supports for key in episode.scope.recalls})
+    taught = {name for episode in episodes for name in (*episode.supports, *episode.contradicts)}
+    scopes = sorted({key for episode in episodes if taught for key in episode.scope.recalls})
     gone, scrubbed = {episode.id for episode in episodes}, []
     for rule in [*tx.all(StoredRule, {"scope": scopes})] if taught else ():
         if rule.status != "learned" or taught.isdisjoint(rule.ids):
@@ -148,7 +147,7 @@ def withdraw_evidence(
             rule = replace(rule, text=mask(rule.text), earlier=tuple(map(mask, rule.earlier)), stale=True)
         if rule.text != text:
             scrubbed.append(rule := replace(rule, scrubbed=tx.now()))
-        tx.put(rule)
+        tx.rewrite(rule)  # Its first row is void without these runs.
     return scrubbed
 
 
@@ -167,7 +166,7 @@ def _delete_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> No
         for kind in (StoredResponse, StoredState):
             tx.delete(kind, tx.ids(kind, theirs))
     prompts = {episode.prompt for episode in episodes if episode.prompt}
-    tx.delete(StoredPrompt, [id for id in prompts if not tx.ids(StoredEpisode, {USES: [id]}, 1)])
+    tx.delete(StoredPrompt, [id for id in prompts if not tx.some(StoredEpisode, {USES: [id]}, 1)])
 
 
 def using(tx: Transaction, kind: type[S], ids: Collection[str]) -> list[S]:

@@ -31,10 +31,10 @@ async def maintain(db: Database, scope: Scope, policy: Policy, dry_run: bool) ->
     if not dry_run:
         done = set()
         for batch in batches(plan.doomed, _BATCH):
-            done |= await db.write(functools.partial(_remove, plan, batch), alone=True)
+            done |= await db.write(functools.partial(_remove, plan, batch))
         plan.doomed = {name: reason for name, reason in plan.doomed.items() if name in done}
         for batch in batches(states, _BATCH):
-            await db.write(functools.partial(_delete, batch), alone=True)
+            await db.write(functools.partial(_delete, batch))
     why: dict[str, list[str]] = defaultdict(list)
     for name, reason in plan.doomed.items():
         why[reason].append(name)
@@ -78,10 +78,11 @@ def _remove(plan: Plan, ids: Sequence[str], tx: Transaction) -> set[str]:
             merge_steps(tx, steps[survivor], [steps[name] for name in others])
         else:
             merge_notes(tx, notes[survivor], [notes[name] for name in others])
-        plan.states[survivor] = state_of(tx.one(type(items[survivor]), survivor) or items[survivor])
     for name in notes.keys() & gone:
         remove_note(tx, notes[name])
     replace_steps(tx, {name: plan.survivors.get(name) for name in gone if name in steps})
+    for name in groups:
+        plan.states[name] = state_of(tx.one(type(items[name]), name) or items[name])
     return set(gone)
 
 

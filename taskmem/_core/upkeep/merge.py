@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from taskmem._core.model.messages import render
 from taskmem._core.model.situation import observation_of
-from taskmem._core.model.tags import joined_labels
 from taskmem._core.storage.note_index import index_note
 from taskmem._core.storage.schema import EPISODES_A_STEP, VERDICTS_A_STEP, StoredNote, StoredStep
-from taskmem._core.storage.standing import went_well
+from taskmem._core.storage.standing import judged_at, went_well
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.keywords import keywords
 from taskmem._core.text.note_identity import essential_words, statement
@@ -43,20 +42,14 @@ def likeness(item: StoredStep | StoredNote, merge: str) -> str:
 
 def merge_steps(tx: Transaction, survivor: StoredStep, others: Sequence[StoredStep]) -> None:
     """Give `survivor` every verdict and outcome of its duplicates."""
-    group = sorted([*others, survivor], key=lambda step: step.concluded)
+    group = [*others, survivor]
     verdicts = dict.fromkeys(judgement for step in group for judgement in step.verdicts)
-    outcomes = {name: outcome for step in group for name, outcome in step.outcomes.items()}
-    outcomes = dict(list(outcomes.items())[-EPISODES_A_STEP:])
-    ends = dict.fromkeys(name for step in group for name in step.ends)
+    ended = [name for step in sorted(group, key=judged_at) for name in step.outcomes][-EPISODES_A_STEP:]
+    latest = [name for step in group for name in step.episodes][-EPISODES_A_STEP:]
     merged = replace(
         survivor,
         verdicts=tuple(sorted(verdicts, key=lambda judgement: judgement.at))[-VERDICTS_A_STEP:],
-        outcomes=outcomes,
-        concluded=max(s.concluded for s in group)
-        if all(s.concluded or not s.outcomes for s in group)
-        else 0.0,
-        ends=tuple(ends)[-EPISODES_A_STEP:],
-        labels=joined_labels(*(label for step in group for label in step.labels)),
+        episodes=tuple(dict.fromkeys((*ended, *latest))),
     )
     tx.put(merged)
 

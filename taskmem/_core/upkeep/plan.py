@@ -148,7 +148,7 @@ def state_of(item: StoredStep | StoredNote) -> int:
     """Changes when anything happens to the item that could change what upkeep makes of it."""
     if isinstance(item, StoredNote):
         return hash((item.updated, item.pinned))
-    return hash((judged_at(item), item.ends, len(item.results), *item.outcomes.items()))
+    return hash((judged_at(item), item.episodes, len(item.results), *item.outcomes.items()))
 
 
 def _merge(plan: Plan, entries: Sequence[Entry]) -> list[Entry]:

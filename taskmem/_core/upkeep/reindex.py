@@ -1,18 +1,17 @@
 """Embeds a store's steps, notes and rules again, while others go on using it."""
 
 import functools
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from taskmem._core.model.situation import Situation
+from taskmem._core.errors import StoreError
+from taskmem._core.model.protocols import Vector
 from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.embedding import Embedding
-from taskmem._core.storage.rows import SEARCHED, Table
-from taskmem._core.storage.schema import FORMAT, KINDS, from_row, situation_of_text
+from taskmem._core.storage.nearest import index_waiting
+from taskmem._core.storage.schema import FORMAT, SEARCHED, Stored, situation_of_text
 from taskmem._core.storage.transaction import PAGE, Transaction
 
 
@@ -24,30 +23,63 @@ class Converting(Embedding):
 
 
 async def reindex(db: Database, progress: Callable[[int, int], object] | None = None) -> int:
-    """Returns how many records there are. The store is locked only to read a page, and for the switch."""
+    """Give every record a second vector, switch the manifest to those, and drop the first ones.
+
+    Returns how many records there are.
+    """
     await db.vectors([situation_of_text("dimension")])
-    store, identity = db.store, {"format": FORMAT, **db.embedding.described()}
-    vectors: dict[Table, dict[str, NDArray[np.float16]]] = {table: {} for table in SEARCHED}
+    index, identity = secrets.token_hex(4), db.embedding.described()
 
-    def finish(_: Transaction) -> tuple[dict[Table, list[str]], int]:
-        stored = {table: store.ids(table, {}) for table in SEARCHED}
-        missing = {table: [id for id in ids if id not in vectors[table]] for table, ids in stored.items()}
-        if not any(missing.values()):
-            store.reindex(vectors, {**store.manifest(), **identity})
-        return missing, sum(map(len, stored.values()))
+    def begin(tx: Transaction) -> None:
+        if abandoned := tx.manifest.get("next_index"):
+            tx.view.store.index(abandoned).drop()
+        tx.set_manifest(next_index=index)
 
-    def situations(table: Table, ids: Sequence[str], _: Transaction) -> dict[str, Situation]:
-        kind: Any = KINDS[table.removesuffix("s")]
-        return {row.id: from_row(kind, row).situation for row in store.get(table, ids)}
+    def switch(tx: Transaction) -> str | None:
+        if tx.manifest.get("next_index") != index:
+            raise StoreError("Another reindex has begun on this store, and has taken over.")
+        index_waiting(tx.view)
+        old: str | None = tx.manifest.get("index")
+        tx.set_manifest(**identity, format=FORMAT, index=index, next_index=None)
+        return old
 
-    while True:  # Each round embeds what was added during the one before.
-        missing, total = await db.write(finish, alone=True)
-        if not any(missing.values()):
-            return total
-        for table, ids in missing.items():
-            for page in batches(ids, PAGE):
-                stored = await db.read(functools.partial(situations, table, page))
-                for id, vector in zip(stored, await db.vectors([*stored.values()]), strict=True):
-                    vectors[table][id] = vector.astype(np.float16)
-                if progress:
-                    progress(min(total, sum(map(len, vectors.values()))), total)
+    await db.write(begin)
+    await _embed_lacking(db, index, progress)
+    if old := await db.write(switch):
+        await db.write(lambda tx: tx.view.store.index(old).drop())
+    # Records that were added during the first pass have only an old vector.
+    return await _embed_lacking(db, index, None)
+
+
+async def _embed_lacking(db: Database, index: str, progress: Callable[[int, int], object] | None) -> int:
+    listed = await db.read(lambda tx: [(kind, name) for kind in SEARCHED for name in tx.ids(kind, {})])
+    done = 0
+    for page in batches(listed, PAGE // 2):
+        lacking = await db.read(functools.partial(_lacking, page, index))
+        vectors = await db.vectors([record.situation for record in lacking])
+        new = {record.id: (record, vector) for record, vector in zip(lacking, vectors, strict=True)}
+        await db.write(functools.partial(_store, page, index, new))
+        if progress:
+            progress(done := done + len(page), len(listed))
+    return len(listed)
+
+
+def _lacking(page: Sequence[tuple[type[Stored], str]], index: str, tx: Transaction) -> list[Any]:
+    held = tx.view.held(name for _, name in page).values()
+    return [each.record for each in held if each.record and index not in each.vectors]
+
+
+def _store(
+    page: Sequence[tuple[type[Stored], str]],
+    index: str,
+    new: Mapping[str, tuple[Any, Vector]],
+    tx: Transaction,
+) -> None:
+    """Restating a record also drops its vectors for indexes that are no longer in use."""
+    is_switched = tx.manifest.get("index") == index
+    for name, held in tx.view.held(name for _, name in page).items():
+        record: Any = held.record
+        if record and name in new and record.situation == new[name][0].situation:
+            tx.put_vector(record, index, new[name][1])
+        if record and is_switched and held.vectors.keys() - {index}:
+            tx.rewrite(record)

@@ -49,17 +49,18 @@ async def export(
     policy = {"policy": {"version": 1, **asdict(Policy.load(file))}} if file and file.is_file() else {}
 
     def work(tx: Transaction) -> dict[str, int]:
-        manifest = db.store.manifest()
+        manifest = tx.manifest
         embedder = {name: manifest.get(name) for name in ("embedder", "dimension", "settings")}
         write(_line({"format": "taskmem", "version": FORMAT, **embedder, **policy}))
         counts: Counter[str] = Counter()
         for record in _exported(tx, scope):
-            write(_line({"record": record.label, **adapter(type(record)).dump_python(record, mode="json")}))
+            fields = adapter(type(record)).dump_python(record, mode="json", exclude=set(record.derived))
+            write(_line({"record": record.label, **fields}))
             counts[record.label] += 1
         write(_line({"record": "end", "count": counts.total()}))
         return dict(counts)
 
-    return await db.read(work, steady=True)
+    return await db.read(work)
 
 
 def _exported(tx: Transaction, scope: Scope) -> Iterator[Stored]:
@@ -85,18 +86,17 @@ def embedder_in(header: dict[str, Any]) -> str | None:
 
 async def adopt(db: Database, choose: Callable[[], Embedder]) -> str:
     """Give a store that has no embedder yet the chosen one. Returns the name of the one that it has."""
-    if held := await db.read(lambda _: db.store.manifest().get("embedder")):
+    if held := await db.read(lambda tx: tx.manifest.get("embedder")):
         return str(held)
     embedder = choose()
     identity = await identity_of(embedder)
 
-    def work(_: Transaction) -> str:
-        held = db.store.manifest()
-        manifest = held if "embedder" in held else {"format": FORMAT, **identity, **held}
-        db.store.set_manifest(manifest)
-        return str(manifest["embedder"])
+    def work(tx: Transaction) -> str:
+        if "embedder" not in tx.manifest:
+            tx.set_manifest(format=FORMAT, **identity)
+        return str(tx.manifest["embedder"])
 
-    return await db.write(work, alone=True)
+    return await db.write(work)
 
 
 async def adopt_policy(
@@ -106,7 +106,7 @@ async def adopt_policy(
     if "policy" not in header:
         return {}
     policy, file = Policy._from_data(header["policy"], "its policy"), store_file(location)
-    is_used = await db.read(lambda tx: tx.ids(StoredStep, {}, 1) or tx.ids(StoredNote, {}, 1))
+    is_used = await db.read(lambda tx: tx.some(StoredStep, {}, 1) or tx.some(StoredNote, {}, 1))
     if file and not file.exists() and not is_used:
         policy.save(file)
         return {}
@@ -131,6 +131,9 @@ def read_record(line: Any) -> Stored | None:
     if kind is None or kind.cache:
         raise InputError("this is no record of an export. If a newer taskmem wrote it, upgrade taskmem.")
     fields = {name: _made_safe(value, clean if name in _NAMES else safe) for name, value in line.items()}
+    if kind is StoredStep:  # Formats 1 and 2 knew a step's episodes by their ends and their outcomes.
+        named = (fields.get("episode_id"), *(fields.pop("outcomes", None) or ()), *fields.get("ends", ()))
+        fields.setdefault("episodes", [*dict.fromkeys(filter(None, named))])
     try:
         record: Stored = adapter(kind).validate_json(json.dumps(fields, allow_nan=False))
     except ValidationError as error:

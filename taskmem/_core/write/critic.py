@@ -144,7 +144,7 @@ class Judge:
         with self._claiming:  # The same history added twice at once is judged once.
             claimed = {(step_id, len(messages)) for step_id, messages in histories.items()} - self._busy
             self._busy |= claimed
-        asked = self._db.journal.time  # By the store's order of writes, which no clock can upset.
+        asked = self._db.time  # By the order of the writes that were read, which no clock can upset.
         verdicts: _Verdicts = {}
         faults: list[Exception] = []
         limiter = anyio.CapacityLimiter(_AT_ONCE)

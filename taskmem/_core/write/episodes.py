@@ -109,7 +109,7 @@ def _separate(tx: Transaction, scope: Scope, history: History) -> None:
 
     The stored run goes on under a new id, and the old one takes no outcome any more.
     """
-    names = [name for step in tx.get(StoredStep, history.step_ids[-3:]).values() for name in step.ends]
+    names = [name for step in tx.get(StoredStep, history.step_ids[-3:]).values() for name in step.episodes]
     for episode in tx.get(StoredEpisode, [episode_row(scope, name) for name in names]).values():
         is_fork = episode.repeated in history.digests[:-1] and not set(history.step_ids) <= set(episode.steps)
         if is_fork and not episode.outcomes and _OWN_ID.fullmatch(episode.episode_id):
@@ -128,9 +128,8 @@ def rename_in_steps(tx: Transaction, steps: Iterable[str], old: str, name: str) 
             replace(
                 step,
                 episode_id=new(step.episode_id),
-                ends=tuple(map(new, step.ends)),
+                episodes=tuple(map(new, step.episodes)),
                 verdicts=tuple(replace(one, episodes=tuple(map(new, one.episodes))) for one in step.verdicts),
-                outcomes={new(each): outcome for each, outcome in step.outcomes.items()},
             )
         )
 
@@ -155,7 +154,7 @@ def _continued(tx: Transaction, scope: Scope, history: History, tidy: bool) -> S
     # A history that grows by a turn is found through its last two steps, however long it is.
     for window, guess in ((history.step_ids[-2:], whole), (history.step_ids[:-2], stepless)):
         steps = tx.get(StoredStep, window)
-        names = [*(name for step in steps.values() for name in reversed(step.ends)), guess]
+        names = [*(name for step in steps.values() for name in reversed(step.episodes)), guess]
         extended = [
             episode
             for episode in tx.get(StoredEpisode, [episode_row(scope, name) for name in names]).values()

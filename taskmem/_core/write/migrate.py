@@ -3,11 +3,8 @@
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import TypeAlias
-
-import numpy as np
 
 from taskmem._core.model.authors import instructions_id
 from taskmem._core.model.results import has_fault, read_result
@@ -16,11 +13,8 @@ from taskmem._core.model.verdict import succeeded
 from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.examples import action_of, advice_hash, example_of
-from taskmem._core.storage.journal import Journal
-from taskmem._core.storage.rows import DamagedError, Store
+from taskmem._core.storage.reader import Reader
 from taskmem._core.storage.schema import (
-    FORMAT,
-    GONE_KINDS,
     KINDS,
     S,
     Stored,
@@ -30,12 +24,10 @@ from taskmem._core.storage.schema import (
     StoredRule,
     StoredStep,
     episode_row,
-    from_row,
     playbook_row,
 )
 from taskmem._core.storage.standing import verdict_of
 from taskmem._core.storage.transaction import PAGE, Transaction
-from taskmem._core.storage.vectors import TRAIL_DIMENSIONS
 from taskmem._core.write.old_scores import Scales, scales_of, settled_episode, settled_step
 
 Work: TypeAlias = Callable[[Transaction, str], None]
@@ -46,33 +38,8 @@ _QUOTED_WORDS = re.compile(
 )
 
 
-def migrate(store: Store, journal: Journal) -> None:
-    """The format changes first, so that an earlier release never meets a store that is half migrated."""
-    manifest = {name: value for name, value in store.manifest().items() if name != "migrating"}
-    begun = store.manifest().get("migrating", True)
-    store.set_manifest({**manifest, "format": FORMAT, "migrating": begun})
-    # Format 1 kept its rules without vectors. They are found through their steps, so any vector serves.
-    vector = np.eye(1, manifest.get("dimension", 0) + TRAIL_DIMENSIONS, dtype=np.float32)[0]
-
-    def move_rule(tx: Transaction, id: str) -> None:
-        for row in store.get("ledger", [id]):
-            tx.put(from_row(StoredRule, row), vector)
-
-    def in_pages(ids: Sequence[str], work: Work) -> None:
-        for page in batches(ids, PAGE):
-            with journal.alone() as tx:
-                _for_each(page, work, tx)
-
-    in_pages(rules := store.ids("ledger", {"kind": ["rule"]}), move_rule)
-    with journal.alone() as tx:
-        listed = {kind: _stored_ids(store, kind) for kind in KINDS.values()}
-        # Settled scores no longer show their scale, so a migration that resumes takes the first reading.
-        scales = begun if isinstance(begun, dict) else scales_of(_scored(tx, listed))
-    store.set_manifest({**manifest, "format": FORMAT, "migrating": scales})
-    store.delete("ledger", [*rules, *store.ids("ledger", {"kind": GONE_KINDS})])
-    for kind, ids in listed.items():
-        in_pages(ids, functools.partial(_upgrade, kind, scales))
-    store.set_manifest({**manifest, "format": FORMAT})
+def migrate(reader: Reader) -> None:
+    raise NotImplementedError
 
 
 async def upgrade_imported(db: Database, listed: Mapping[type[Stored], Sequence[str]]) -> None:
@@ -83,16 +50,9 @@ async def upgrade_imported(db: Database, listed: Mapping[type[Stored], Sequence[
             await db.write(functools.partial(_for_each, page, functools.partial(_upgrade, kind, scales)))
 
 
-def _stored_ids(store: Store, kind: type[Stored]) -> list[str]:
-    return store.ids(kind.table, {"kind": [kind.label]} if kind.table == "ledger" else {})
-
-
 def _for_each(ids: Sequence[str], work: Work, tx: Transaction) -> None:
-    """A damaged record is left for `taskmem check` to name, and must not keep the store from opening."""
     for id in ids:
-        with suppress(DamagedError):
-            work(part := tx.nested(), id)
-            tx.keep(part)
+        work(tx, id)
 
 
 def _scored(
@@ -104,11 +64,7 @@ def _scored(
 
 def _readable(tx: Transaction, kind: type[S], ids: Sequence[str]) -> Iterator[S]:
     for page in batches(ids, PAGE):
-        try:
-            yield from tx.view.get(kind, page).values()
-        except DamagedError:
-            for id in page if len(page) > 1 else ():
-                yield from _readable(tx, kind, [id])
+        yield from tx.get(kind, page).values()
 
 
 def _upgrade(kind: type[Stored], scales: Scales, tx: Transaction, id: str) -> None:

@@ -1,4 +1,4 @@
-"""Attaches verdicts to steps, and outcomes to episodes and their steps."""
+"""Attaches verdicts to steps, and outcomes to episodes."""
 
 from dataclasses import replace
 
@@ -42,21 +42,24 @@ def with_late_verdict(step: StoredStep, verdict: Verdict | None, asked: float, e
 def with_outcome(
     tx: Transaction, episode: StoredEpisode, outcome: Verdict | None, now: float
 ) -> StoredEpisode:
-    """The episode with one more outcome. Its steps get a copy."""
-    before, name = episode.outcome, episode.episode_id
+    """The episode with one more outcome."""
+    before = episode.outcome
     episode = replace(episode, outcomes=_appended(episode.outcomes, outcome, now))
-    if not (newest := episode.outcome):
-        return episode
-    if before != newest:
+    if before != (newest := episode.outcome):
         # A comment alone makes the run urgent for the distiller, even if it stands as a success.
         episode = episode.revised(outcome or newest)
-    for step in tx.get(StoredStep, episode.steps).values():
-        others = [pair for pair in step.outcomes.items() if pair[0] != name]
-        whole = len(episode.steps) == 1 and bool(step.concluded or not others)
-        if step.outcomes.get(name) != newest or bool(step.concluded) != whole:
-            outcomes = dict([*others, (name, newest)][-EPISODES_A_STEP:])
-            tx.put(replace(step, outcomes=outcomes, concluded=now if whole else 0.0))
+        for step in tx.get(StoredStep, episode.steps).values():  # Later runs may have pushed it off a step.
+            if episode.episode_id not in step.episodes:
+                tx.put(taken_by(step, episode.episode_id))
     return episode
+
+
+def taken_by(step: StoredStep, *names: str) -> StoredStep:
+    """The step with these episodes among its own. It keeps the latest with an outcome, and of the others."""
+    every = [*dict.fromkeys((*step.episodes, *names))]
+    ended = [*step.outcomes][-EPISODES_A_STEP:]
+    others = [name for name in every if name not in step.outcomes][-EPISODES_A_STEP:]
+    return replace(step, episodes=tuple(name for name in every if name in ended or name in others))
 
 
 def note_verdict(tx: Transaction, step: StoredStep, episode_id: str, verdict: Verdict | None) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from taskmem._core.model.protocols import Vector
-from taskmem._core.model.tags import joined_labels
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import (
     Judgement,
@@ -24,7 +23,7 @@ from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import digest
 from taskmem._core.write.episodes import is_same_run, rename_in_steps
 from taskmem._core.write.migrate import upgrade_imported
-from taskmem._core.write.outcomes import with_late_verdict, with_outcome
+from taskmem._core.write.outcomes import with_late_verdict
 
 _SEARCHED = StoredStep | StoredNote | StoredRule
 
@@ -34,7 +33,6 @@ class Restorer:
 
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._known_steps: set[str] = set()
         self._given: dict[type[Stored], list[str]] = defaultdict(list)
         self.renamed: dict[str, str] = {}
         """By their rows, the new ids of episodes whose own belongs to another run in this store."""
@@ -59,8 +57,7 @@ class Restorer:
     ) -> list[Stored | None]:
         """What was written for each record. Without `vectors` it is a trial, to learn which are needed."""
         for kind in {type(record) for record in records}:  # One read for all.
-            known = tx.get(kind, [record.id for record in records if type(record) is kind])
-            self._known_steps.update(known if kind is StoredStep and vectors is None else ())
+            tx.get(kind, [record.id for record in records if type(record) is kind])
         written = []
         for record in records:
             new = self._episode(tx, record) if isinstance(record, StoredEpisode) else self._other(tx, record)
@@ -87,8 +84,6 @@ class Restorer:
             episode = replace(newest, outcomes=(*known.outcomes, *later))
             if (episode.outcome, episode.steps) != (known.outcome, known.steps):
                 episode = episode.revised(episode.outcome)
-        if episode.outcomes and not self._known_steps.isdisjoint(episode.steps):  # They need their copy.
-            return with_outcome(tx, episode, None, episode.outcomes[-1].at)
         return episode
 
     def _other(self, tx: Transaction, record: Stored) -> Stored | None:
@@ -129,7 +124,6 @@ def _joined(known: Stored, given: Stored) -> Stored:
 
 
 def _joined_step(step: StoredStep, given: StoredStep) -> StoredStep:
-    """Its copies of outcomes are left to their episodes."""
     if len(given.results) > len(step.results) and not step.scrubbed:
         step = replace(step, results=given.results, failed=given.failed)
     if given.changed > step.changed:
@@ -137,7 +131,7 @@ def _joined_step(step: StoredStep, given: StoredStep) -> StoredStep:
     for judgement in _later(given.verdicts, step.verdicts):
         giver = (given.episode_id, *judgement.episodes)[-1]
         step = with_late_verdict(step, judgement.verdict, judgement.at, giver)
-    return replace(step, labels=joined_labels(*step.labels, *given.labels))
+    return replace(step, episodes=tuple(dict.fromkeys((*step.episodes, *given.episodes))))
 
 
 def _later(given: Sequence[Judgement], known: Sequence[Judgement]) -> list[Judgement]:

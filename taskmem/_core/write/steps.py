@@ -1,6 +1,6 @@
 """Writes what an add or a feedback brings: steps, their episode, verdicts and outcomes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from taskmem._core.errors import InputError
@@ -10,12 +10,10 @@ from taskmem._core.model.messages import said
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.results import ResultReader, has_fault
 from taskmem._core.model.scope import ANONYMOUS, Scope
-from taskmem._core.model.tags import joined_labels, label_of
 from taskmem._core.model.verdict import Verdict
 from taskmem._core.storage.lookup import own_episode, records_of
 from taskmem._core.storage.masking import with_values
 from taskmem._core.storage.schema import (
-    EPISODES_A_STEP,
     StoredEpisode,
     StoredPrompt,
     StoredResponse,
@@ -26,7 +24,7 @@ from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import digest
 from taskmem._core.write.credit import Served, cited_in
 from taskmem._core.write.episodes import aligned, episode_for, is_new_attempt, next_attempt, note_overlap
-from taskmem._core.write.outcomes import is_news, with_outcome, with_verdict
+from taskmem._core.write.outcomes import is_news, taken_by, with_outcome, with_verdict
 from taskmem._core.write.secrets import redact_run
 
 
@@ -110,21 +108,21 @@ def apply_add(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added
     add = replace(add, history=history)
     added, news = Added(episode.episode_id), None
     for n, known in plan.touched.items():
-        step = known or _new_step(add, episode, n, now)
+        step = known or _new_step(add, episode, n, tx.now())
         if len(results := history.results(n)) > len(step.results):
             step = replace(step, results=results, failed=has_fault(results, add.read_result))
-        if n == last and episode.episode_id not in step.ends:
-            step = replace(step, ends=(*step.ends, episode.episode_id)[-EPISODES_A_STEP:])
+        if episode.episode_id not in step.episodes and (n in joining or n == last):
+            step = taken_by(step, episode.episode_id)
         # A step that episodes share keeps its first result, but another result deserves another verdict.
         other = (
             bool(results) and said(results) != said(step.results) and episode.digest != history.digests[-1]
         )
         if other and has_fault(results, add.read_result) != step.failed:
-            step = replace(step, latest=results, changed=now, failed=not step.failed)
+            step = replace(step, latest=results, changed=tx.now(), failed=not step.failed)
         fresh = known is None or step.results != known.results or known.pending or other
         if n == last and add.verdict:
             news = add.verdict if is_news(step, add.verdict) else None
-            step = with_verdict(step, add.verdict, now, episode.episode_id)
+            step = with_verdict(step, add.verdict, tx.now(), episode.episode_id)
         elif fresh and (add.judge == "each" or (add.judge == "last" and n == last)):
             step = replace(step, pending=True)
             added.due[step.id] = n
@@ -138,9 +136,9 @@ def apply_add(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added
         changed = changed.revised(news)
     if add.response_id and history.step_ids:
         changed = _with_response(tx, changed, add.response_id, now)
-    if add.outcome or (changed.outcome and joining):
-        changed = with_outcome(tx, changed, add.outcome, now)
-    changed = _tagged(tx, changed, add.tags, [*joining.values()])
+    if add.outcome:
+        changed = with_outcome(tx, changed, add.outcome, tx.now())
+    changed = replace(changed, labels={**changed.labels, **add.tags})
     changed = redact_run(tx, changed, history.secrets, add.verdict, add.outcome)
     is_same = episode.updated and replace(changed, repeated=episode.repeated) == episode
     tx.put(changed if is_same else replace(changed, updated=now))
@@ -217,18 +215,6 @@ def _extended(tx: Transaction, episode: StoredEpisode, add: Add, joining: Mappin
         ),
         cited=tuple(dict.fromkeys((*episode.cited, *records_of(tx, cited)))),
     )
-
-
-def _tagged(
-    tx: Transaction, episode: StoredEpisode, tags: Mapping[str, str], joining: Sequence[str]
-) -> StoredEpisode:
-    """The episode with these tags added. Its steps get a copy."""
-    labels = {**episode.labels, **tags}
-    old, new = label_of(episode.labels), label_of(labels)
-    for step in tx.get(StoredStep, (joining if new == old else episode.steps) if new else ()).values():
-        is_shared = step.episode_id != episode.episode_id or len({*step.ends, *step.outcomes}) > 1
-        tx.put(replace(step, labels=joined_labels(*(e for e in step.labels if e != old or is_shared), new)))
-    return replace(episode, labels=labels)
 
 
 def _with_response(tx: Transaction, episode: StoredEpisode, response_id: str, now: float) -> StoredEpisode:

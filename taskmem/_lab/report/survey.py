@@ -9,7 +9,7 @@ from taskmem._core.advice.quote import quote
 from taskmem._core.model.records import Rule
 from taskmem._core.storage.counts import Counts, counted
 from taskmem._core.storage.examples import example_of
-from taskmem._core.storage.lookup import records_of
+from taskmem._core.storage.lookup import commented_steps, records_of
 from taskmem._core.storage.schema import Credited, StoredNote, StoredRule, StoredStep
 from taskmem._core.storage.standing import judgement_of, went_well
 from taskmem._core.storage.transaction import Transaction
@@ -85,7 +85,7 @@ async def with_corrections(survey: Survey) -> Survey:
         judged = ((step, judgement_of(step)) for step in tx.get(StoredStep, ids).values())
         return [step for step, verdict in judged if verdict and verdict.comment and not went_well(step)]
 
-    commented = await survey.service.read(lambda tx: tx.ids(StoredStep, {"commented": ["1"]}))
+    commented = await survey.service.read(lambda tx: commented_steps(tx, {}))
     uncited = [step for step in commented if step in survey.taken_in and step not in survey.rules_about]
     return await with_advice(survey, await in_pages(survey.service, uncited, load))
 

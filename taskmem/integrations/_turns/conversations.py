@@ -32,8 +32,8 @@ class Held(NamedTuple):
 
     episode_id: str
     messages: Sequence[StateMessage]
-    round: int | None = None
-    """The journal's round in which nothing of it had been removed."""
+    began: float | None = None
+    """A time at which nothing of it had been removed, by the store's clock."""
 
 
 def new_episode_id() -> str:

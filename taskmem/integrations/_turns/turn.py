@@ -159,7 +159,7 @@ class Turn:
             kept_as = response_id if self._thread.keeps_reply else None
             names = list(filter(None, (kept_as, self._thread.conversation)))
             for name in names:
-                known.hold(self._scope, name, Held(self.episode_id, messages, self._watch.round))
+                known.hold(self._scope, name, Held(self.episode_id, messages, self._watch.began))
             advice = self.advice.keep(self.episode_id, after, names)
             # A call is judged once the next request brings its result.
             judge = not calls_of(answer[-1])
@@ -242,7 +242,7 @@ class Turn:
         """The earlier messages: as this process knows them, unless they were forgotten or added to since."""
         is_gone = await self._in_time(lambda: self._watch.outdates(known)) if known else None
         if known and not is_gone:
-            self._watch.begin(known.round if is_gone is None else None)
+            self._watch.begin(known.began if is_gone is None else None)
             if not self._thread.conversation:  # A response's history is final.
                 return known
         stored = await self._in_time(lambda: stored_history(self._steps, self._behind or ""))

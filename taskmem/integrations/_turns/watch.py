@@ -1,11 +1,11 @@
 """Keeps a request that is under way from storing what is forgotten or erased meanwhile, in any process."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from taskmem._core.errors import NotFoundError
-from taskmem._core.storage.removals import removed_in
-from taskmem._core.storage.schema import StoredResponse, response_row
+from taskmem._core.storage.schema import StoredEpisode, StoredResponse, episode_row, response_row
+from taskmem._core.storage.transaction import Transaction
+from taskmem._core.upkeep.erase import interrupted
 from taskmem._memory import TaskMem, service_of, with_service
 from taskmem.integrations._turns.conversations import Held, new_episode_id
 
@@ -17,23 +17,27 @@ class Watch:
         self._service, self._episode_id = service_of(own), episode_id
         self._scopes = [service_of(view).scope for view in (own, steps)]
         self.views = [with_service(view, service_of(view).unless(self._is_removed)) for view in (own, steps)]
-        self.round: int | None = None
+        self.began: float | None = None
 
-    def begin(self, round: int | None = None) -> None:
-        """Removals count from this round on; by default from the store as it was last read."""
-        if self.round is None:
-            self.round = self._service.parts.db.journal.round if round is None else round
+    def begin(self, time: float | None = None) -> None:
+        """Removals count from this time on, by the store's clock. By default that is now."""
+        if self.began is None:
+            self.began = self._service.parts.db.store.clock() if time is None else time
 
     async def outdates(self, held: Held) -> bool:
         """Whether a history in this process's memory may hold what has been removed from the store."""
-        return self._since(await self._service.manifest(), held.round or 0, held.episode_id)
+        return await self._service.read(lambda tx: self._since(tx, held.began or 0.0, held.episode_id))
 
-    def _is_removed(self, manifest: Mapping[str, Any]) -> bool:
-        return self.round is not None and self._since(manifest, self.round, self._episode_id())
+    def _is_removed(self, tx: Transaction) -> bool:
+        return self.began is not None and self._since(tx, self.began, self._episode_id())
 
-    def _since(self, manifest: Mapping[str, Any], round: int, episode_id: str) -> bool:
-        ended = range(round, self._service.parts.db.journal.round or 0)
-        return removed_in(manifest, ended, self._scopes, episode_id)
+    def _since(self, tx: Transaction, time: float, name: str) -> bool:
+        runs = [
+            StoredEpisode(id=episode_row(each, name), scope=each, episode_id=name) for each in self._scopes
+        ]
+        return tx.removed_since(
+            {key for run in runs for key in (*run.removal_keys(), interrupted(run.id))}, time
+        )
 
 
 async def stored_history(view: TaskMem, name: str) -> Held | None:

@@ -17,6 +17,7 @@ from taskmem._core.model.protocols import Vector
 BINDINGS = "chromadb_rust_bindings"
 DATABASE_FILE = "chroma.sqlite3"
 _PAUSE_SECONDS = 0.003
+_NONE: Metadata = {}
 _WHERE = {"tenant": "default_tenant", "database": "default_database"}
 
 
@@ -25,7 +26,8 @@ class LocalEngine:
 
     # A write holds the GIL, and with it the caller's event loop, for about a millisecond a record.
     write_batch = 8
-    id_page = 30_000
+    page = 30_000
+    is_remote = False
 
     def __init__(self, folder: str | None) -> None:
         self.location = folder or "memory"
@@ -42,9 +44,6 @@ class LocalEngine:
             persist_path=folder,
             hnsw_cache_size=4096,
         )
-
-    def keep_turn(self) -> None:
-        """A folder's lock does not run out."""
 
     def collections(self) -> list[Collection]:
         return [_collection(found) for found in self._call("list_collections")]
@@ -69,16 +68,15 @@ class LocalEngine:
         found = self._call("get", collection, list(ids), include=["metadatas"])
         return {id: metadata or {} for id, metadata in zip(found.ids, found.metadatas, strict=True)}
 
-    def vectors(self, collection: str, ids: Sequence[str]) -> dict[str, Sequence[float]]:
-        found = self._call("get", collection, list(ids), include=["embeddings"])
-        return dict(zip(found.ids, found.embeddings, strict=True))
-
-    def ids(self, collection: str, where: Filter, limit: int, offset: int) -> list[str]:
-        return list(self._call("get", collection, None, _json(where), limit, offset, include=[]).ids)
-
-    def page(self, collection: str, where: Filter, offset: int) -> dict[str, Metadata]:
-        found = self._call("get", collection, None, _json(where), self.id_page, offset, include=["metadatas"])
-        return dict(zip(found.ids, found.metadatas, strict=True))
+    def select(
+        self, collection: str, where: Filter, limit: int, offset: int, whole: bool
+    ) -> dict[str, Metadata]:
+        found = self._call(
+            "get", collection, None, _json(where), limit, offset, include=["metadatas"] * whole
+        )
+        return (
+            dict(zip(found.ids, found.metadatas, strict=True)) if whole else dict.fromkeys(found.ids, _NONE)
+        )
 
     def distances(self, collection: str, vectors: Sequence[Vector], limit: int) -> list[dict[str, float]]:
         found = self._call("query", collection, None, vectors, limit, None, include=["distances"])
@@ -96,7 +94,9 @@ class LocalEngine:
         metadatas: Sequence[Metadata] | None,
     ) -> None:
         self._call(verb, collection, list(ids), vectors, metadatas)
-        if len(ids) > 2:  # More writes are likely to follow, and would take the GIL straight back.
+        if (
+            len(ids) >= self.write_batch
+        ):  # More writes are likely to follow, and would take the GIL straight back.
             time.sleep(_PAUSE_SECONDS)
 
     def delete(self, collection: str, ids: Sequence[str]) -> None:

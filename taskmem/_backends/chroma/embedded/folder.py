@@ -9,17 +9,16 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from taskmem._backends.chroma import journal
-from taskmem._backends.chroma.cached import CachedTables
 from taskmem._backends.chroma.embedded.forks import in_child
 from taskmem._backends.chroma.embedded.sealed import SealedEngine
 from taskmem._backends.chroma.engine import IndexDamageError
-from taskmem._backends.chroma.exact import KeptScopes
 from taskmem._backends.chroma.layout import Layout, default_name, is_store
 from taskmem._backends.chroma.locks import FolderLock, Gate
 from taskmem._core.errors import StoreError
 from taskmem._core.runtime.log import logger
 
+WIPE_DUE = "wipe"
+"""The id and the key of a record that says when private text was last deleted."""
 _GLANCE = 0.02
 _FOLDERS: "weakref.WeakValueDictionary[Path, Folder]" = weakref.WeakValueDictionary()
 _registry = threading.Lock()
@@ -41,27 +40,24 @@ class Folder:
         self._users: weakref.WeakSet[object] = weakref.WeakSet()
         self.lock: FolderLock | None = None
         self.engine: SealedEngine | None = None
-        self._tables: dict[str | None, CachedTables] = {}
-        self._scopes = KeptScopes()  # These outlive a handover.
+        self._layouts: dict[str | None, Layout] = {}
         self._fault: StoreError | None = None
         self._started = self._turn_ends = self._last_used = 0.0
 
     @contextlib.contextmanager
-    def session(
-        self, user: object, name: str | None, *, write: bool, timeout: float
-    ) -> Iterator[CachedTables]:
+    def session(self, user: object, name: str | None, *, write: bool, timeout: float) -> Iterator[Layout]:
         deadline = time.monotonic() + timeout
         self._users.add(user)
         if not write:
             with self._gate.enter(alone=False):
-                if tables := self._ready(name):
+                if layout := self._ready(name):
                     with self._noting_faults(write=False):
-                        yield tables
+                        yield layout
                     return
         with self._gate.enter(alone=True):
-            tables = self._ready(name) or self._open(name, deadline)
+            layout = self._ready(name) or self._open(name, deadline)
             with self._noting_faults(write=write):
-                yield tables
+                yield layout
 
     def leave(self, user: object) -> None:
         """Let go of the folder, unless another store in this process still uses it."""
@@ -79,7 +75,6 @@ class Folder:
                 self.engine.seal.add_checksums()
                 with _wiping():
                     self._wipe()
-            self._scopes = KeptScopes()
             self._release()
 
     @contextlib.contextmanager
@@ -91,7 +86,7 @@ class Folder:
         with self._gate.enter(alone=True):
             try:
                 lock, engine = self._start(time.monotonic() + timeout)
-                for name in _stores(engine) - self._tables.keys():
+                for name in _stores(engine) - self._layouts.keys():
                     self._admit(engine, name)
                 engine.seal.tune()
                 self._stop_engine()
@@ -101,8 +96,7 @@ class Folder:
                 with _wiping():
                     _, engine = self._start(math.inf)
                     for name in _stores(engine):
-                        if _holds_removed_text(engine, Layout(engine, name)):
-                            self._admit(engine, name)
+                        self._admit(engine, name)
                     self._wipe()
             finally:
                 self._release()
@@ -111,10 +105,9 @@ class Folder:
         """Rewrite the database if a store has removed text since the last time. That stops the engine."""
         assert self.engine
         seal, due = self.engine.seal, {}
-        for layout in {tables.layout for tables in self._tables.values()}:
-            if layout.root and _holds_removed_text(self.engine, layout):
-                journal.drop(self.engine, layout)
-                due[layout.root.id] = layout.round
+        for root in filter(None, (layout.root for layout in self._layouts.values())):
+            asked = self.engine.get(root.id, [WIPE_DUE]).get(WIPE_DUE, {}).get(WIPE_DUE)
+            due |= {root.id: asked} if asked and asked != seal.wiped(root.id) else {}
         if due:
             self._stop_engine()
             seal.wipe(due)
@@ -132,8 +125,8 @@ class Folder:
         finally:
             self._stop_engine()
 
-    def _ready(self, name: str | None) -> CachedTables | None:
-        return self._tables.get(name) if self.lock and not self._fault and self.lock.in_place() else None
+    def _ready(self, name: str | None) -> Layout | None:
+        return self._layouts.get(name) if self.lock and not self._fault and self.lock.in_place() else None
 
     @contextlib.contextmanager
     def _noting_faults(self, *, write: bool) -> Iterator[None]:
@@ -150,7 +143,7 @@ class Folder:
         finally:
             self._last_used = time.monotonic()
 
-    def _open(self, name: str | None, deadline: float) -> CachedTables:
+    def _open(self, name: str | None, deadline: float) -> Layout:
         try:
             try:
                 return self._bind(name, deadline)
@@ -161,25 +154,28 @@ class Folder:
             self._release()
             raise
 
-    def _bind(self, name: str | None, deadline: float) -> CachedTables:
+    def _bind(self, name: str | None, deadline: float) -> Layout:
         _, engine = self._start(deadline)
         actual = name or default_name(engine.collections(), str(self.path))
-        self._tables[name] = self._tables.get(actual) or self._admit(engine, actual)
+        self._layouts[name] = self._layouts.get(actual) or self._admit(engine, actual)
         # Opening is the cost of a handover. A turn that is a few times longer leaves most time for work.
         now = time.monotonic()
         self._turn_ends = min(self._turn_ends, now + min(max(0.1, 3 * (now - self._started)), 3))
-        return self._tables[name]
+        return self._layouts[name]
 
-    def _admit(self, engine: SealedEngine, name: str) -> CachedTables:
-        tables = CachedTables(engine, Layout(engine, name), self._scopes)
-        for collection in tables.layout.existing():
-            engine.admit(collection)
-        self._tables[name] = tables.caught_up()
-        return self._tables[name]
+    def _admit(self, engine: SealedEngine, name: str) -> Layout:
+        for collection in sorted(
+            engine.collections(), key=lambda each: len(each.name)
+        ):  # Rows, then indexes.
+            is_part = collection.name.startswith(f"{name}.") and not is_store(collection)
+            if (collection.name == name or is_part) and "taskmem" in collection.metadata:
+                engine.admit(collection)
+        self._layouts[name] = Layout(engine, name)
+        return self._layouts[name]
 
     def _start(self, deadline: float) -> tuple[FolderLock, SealedEngine]:
         if self.lock and not self.lock.in_place():
-            self._fault, self._scopes = None, KeptScopes()
+            self._fault = None
             self._release()
         if self._fault:
             self._stop_engine()
@@ -222,7 +218,7 @@ class Folder:
             if isinstance(self._fault, IndexDamageError):
                 self.engine.seal.distrust()
             self.engine.close()
-        self.engine, self._tables, self._fault = None, {}, None
+        self.engine, self._layouts, self._fault = None, {}, None
 
     def _release(self) -> None:
         self._stop_engine()
@@ -233,12 +229,6 @@ class Folder:
 
 def _stores(engine: SealedEngine) -> set[str]:
     return {found.name for found in engine.collections() if is_store(found)}
-
-
-def _holds_removed_text(engine: SealedEngine, layout: Layout) -> bool:
-    """Whether a removal has been completed since the database was last rewritten."""
-    removed_in: int = layout.manifest.get("removed_in", -1)
-    return layout.root is not None and engine.seal.wiped(layout.root.id) <= removed_in < layout.round
 
 
 @contextlib.contextmanager

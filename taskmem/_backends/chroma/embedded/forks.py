@@ -41,7 +41,7 @@ def in_child(action: Callable[[], None]) -> None:
 class _Apart:
     """A LocalEngine in a process of its own, which ends when its input does."""
 
-    write_batch, id_page = LocalEngine.write_batch, LocalEngine.id_page
+    write_batch, page, is_remote = LocalEngine.write_batch, LocalEngine.page, False
 
     def __init__(self, folder: str | None, locks: Sequence[int]) -> None:
         self.location = folder or "memory"

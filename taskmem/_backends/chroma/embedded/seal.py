@@ -185,15 +185,15 @@ class Seal:
             if new := [row for row in _STATISTICS if row[1] not in known]:
                 database.executemany("INSERT INTO sqlite_stat1 VALUES (?, ?, ?)", new)
 
-    def wiped(self, store: str) -> int:
-        """The round of a store's journal before which removed text has left the file."""
-        return int(self._sealed.get(f"wiped {store}", {}).get("round", 0))
+    def wiped(self, store: str) -> object:
+        """The last request for a wipe of this store that has been carried out."""
+        return self._sealed.get(f"wiped {store}", {}).get("asked")
 
-    def wipe(self, rounds: dict[str, int]) -> None:
+    def wipe(self, requests: dict[str, object]) -> None:
         with self._database() as database:
             wipe(database)
-        for store, number in rounds.items():
-            self._record(f"wiped {store}", {"round": number})
+        for store, asked in requests.items():
+            self._record(f"wiped {store}", {"asked": asked})
 
     def database_faults(self) -> list[str]:
         with self._database() as database:

@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from taskmem._backends.chroma import codec
 from taskmem._backends.chroma.embedded.forks import start_engine
 from taskmem._backends.chroma.embedded.seal import Seal
 from taskmem._backends.chroma.engine import Collection, Metadata, Verb, replay_log
-from taskmem._backends.chroma.tables import all_ids
+from taskmem._backends.chroma.listing import by_offset
 from taskmem._core.model.protocols import Vector
 from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger
+from taskmem._core.storage.nearest import unpacked
+from taskmem._core.storage.view import vectors_in_rows
 
 
 class SealedEngine:
@@ -33,7 +37,7 @@ class SealedEngine:
             replay_log(self._engine, collection.id)  # It may flush, so it comes before the seal is renewed.
         else:
             logger.warning("Rebuilding the index of {}", collection.name)
-            self._refill(collection.id)
+            self._refill(collection)
             self.rebuilt.append(collection.name)
         self.seal.renew(collection.id, rebuilt=not sound)
 
@@ -64,19 +68,29 @@ class SealedEngine:
         self._engine.delete(collection, ids)
         self.seal.renew(collection)
 
-    def _refill(self, collection: str) -> None:
+    def _refill(self, collection: Collection) -> None:
         """Index what Chroma's log did not bring back. Indexing a record twice can cut others' links."""
-        size, every = 0, all_ids(self._engine, collection, None)
+        every = [*by_offset(self._engine, collection.id, None, 0, False)]
+        store, is_index, index = collection.name.rpartition(".index.")
+        root = self._engine.find(store) if is_index else None
+        size = 0
         replayed: set[str] | None = None
         for ids in batches(every, 128):
-            records = self._engine.get(collection, ids)
-            copies = [codec.halves_of(records[id]) for id in ids]
-            # A filtered query fails if any record lacks a vector, so a damaged one gets a blank.
-            size = max(size, *map(len, copies))
-            vectors = {
-                id: codec.indexed(id, copy or bytes(size)) for id, copy in zip(ids, copies, strict=True)
-            }
+            copies = self._copies(root, index, ids) if root else {}
+            if root and not (size := max(size, *map(len, copies.values()), 0)):
+                self._engine.delete(collection.id, ids)
+                continue
+            # An entry whose record has gone gets a blank.
+            blank = np.zeros(size, np.float32) if root else None
+            vectors = {id: codec.indexed(id, copies.get(id, blank)) for id in ids}
             if replayed is None:
-                replayed = set(self._engine.query(collection, vectors[ids[0]], len(every), None))
+                replayed = set(self._engine.query(collection.id, vectors[ids[0]], len(every), None))
             if missing := [id for id in ids if id not in replayed]:
-                self._engine.write("upsert", collection, missing, [vectors[id] for id in missing], None)
+                self._engine.write("upsert", collection.id, missing, [vectors[id] for id in missing], None)
+
+    def _copies(self, root: Collection, index: str, ids: Sequence[str]) -> dict[str, Vector]:
+        """The vectors of these entries of an index, from their records' rows."""
+        entries = {id.split("/")[1]: id for id in ids}
+        where = {codec.OF: {"$in": [*entries]}}
+        rows = [codec.decode(*each) for each in by_offset(self._engine, root.id, where, 0, True).items()]
+        return {entries[name]: unpacked(halves) for name, halves in vectors_in_rows(rows, index).items()}

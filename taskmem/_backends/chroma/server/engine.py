@@ -1,10 +1,11 @@
 """A Chroma server, through its HTTP API. Chroma's own clients have no timeout, and fail on a restart."""
 
+import math
 import random
 import ssl
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -16,6 +17,7 @@ from taskmem._backends.chroma.engine import (
     Collection,
     Filter,
     Metadata,
+    QuotaError,
     Verb,
     blames_index,
 )
@@ -32,12 +34,13 @@ _AT_ONCE = httpx.Limits(max_connections=10)  # Distributed Chroma's quota of con
 
 
 class RemoteEngine:
-    write_batch = id_page = QUOTA_RECORDS
+    write_batch = page = QUOTA_RECORDS
+    is_remote = True
 
     def __init__(self, address: Address, timeout: float) -> None:
         self.location, self._address, self._timeout = address.url, address, timeout
-        self.keep_turn: Callable[[], None] = lambda: None
-        self._skew = 0.0
+        self._skew = (-math.inf, math.inf)
+        """The least and the most that the server's clock can be ahead of ours."""
         self._was_up = self._database_exists = False
         try:
             verify = (
@@ -63,8 +66,8 @@ class RemoteEngine:
         weakref.finalize(self, self._http.close)
 
     def now(self) -> float:
-        """The server's time, to a second or so: the one clock that all its clients share."""
-        return time.monotonic() + self._skew
+        """The server's time, which all its clients share. Ours serves as long as it may be the same."""
+        return time.time_ns() / 1e9 + min(max(0.0, self._skew[0]), self._skew[1])
 
     def find(self, name: str) -> Collection | None:
         found = self._request("GET", f"/collections/{name}", unless=404)
@@ -85,23 +88,17 @@ class RemoteEngine:
         self._request("PUT", f"/collections/{collection}", {"new_metadata": metadata})
 
     def drop(self, name: str) -> None:
-        # Never repeated: by then the name may be someone else's lease.
-        self._request("DELETE", f"/collections/{name}", unless=404, again=False)
+        self._request("DELETE", f"/collections/{name}", unless=404)
 
     def get(self, collection: str, ids: Sequence[str]) -> dict[str, Metadata]:
         found = self._get(collection, ids=ids, limit=len(ids), include=["metadatas"])
         return {id: metadata or {} for id, metadata in zip(found["ids"], found["metadatas"], strict=True)}
 
-    def vectors(self, collection: str, ids: Sequence[str]) -> dict[str, Sequence[float]]:
-        found = self._get(collection, ids=ids, limit=len(ids), include=["embeddings"])
-        return dict(zip(found["ids"], found["embeddings"], strict=True))
-
-    def ids(self, collection: str, where: Filter, limit: int, offset: int) -> list[str]:
-        return list(self._get(collection, where=where, limit=limit, offset=offset, include=[])["ids"])
-
-    def page(self, collection: str, where: Filter, offset: int) -> dict[str, Metadata]:
-        found = self._get(collection, where=where, limit=self.id_page, offset=offset, include=["metadatas"])
-        return dict(zip(found["ids"], found["metadatas"], strict=True))
+    def select(
+        self, collection: str, where: Filter, limit: int, offset: int, whole: bool
+    ) -> dict[str, Metadata]:
+        found = self._get(collection, where=where, limit=limit, offset=offset, include=["metadatas"] * whole)
+        return dict(zip(found["ids"], found["metadatas"] if whole else [{}] * len(found["ids"]), strict=True))
 
     def distances(self, collection: str, vectors: Sequence[Vector], limit: int) -> list[dict[str, float]]:
         nearest = []
@@ -143,8 +140,7 @@ class RemoteEngine:
         return found
 
     def _post(self, collection: str, verb: str, body: Any) -> Any:
-        self.keep_turn()
-        return self._request("POST", f"/collections/{collection}/{verb}", body, resending=self.keep_turn)
+        return self._request("POST", f"/collections/{collection}/{verb}", body)
 
     def _lists(self, found: Any, included: Sequence[str]) -> Any:
         """The answer, if it has the lists that were asked for, all of one length."""
@@ -153,27 +149,20 @@ class RemoteEngine:
             raise self._no_chroma()
         return found
 
-    def _request(
-        self,
-        method: str,
-        path: str,
-        body: Any = None,
-        *,
-        unless: int | None = None,
-        again: bool = True,
-        resending: Callable[[], None] = lambda: None,
-    ) -> Any:
+    def _request(self, method: str, path: str, body: Any = None, *, unless: int | None = None) -> Any:
         """The answer, or None for the status `unless`. A server that was just up gets time to restart."""
-        patience = min(self._timeout, _RESTART_SECONDS if self._was_up else 0.5) if again else 0
+        patience = min(self._timeout, _RESTART_SECONDS if self._was_up else 0.5)
         started, wait = time.monotonic(), 0.02
         while True:
             try:
+                sent = time.time_ns() / 1e9
                 response = self._http.request(method, self._base + path, json=body)
+                self._note_date(response, sent)
                 if response.status_code not in _BUSY:
                     self._was_up = True
                     return self._answer(response, unless)
                 fault = f"answered {response.status_code}"
-                if again and response.status_code == 429:  # It is up, and only asks for time.
+                if response.status_code == 429:  # It is up, and only asks for time.
                     patience = self._timeout
             except httpx.TimeoutException:
                 fault, patience = f"did not answer within the timeout of {self._timeout:g} s", 0
@@ -185,20 +174,24 @@ class RemoteEngine:
                         "Name the authority that signed it with ChromaDB(verify=FILE) or SSL_CERT_FILE."
                     ) from None
             if time.monotonic() + wait > started + patience:
-                self._was_up = self._was_up and not again
+                self._was_up = False
                 raise StoreError(
                     f"The Chroma server at {self.location} {fault}. See that it is running: taskmem serve"
                 )
             pause(wait * random.uniform(0.5, 1))
             wait = min(wait * 2, 1)
-            resending()
 
-    def _answer(self, response: httpx.Response, unless: int | None) -> Any:
+    def _note_date(self, response: httpx.Response, sent: float) -> None:
+        """The header has whole seconds, and each answer narrows the skew. A clock that was set starts it anew."""
         try:
             stated = parsedate_to_datetime(response.headers["date"]).timestamp()
         except (KeyError, ValueError):
-            stated = time.time()
-        self._skew = stated - time.monotonic()
+            return
+        least, most = stated - time.time_ns() / 1e9, stated + 1 - sent
+        narrowed = max(least, self._skew[0]), min(most, self._skew[1])
+        self._skew = narrowed if narrowed[0] <= narrowed[1] else (least, most)
+
+    def _answer(self, response: httpx.Response, unless: int | None) -> Any:
         if response.status_code == unless:
             return None
         if response.status_code in (401, 403) and not response.text.startswith("taskmem serve"):
@@ -208,7 +201,7 @@ class RemoteEngine:
             )
         if not response.is_success:
             cure = " Stop it and run `taskmem check` on its folder." if blames_index(response.text) else ""
-            raise StoreError(
+            raise (QuotaError if "quota" in response.text.lower() else StoreError)(
                 f"The Chroma server at {self.location} answered {response.status_code}: "
                 f"{self._scrubbed(response.text)}.{cure}"
             )

@@ -1,11 +1,12 @@
-"""The stored format: each row is one of these records as compressed JSON.
+"""The stored format: the kinds of record, whose facts are kept in rows of compressed JSON.
 
 Defaults are left out of a row, so they are part of the format, as are the recipes for ids and vectors. A
-field may be added if an older release, which drops it when it rewrites the row, does no harm by that. Any
+field may be added if an older release, which drops it when it restates the fact, does no harm by that. Any
 other change needs a new FORMAT and a migration.
 """
 
 from taskmem._core.storage.schema.base import (
+    EVERYTHING,
     Judgement,
     Message,
     S,
@@ -16,15 +17,18 @@ from taskmem._core.storage.schema.base import (
     response_row,
     tags_of,
 )
-from taskmem._core.storage.schema.codec import adapter, from_row, to_row
+from taskmem._core.storage.schema.codec import DICTIONARY, adapter
 from taskmem._core.storage.schema.ledger import (
+    MANIFEST,
     OfEpisode,
     StoredEpisode,
     StoredKeyword,
+    StoredManifest,
     StoredPlaybook,
     StoredPrompt,
     StoredResponse,
     StoredState,
+    StoredSweep,
     about,
     playbook_row,
 )
@@ -40,10 +44,15 @@ from taskmem._core.storage.schema.served import (
 )
 
 __all__ = [
+    "ALL_KINDS",
+    "DICTIONARY",
     "EPISODES_A_STEP",
+    "EVERYTHING",
     "FORMAT",
     "GONE_KINDS",
     "KINDS",
+    "MANIFEST",
+    "SEARCHED",
     "VERDICTS_A_STEP",
     "Credited",
     "Judgement",
@@ -53,6 +62,7 @@ __all__ = [
     "Stored",
     "StoredEpisode",
     "StoredKeyword",
+    "StoredManifest",
     "StoredNote",
     "StoredPlaybook",
     "StoredPrompt",
@@ -60,17 +70,16 @@ __all__ = [
     "StoredRule",
     "StoredState",
     "StoredStep",
+    "StoredSweep",
     "StoredVerdict",
     "about",
     "adapter",
     "episode_row",
-    "from_row",
     "owner_tag",
     "playbook_row",
     "response_row",
     "situation_of_text",
     "tags_of",
-    "to_row",
     "week_of",
 ]
 
@@ -93,3 +102,7 @@ KINDS: dict[str, type[Stored]] = {
         StoredState,
     )
 }
+"""The kinds that belong to a scope, by their labels."""
+ALL_KINDS = {**KINDS, **{kind.label: kind for kind in (StoredManifest, StoredSweep)}}
+SEARCHED: tuple[type[Stored], ...] = (StoredStep, StoredNote, StoredRule)
+"""The kinds that have a vector."""

@@ -1,5 +1,6 @@
 """What all records share: their ids and scope, and the stored form of messages and verdicts."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -17,7 +18,7 @@ from taskmem._core.model.messages import (
 )
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import Verdict
-from taskmem._core.storage.rows import Table, Tags
+from taskmem._core.storage.rows import Tags
 from taskmem._core.text.strings import digest
 
 
@@ -73,20 +74,52 @@ class Judgement:
     """For a step's verdict, the latest episodes in which it was given. It goes with the last of them."""
 
 
+EVERYTHING = "*"
+"""The key under which every record of every scope is removed."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stored:
-    """A record. One with `cache` set is working state, which an export leaves out."""
+    """A record. The class variables say how its fields are split into facts; the rest are one fact."""
 
-    table: ClassVar[Table] = "ledger"
     label: ClassVar[str]
     cache: ClassVar[bool] = False
+    """It is working state, which an export leaves out."""
+    groups: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """Fields that change together. Of two writes to one group at once, one wins."""
+    lists: ClassVar[tuple[str, ...]] = ()
+    """Fields with a fact for each item, so that what two writers add at once adds up."""
+    mappings: ClassVar[tuple[str, ...]] = ()
+    """Those of the `lists` that are dicts."""
+    judgements: ClassVar[str] = "-"
+    """The one of the `lists` that holds verdicts."""
+    derived: ClassVar[tuple[str, ...]] = ()
+    """Fields that are never stored, since they are read from other records."""
 
     id: str
     scope: Scope = field(default_factory=Scope)
     created: float = 0.0
 
     def tags(self) -> Tags:
-        return {"kind": self.label}
+        """What it can be found by, beside its scope and owner. An empty value is no tag."""
+        return {}
+
+    def own_keys(self) -> tuple[str, ...]:
+        """The keys that deleting this record removes. Its next write goes under the last."""
+        return (self.id,)
+
+    def removal_keys(self) -> tuple[str, ...]:
+        """The keys under which it can be removed: its own, and those of all that it belongs to."""
+        scope = self.scope
+        owner = [owner_tag(scope.owner)] if scope.owner else []
+        return tuple(dict.fromkeys((EVERYTHING, scope.key, scope.namespace, *owner, self.own_keys()[-1])))
+
+    def lead_over(self, before: "Stored | None") -> int:
+        """How far the number of this write is above the highest that its writer read."""
+        return 1
+
+    def is_one_fact(self) -> bool:
+        return not (self.groups or self.lists)
 
 
 S = TypeVar("S", bound=Stored)
@@ -101,9 +134,11 @@ def response_row(scope: Scope, response_id: str) -> str:
     return "a" + digest(scope.namespace, response_id)
 
 
+@functools.lru_cache(maxsize=4096)
 def owner_tag(user: str | None) -> str:
     return digest(user)[:16] if user else "-"
 
 
 def tags_of(record: Stored) -> Tags:
-    return {"scope": record.scope.key, "owner": owner_tag(record.scope.owner), **record.tags()}
+    own = {name: value for name, value in record.tags().items() if value}
+    return {"scope": record.scope.key, "owner": owner_tag(record.scope.owner), **own}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import Verdict, succeeded
@@ -9,6 +10,7 @@ from taskmem._core.storage.rows import USES, Tags
 from taskmem._core.storage.schema.base import Judgement, Message, Stored, episode_row
 from taskmem._core.text.strings import digest
 
+MANIFEST = "manifest"
 _MOST_NAMES = 200
 
 
@@ -19,12 +21,30 @@ class OfEpisode(Stored):
     episode_id: str
 
     def tags(self) -> Tags:
-        return {"kind": self.label, "episode": episode_row(self.scope, self.episode_id)}
+        return {"episode": episode_row(self.scope, self.episode_id)}
+
+    def removal_keys(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*super().removal_keys(), episode_row(self.scope, self.episode_id))))
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredEpisode(OfEpisode):
     label = "episode"
+    groups = (
+        ("updated",),
+        ("digest", "tail", "tail_results"),
+        ("prompt", "instructions"),
+        ("held_out", "opening"),
+        ("has_responses",),
+        ("repeated", "ambiguous"),
+        ("personal",),
+        ("revision",),
+        ("corrected",),
+        ("read", "supports", "broke", "contradicts", "covered"),
+    )
+    lists = ("steps", "outcomes", "served", "sources", "cited", "labels")
+    mappings = ("labels",)
+    judgements = "outcomes"
 
     updated: float = 0.0
     steps: tuple[str, ...] = ()
@@ -74,12 +94,14 @@ class StoredEpisode(OfEpisode):
         advice = dict.fromkeys((*self.served, *self.sources, *self.cited, *findings))
         uses = (
             *self.steps,
-            self.prompt or "-",
+            self.prompt,
             *map(about, advice),
             *(about(n, read=True) for n in findings),
         )
         unread = self.scope.key if self.is_unread else ""
-        return {"kind": self.label, "name": digest(self.episode_id), "unread_in": unread, USES: uses}
+        is_commented = len(self.steps) == 1 and any(each.verdict.comment for each in self.outcomes)
+        tags = {"name": digest(self.episode_id), "unread_in": unread, "commented": "1" * is_commented}
+        return {**tags, USES: tuple(filter(None, uses))}
 
     @property
     def is_unread(self) -> bool:
@@ -121,6 +143,8 @@ class StoredPlaybook(Stored):
     """What the distiller knows of a scope, beside its rules. It exists once the scope has been read."""
 
     label = "playbook"
+    lists = ("instructions", "tools", "overturned")
+    mappings = ("instructions",)
 
     version: int = 0
     instructions: dict[str, tuple[float, float]] = field(default_factory=dict)
@@ -187,6 +211,7 @@ class StoredKeyword(Stored):
     """Leads from the hash of an exact keyword to the notes that hold it."""
 
     label = "keyword"
+    lists = ("notes",)
 
     notes: tuple[str, ...] = ()
 
@@ -203,4 +228,30 @@ class StoredState(OfEpisode):
     """The step, note or rule whose text it holds, and with which it goes."""
 
     def tags(self) -> Tags:
-        return {**super().tags(), **({"about": self.about} if self.about else {})}
+        return {**super().tags(), "about": self.about}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredManifest(Stored):
+    """What the store records about itself. No removal covers it."""
+
+    label = "manifest"
+    lists = mappings = ("values",)
+
+    values: dict[str, Any] = field(default_factory=dict)
+
+    def removal_keys(self) -> tuple[str, ...]:
+        return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredSweep(Stored):
+    """Rows that are still to be deleted. It is deleted after them, so that anyone can finish the work."""
+
+    label = "sweep"
+
+    rows: tuple[str, ...] = ()
+    vectors: tuple[tuple[str, str], ...] = ()
+    """The entries to delete from the index, each with the name of its index."""
+    batch: str = ""
+    """The rows are those of this write of several calls, and go only if it never ends."""

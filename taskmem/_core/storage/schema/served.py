@@ -1,12 +1,15 @@
 """The records that are searched and served: steps, notes and rules."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from taskmem._core.model.records import NoteKind, Provenance, Status
 from taskmem._core.model.situation import Context, Situation, situation_of
+from taskmem._core.model.tags import joined_labels, label_of
 from taskmem._core.storage.rows import USES, Tags
-from taskmem._core.storage.schema.base import Judgement, Message, Stored, StoredVerdict
+from taskmem._core.storage.schema.base import Judgement, Message, Stored, StoredVerdict, episode_row
+from taskmem._core.storage.schema.ledger import StoredEpisode
 
 # An opening such as "Hi" is shared by any number of episodes; its record remembers the latest.
 EPISODES_A_STEP = 16
@@ -23,8 +26,11 @@ class Credited(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredStep(Credited):
-    table = "steps"
     label = "step"
+    groups = (("results", "latest", "changed", "failed"), ("pending",))
+    lists = ("verdicts", "episodes")
+    judgements = "verdicts"
+    derived = ("outcomes", "concluded", "labels")
 
     episode_id: str
     """The episode that first took the step. Others may share it."""
@@ -40,25 +46,50 @@ class StoredStep(Credited):
     failed: bool = False
     """Whether its newest result is the call's own fault."""
     verdicts: tuple[Judgement, ...] = ()
-    outcomes: dict[str, StoredVerdict] = field(default_factory=dict)
-    """A copy of the outcomes of its latest episodes, so that recall need not read them."""
-    concluded: float = 0.0
-    """When the newest of `outcomes` came, if the step was the whole of each of those episodes."""
-    ends: tuple[str, ...] = ()
-    """Episodes whose last step this was at some add: how a history without an id finds its episode."""
-    labels: tuple[str, ...] = ()
-    """Hashes of its episodes' tags, so that recall need not read them."""
     pending: bool = False
     """The critic was due, and has not answered yet."""
+    episodes: tuple[str, ...] = ()
+    """The latest episodes that took it, and the latest of those with an outcome."""
+
+    outcomes: dict[str, StoredVerdict] = field(default_factory=dict)
+    """By episode, how those ended, the newest last. The fields from here on are read from the episodes."""
+    concluded: float = 0.0
+    """When the newest of `outcomes` came, if the step was the whole of each of those episodes."""
+    labels: tuple[str, ...] = ()
+    """Hashes of its episodes' tags."""
 
     def tags(self) -> Tags:
         failed_in = week_of(self.scope.key, self.changed or self.created) if self.failed else ""
-        said = (
-            *(each.verdict for each in self.verdicts),
-            *(self.outcomes.values() if self.concluded else ()),
+        is_commented = any(each.verdict.comment for each in self.verdicts)
+        return {"pending": "1" * self.pending, "failed_in": failed_in, "commented": "1" * is_commented}
+
+    def removal_keys(self) -> tuple[str, ...]:
+        """It goes with its episode, unless another shares it."""
+        is_shared = bool({*self.episodes} - {self.episode_id})
+        return (*super().removal_keys(), *([] if is_shared else [episode_row(self.scope, self.episode_id)]))
+
+    @functools.cached_property
+    def episode_rows(self) -> tuple[str, ...]:
+        """The rows of the episodes that it names."""
+        judges = (name for each in self.verdicts for name in each.episodes[-1:])
+        names = dict.fromkeys((self.episode_id, *self.episodes, *judges))
+        return tuple(episode_row(self.scope, name) for name in names)
+
+    def in_runs(self, episodes: Sequence[StoredEpisode]) -> "StoredStep":
+        """The step with what these of its episodes say of it."""
+        own = [each for each in episodes if self.id in each.steps]
+        ended = sorted((each for each in own if each.outcomes), key=lambda each: each.outcomes[-1].at)
+        is_whole = bool(ended) and all(len(each.steps) == 1 for each in ended)
+        found = {
+            "outcomes": {each.episode_id: each.outcome for each in ended},
+            "concluded": ended[-1].outcomes[-1].at if is_whole else 0.0,
+            "labels": joined_labels(*(label_of(each.labels) for each in own)),
+        }
+        return (
+            self
+            if all(getattr(self, name) == value for name, value in found.items())
+            else replace(self, **found)
         )
-        commented = {"commented": "1"} if any(verdict.comment for verdict in said) else {}
-        return {"pending": str(int(self.pending)), "failed_in": failed_in, **commented}
 
     @functools.cached_property
     def situation(self) -> Situation:
@@ -67,7 +98,6 @@ class StoredStep(Credited):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredNote(Credited):
-    table = "notes"
     label = "note"
 
     text: str
@@ -79,7 +109,7 @@ class StoredNote(Credited):
     replaced_by: str | None = None
 
     def tags(self) -> Tags:
-        return {"pinned": str(self.pinned)}
+        return {"pinned": "1" * self.pinned}
 
     @property
     def is_extracted(self) -> bool:
@@ -93,7 +123,6 @@ class StoredNote(Credited):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredRule(Credited):
-    table = "rules"
     label = "rule"
 
     text: str
@@ -140,6 +169,14 @@ class StoredRule(Credited):
         is_first = self.status == "approved" or (self.general and self.status == "learned")
         first, stale = (self.scope.key if flag else "" for flag in (is_first, self.stale))
         return {"rejected_in": self.reach, "first_in": first, "stale_in": stale, USES: self.source_ids}
+
+    def own_keys(self) -> tuple[str, ...]:
+        """A distiller that drops a learned rule must not take a review with it that it has not seen."""
+        return (self.id, f"{self.id}.reviewed") if self.reviewed else (self.id,)
+
+    def lead_over(self, before: Stored | None) -> int:
+        """A review wins over all that the distiller writes meanwhile."""
+        return 1000 if isinstance(before, StoredRule) and self.reviewed != before.reviewed else 1
 
     @property
     def ids(self) -> tuple[str, ...]:

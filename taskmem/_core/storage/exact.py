@@ -14,24 +14,22 @@ from cachetools import TLRUCache
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Vector
 
+EXACT_RECORDS = 8000
+"""A larger scope is left to the index."""
 _SCOPE_BYTES = 128 << 20
 _SMALL_BYTES = 256 << 10
 _IDLE_SECONDS = 120
 
 
 class ScopeVectors:
-    """The vectors of a scope's rows or, while the index serves it, of those that the index misses."""
+    """The vectors of a scope's records or, while the index serves it, of those that the index lacks."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.edition = -1
-        """The edition of the store that it has caught up with."""
         self.searches = 0
         self.listed = False
-        """Whether every row of the scope is held or among `unread`."""
+        """Whether every record of the scope is held or among `unread`."""
         self.unread: list[str] = []
-        self.members: set[str] | None = None
-        """The ids of a large scope, once it has had to be told from others in the index's answers."""
         self._order: list[str] = []
         self._places: dict[str, int] = {}
         self._matrix: Vector = np.empty((0, 0), np.float32)
@@ -39,12 +37,9 @@ class ScopeVectors:
     def __len__(self) -> int:
         return len(self._order)
 
-    def __contains__(self, id: str) -> bool:
-        return id in self._places
-
     @property
     def size(self) -> int:
-        return 600 + 100 * (len(self) + len(self.unread) + len(self.members or ())) + self._matrix.nbytes
+        return 600 + 100 * (len(self) + len(self.unread)) + self._matrix.nbytes
 
     def put(self, id: str, halves: bytes) -> None:
         if (at := self._places.setdefault(id, len(self))) == len(self):
@@ -57,10 +52,6 @@ class ScopeVectors:
         for id in ids:
             if (at := self._places.pop(id, None)) is not None and (last := self._order.pop()) != id:
                 self._order[at], self._places[last], self._matrix[at] = last, at, self._matrix[len(self)]
-
-    def empty(self) -> None:
-        self.listed, self.unread, self.members = False, [], None
-        self._order, self._places, self._matrix = [], {}, np.empty((0, 0), np.float32)
 
     def nearest(self, vector: Vector, limit: int) -> list[tuple[float, str]]:
         """Negated similarities with ids, best first; equal ones in the order of their ids."""
@@ -76,29 +67,36 @@ class ScopeVectors:
 
 
 class KeptScopes:
-    """The scopes that were searched last, as many as fit, by collection and scope key.
+    """The scopes that were searched last, as many as fit, by the kind of record and the scope's key.
 
     A small one is quick to read again, so it goes once it is idle: users come and go, and would pile up.
     """
 
     def __init__(self) -> None:
         self._mutex = threading.Lock()
+        self._index = ""
         self._kept: TLRUCache[tuple[str, str], ScopeVectors] = TLRUCache(
             _SCOPE_BYTES,
             ttu=lambda _, scope, now: now + (_IDLE_SECONDS if scope.size < _SMALL_BYTES else math.inf),
             getsizeof=lambda scope: min(scope.size, _SCOPE_BYTES // 4),
         )
 
-    def get(self, collection: str, key: str) -> ScopeVectors:
+    def get(self, index: str, kind: str, key: str) -> ScopeVectors:
         with self._mutex:
+            if index != self._index:
+                self._index = index
+                self._kept.clear()
             try:
-                scope = self._kept[collection, key]
+                scope = self._kept[kind, key]
             except KeyError:
                 scope = ScopeVectors()
-            self._kept[collection, key] = scope  # Its idle time starts anew.
+            if len(scope) + len(scope.unread) > 2 * EXACT_RECORDS:
+                scope = ScopeVectors()
+            self._kept[kind, key] = scope  # Its idle time starts anew, and its size is counted again.
             return scope
 
-    def keep(self, collection: str, key: str, scope: ScopeVectors) -> None:
-        """Call when a scope's size has changed."""
+    def note(self, kind: str, key: str, record_id: str) -> None:
+        """Have the next search of a scope read this record's new vector."""
         with self._mutex:
-            self._kept[collection, key] = scope
+            if (scope := self._kept.get((kind, key))) is not None:
+                scope.unread.append(record_id)

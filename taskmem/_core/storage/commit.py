@@ -1,0 +1,270 @@
+"""Turns what a transaction has changed into new rows, stores them, and deletes the rows that they replace."""
+
+import base64
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from taskmem._core.errors import StoreError
+from taskmem._core.runtime.batching import batches
+from taskmem._core.runtime.log import logger
+from taskmem._core.storage.facts import VECTOR, Fact, Facts, differences
+from taskmem._core.storage.nearest import index_id, index_waiting, is_indexing_due
+from taskmem._core.storage.packing import mark_row, packed
+from taskmem._core.storage.reader import IN_TIME_SECONDS, Reader
+from taskmem._core.storage.rows import ANY, ROWS_A_CALL, USES, Row, Tags
+from taskmem._core.storage.schema import Stored, StoredSweep, tags_of
+from taskmem._core.storage.transaction import Put, Transaction
+from taskmem._core.storage.view import BATCH, UNINDEXED, Held, View, is_removed, vectors_in
+
+# A write to a record with more statements than this, beside its verdicts, says all of its facts again in one.
+_MOST_STATEMENTS = 6
+# That an item has left a list matters only while an older row that has the item may still arrive.
+_DEPARTURES_KEPT = 64
+_MOST_USED = 250
+_CALL_BYTES = 3_000_000
+_COMMENT_BYTES = 4000
+_ABANDONED_SECONDS = 86_400
+
+
+@dataclass
+class _Write:
+    """New rows, and the rows and index entries that are garbage once the new ones are stored."""
+
+    rows: list[Row] = field(default_factory=list)
+    garbage: list[str] = field(default_factory=list)
+    unindexed: list[tuple[str, str]] = field(default_factory=list)
+
+
+def commit(reader: Reader, tx: Transaction) -> None:
+    """Store a transaction's changes, all or none. It needs the write lock."""
+    view, write = tx.view, _Planner(tx).plan()
+    sweep = None
+    if tx.is_removal and write.garbage:
+        sweep = _new_sweep(tx.now(), write.garbage, vectors=write.unindexed)
+        write.rows += _new_record(sweep)
+    try:
+        _put_together(reader, view, write.rows)
+        if sweep:
+            _sweep(view, sweep, sweep.rows)
+    except BaseException:
+        reader.distrust()
+        raise
+    try:
+        if not sweep:
+            _delete(view, write.garbage, write.unindexed, is_private=False)
+        delete_dead_rows(view)
+        if is_indexing_due(write.rows):
+            index_waiting(view)
+        reader.note_own_writes(view)
+    except StoreError as error:  # The write is stored, and a later one tidies up.
+        logger.debug("The store was not tidied after a write: {}", error)
+        reader.distrust()
+
+
+def finish_sweeps(tx: Transaction) -> None:
+    """Delete what interrupted removals and abandoned batches have left. Anyone may, any number of times."""
+    for sweep in [*tx.all(StoredSweep, {})]:
+        if sweep.batch and tx.view.marks([sweep.batch])[sweep.batch]:
+            _sweep(tx.view, sweep, ())
+        elif not (sweep.batch and tx.view.store.shared and sweep.created > tx.now() - _ABANDONED_SECONDS):
+            _sweep(tx.view, sweep, sweep.rows)
+
+
+def _sweep(view: View, sweep: StoredSweep, rows: Sequence[str]) -> None:
+    _delete(view, rows, sweep.vectors, is_private=True)
+    _delete(view, [row.id for row in view.held([sweep.id])[sweep.id].rows], (), is_private=False)
+
+
+def delete_dead_rows(view: View) -> None:
+    """Delete the rows that were met although a removal covers them, such as those of a late write."""
+    names = [view.with_dead_rows.pop() for _ in range(len(view.with_dead_rows))]
+    _delete(view, [row for held in view.held(names).values() for row in held.dead], (), is_private=True)
+
+
+class _Planner:
+    def __init__(self, tx: Transaction) -> None:
+        self._tx, self._view, self._write = tx, tx.view, _Write()
+        self._held = self._view.held(tx.changed)
+        self._time = round(tx.now() * 1e6)
+        self._marks: dict[str, int] = {}
+        self._indexes = {VECTOR + tx.manifest.get(name, "") for name in ("index", "next_index")}
+
+    def plan(self) -> _Write:
+        puts = [each for each in self._tx.changed.values() if each]
+        keys = (key for each in puts for key in (*each.record.removal_keys(), *each.needs))
+        self._marks = self._view.marks({*keys, *self._tx.removed_keys})
+        self._mark(self._tx.removed_keys)
+        deleted = {name: self._held[name] for name, put in self._tx.changed.items() if put is None}
+        uncovered = [(name, held) for name, held in deleted.items() if not self._is_covered(held)]
+        self._mark(
+            [k for name, held in uncovered for k in (held.record.own_keys() if held.record else [name])]
+        )
+        for held in deleted.values():
+            self._discard(held, [row.id for row in held.rows], {})
+        for put in puts:
+            self._state(put, self._held[put.record.id])
+        return self._write
+
+    def _is_covered(self, held: Held) -> bool:
+        """Whether a record is gone without a mark of its own."""
+        return held.is_damaged or all(is_removed(each, self._marks) for each in held.statements())
+
+    def _mark(self, keys: Sequence[str]) -> None:
+        for key, earlier in self._view.marks(keys).items():
+            self._marks[key] = max(round(self._view.store.clock() * 1e6), earlier + 1)
+            self._write.rows.append(mark_row(key, self._marks[key]))
+            self._write.garbage += [mark_row(key, earlier).id] if earlier else []
+
+    def _state(self, put: Put, held: Held) -> None:
+        """Add the rows that say what is new about a record."""
+        record, before, known = put.record, held.record, held.facts()
+        values = differences(record, before, known)
+        for index, vector in put.vectors.items():
+            text = None if vector is None else base64.b64encode(vector.astype("<f2").tobytes()).decode()
+            if text != (known[VECTOR + index].value if VECTOR + index in known else None):
+                values[VECTOR + index] = text
+        if not (values or put.is_forced or (before and self._tx.is_removal)):
+            return
+        number = max((fact.stamp[0] for fact in known.values()), default=0) + record.lead_over(before)
+        new = {name: Fact((number, self._time), value) for name, value in values.items()}
+        tags, old_tags = tags_of(record), tags_of(before) if before else {}
+        seen = {key: self._marks[key] for key in (*record.removal_keys(), *put.needs)}
+        is_whole = (
+            before is None
+            or put.is_forced
+            or self._tx.is_removal
+            or record.is_one_fact()
+            or record.removal_keys() != before.removal_keys()
+            or any(_gained(name, old_tags, tags) for name in old_tags)
+            or len(held.live) >= _MOST_STATEMENTS + len(_verdicts_in(record, known))
+        )
+        if not is_whole:
+            gained = {name: value for name in tags if (value := _gained(name, tags, old_tags))}
+            self._write.rows += _rows(record, new, seen, {**gained, **_whose(tags)}, apart=False)
+            return
+        facts = self._worth_keeping({**known, **new}, new)
+        rows = _rows(record, facts, seen, tags, apart=bool(known))
+        stored = {name for ids in held.live for name in ids}
+        self._write.rows += [row for row in rows if row.id not in stored]
+        self._discard(held, [*stored.difference(row.id for row in rows)], facts)
+
+    def _worth_keeping(self, facts: Facts, new: Facts) -> Facts:
+        departed = sorted((fact.stamp, name) for name, fact in facts.items() if fact.value is None)
+        dropped = {name for _, name in departed[:-_DEPARTURES_KEPT]} - new.keys()
+        dropped |= {name for name in facts if name.startswith(VECTOR)} - self._indexes
+        return {name: fact for name, fact in facts.items() if name not in dropped}
+
+    def _discard(self, held: Held, rows: Sequence[str], kept: Facts) -> None:
+        self._write.garbage += rows
+        versions = {index: version for index, (version, _) in vectors_in(kept).items()}
+        for index, (version, _) in held.vectors.items() if held.record else ():
+            if versions.get(index) != version and held.record and VECTOR + index in self._indexes:
+                self._write.unindexed.append((index, index_id(held.record, version)))
+
+
+def _rows(record: Stored, facts: Facts, seen: Mapping[str, int], tags: Tags, *, apart: bool) -> list[Row]:
+    """A row holds at most one verdict, so that Chroma's client can filter by it. With `apart`, only that."""
+    verdicts = _verdicts_in(record, facts)
+    alone = verdicts if apart else verdicts[1:]
+    groups = [{n: fact for n, fact in facts.items() if n not in alone}, *({n: facts[n]} for n in alone)]
+    rows = []
+    for group in groups:
+        own = dict(tags if group is groups[0] else _whose(tags))
+        if len(own.get(USES, ())) > _MOST_USED:
+            own[USES] = [ANY]
+        if vectors_in(group):
+            own[UNINDEXED] = "waiting"
+        plain = next((_plain(group[name].value[1]["verdict"]) for name in verdicts if name in group), {})
+        for place, (name, data) in enumerate(packed(record, group, seen).items()):
+            rows.append(Row(name, record.label, data, own, plain={} if place else plain))
+    return rows
+
+
+def _verdicts_in(record: Stored, facts: Facts) -> list[str]:
+    start = f"{record.judgements} "
+    return [name for name, fact in facts.items() if name.startswith(start) and fact.value is not None]
+
+
+def _plain(verdict: Mapping[str, object]) -> dict[str, str | float | bool]:
+    plain: dict[str, str | float | bool] = {}
+    if isinstance(correctness := verdict.get("correctness"), bool):
+        plain["correctness"] = correctness
+    for name in ("score", "out_of"):
+        if isinstance(number := verdict.get(name), int | float):
+            plain[name] = float(number)
+    if isinstance(comment := verdict.get("comment"), str):
+        plain["comment"] = comment.encode()[:_COMMENT_BYTES].decode(errors="ignore")
+    return plain
+
+
+def _whose(tags: Tags) -> Tags:
+    return {name: tags[name] for name in ("scope", "owner")}
+
+
+def _gained(name: str, tags: Tags, others: Tags) -> str | Sequence[str]:
+    """What `tags` has under this name and `others` lacks."""
+    if isinstance(value := tags[name], str):
+        return "" if value == others.get(name) else value
+    known = set(others.get(name, ()))
+    return [each for each in value if each not in known]
+
+
+def _new_sweep(
+    now: float, rows: Sequence[str], *, vectors: Sequence[tuple[str, str]] = (), batch: str = ""
+) -> StoredSweep:
+    name = f"z{secrets.token_hex(8)}"
+    return StoredSweep(id=name, created=now, rows=tuple(rows), vectors=tuple(vectors), batch=batch)
+
+
+def _new_record(record: Stored) -> list[Row]:
+    stamp = (1, round(record.created * 1e6))
+    facts = {name: Fact(stamp, value) for name, value in differences(record, None, {}).items()}
+    return _rows(record, facts, {}, tags_of(record), apart=False)
+
+
+def _put_together(reader: Reader, view: View, rows: Sequence[Row]) -> None:
+    """Rows that exceed one call carry the name of a batch, and the batch's mark goes in the last call.
+
+    The first call lists them in a sweep, which deletes them if the batch never ends.
+    """
+    if len(calls := [*_calls(rows)]) < 2:
+        return _put(reader, view, [rows]) if rows else None
+    batch = f"{BATCH}{secrets.token_hex(8)}"
+    marks = [row for row in rows if not row.data]
+    facts = [replace(row, batch=batch) for row in rows if row.data]
+    listed = _new_record(_new_sweep(view.time, [row.id for row in facts], batch=batch))
+    # A removal takes effect with the last call, or with the last few if it has very many marks.
+    calls = [*_calls([*listed, *facts]), *_calls([mark_row(batch, 1), *marks])]
+    _put(reader, view, calls)
+    return _delete(view, [row.id for row in listed], (), is_private=False)
+
+
+def _put(reader: Reader, view: View, calls: Sequence[Sequence[Row]]) -> None:
+    for rows in calls:
+        began = view.store.clock()
+        view.store.put(rows)
+        reader.wrote(view, rows)
+        if view.store.shared and view.store.clock() - began > IN_TIME_SECONDS:
+            # A removal may have come meanwhile. Deriving the records again finds the rows that it covers.
+            reader.view().held({row.id.partition("/")[0] for row in rows if row.data})
+
+
+def _calls(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    call: list[Row] = []
+    size = 0
+    for row in rows:
+        if len(call) == ROWS_A_CALL or size > _CALL_BYTES:
+            yield call
+            call, size = [], 0
+        call.append(row)
+        size += len(row.data)
+    yield call
+
+
+def _delete(view: View, rows: Sequence[str], vectors: Sequence[Sequence[str]], *, is_private: bool) -> None:
+    for index in {index for index, _ in vectors}:
+        view.store.index(index).delete([name for of, name in vectors if of == index])
+    for some in batches(rows, ROWS_A_CALL):
+        view.store.delete(some, is_private=is_private)
+        view.drop_rows(some)

@@ -1,0 +1,233 @@
+"""The records of a store as this process knows them, derived from rows and kept until a new row comes."""
+
+import base64
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from taskmem._core.model.protocols import Where
+from taskmem._core.runtime.log import warn
+from taskmem._core.runtime.memo import Memo
+from taskmem._core.storage.exact import KeptScopes
+from taskmem._core.storage.facts import VECTOR, Fact, Facts, derived, joined
+from taskmem._core.storage.packing import MARK, Statement, oldest_first, read_mark, statements
+from taskmem._core.storage.rows import Row, Store, record_of
+from taskmem._core.storage.schema import ALL_KINDS, MANIFEST, Stored, StoredManifest
+
+UNINDEXED = "unindexed"
+"""The tag of a row whose vector is "waiting" to be indexed, or is "missed" by the index."""
+BATCH = "batch-"
+"""How the name of a batch begins."""
+_KEPT_BYTES = 192 << 20
+# Others replace a busy record's rows again and again. Past this many, it is cheaper to read it anew.
+_MOST_KEPT_ROWS = 96
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """What a record's rows amount to. `record` is None if it is absent, removed or damaged."""
+
+    record: Stored | None = None
+    rows: Sequence[Row] = ()
+    live: Sequence[Sequence[str]] = ()
+    """The ids of the rows of each statement that counts."""
+    dead: Sequence[str] = ()
+    """The ids of the rows that a removal covers."""
+    is_damaged: bool = False
+    vectors: Mapping[str, tuple[str, bytes]] = field(default_factory=dict)
+    """By the name of an index, a name for this version of the vector, and its 16-bit floats."""
+
+    def statements(self) -> list[Statement]:
+        live = {name for ids in self.live for name in ids}
+        return [*statements(row for row in self.rows if row.id in live)]
+
+    def facts(self) -> dict[str, Fact]:
+        return joined(each.facts or {} for each in self.statements())
+
+
+ABSENT = Held()
+
+
+@dataclass(slots=True)
+class _Entry:
+    """It exists before its rows are asked for, so that a row which arrives meanwhile is not missed."""
+
+    rows: dict[str, Row] = field(default_factory=dict)
+    is_whole: bool = False
+    held: Held | None = None
+    marks_seen: int = 0
+
+
+class View:
+    """Rows never change, so adding a row to what is known is always safe. Threads share a view."""
+
+    def __init__(self, store: Store, time: float = 0.0) -> None:
+        self.store = store
+        self.time = time
+        """The latest time in any fact that this process has read or written."""
+        self.scopes = KeptScopes()
+        self.with_dead_rows: set[str] = set()
+        self.joined_steps: Memo[str, Any] = Memo(40_000)
+        self._mutex = threading.Lock()
+        self._entries: Memo[str, _Entry] = Memo(_KEPT_BYTES)
+        self._filters: Memo[tuple[str, str, str], _Entry] = Memo(20_000)
+        self._marks: dict[str, int] = {}
+        self._marks_seen = 0
+        self._reported: set[str] = set()
+        first = store.find([MARK, StoredManifest.label], {}, store.page)
+        self._has_all_marks = len(first) < store.page
+        if self._has_all_marks:
+            self._entries.put(MANIFEST, _Entry(is_whole=True))
+            self.take(first)
+
+    @property
+    def manifest(self) -> Mapping[str, Any]:
+        record = self.held([MANIFEST])[MANIFEST].record
+        return record.values if isinstance(record, StoredManifest) else {}
+
+    def take(self, rows: Iterable[Row]) -> None:
+        """Learn of new rows."""
+        with self._mutex:
+            for row in rows:
+                if row.kind == MARK:
+                    self._note_mark(*read_mark(row.id))
+                    continue
+                name = record_of(row.id)
+                if (entry := self._entries.get(name)) and row.id not in entry.rows:
+                    entry.rows[row.id], entry.held = row, None
+                    if len(entry.rows) > _MOST_KEPT_ROWS and entry.is_whole:
+                        self._entries.put(name, _Entry())
+                for tag, value in row.tags.items():
+                    if isinstance(value, str) and (found := self._filters.get((row.kind, tag, value))):
+                        found.rows[row.id] = Row(row.id, row.kind)
+                if UNINDEXED in row.tags:
+                    self.scopes.note(row.kind, str(row.tags["scope"]), name)
+
+    def drop_rows(self, ids: Iterable[str]) -> None:
+        """Forget rows that this process has deleted."""
+        with self._mutex:
+            for row_id in ids:
+                if (entry := self._entries.get(record_of(row_id))) and entry.rows.pop(row_id, None):
+                    entry.held = None
+
+    def held(self, ids: Iterable[str]) -> dict[str, Held]:
+        """What the store holds of each of these records. Only unknown ones are asked for."""
+        with self._mutex:
+            entries = {
+                name: self._entries.get(name) or self._entries.put(name, _Entry(), 300) for name in ids
+            }
+            seen = self._marks_seen
+            known = {name: e.held for name, e in entries.items() if e.held and e.marks_seen == seen}
+        if len(known) == len(entries):
+            return known
+        self._fetch({name: entry for name, entry in entries.items() if not entry.is_whole})
+        with self._mutex:
+            rows = {name: [*entry.rows.values()] for name, entry in entries.items() if name not in known}
+            seen = self._marks_seen
+        said = {name: [*statements(own)] for name, own in rows.items()}
+        keys = {key for own in said.values() for each in own for key in (*each.seen, each.batch) if key}
+        marks = self.marks(keys)
+        known |= {name: self._derive(name, rows[name], said[name], marks) for name in rows}
+        with self._mutex:
+            for name in rows:
+                if [*entries[name].rows.values()] == rows[name]:
+                    entries[name].held, entries[name].marks_seen = known[name], seen
+        return {name: known[name] for name in entries}
+
+    def marks(self, keys: Iterable[str]) -> dict[str, int]:
+        """For each key, the stamp of its latest mark, or 0."""
+        keys = [*keys]
+        if not self._has_all_marks and (unknown := [key for key in keys if key not in self._marks]):
+            found = dict(sorted(read_mark(row.id) for row in self.store.rows_of([f"!{k}" for k in unknown])))
+            with self._mutex:
+                self._marks |= {key: max(found.get(key, 0), self._marks.get(key, 0)) for key in unknown}
+        return {key: self._marks.get(key, 0) for key in keys}
+
+    def candidates(self, kind: type[Stored], where: Where) -> list[str]:
+        """Oldest first, the records that have a row which matches. Some may have changed or gone since."""
+        return oldest_first(self.store.ids([kind.label], where)) if all(where.values()) else []
+
+    def watched(self, kind: type[Stored], tag: str, values: Sequence[str]) -> list[str]:
+        """The `candidates` for one tag that every recall asks about. They are asked for only once."""
+        with self._mutex:
+            keys = {value: (kind.label, tag, value) for value in values}
+            entries = {v: self._filters.get(k) or self._filters.put(k, _Entry()) for v, k in keys.items()}
+        if unknown := [value for value, entry in entries.items() if not entry.is_whole]:
+            ids = self.store.ids([kind.label], {tag: unknown})
+            if ids and len(unknown) > 1:  # The ids don't say which value they have.
+                return oldest_first(name for each in values for name in self._watched_rows(kind, tag, each))
+            with self._mutex:
+                for value in unknown:
+                    entries[value].rows |= {name: Row(name, kind.label) for name in ids}
+                    entries[value].is_whole = True
+        with self._mutex:
+            return oldest_first([name for entry in entries.values() for name in entry.rows])
+
+    def _watched_rows(self, kind: type[Stored], tag: str, value: str) -> list[str]:
+        self.watched(kind, tag, [value])
+        with self._mutex:
+            entry = self._filters.get((kind.label, tag, value))
+            return [*entry.rows] if entry else []
+
+    def _fetch(self, entries: Mapping[str, _Entry]) -> None:
+        rows = self.store.rows_of([*entries]) if entries else []
+        with self._mutex:
+            for row in rows:
+                if entry := entries.get(record_of(row.id)):
+                    entry.rows[row.id] = row
+            for name, entry in entries.items():
+                entry.is_whole = True
+                if entry.rows and self._entries.get(name) is entry:
+                    self._entries.put(name, entry, sum(1500 + 5 * len(r.data) for r in entry.rows.values()))
+
+    def _derive(
+        self, name: str, rows: Sequence[Row], said: Sequence[Statement], marks: Mapping[str, int]
+    ) -> Held:
+        if not rows:
+            return ABSENT
+        dead = [each for each in said if is_removed(each, marks)]
+        live = [each for each in said if each not in dead and (not each.batch or marks[each.batch])]
+        facts = joined(each.facts or {} for each in live)
+        self.time = max(self.time, *(fact.stamp[1] / 1e6 for fact in facts.values()), 0.0)
+        if dead:
+            self.with_dead_rows.add(name)
+        record, is_damaged = None, any(each.facts is None for each in live)
+        try:
+            record = None if is_damaged else derived(ALL_KINDS[rows[0].kind], facts)
+        except (KeyError, TypeError, ValueError):
+            is_damaged = True
+        if is_damaged and name not in self._reported:
+            self._reported.add(name)
+            warn(
+                f"The {rows[0].kind} {name} is damaged, and is left out. To remove it: taskmem forget {name}"
+            )
+        ids = [row_id for each in dead for row_id in each.rows]
+        return Held(record, rows, [each.rows for each in live], ids, is_damaged, vectors_in(facts))
+
+    def _note_mark(self, key: str, stamp: int) -> None:
+        if stamp > self._marks.get(key, 0):
+            self._marks[key] = stamp
+            self._marks_seen += 1
+
+
+def is_removed(statement: Statement, marks: Mapping[str, int]) -> bool:
+    """Whether a removal covers it: one under any of its keys that its writer did not know of."""
+    return any(marks.get(key, 0) > stamp for key, stamp in statement.seen.items())
+
+
+def vectors_in_rows(rows: Iterable[Row], index: str) -> dict[str, bytes]:
+    """By record, the 16-bit floats that its rows hold for an index, whether or not it has been removed."""
+    parts: dict[str, list[Facts]] = {}
+    for each in statements(rows):
+        parts.setdefault(record_of(each.rows[0]), []).append(each.facts or {})
+    found = {name: vectors_in(joined(own)) for name, own in parts.items()}
+    return {name: vectors[index][1] for name, vectors in found.items() if index in vectors}
+
+
+def vectors_in(facts: Facts) -> dict[str, tuple[str, bytes]]:
+    return {
+        name.removeprefix(VECTOR): (f"{fact.stamp[1]:x}", base64.b64decode(fact.value))
+        for name, fact in facts.items()
+        if name.startswith(VECTOR) and fact.value
+    }
