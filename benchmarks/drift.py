@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from recall import CachedEmbed, Row, each, read
+from _data import CachedEmbed, Row, each, read
 from tqdm import tqdm
 
 from taskmem import ChromaDB, SentenceTransformerEmbed, TaskMem, Verdict

@@ -11,16 +11,19 @@ import asyncio
 import tempfile
 from pathlib import Path
 
-from recall import TOOL_TARGETS, CachedEmbed, read
+from _data import CachedEmbed, read
 
 from taskmem import SentenceTransformerEmbed, evolve
+
+
+SETS = ("tau_airline", "tau_retail", "agentdojo")
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of episodes")
     parser.add_argument(
-        "--only", nargs="+", choices=TOOL_TARGETS, default=TOOL_TARGETS, help="the sets to run"
+        "--only", nargs="+", choices=SETS, default=SETS, help="the sets to run"
     )
     parser.add_argument("--budget", type=int, default=30, help="candidates for each set")
     parser.add_argument("--seed", type=int, default=0)

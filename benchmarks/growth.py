@@ -21,7 +21,7 @@ from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
-from recall import read
+from _data import read
 from servers import ChromaServer
 
 from taskmem import ChromaDB, TaskMem, Verdict

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from _tau import read_lines
-from recall import CachedEmbed, each, owner_of
+from _data import CachedEmbed, each, owner_of
 
 from taskmem import ChromaDB, Policy, Recall, SentenceTransformerEmbed, TaskMem
 from taskmem._core.model.messages import render

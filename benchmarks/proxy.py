@@ -19,7 +19,7 @@ from typing import Any
 
 import httpx2
 from openai import AsyncOpenAI, OpenAIError
-from recall import read
+from _data import read
 from servers import Server
 
 from taskmem import TaskMem

@@ -1,227 +1,97 @@
-"""Does it recall the right step? Next-tool agreement, silence and Chinese, with no LLM.
+"""Does it recall the right answer as often as plain search does? Short and long requests, with no LLM.
 
-python benchmarks/recall.py DATA
+python benchmarks/recall.py DATA [--split development] [--only SET ...] [--cache FILE]
 
-DATA holds episodes/{tau_airline,tau_retail,agentdojo}.jsonl.gz and intents/{clinc150,crosswoz_zh}_*.jsonl.gz.
+Each stored case is a request that the agent answered with its label, in a run that succeeded. A new request
+is then put to taskmem under the default policy, and to three plain searches over the same texts. taskmem
+never serves one answer twice, so the plain searches also get three different answers.
 """
 
 import argparse
 import asyncio
-import gzip
-import hashlib
-import json
-import sqlite3
+import re
 import warnings
-import zlib
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
 
+import bm25s
 import numpy as np
+from _cases import NO_ANSWER, SETS, Case, Cases
+from _data import CachedEmbed, Row, each, read  # noqa: F401
 from numpy.typing import NDArray
-from tqdm import tqdm
+from sklearn.feature_extraction.text import TfidfVectorizer
 
-from taskmem import ChromaDB, SentenceTransformerEmbed, Step, TaskMem, TaskMemError, TaskMemWarning
+from taskmem import ChromaDB, Policy, SentenceTransformerEmbed, TaskMem, TaskMemWarning
 
-FOLDS = 5
-AT_ONCE = 32
-TOOL_TARGETS = {"tau_airline": 0.50, "tau_retail": 0.66, "agentdojo": 0.54}
-TARGETS = {
-    **{name: {"same_tool": target, "words_on_top": 0.65} for name, target in TOOL_TARGETS.items()},
-    "clinc150": {"right_intent": 0.73, "silent_out_of_scope": 0.88},
-}
-PARTS = (*TOOL_TARGETS, "clinc150", "crosswoz_base", "crosswoz_multilingual")
-MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-
-Row = dict[str, Any]
-Figures = dict[str, float]
-_In = TypeVar("_In")
-_Out = TypeVar("_Out")
+RECALLED = Policy().retrieve.top_k
+# A word, or in Chinese each pair of characters, as Lucene's CJK analyser has it.
+TERM = re.compile(r"(?=([\u4e00-\u9fff]{2}))|([a-z0-9]+)")
 
 
-class CachedEmbed:
-    """Embeds each text once for all folds and, given a file, for all runs."""
+async def recalled(cases: Cases, embed: CachedEmbed) -> list[list[str]]:
+    """For each new request, the answers that taskmem serves, in order."""
 
-    def __init__(self, embedder: SentenceTransformerEmbed, cache: Path | None) -> None:
-        self.model, self.readable = embedder.model, embedder.readable
-        self._embedder = embedder
-        self._db = sqlite3.connect(cache or ":memory:", isolation_level=None)
-        self._db.execute("pragma synchronous = off")
-        self._db.execute(
-            "create table if not exists vectors (model, text, vector, primary key (model, text))"
-        )
+    def run(case: Case) -> list[Row]:
+        return [{"role": "user", "content": case.text}, {"role": "assistant", "content": case.answer}]
 
-    async def load(self) -> "CachedEmbed":
-        """`readable` needs the model's tokenizer, even if every vector is cached."""
-        await self._embedder.embed(["load"])
-        return self
-
-    async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        if fresh := [text for text in texts if self._find(text) is None]:
-            for text, vector in zip(fresh, await self._embedder.embed(fresh), strict=True):
-                self._db.execute(
-                    "replace into vectors values (?, ?, ?)", (self.model, text, vector.tobytes())
-                )
-        return np.array([self._find(text) for text in texts], np.float32)
-
-    def _find(self, text: str) -> NDArray[np.float32] | None:
-        query = "select vector from vectors where model = ? and text = ?"
-        row = self._db.execute(query, (self.model, text)).fetchone()
-        return None if row is None else np.frombuffer(row[0], np.float32)
-
-
-def read(data: Path, name: str) -> list[Row]:
-    path = next(data.rglob(f"{name}.jsonl.gz"), None)
-    if path is None:
-        raise SystemExit(f"{data} has no {name}.jsonl.gz. docs/benchmarks.md says where the data comes from.")
-    with gzip.open(path, "rt", encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines]
-
-
-def owner_of(episode: Row) -> object:
-    """Sibling tasks share a customer, so a split by task would leak their records."""
-    return episode["meta"].get("customer") or episode["task_id"]
-
-
-def fold_of(task_id: object, salt: str) -> int:
-    """CRC-32 is linear, so salting it would give related splits; other splits use SHA-256."""
-    if salt:
-        return int(hashlib.sha256(f"{salt}{task_id}".encode()).hexdigest(), 16) % FOLDS
-    return zlib.crc32(str(task_id).encode()) % FOLDS
-
-
-async def each(work: Callable[[_In], Awaitable[_Out]], items: Iterable[_In]) -> list[_Out]:
-    slots = asyncio.Semaphore(AT_ONCE)
-
-    async def run(item: _In) -> _Out:
-        async with slots:
-            return await work(item)
-
-    return await asyncio.gather(*map(run, items))
-
-
-async def top_steps(
-    embed: CachedEmbed, stored: Sequence[list[Row]], queries: Iterable[list[Row] | str]
-) -> list[Step | None]:
-    """Store successful histories in a new memory, then give each query's top step, if it has one."""
     async with TaskMem(vectorstore=ChromaDB(embedding=embed)) as memory:
-        await each(
-            lambda number: memory.add_messages(stored[number], outcome=True, episode_id=f"run-{number}"),
-            range(len(stored)),
-        )
-        return [next(iter((await memory.recall(query)).steps), None) for query in queries]
+        await each(lambda case: memory.add_messages(run(case), outcome=True), cases.stored)
+        return [[step.action for step in (await memory.recall(case.text)).steps] for case in cases.asked]
 
 
-async def next_tool(episodes: Sequence[Row], embed: CachedEmbed, salt: str) -> Figures:
-    """Where a turn makes several calls, its first is the one compared."""
-    successful = [episode for episode in episodes if episode["success"]]
-    tools, words, silent = [], [], []
-    for fold in tqdm(range(FOLDS), unit="fold", leave=False, disable=None):
-        stored = [row["messages"] for row in successful if fold_of(owner_of(row), salt) != fold]
-        held_out = [row["messages"] for row in successful if fold_of(owner_of(row), salt) == fold]
-        turns = [
-            (messages[:position], tuple(call["function"]["name"] for call in turn.get("tool_calls") or ()))
-            for messages in held_out
-            for position, turn in enumerate(messages)
-            if turn["role"] == "assistant"
-        ]
-        tops = await top_steps(embed, stored, [before for before, _ in turns])
-        for (_, called), top in zip(turns, tops, strict=True):
-            (tools if called else words).append(top is not None and top.tools[:1] == called[:1])
-            silent.append(top is None)
+async def plain_scores(cases: Cases, embed: CachedEmbed) -> dict[str, NDArray[np.floating]]:
+    """For each plain search, the score of every stored text for every new one."""
+
+    def terms(text: str) -> list[str]:
+        return [pair or word for pair, word in TERM.findall(text.lower())]
+
+    stored, asked = ([case.text for case in part] for part in cases)
+    index = bm25s.BM25()
+    index.index([*map(terms, stored)], show_progress=False)
+    pairs = TfidfVectorizer(analyzer="char", ngram_range=(2, 2)).fit(stored)
     return {
-        "same_tool": fmean(tools),
-        "words_on_top": fmean(words),
-        "nothing_recalled": fmean(silent),
-        "tool_steps": len(tools),
-        "word_steps": len(words),
+        "cosine": await embed.embed(asked) @ (await embed.embed(stored)).T,
+        "BM25": np.array([index.get_scores(terms(text)) for text in asked]),
+        "TF-IDF": (pairs.transform(asked) @ pairs.transform(stored).T).toarray(),
     }
 
 
-async def top_labels(examples: Sequence[Row], queries: Sequence[Row], embed: CachedEmbed) -> list[str | None]:
-    """Each example is stored as a message that the agent answered with its label."""
-    stored = [
-        [{"role": "user", "content": row["text"]}, {"role": "assistant", "content": row["label"]}]
-        for row in examples
-    ]
-    # Large batches embed faster, and the memory then finds these in the cache.
-    await embed.embed(list(dict.fromkeys(row["text"] for row in (*examples, *queries))))
-    tops = await top_steps(embed, stored, [row["text"] for row in queries])
-    return [top.action if top else None for top in tops]
+def best_answers(scores: NDArray[np.floating], stored: Sequence[Case]) -> Iterator[list[str]]:
+    for row in scores:
+        yield [*dict.fromkeys(stored[at].answer for at in np.argsort(-row))][:RECALLED]
 
 
-async def silence(train: Sequence[Row], queries: Sequence[Row], embed: CachedEmbed) -> Figures:
-    seen: Counter[str] = Counter()
-    examples = []
-    for row in train:
-        seen[row["label"]] += 1
-        if row["label"] != "oos" and seen[row["label"]] <= 10:
-            examples.append(row)
-    pairs = list(
-        zip([row["label"] for row in queries], await top_labels(examples, queries, embed), strict=True)
-    )
-    right = [top == label for label, top in pairs if label != "oos"]
-    silent = [top is None for label, top in pairs if label == "oos"]
-    return {
-        "right_intent": fmean(right),
-        "silent_out_of_scope": fmean(silent),
-        "in_scope": len(right),
-        "out_of_scope": len(silent),
-    }
-
-
-async def chinese(train: Sequence[Row], queries: Sequence[Row], embed: CachedEmbed) -> Figures:
-    tops = await top_labels(train, queries, embed)
-    return {
-        "right_label": fmean(top == row["label"] for row, top in zip(queries, tops, strict=True)),
-        "nothing_recalled": fmean(top is None for top in tops),
-        "queries": len(queries),
-    }
-
-
-async def measure(part: str, options: argparse.Namespace, base: CachedEmbed) -> Figures:
-    data = options.data
-    if part in TOOL_TARGETS:
-        return await next_tool(read(data, part), base, options.salt)
-    if part == "clinc150":
-        return await silence(read(data, "clinc150_train"), read(data, "clinc150_val"), base)
-    embed = base
-    if part == "crosswoz_multilingual":
-        try:
-            embed = await CachedEmbed(SentenceTransformerEmbed(MULTILINGUAL), options.cache).load()
-        except TaskMemError as error:
-            print(f"{part}: not measured. {error}")
-            return {}
-    return await chinese(read(data, "crosswoz_zh_train"), read(data, "crosswoz_zh_test"), embed)
-
-
-def show(part: str, figures: Figures) -> None:
-    for name, value in figures.items():
-        target = TARGETS.get(part, {}).get(name)
-        against = "" if target is None else f"  target {target:.2f}: {'met' if value >= target else 'MISSED'}"
-        number = f"{value:6d}" if isinstance(value, int) else f"{value:6.3f}"
-        print(f"{part:22} {name:20} {number}{against}", flush=True)
+async def measure(name: str, cases: Cases, embed: CachedEmbed) -> None:
+    """Print the set's row of the table."""
+    scores = await plain_scores(cases, embed)
+    ours = await recalled(cases, embed)
+    cells = []
+    for answers in (ours, *(best_answers(each, cases.stored) for each in scores.values())):
+        pairs = [(c.answer, got) for c, got in zip(cases.asked, answers, strict=True) if c.answer != NO_ANSWER]
+        first, among = fmean([right] == got[:1] for right, got in pairs), fmean(r in got for r, got in pairs)
+        cells.append(f"{first:.2f}, {among:.2f}")
+    size = fmean(len(case.text) for case in cases.asked)
+    print(f"| {name} | {size:.0f} | {len(cases.stored)} | {len(pairs)} | {' | '.join(cells)} |", flush=True)
+    if silent := [not got for case, got in zip(cases.asked, ours, strict=True) if case.answer == NO_ANSWER]:
+        print(f"  It is silent on {sum(silent)} of {len(silent)} out of scope. Targets: 0.73 first, 0.88 silent.")
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of episodes and intents")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
+    parser.add_argument("--only", nargs="+", choices=SETS, default=SETS, help="the sets to run")
+    parser.add_argument("--split", choices=("reported", "development"), default="reported")
+    parser.add_argument("--embedder", default="all-MiniLM-L6-v2", metavar="NAME")
     parser.add_argument("--cache", type=Path, metavar="FILE", help="keep embeddings here between runs")
-    parser.add_argument("--salt", default="", help="any text: split the tasks into other folds")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     options = parser.parse_args()
-    # The base model's warning that it cannot read Chinese is the very case that is measured.
+    # The default model's warning that it cannot read Chinese is the very case that is measured.
     warnings.filterwarnings("ignore", "The embedder cannot read", TaskMemWarning)
-    base = await CachedEmbed(SentenceTransformerEmbed(), options.cache).load()
-    results = {}
-    for part in options.only:
-        results[part] = await measure(part, options, base)
-        show(part, results[part])
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+    embed = await CachedEmbed(SentenceTransformerEmbed(options.embedder), options.cache).load()
+    print(f"The share of requests whose right answer is first, and is among the {RECALLED} recalled.")
+    print("| Set | Characters | Stored | Asked | taskmem | Cosine | BM25 | TF-IDF |\n" + "| --- " * 8 + "|")
+    for name in options.only:
+        await measure(name, SETS[name](options.data, options.split == "reported"), embed)
 
 
 if __name__ == "__main__":

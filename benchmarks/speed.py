@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-from recall import read
+from _data import read
 
 ROWS = {
     "add_ms": "add, median ms",
