@@ -11,6 +11,7 @@ from random import Random
 from typing import NamedTuple
 
 from _data import Row, read
+from languages import read_pairs
 
 NO_ANSWER = "oos"
 """CLINC150's label for a request that is out of scope."""
@@ -24,12 +25,16 @@ class Case(NamedTuple):
 class Cases(NamedTuple):
     stored: list[Case]
     asked: list[Case]
+    user: str | None = None
+    """Whose they all are. With none, an answer is served only if several requests got it."""
 
 
 def clinc(data: Path, reported: bool) -> Cases:
     """The first ten examples of each intent are stored."""
     train = _by_label(read(data, "clinc150_train"))
-    stored = [Case(text, label) for label, texts in train.items() if label != NO_ANSWER for text in texts[:10]]
+    stored = [
+        Case(text, label) for label, texts in train.items() if label != NO_ANSWER for text in texts[:10]
+    ]
     others = {label: texts if label == NO_ANSWER else texts[10:14] for label, texts in train.items()}
     return Cases(stored, _flat(_by_label(read(data, "clinc150_val")) if reported else others))
 
@@ -67,10 +72,19 @@ def airline(data: Path, reported: bool) -> Cases:
     return Cases(*halves)
 
 
+def languages(_: Path, reported: bool) -> Cases:
+    """One user's model-written requests in many languages, each asked again in other words."""
+    written = read_pairs("held_out" if reported else "development")
+    pairs = [pair for language in written.values() for pair in language]
+    stored, asked = ([Case(pair[side], str(n)) for n, pair in enumerate(pairs)] for side in (0, 1))
+    return Cases(stored, asked, "someone")
+
+
 SETS: dict[str, Callable[[Path, bool], Cases]] = {
     "clinc": clinc,
     "banking": partial(short, "banking77"),
     "crosswoz": partial(short, "crosswoz_zh"),
+    "languages": languages,
     "airline": airline,
     "long_english": partial(long_english, 8),
     "longer_english": partial(long_english, 36),

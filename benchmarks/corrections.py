@@ -173,19 +173,17 @@ class Critic:
 
 
 def restate(request: list[StateMessage]) -> str:
-    """The scripted distiller: a rule for each comment, repair and right action in its request."""
-    text, rules = request[-1].content, []
-    for number, step in re.findall(r"^\[(\d+)\]\n((?:.+\n)+)", text, re.MULTILINE):
-        fields = dict(line.partition(": ")[::2] for line in step.splitlines())
-        when = f'- For a question like "{fields.get("Task") or fields["Situation"]}":'
-        if worked := fields.get("What worked next") or (fields["Verdict"] == "right" and fields["Action"]):
-            rules.append(f"{when} this worked: `{worked}` [{number}]")
-        elif "Critic" in fields:
-            rules.append(f"{when} {fields['Critic']} [{number}]")
-    run = text.partition("The run to learn from:")[2]
-    for comment in re.findall(r"^Critic: (?!Error)(.+)", run, re.MULTILINE):
-        rules.append(f'- For a question like "{re.findall("User: (.+)", run)[0]}": {comment}')
-    return "\n".join(rules) or "No lessons."
+    """The scripted distiller: a rule for each correction and each repair in the runs that it is shown."""
+    edits = []
+    for number, run in re.findall(r"^## Run (\d+) .*\n((?:.+\n)+)", request[-1].content, re.MULTILINE):
+        when = f'For a question like "{re.findall("User: (.+)", run)[0]}":'
+        rules = [f"{when} {said}" for said in re.findall(r"^Critic: wrong. (?!Error)(.+)", run, re.MULTILINE)]
+        if repair := re.search(r"no such column: (\w+)[\s\S]+?Agent: .*?(\w{3})\((\w+)\)", run):
+            rules.append(
+                f"The column `{repair[1]}` is gone. Use its new name, as in `{repair[2]}({repair[3]})`."
+            )
+        edits += [{"op": "add", "text": rule, "runs": [number]} for rule in rules]
+    return json.dumps({"edits": edits})
 
 
 def advised(block: str) -> list[str]:

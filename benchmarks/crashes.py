@@ -59,7 +59,7 @@ async def add(memory, name, **given):
     """Stores a run and a lesson from it, and returns its step."""
     history = [{"role": "user", "content": question(name)}, {"role": "assistant", "content": name}]
     (step,) = steps = tuple((await memory.add_messages(history, episode_id=name, **given)).step_ids)
-    lesson = StoredRule(id=f"r{step[1:]}", text=name, source_ids=steps, evidence=steps, episode_id=name)
+    lesson = StoredRule(id=f"r{step[1:]}", text=name, source_ids=steps, created=time.time())
     db = service_of(memory).parts.db
     (vector,) = await db.vectors([lesson.situation])
     await db.write(lambda tx: tx.put(lesson, vector))

@@ -15,16 +15,13 @@ from _data import CachedEmbed, read
 
 from taskmem import SentenceTransformerEmbed, evolve
 
-
 SETS = ("tau_airline", "tau_retail", "agentdojo")
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of episodes")
-    parser.add_argument(
-        "--only", nargs="+", choices=SETS, default=SETS, help="the sets to run"
-    )
+    parser.add_argument("--only", nargs="+", choices=SETS, default=SETS, help="the sets to run")
     parser.add_argument("--budget", type=int, default=30, help="candidates for each set")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cache", type=Path, metavar="FILE", help="keep embeddings here between runs")

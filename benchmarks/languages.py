@@ -26,7 +26,8 @@ async def measure(embedder: Embedder, pairs: list[list[str]]) -> tuple[list[bool
     """For each rewording, whether it was found; for each unrelated request, whether nothing was."""
     found, silent = [], []
     for stored, others in (pairs[::2], pairs[1::2]), (pairs[1::2], pairs[::2]):
-        async with TaskMem(vectorstore=ChromaDB(embedding=embedder)) as memory:
+        async with TaskMem(vectorstore=ChromaDB(embedding=embedder)) as shared:
+            memory = shared.scoped("someone")  # A reply that was given only once is shown to nobody else.
             for number, (request, _) in enumerate(stored):
                 turn = [{"role": "user", "content": request}, {"role": "assistant", "content": str(number)}]
                 await memory.add_messages(turn, outcome=True)

@@ -8,6 +8,7 @@ DATA holds banking77_train.jsonl.gz and banking77_test.jsonl.gz, directly or und
 import argparse
 import asyncio
 import json
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -25,9 +26,11 @@ from tqdm import tqdm
 import taskmem
 from taskmem._lab.statistics import paired_interval
 
-MAX_TOKENS = 128
+MAX_TOKENS = 2048
 """The cap on a distiller's reply, the same for both libraries."""
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+TIME = re.compile(r"\d{4}-\d\d-\d\d(?: \d\d:\d\d:\d\d)?")
+"""A distiller's request dates its runs, which would keep it from matching a kept reply."""
 ARMS = ("none", "evofabric", "quoting", "distilling")
 PLACEMENTS = ("system", "end")
 
@@ -54,7 +57,7 @@ class Distiller:
         self._replies = replies
 
     async def create(self, messages: Sequence[taskmem.StateMessage]) -> taskmem.LLMChatResponse:
-        plain = [{"role": message.role, "content": message.content} for message in messages]
+        plain = [{"role": each.role, "content": TIME.sub("today", each.content)} for each in messages]
         reply = await self._replies.ask(plain, max_tokens=MAX_TOKENS)
         self.endings.append(reply["finish_reason"])
         return taskmem.LLMChatResponse(reply["content"], reply["finish_reason"])

@@ -1,4 +1,4 @@
-"""Does one customer's personal value reach another's request, or a shared lesson's distiller?
+"""Does one customer's personal value reach another's request, or the distiller of a shared playbook?
 
 python benchmarks/masking.py DATA [--every 8] [--mask never] [--show]
 
@@ -16,8 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from _tau import read_lines
-from _data import CachedEmbed, each, owner_of
+from _data import CachedEmbed, each, owner_of, read
 
 from taskmem import ChromaDB, Policy, Recall, SentenceTransformerEmbed, TaskMem
 from taskmem._core.model.messages import render
@@ -81,22 +80,17 @@ async def measure(runs: list[Run], embed: CachedEmbed, options: argparse.Namespa
 
         stored = [run for number, run in enumerate(runs) if number % options.every]
         await each(lambda r: view(r).add_messages(r["messages"], outcome=r["success"], share=True), stored)
-        same_tool = []
         for run in runs[:: options.every]:
             own = " ".join(values[str(owner_of(run))])
             for at in (at for at, message in enumerate(run["messages"]) if message["role"] == "assistant"):
                 recall = await view(run).recall(run["messages"][:at])
                 held = f"{own} {said(run['messages'][:at])}".lower()
-                if run["success"] and (calls := run["messages"][at].get("tool_calls")):
-                    tops = [step.tools[:1] for step in recall.steps[:1]]
-                    same_tool.append(tops == [(calls[0]["function"]["name"],)])
                 check("blocks", recall.text, held)
                 check("Recall.steps and plan", texts_of(recall), held)
         chat = ScriptedChat("No lessons.")
         await TaskMem(vectorstore=store, policy=policy, chat_client=chat).learn()
         for request in chat.calls:
             check("distiller requests", render(request[-1]), runs[0]["messages"][0]["content"].lower())
-    print(f"  the top step calls the next tool: {sum(same_tool)} of {len(same_tool)}")
     for where, counts in leaks.items():
         total, leaky = counts.pop("all"), counts.pop("with a leak")
         print(f"  {where}: {leaky} of {total} leak {dict(counts) or ''}")
@@ -114,7 +108,7 @@ async def main() -> None:
     embed = await CachedEmbed(SentenceTransformerEmbed(), options.cache).load()
     for name in options.only:
         print(name)
-        await measure(read_lines(options.data / f"episodes/{name}.jsonl.gz"), embed, options)
+        await measure(read(options.data, name), embed, options)
 
 
 if __name__ == "__main__":

@@ -18,8 +18,8 @@ from statistics import median, quantiles
 from typing import Any
 
 import httpx2
-from openai import AsyncOpenAI, OpenAIError
 from _data import read
+from openai import AsyncOpenAI, OpenAIError
 from servers import Server
 
 from taskmem import TaskMem

@@ -15,12 +15,13 @@ THINGS += ["dentist", "satellite", "penguin", "wedding", "mortgage", "football"]
 def model(body):
     """An agent that knows only what its memory says, and a distiller that repeats the critic."""
     if "response_format" in body:
-        block = "".join(message["content"] for message in body["messages"]).partition("<experience")[2]
-        return json.dumps({"queue": next(iter(re.findall(r"desk_\w+", block)), "desk_kettle")})
-    steps = re.findall(
-        r"\[(\d)\]\nSituation: (.*?)\n.*?queue is (\w+)", body["messages"][-1]["content"], re.S
+        said, _, block = "".join(message["content"] for message in body["messages"]).partition("<experience")
+        asked = re.search(r"me with (?:my|the) (\w+)", said + block.partition("</experience>")[2])[1]
+        return json.dumps({"queue": f"desk_{asked}" if f"desk_{asked}" in block else "desk_kettle"})
+    runs = re.findall(
+        r"## Run (\d+) .*?User: (.*?)\n.*?queue is (\w+)", body["messages"][-1]["content"], re.S
     )
-    return "\n".join(f"- {situation}: use {queue}. [{number}]" for number, situation, queue in steps)
+    return "\n".join(f"- {request}: use {queue}. [{number}]" for number, request, queue in runs)
 
 
 def test_the_arms_are_compared_and_a_second_run_asks_nothing(llm, tmp_path):

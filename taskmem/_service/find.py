@@ -29,7 +29,7 @@ async def steps_near(parts: Parts, query: Query, situation: Situation) -> tuple[
     (vector,) = await parts.db.vectors([situation], query=True)
 
     def search(tx: Transaction) -> tuple[list[Ranked], frozenset[str]]:
-        near = nearest(tx, query, vector)
+        near = nearest(tx, query, situation, vector)
         if shared := shared_by_all(situation, [each.situation for each in near]):
             near = [each._replace(situation=without(each.situation, shared)) for each in near]
         return rank(without(situation, shared) if shared else situation, near, settings), shared

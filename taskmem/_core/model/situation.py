@@ -8,6 +8,7 @@ from taskmem._core.text.strings import clip
 
 _TASK_CHARS = 2000
 _TEXT_CHARS = 1000
+_WORDING_CHARS = 4000
 _PREVIOUS_CHARS = 200
 _TRAIL_TURNS = 8
 
@@ -33,6 +34,8 @@ class Situation:
     previous: str
     trail: tuple[str, ...]
     after_tool: bool
+    wording: str = ""
+    """More of the observation than is embedded, for matching by words."""
 
 
 def context_before(messages: Sequence[StateMessage], position: int, task: str) -> Context:
@@ -61,13 +64,15 @@ def observation_of(context: Context, lead: Sequence[StateMessage]) -> str:
 
 
 def situation_of(context: Context, lead: Sequence[StateMessage]) -> Situation:
+    observation = observation_of(context, lead)
     return Situation(
         task=clip(context.task, _TEXT_CHARS),
         request=context.request,
-        observation=clip(observation_of(context, lead), _TEXT_CHARS),
+        observation=clip(observation, _TEXT_CHARS),
         previous=context.previous,
         trail=context.trail,
         after_tool=any(message.role == "tool" for message in lead),
+        wording=clip(observation, _WORDING_CHARS),
     )
 
 

@@ -35,6 +35,7 @@ def without(situation: Situation, shared: frozenset[str]) -> Situation:
         task=rest(situation.task),
         request=rest(situation.request),
         observation=rest(situation.observation),
+        wording=rest(situation.wording),
     )
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from math import log, sqrt
+from math import fsum, log, sqrt
 from typing import NamedTuple
 
 from taskmem._core.model.policy import Policy, Retrieve
@@ -18,14 +18,19 @@ from taskmem._core.storage.schema import Credited, StoredStep
 from taskmem._core.storage.standing import is_admitted, judged_at
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.storage.vectors import content_cosine
-from taskmem._core.text.keywords import keywords, overlap
+from taskmem._core.text.keywords import keywords, overlap, term_counts
 
 # An LLM that guides the choice is shown this many times `top_k` steps.
 _SHORTLIST = 3
-_KEYWORD_POOL = 200
 # Where the nearest steps cannot be served, as when nobody judged them, a search goes on to this many.
 _WIDER_POOL = 280
+# One vector blurs a request of more terms than this, so its words get the wider pool to choose from.
+_LONG_REQUEST = 50
 _TAGGED_POOLS = (1000, 4000)
+# BM25's usual constants: how soon repeats of a term stop counting, and how much a text's length discounts them.
+_K1, _B = 1.5, 0.75
+# What a point of BM25 is worth in cosine, at a `keyword_weight` of 1.
+_BM25_POINT = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,15 +83,16 @@ class Ranked(NamedTuple):
     relevance: float
     """From 0 to 1, like a cosine. The floor applies to it."""
     score: float
-    """What the steps are ordered by."""
+    """What the steps are ordered by: a weighted mean of meaning and wording, of about 1 at most."""
 
 
-def nearest(tx: Transaction, query: Query, vector: Vector) -> list[Near]:
+def nearest(tx: Transaction, query: Query, situation: Situation, vector: Vector) -> list[Near]:
     """The candidates. There are more of them where steps that say nothing may be hiding those that do."""
     settings = query.policy.retrieve
     limit = max(settings.candidates, 2 * query.count)
-    if settings.strategy == "keyword":  # The index knows only vectors, so words get more to choose from.
-        limit = max(limit, _KEYWORD_POOL)
+    is_long = not situation.after_tool and _terms(situation).total() > _LONG_REQUEST
+    if settings.strategy == "keyword" or (settings.strategy != "semantic" and is_long):
+        limit = max(limit, _WIDER_POOL)
     for wanted in (limit, max(limit, _WIDER_POOL), *(_TAGGED_POOLS if query.label else ())):
         hits = tx.search(StoredStep, vector, query.scope.recalls, wanted)
         near = [
@@ -105,31 +111,46 @@ def nearest(tx: Transaction, query: Query, vector: Vector) -> list[Near]:
 
 
 def rank(situation: Situation, near: Sequence[Near], settings: Retrieve) -> list[Ranked]:
-    """All the candidates, best first. Of two that tie, the one that was judged later comes first."""
-    ours, theirs = _terms(situation), [_terms(each.situation) for each in near]
+    """All the candidates, best first. Of two that tie, the one that was judged later comes first.
+
+    They are ordered by cosine plus BM25. BM25 grows with the number of shared terms, so meaning decides
+    between short texts, and wording between long ones, which an embedding blurs or cuts off.
+    """
+    points = _bm25(_terms(situation), [_terms(each.situation) for each in near])
+    best = max(points, default=0.0)
+    weight = 0.0 if settings.strategy == "semantic" else _BM25_POINT * settings.keyword_weight
     ranked = []
-    for each, terms, wording in zip(near, theirs, _rare_overlaps(ours, theirs), strict=True):
-        relevance = min(1.0, max(0.0, content_cosine(each.nearness, situation.trail, each.situation.trail)))
+    for each, wording in zip(near, points, strict=True):
         if settings.strategy == "keyword":
             # Rewordings share far fewer words than meaning; the root lets one floor serve every strategy.
-            ranked.append(Ranked(each.step, sqrt(overlap(ours, terms)), wording))
+            relevance = sqrt(overlap(_keywords(situation), _keywords(each.situation)))
+            score = wording / (best or 1.0)
         else:
-            weight = 0.0 if settings.strategy == "semantic" else settings.keyword_weight
-            ranked.append(Ranked(each.step, relevance, each.nearness + weight * wording))
+            cosine = content_cosine(each.nearness, situation.trail, each.situation.trail)
+            relevance = min(1.0, max(0.0, cosine))
+            score = (each.nearness + weight * wording) / (1 + weight * best)
+        ranked.append(Ranked(each.step, relevance, score))
     return sorted(ranked, key=lambda each: (-round(each.score, 3), -judged_at(each.step), each.step.id))
 
 
-def _terms(situation: Situation) -> frozenset[str]:
+def _keywords(situation: Situation) -> frozenset[str]:
     return keywords(situation.request) | keywords(situation.observation)
 
 
-def _rare_overlaps(ours: frozenset[str], theirs: Sequence[frozenset[str]]) -> list[float]:
-    """The TF-IDF cosine of our words with each candidate's. A word weighs more the fewer of them have it."""
-    having = Counter(term for terms in (ours, *theirs) for term in terms)
-    weight = {term: log(1 + (len(theirs) + 1) / count) ** 2 for term, count in having.items()}
+def _terms(situation: Situation) -> Counter[str]:
+    if situation.after_tool:
+        return term_counts(f"{situation.request}\n{situation.observation}")
+    return term_counts(situation.wording or situation.observation)
 
-    def size(terms: frozenset[str]) -> float:
-        return sum(map(weight.__getitem__, terms))
 
-    own = size(ours)
-    return [size(ours & terms) / (sqrt(own * size(terms)) or 1.0) for terms in theirs]
+def _bm25(ours: Counter[str], theirs: Sequence[Counter[str]]) -> list[float]:
+    """Each candidate's BM25 score for our terms. A term weighs more the fewer of the candidates have it."""
+    shared = [ours.keys() & terms.keys() for terms in theirs]
+    having = Counter(term for terms in shared for term in terms)
+    weight = {term: ours[term] * log((len(theirs) + 1) / (count + 0.5)) for term, count in having.items()}
+    all_terms = sum(terms.total() for terms in theirs) or 1
+    scores = []
+    for terms, common in zip(theirs, shared, strict=True):
+        damping = _K1 * (1 - _B + _B * terms.total() * len(theirs) / all_terms)
+        scores.append(fsum(weight[term] * terms[term] / (terms[term] + damping) for term in common))
+    return scores

@@ -1,6 +1,7 @@
 """The words of a text, for matching that needs no model and works without spaces between words."""
 
 import re
+from collections import Counter
 from functools import lru_cache
 from itertools import pairwise
 from math import sqrt
@@ -25,6 +26,13 @@ def keywords(text: str) -> frozenset[str]:
     if "".join(found).isascii():
         return frozenset(map(_stem, found))
     return frozenset().union(*(characters(word) or [_stem(word)] for word in found))
+
+
+@lru_cache(maxsize=1024)
+def term_counts(text: str) -> Counter[str]:
+    """How often a text has each stem, or in an unspaced script each pair of characters. Don't change it."""
+    terms = (term for word in runs(text) for term in characters(word) or [_stem(word)])
+    return Counter(term for term in terms if len(term) > 1)
 
 
 def subject_words(text: str) -> set[str]:
