@@ -179,9 +179,7 @@ def restate(request: list[StateMessage]) -> str:
         when = f'For a question like "{re.findall("User: (.+)", run)[0]}":'
         rules = [f"{when} {said}" for said in re.findall(r"^Critic: wrong. (?!Error)(.+)", run, re.MULTILINE)]
         if repair := re.search(r"no such column: (\w+)[\s\S]+?Agent: .*?(\w{3})\((\w+)\)", run):
-            rules.append(
-                f"The column `{repair[1]}` is gone. Use its new name, as in `{repair[2]}({repair[3]})`."
-            )
+            rules.append(f"The column `{repair[1]}` is renamed. Write `{repair[2]}({repair[3]})`.")
         edits += [{"op": "add", "text": rule, "runs": [number]} for rule in rules]
     return json.dumps({"edits": edits})
 

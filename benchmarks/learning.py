@@ -2,13 +2,13 @@
 
 python benchmarks/learning.py DATA --peer-python PEERS/bin/python
 
-DATA holds banking77_train.jsonl.gz and banking77_test.jsonl.gz, directly or under intents/.
+DATA holds banking77_train.jsonl.gz and banking77_test.jsonl.gz, directly or under intents/. Replies are kept, so
+a second run resumes. Only the distilling arm asks again, since its runs and rules get new dates and ids.
 """
 
 import argparse
 import asyncio
 import json
-import re
 import sys
 import tempfile
 from collections import Counter
@@ -29,8 +29,6 @@ from taskmem._lab.statistics import paired_interval
 MAX_TOKENS = 2048
 """The cap on a distiller's reply, the same for both libraries."""
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-TIME = re.compile(r"\d{4}-\d\d-\d\d(?: \d\d:\d\d:\d\d)?")
-"""A distiller's request dates its runs, which would keep it from matching a kept reply."""
 ARMS = ("none", "evofabric", "quoting", "distilling")
 PLACEMENTS = ("system", "end")
 
@@ -57,7 +55,7 @@ class Distiller:
         self._replies = replies
 
     async def create(self, messages: Sequence[taskmem.StateMessage]) -> taskmem.LLMChatResponse:
-        plain = [{"role": each.role, "content": TIME.sub("today", each.content)} for each in messages]
+        plain = [{"role": each.role, "content": each.content} for each in messages]
         reply = await self._replies.ask(plain, max_tokens=MAX_TOKENS)
         self.endings.append(reply["finish_reason"])
         return taskmem.LLMChatResponse(reply["content"], reply["finish_reason"])
@@ -82,20 +80,14 @@ async def with_taskmem(
     verdicts = {attempt.text: attempt.verdict for attempt in attempts}
     plain = [agent.prompt(case.text) for case in tests]
 
-    async def taught(chat: Distiller | None, policy: taskmem.Policy) -> taskmem.TaskMem:
-        memory = taskmem.TaskMem(chat_client=chat, eval_func=lambda m: verdicts[m[1].content], policy=policy)
+    distiller = Distiller(replies) if replies else None
+    patient = taskmem.Policy(encode={"distill_timeout": 86_400})  # A slow endpoint must change no figure.
+    async with taskmem.TaskMem(
+        chat_client=distiller, eval_func=lambda m: verdicts[m[1].content], policy=patient
+    ) as memory:
         for attempt in attempts:
             answer = {"role": "assistant", "content": attempt.answer}
             await memory.add_messages([*agent.prompt(attempt.text), answer])
-        return memory
-
-    if replies:
-        # Fetch the replies without a deadline first, so that a slow endpoint changes no figure.
-        patient = taskmem.Policy(encode={"distill_timeout": 86_400})
-        async with await taught(Distiller(replies), patient) as memory:
-            await each("distil", memory.recall, plain)
-    distiller = Distiller(replies) if replies else None
-    async with await taught(distiller, taskmem.Policy()) as memory:
         sources = [(await memory.recall(prompt)).source for prompt in plain]
         # An agent pays for one recall a message; trying both placements is our own doing.
         endings = list(distiller.endings) if distiller else []

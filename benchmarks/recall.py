@@ -38,7 +38,7 @@ async def recalled(cases: Cases, embed: CachedEmbed, policy: Policy) -> list[lis
         return [{"role": "user", "content": case.text}, {"role": "assistant", "content": case.answer}]
 
     async with TaskMem(vectorstore=ChromaDB(embedding=embed), policy=policy) as shared:
-        memory = shared.scoped(cases.user)
+        memory = shared.scoped(cases.user) if cases.user else shared
         await each(lambda case: memory.add_messages(run(case), outcome=True), cases.stored)
         return [[step.action for step in (await memory.recall(case.text)).steps] for case in cases.asked]
 
@@ -70,7 +70,7 @@ async def measure(name: str, cases: Cases, embed: CachedEmbed, policy: Policy) -
     scores = await plain_scores(cases, embed)
     ours = await recalled(cases, embed, policy)
     cells = []
-    for answers in (ours, *(best_answers(each, cases.stored) for each in scores.values())):
+    for answers in (ours, *(best_answers(rows, cases.stored) for rows in scores.values())):
         pairs = [
             (c.answer, got) for c, got in zip(cases.asked, answers, strict=True) if c.answer != NO_ANSWER
         ]
@@ -79,9 +79,7 @@ async def measure(name: str, cases: Cases, embed: CachedEmbed, policy: Policy) -
     size = fmean(len(case.text) for case in cases.asked)
     print(f"| {name} | {size:.0f} | {len(cases.stored)} | {len(pairs)} | {' | '.join(cells)} |", flush=True)
     if silent := [not got for case, got in zip(cases.asked, ours, strict=True) if case.answer == NO_ANSWER]:
-        print(
-            f"  It is silent on {sum(silent)} of {len(silent)} out of scope. Targets: 0.73 first, 0.88 silent."
-        )
+        print(f"  It is silent on {sum(silent)} of {len(silent)} requests that are out of scope.")
 
 
 async def main() -> None:

@@ -24,7 +24,7 @@ def model(body):
     return "\n".join(f"- {request}: use {queue}. [{number}]" for number, request, queue in runs)
 
 
-def test_the_arms_are_compared_and_a_second_run_asks_nothing(llm, tmp_path):
+def test_the_arms_are_compared_and_a_second_run_resumes(llm, tmp_path):
     for split, wording in (("train", "Help me with my {}"), ("test", "Please help me with the {}")):
         rows = (json.dumps({"text": wording.format(thing), "label": f"desk_{thing}"}) for thing in THINGS)
         (tmp_path / f"banking77_{split}.jsonl.gz").write_bytes(gzip.compress("\n".join(rows).encode()))
@@ -54,4 +54,5 @@ def test_the_arms_are_compared_and_a_second_run_asks_nothing(llm, tmp_path):
     assert result["distilling_against"]["none"]["low"] > 0.3
 
     llm.default = 400
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == first
+    again = subprocess.run([*command, "--arms", "quoting"], capture_output=True, text=True, check=True).stdout
+    assert again.splitlines()[:5] == first.splitlines()[:5]

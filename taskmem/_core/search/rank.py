@@ -27,7 +27,7 @@ _WIDER_POOL = 280
 # One vector blurs a request of more terms than this, so its words get the wider pool to choose from.
 _LONG_REQUEST = 50
 _TAGGED_POOLS = (1000, 4000)
-# BM25's usual constants: how soon repeats of a term stop counting, and how much a text's length discounts them.
+# BM25's usual constants: how soon a term's repeats stop counting, and how much a long text is discounted.
 _K1, _B = 1.5, 0.75
 # What a point of BM25 is worth in cosine, at a `keyword_weight` of 1.
 _BM25_POINT = 0.1
