@@ -49,7 +49,7 @@ def choose_examples(query: Query, found: Found, playbook: Playbook) -> list[Exam
                 chosen.append(replace(trials.with_record(example), alike=agreeing[example.advice]))
                 most -= 1
 
-    renames = (trials.rename_in(each) for each in found.all if each.is_good)
+    renames = (trials.rename_in(each) for each in found.all)
     take([*found.repairs, *filter(None, renames)], _MOST_REPAIRS)
     repairs = len(chosen)
     take((each for each in found.later if not each.is_good), query.count)
