@@ -21,15 +21,16 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from click.testing import CliRunner
 from servers import ChromaServer
 
-from taskmem import ChromaDB, StoreError, TaskMem
+from taskmem import ChromaDB, Policy, StoreError, TaskMem
 from taskmem._cli.app import app
 from taskmem._core.storage import journal
-from taskmem._core.storage.schema import StoredRule
+from taskmem._core.storage.schema import StoredEpisode, StoredRule, episode_row
 from taskmem._memory import service_of
 from taskmem.testing import InstantEmbed
 
@@ -47,7 +48,8 @@ ROUNDS_PER_STORE = 24
 
 def memory_at(where):
     place = {"url": where} if "://" in str(where) else {"persist_directory": where}
-    return TaskMem(vectorstore=ChromaDB(**place, embedding=InstantEmbed()))
+    policy = Policy(retrieve={"mask": "never"})  # Each reply is given once, and must still be recalled.
+    return TaskMem(vectorstore=ChromaDB(**place, embedding=InstantEmbed()), policy=policy)
 
 
 def question(name):
@@ -62,7 +64,13 @@ async def add(memory, name, **given):
     lesson = StoredRule(id=f"r{step[1:]}", text=name, source_ids=steps, created=time.time())
     db = service_of(memory).parts.db
     (vector,) = await db.vectors([lesson.situation])
-    await db.write(lambda tx: tx.put(lesson, vector))
+
+    def keep(tx):
+        run = tx.one(StoredEpisode, episode_row(lesson.scope, name))
+        tx.put(lesson, vector)
+        tx.put(replace(run, supports=(lesson.id,)))
+
+    await db.write(keep)
     return step
 
 
@@ -161,7 +169,7 @@ async def missing(folder, stored, recalled, advice):
     """How many acknowledged runs lack their step or lesson, and how many trials and lessons are wrong."""
     async with memory_at(folder) as memory:
         there = {step.id async for step in memory.records("step")}
-        taught = {rule.source_ids[0] async for rule in memory.records("rule")}
+        taught = {f"s{rule.id[1:]}" async for rule in memory.records("rule")}
         served = [run async for run in memory.records("episode") if run.served]
         wrong = abs((await memory.get(advice)).trials - len(served)) + len(taught - there)
         lost = {name for name, step_id in stored.items() if step_id not in there or step_id not in taught}
@@ -176,7 +184,7 @@ async def seed(folder):
     async with memory_at(folder) as memory:
         turns = [[("user", question(f"seed {n}")), ("assistant", "seed")] for n in range(140)]
         await memory.add_messages([{"role": role, "content": text} for turn in turns for role, text in turn])
-        advice = await add(memory, "advice")
+        advice = await add(memory, "advice", outcome=True)
         await service_of(memory).parts.db.write(lambda _: None, alone=True)
         return advice
 
