@@ -2,8 +2,8 @@
 
 python benchmarks/learning.py DATA --peer-python PEERS/bin/python
 
-DATA holds banking77_train.jsonl.gz and banking77_test.jsonl.gz, directly or under intents/. Replies are kept, so
-a second run resumes. Only the distilling arm asks again, since its runs and rules get new dates and ids.
+DATA holds banking77_train.jsonl.gz and banking77_test.jsonl.gz, directly or under intents/. Replies are
+kept, so a second run resumes. Only the distilling arm asks again, as its requests hold new dates and ids.
 """
 
 import argparse
