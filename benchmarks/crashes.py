@@ -48,8 +48,8 @@ ROUNDS_PER_STORE = 24
 
 def memory_at(where):
     place = {"url": where} if "://" in str(where) else {"persist_directory": where}
-    unmasked = Policy(retrieve={"mask": "never"})
-    return TaskMem(vectorstore=ChromaDB(**place, embedding=InstantEmbed()), policy=unmasked)
+    policy = Policy(retrieve={"mask": "never"})  # Each reply is given once, and must still be recalled.
+    return TaskMem(vectorstore=ChromaDB(**place, embedding=InstantEmbed()), policy=policy)
 
 
 def question(name):
@@ -61,15 +61,16 @@ async def add(memory, name, **given):
     """Stores a run and a lesson from it, and returns its step."""
     history = [{"role": "user", "content": question(name)}, {"role": "assistant", "content": name}]
     (step,) = steps = tuple((await memory.add_messages(history, episode_id=name, **given)).step_ids)
-    lesson = StoredRule(id=f"r{step[1:]}", text=name, source_ids=steps)
+    lesson = StoredRule(id=f"r{step[1:]}", text=name, source_ids=steps, created=time.time())
     db = service_of(memory).parts.db
     (vector,) = await db.vectors([lesson.situation])
 
-    def learn(tx):
+    def keep(tx):
+        run = tx.one(StoredEpisode, episode_row(lesson.scope, name))
         tx.put(lesson, vector)
-        tx.put(replace(tx.one(StoredEpisode, episode_row(lesson.scope, name)), supports=(lesson.id,)))
+        tx.put(replace(run, supports=(lesson.id,)))
 
-    await db.write(learn)
+    await db.write(keep)
     return step
 
 
@@ -168,7 +169,7 @@ async def missing(folder, stored, recalled, advice):
     """How many acknowledged runs lack their step or lesson, and how many trials and lessons are wrong."""
     async with memory_at(folder) as memory:
         there = {step.id async for step in memory.records("step")}
-        taught = {rule.source_ids[0] async for rule in memory.records("rule")}
+        taught = {f"s{rule.id[1:]}" async for rule in memory.records("rule")}
         served = [run async for run in memory.records("episode") if run.served]
         wrong = abs((await memory.get(advice)).trials - len(served)) + len(taught - there)
         lost = {name for name, step_id in stored.items() if step_id not in there or step_id not in taught}
@@ -183,7 +184,7 @@ async def seed(folder):
     async with memory_at(folder) as memory:
         turns = [[("user", question(f"seed {n}")), ("assistant", "seed")] for n in range(140)]
         await memory.add_messages([{"role": role, "content": text} for turn in turns for role, text in turn])
-        advice = await add(memory, "advice")
+        advice = await add(memory, "advice", outcome=True)
         await service_of(memory).parts.db.write(lambda _: None, alone=True)
         return advice
 

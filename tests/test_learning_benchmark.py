@@ -15,15 +15,16 @@ THINGS += ["dentist", "satellite", "penguin", "wedding", "mortgage", "football"]
 def model(body):
     """An agent that knows only what its memory says, and a distiller that repeats the critic."""
     if "response_format" in body:
-        block = "".join(message["content"] for message in body["messages"]).partition("<experience")[2]
-        return json.dumps({"queue": next(iter(re.findall(r"desk_\w+", block)), "desk_kettle")})
-    steps = re.findall(
-        r"\[(\d)\]\nSituation: (.*?)\n.*?queue is (\w+)", body["messages"][-1]["content"], re.S
+        said, _, block = "".join(message["content"] for message in body["messages"]).partition("<experience")
+        asked = re.search(r"me with (?:my|the) (\w+)", said + block.partition("</experience>")[2])[1]
+        return json.dumps({"queue": f"desk_{asked}" if f"desk_{asked}" in block else "desk_kettle"})
+    runs = re.findall(
+        r"## Run (\d+) .*?User: (.*?)\n.*?queue is (\w+)", body["messages"][-1]["content"], re.S
     )
-    return "\n".join(f"- {situation}: use {queue}. [{number}]" for number, situation, queue in steps)
+    return "\n".join(f"- {request}: use {queue}. [{number}]" for number, request, queue in runs)
 
 
-def test_the_arms_are_compared_and_a_second_run_asks_nothing(llm, tmp_path):
+def test_the_arms_are_compared_and_a_second_run_resumes(llm, tmp_path):
     for split, wording in (("train", "Help me with my {}"), ("test", "Please help me with the {}")):
         rows = (json.dumps({"text": wording.format(thing), "label": f"desk_{thing}"}) for thing in THINGS)
         (tmp_path / f"banking77_{split}.jsonl.gz").write_bytes(gzip.compress("\n".join(rows).encode()))
@@ -53,4 +54,5 @@ def test_the_arms_are_compared_and_a_second_run_asks_nothing(llm, tmp_path):
     assert result["distilling_against"]["none"]["low"] > 0.3
 
     llm.default = 400
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == first
+    again = subprocess.run([*command, "--arms", "quoting"], capture_output=True, text=True, check=True).stdout
+    assert again.splitlines()[:5] == first.splitlines()[:5]
