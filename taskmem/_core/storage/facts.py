@@ -13,7 +13,7 @@ from dataclasses import fields
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
-from taskmem._core.storage.schema import S, Stored, adapter
+from taskmem._core.storage.schema import ALL_KINDS, S, Stored, adapter
 
 BODY = "body"
 """The fact that holds every field which its kind does not name otherwise. A record exists once it has one."""
@@ -48,7 +48,7 @@ def derived(kind: type[S], facts: Facts) -> S | None:
     if BODY not in facts:
         return None
     values: dict[str, Any] = {}
-    for name in _groups(kind):
+    for name in _groups(kind.label):
         values |= facts[name].value if name in facts else {}
     for field in kind.lists:
         items = [facts[name].value for name in _listed(field, facts)]
@@ -68,7 +68,7 @@ def differences(record: Stored, before: Stored | None, known: Facts) -> dict[str
     def differs(names: Iterable[str]) -> bool:
         return before is None or any(getattr(record, name) != getattr(before, name) for name in names)
 
-    groups = {name: members for name, members in _groups(kind).items() if differs(members)}
+    groups = {name: members for name, members in _groups(kind.label).items() if differs(members)}
     lists = [field for field in kind.lists if differs([field])]
     wanted = {*lists, *(field for members in groups.values() for field in members)}
     dumped = adapter(kind).dump_python(record, mode="json", include=wanted, exclude_defaults=True)
@@ -114,8 +114,9 @@ def _named(field: str, items: Any) -> Iterator[tuple[str, Any]]:
 
 
 @cache
-def _groups(kind: type[Stored]) -> dict[str, tuple[str, ...]]:
+def _groups(label: str) -> dict[str, tuple[str, ...]]:
     """By the name of each fact that is not a list's item, the fields that it holds."""
+    kind = ALL_KINDS[label]
     named = {*kind.lists, *kind.derived, *(field for group in kind.groups for field in group)}
     body = tuple(each.name for each in fields(kind) if each.name not in named)
     return {BODY: body, **{group[0]: group for group in kind.groups}}

@@ -106,7 +106,7 @@ async def adopt_policy(
     if "policy" not in header:
         return {}
     policy, file = Policy._from_data(header["policy"], "its policy"), store_file(location)
-    is_used = await db.read(lambda tx: tx.some(StoredStep, {}, 1) or tx.some(StoredNote, {}, 1))
+    is_used = await db.read(lambda tx: any(tx.some(kind, {}, 1) for kind in (StoredStep, StoredNote)))
     if file and not file.exists() and not is_used:
         policy.save(file)
         return {}

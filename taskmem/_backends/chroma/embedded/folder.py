@@ -104,7 +104,7 @@ class Folder:
     def _wipe(self) -> None:
         """Rewrite the database if a store has removed text since the last time. That stops the engine."""
         assert self.engine
-        seal, due = self.engine.seal, {}
+        seal, due = self.engine.seal, dict[str, object]()
         for root in filter(None, (layout.root for layout in self._layouts.values())):
             asked = self.engine.get(root.id, [WIPE_DUE]).get(WIPE_DUE, {}).get(WIPE_DUE)
             due |= {root.id: asked} if asked and asked != seal.wiped(root.id) else {}

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from taskmem._core.model.records import NoteKind, Provenance, Status
 from taskmem._core.model.situation import Context, Situation, situation_of
@@ -80,7 +81,7 @@ class StoredStep(Credited):
         own = [each for each in episodes if self.id in each.steps]
         ended = sorted((each for each in own if each.outcomes), key=lambda each: each.outcomes[-1].at)
         is_whole = bool(ended) and all(len(each.steps) == 1 for each in ended)
-        found = {
+        found: dict[str, Any] = {
             "outcomes": {each.episode_id: each.outcome for each in ended},
             "concluded": ended[-1].outcomes[-1].at if is_whole else 0.0,
             "labels": joined_labels(*(label_of(each.labels) for each in own)),
