@@ -35,8 +35,9 @@ def test_a_call_that_is_cancelled_before_it_starts():
 
 
 def test_a_call_on_a_loop_that_was_left():
-    calls, loop = Calls(Backlog(), 5), asyncio.new_event_loop()
-    loop.run_until_complete(calls.start("scope", anyio.sleep_forever, wait=False))
+    calls, loop = Calls(Backlog(), 0.05), asyncio.new_event_loop()
+    with pytest.warns(TaskMemWarning, match="late"):
+        loop.run_until_complete(calls.start("scope", anyio.sleep_forever, wait=True))
     assert asyncio.run(is_made(calls))
     for task in asyncio.all_tasks(loop):
         task.cancel()
@@ -46,7 +47,7 @@ def test_a_call_on_a_loop_that_was_left():
 
 async def test_closing_ends_a_call_in_flight():
     backlog, ended = Backlog(), anyio.Event()
-    calls = Calls(backlog, 5)
+    calls = Calls(backlog, 0.05)
 
     async def hang():
         try:
@@ -54,8 +55,8 @@ async def test_closing_ends_a_call_in_flight():
         finally:
             ended.set()
 
-    await calls.start("scope", hang, wait=False)
-    await anyio.wait_all_tasks_blocked()
+    with pytest.warns(TaskMemWarning, match="late"):
+        await calls.start("scope", hang, wait=True)
     await backlog.close()
     await ended.wait()
     assert await is_made(calls)
