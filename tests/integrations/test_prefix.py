@@ -105,7 +105,7 @@ async def test_while_the_store_is_down_advice_is_replayed_and_a_restart_costs_on
     run = tool_loop("messages", lambda: with_memory(sdk, workers[-1]), "", TASK, RESULTS)
     next(run)
     with monkeypatch.context() as patch:
-        for name in ("_read", "_write"):
+        for name in ("_read", "_commit"):
             patch.setattr(type(service_of(memory).parts.db), name, broken)
         next(run), next(run)
         assert provider.hits == 2 and "Weigh first." in last(provider)

@@ -7,7 +7,6 @@ import pytest
 
 from taskmem import StoreError
 from taskmem._backends.chroma.embedded.engine import LocalEngine
-from taskmem._backends.chroma.server import lease
 from taskmem._backends.chroma.server.engine import RemoteEngine
 
 
@@ -18,7 +17,7 @@ def failing(after, *, lands=False):
 
     def guarded(real):
         def write(engine, *arguments):
-            if ".lock" in str(arguments[0]) or (number := next(count)) < after:  # A lease would run out.
+            if (number := next(count)) < after:
                 return real(engine, *arguments)
             if lands and number == after:
                 real(engine, *arguments)
@@ -28,7 +27,6 @@ def failing(after, *, lands=False):
         return write
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lease.Lease, "renew", lambda _: None)
         for engine, name in itertools.product(
             (LocalEngine, RemoteEngine), ("create", "write", "delete", "relabel", "drop")
         ):

@@ -13,7 +13,7 @@ from taskmem._core.storage.nearest import index_id, index_waiting, is_indexing_d
 from taskmem._core.storage.packing import mark_row, packed
 from taskmem._core.storage.reader import IN_TIME_SECONDS, Reader
 from taskmem._core.storage.rows import ANY, ROWS_A_CALL, USES, Row, Tags
-from taskmem._core.storage.schema import Stored, StoredSweep, tags_of
+from taskmem._core.storage.schema import Credited, Stored, StoredSweep, tags_of
 from taskmem._core.storage.transaction import Put, Transaction
 from taskmem._core.storage.view import BATCH, UNINDEXED, Held, View, is_removed, vectors_in
 
@@ -119,6 +119,8 @@ class _Planner:
     def _state(self, put: Put, held: Held) -> None:
         """Add the rows that say what is new about a record."""
         record, before, known = put.record, held.record, held.facts()
+        if isinstance(record, Credited) and before is None and not put.vectors:
+            raise StoreError(f"The new {record.label} {record.id} has no vector.")
         values = differences(record, before, known)
         for index, vector in put.vectors.items():
             text = None if vector is None else base64.b64encode(vector.astype("<f2").tobytes()).decode()

@@ -124,12 +124,13 @@ class Transaction:
         The change is void if something under one of the keys in `needs` is removed before it arrives.
         """
         before = self.one(type(record), record.id)
-        if isinstance(record, Credited) and isinstance(before, Credited):
-            if record.scrubbed > before.scrubbed:
-                self.is_removal = True
-                self._delete_sent([record.id])
-        elif isinstance(record, Credited) and vector is None:
-            raise StoreError(f"The new {record.label} {record.id} has no vector.")
+        if (
+            isinstance(record, Credited)
+            and isinstance(before, Credited)
+            and record.scrubbed > before.scrubbed
+        ):
+            self.is_removal = True
+            self._delete_sent([record.id])
         earlier = self._changes().get(record.id) or Put(record)
         self.changed[record.id] = replace(earlier, record=record, needs=(*earlier.needs, *needs))
         if vector is not None:

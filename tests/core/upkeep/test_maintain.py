@@ -11,6 +11,7 @@ from fixtures import assistant, call, exchange, result, system, user
 
 from taskmem import ChromaDB, Policy, StoreError, TaskMem, TaskMemWarning, Verdict
 from taskmem._cli.app import app
+from taskmem._core.model.scope import Scope
 from taskmem._core.storage.schema import EPISODES_A_STEP, StoredPrompt, StoredStep
 from taskmem._core.upkeep import maintain as upkeep
 from taskmem._core.upkeep.audit import audit
@@ -36,7 +37,7 @@ async def ids(memory, kind=None):
 
 async def faults(memory):
     db = service_of(memory).parts.db
-    return await db.read(lambda _: audit(db.store, set())[1])
+    return (await audit(db, Scope()))[1]
 
 
 async def test_duplicates_merge_into_the_newest_with_every_verdict_and_episode(memory):

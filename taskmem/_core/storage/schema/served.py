@@ -82,7 +82,7 @@ class StoredStep(Credited):
         ended = sorted((each for each in own if each.outcomes), key=lambda each: each.outcomes[-1].at)
         is_whole = bool(ended) and all(len(each.steps) == 1 for each in ended)
         found: dict[str, Any] = {
-            "outcomes": {each.episode_id: each.outcome for each in ended},
+            "outcomes": {each.episode_id: each.outcome for each in ended[-EPISODES_A_STEP:]},
             "concluded": ended[-1].outcomes[-1].at if is_whole else 0.0,
             "labels": joined_labels(*(label_of(each.labels) for each in own)),
         }
