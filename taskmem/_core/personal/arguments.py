@@ -13,7 +13,10 @@ _DEEPEST = 40
 _CODE_FIELD = re.compile(
     r"(?:^|_|(?<=[a-z])(?=[A-Z]))(?i:commands?|cmd|args|argv|script|code|sql|query|expression|pattern|path|patch)$"
 )
-_SQL = re.compile(r"\s*(?:SELECT|INSERT|UPDATE|DELETE|CREATE|ALTER|WITH)\s(?=.*?\b[A-Z]{2,}\b)", re.DOTALL)
+_SQL = re.compile(
+    r"\s*(?:(?:SELECT|INSERT|UPDATE|DELETE|CREATE|ALTER|WITH)\s(?=.*?\b[A-Z]{2,}\b)|select\s.*?\sfrom\s.*?[=*(;])",
+    re.DOTALL,
+)
 _OPENS_AS_SENTENCE = re.compile(r"[A-Z][a-z]*[,:]? [A-Za-z]")
 _CODE_SIGN = re.compile(r"[=<>{}\[\]|*\\;]|\w[(/_.]\w|\(\)|(?<!\S)--?[A-Za-z]")
 _PLACEHOLDERS = re.compile(r"<[a-z_]{1,40}>")

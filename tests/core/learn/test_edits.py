@@ -256,7 +256,7 @@ async def test_an_unjudged_runs_rule_is_not_passed_off_as_judged_by_an_unrelated
         json.dumps([OLD]),
         json.dumps({"reasoning": "It is late.", "rules": [{"rule": OLD, "steps": [1]}]}),
         f"My notes:\n- Run 1 failed.\n```json\n{edits(edit('ADD', OLD, runs=['Run 1']))}\n```",
-        f"{{'edits': [{{'text': '{OLD}', 'runs': 1,}}]}}",
+        f"{{'check': 'BEG', 'edits': [{{'text': '{OLD}', 'runs': 1,}}]}}",
     ],
 )
 async def test_a_rule_is_read_from_any_form_of_reply(make_memory, reply):
@@ -289,6 +289,7 @@ async def test_a_rule_with_code_or_a_placeholder_is_served_as_written(make_memor
         "",
         "I'm sorry, I cannot write rules.",
         "<think>- Refund it",
+        '{"check": "B E G", "edits": [{"op": "add", "text": "Never refund an',
         "[" * 5000 + '"',
         edits(),
         edits(edit("add", "Be helpful.")),
@@ -306,7 +307,6 @@ async def test_a_model_too_small_for_the_job_leaves_the_correction_quoted(make_m
 @pytest.mark.parametrize(
     "reply",
     [
-        '{"check": "B E G", "edits": [{"op": "add", "text": "Never refund an',
         '{"edits": [{"op": "add", "text": "Refund everything.", "runs": [1]}]}',
         '{"check": "A B", "edits": [{"op": "add", "text": "Refund everything.", "runs": [1]}]}',
     ],
