@@ -46,9 +46,10 @@ import asyncio
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
-from playbook import desk, endpoint, learning, report, shifts
+from playbook import desk, endpoint, learning, planting, report, shifts
 from playbook.mailbox import Mailbox
 from playbook.study import Study, write_json
 from playbook.world import UsageError
@@ -90,7 +91,8 @@ def parse() -> argparse.Namespace:
     change = command("change", "Change two house rules, and correct a copy of an arm's memory run by run.")
     online = command("online", "Replay the runs of `none` in order, learning on recall, and count the calls.")
     online.add_argument("--runs", type=positive, default=120, help="past 108, play `--parts further` first")
-    for each in (learn, change, online):
+    check = command("check", "Plant false and true edits, and count those that the replay check stops.")
+    for each in (learn, change, online, check):
         each.add_argument("arm")
         each.add_argument("--model", help="the distiller; without it, requests wait for a player at the desk")
     scores = command("report", "Print the scores. Several studies are pooled.")
@@ -99,13 +101,13 @@ def parse() -> argparse.Namespace:
 
 
 @asynccontextmanager
-async def distiller(options: argparse.Namespace) -> AsyncIterator[learning.Ask]:
+async def distiller(options: argparse.Namespace, name: str = "") -> AsyncIterator[learning.Ask]:
     if options.model:
         model = endpoint.Endpoint(options.model, options.root / "replies")
         async with model.client:
             yield model.ask
     else:
-        name = f"{options.command}-{options.study}-{options.arm}"
+        name = name or f"{options.command}-{options.study}-{options.arm}"
         mailbox = Mailbox(options.root, name)
         with mailbox.opened():
             print(f"Waiting for a distiller at: {options.root / 'desk'} request {name}", flush=True)
@@ -143,6 +145,8 @@ async def run_on_study(study: Study, options: argparse.Namespace) -> None:
         case "change":
             async with distiller(options) as ask:
                 await learning.change_rules(study, options.arm, ask)
+        case "check":
+            await planting.check_all(study, options.arm, partial(distiller, options))
         case "online":
             async with distiller(options) as ask:
                 await learning.learn_online(study, options.arm, ask, options.runs)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from taskmem._core.model.policy import Policy
     from taskmem._core.model.protocols import ChatClient, Embedder
     from taskmem._core.model.records import (
+        Checked,
         Considered,
         Episode,
         Erased,
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
         Rule,
         RuleChange,
         Step,
+        Version,
     )
     from taskmem._core.model.results import read_result
     from taskmem._core.model.verdict import Verdict
@@ -61,6 +63,7 @@ __all__ = [
     "AssistantMessage",
     "ChatClient",
     "ChatStreamChunk",
+    "Checked",
     "ChromaDB",
     "Condensation",
     "Condenser",
@@ -99,6 +102,7 @@ __all__ = [
     "ToolMessage",
     "UserMessage",
     "Verdict",
+    "Version",
     "blocking",
     "evaluate",
     "evolve",
@@ -111,6 +115,7 @@ _HOMES = {
     "AssistantMessage": "_core.model.messages",
     "ChatClient": "_core.model.protocols",
     "ChatStreamChunk": "_core.model.messages",
+    "Checked": "_core.model.records",
     "ChromaDB": "_backends.chroma.store",
     "Condensation": "_condense.condenser",
     "Condenser": "_condense.condenser",
@@ -151,6 +156,7 @@ _HOMES = {
     "ToolMessage": "_core.model.messages",
     "UserMessage": "_core.model.messages",
     "Verdict": "_core.model.verdict",
+    "Version": "_core.model.records",
     "blocking": "integrations._blocking",
     "evaluate": "_lab.evaluate",
     "evolve": "_lab.evolve",

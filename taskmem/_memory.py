@@ -28,6 +28,7 @@ from taskmem._core.model.results import ResultReader
 from taskmem._core.model.verdict import VerdictLike
 from taskmem._core.write.credit import ids_of
 from taskmem._service.parts import assemble
+from taskmem._service.playbook.view import PlaybookView
 from taskmem._service.service import Service
 from taskmem._service.update import with_advice
 
@@ -86,6 +87,11 @@ class TaskMem:
     def policy(self) -> Policy:
         """The tunables in force."""
         return self._service.parts.policy
+
+    @property
+    def playbook(self) -> PlaybookView:
+        """The rules and their history: `show`, `log`, `diff`, `rollback` and `check`."""
+        return PlaybookView(self._service.parts, self._service.scope)
 
     def scoped(self, user: str = _UNNAMED, project: str = _UNNAMED) -> Self:
         """A view that writes to its own scope, and reads that and the wider ones.

@@ -15,7 +15,7 @@ _COMMANDS = {
     "export": "transfer:export",
     "learn": "learn:learn",
     "review": "review:review",
-    "playbook": "review:playbook",
+    "playbook": "playbook:playbook",
     "recall": "browse:recall",
     "list": "browse:list_records",
     "show": "browse:show",

@@ -1,8 +1,7 @@
-"""Commands for a person's say in what is served: `taskmem review` and `taskmem playbook`."""
+"""The command for a person's say in what is served: `taskmem review`."""
 
 import sys
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import click
@@ -12,15 +11,11 @@ from taskmem._cli.browse import line_of, mark_of
 from taskmem._cli.common import counted, say, say_json
 from taskmem._core.errors import InputError, NotFoundError
 from taskmem._core.model.records import Rule, Status
-from taskmem._core.runtime.files import replacing
 from taskmem._memory import TaskMem, service_of
-from taskmem._service.playbook.markdown import MAX_CHARS, as_skill, read_playbook, write_playbook
-from taskmem._service.playbook.transfer import export_playbook, import_playbook
 from taskmem._service.waiting import Waiting
 
 _ASK = "[a]pprove, [r]eject, re[w]ord, [s]kip or [q]uit"
 _ANSWERS = ["a", "approve", "r", "reject", "w", "reword", "s", "skip", "q", "quit"]
-_SKILL = "Reviewed lessons from earlier runs{where}. Use before acting on a task, to avoid a known mistake."
 
 
 @click.command()
@@ -128,98 +123,3 @@ def _shown(each: Waiting, number: int, total: int) -> str:
             *(f"      {k + ':':7}{line_of(v, 160)}" for k, v in told.items() if v),
         ]
     return "\n".join(lines) + "\n"
-
-
-@click.group()
-def playbook() -> None:
-    """The approved rules as a Markdown file, to review in a pull request and ship."""
-
-
-@playbook.command("export")
-@click.argument("file", default="-", type=click.Path(allow_dash=True))
-@click.option("--learned", is_flag=True, help="Add the learned rules, under a heading of their own.")
-@click.option("--skill", is_flag=True, help="Write an Agent Skill: FILE is its folder.")
-@click.option("--description", metavar="TEXT", help="With --skill: when an agent should use it.")
-@common.store_option
-@common.scope_options
-@common.policy_option
-@common.asynchronous
-async def export(file: str, learned: bool, skill: bool, description: str | None, **where: Any) -> None:
-    """Write the approved rules to FILE, without personal values."""
-    if (skill and file == "-") or (description and not skill):
-        raise click.UsageError("An Agent Skill needs --skill and a folder, such as skills/support-playbook.")
-    async with common.open_memory(**where) as memory:
-        service = service_of(memory)
-        book, private, quotes = await export_playbook(service.parts, service.scope, learned)
-    text, path = write_playbook(book), Path(file).expanduser()
-    if skill:
-        project = f" in {where['project']}" if where["project"] else ""
-        text = as_skill(text, path.resolve().name, description or _SKILL.format(where=project))
-        path /= "SKILL.md"
-    if file == "-":
-        say(text.rstrip())
-    else:
-        try:
-            with replacing(path.resolve(), 0o666) as written:
-                written.write(text.encode())
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    counts = Counter(line.status for line in book.lines)
-    also = f" and {counted(counts['learned'], 'learned rule')}" if learned else ""
-    say(f"Wrote {counted(counts['approved'], 'approved rule')}{also}.", err=True)
-    if quotes:
-        say(f"For another store, reword these quotes to say when they apply: {', '.join(quotes)}", err=True)
-    if private:
-        say(f"Left out: {counted(private, 'rule')} of single users. Export those with --user.", err=True)
-    elif not book.lines:
-        say("Approve some with: taskmem review", err=True)
-
-
-@playbook.command("import")
-@click.argument("file", type=click.Path(exists=True, allow_dash=True))
-@click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
-@click.option("--force", is_flag=True, help="Also undo the reviews that were made after FILE was exported.")
-@common.store_option
-@common.scope_options
-@common.policy_option
-@common.zh_option
-@common.json_option
-@common.asynchronous
-async def import_(file: str, dry_run: bool, force: bool, as_json: bool, store: str, **where: Any) -> None:
-    """Bring the store's rules into line with FILE, all at once or not at all. The store may be new."""
-    try:
-        book = read_playbook(_text_of(str(Path(file, "SKILL.md")) if Path(file).is_dir() else file))
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
-    is_trial = dry_run and not common.is_store(store)
-    async with common.open_memory(None if is_trial else store, create=True, **where) as memory:
-        service = service_of(memory)
-        changes = await import_playbook(service.parts, service.scope, book, force=force, dry_run=dry_run)
-    if as_json:
-        return say_json(changes)
-    for each in changes:
-        say(f"{each.change:9} {each.id}  {line_of(each.text, 100)}")
-    counts = Counter(each.change for each in changes)
-    kept = counts.pop("kept", 0)
-    summary = ", ".join(f"{count:,} {change}" for change, count in counts.items()) or "Nothing changed"
-    say(f"{summary}.{' This was a dry run: nothing was stored.' * dry_run}")
-    if kept:
-        say(
-            f"Kept {counted(kept, 'review')} newer than this file. Export it again, or use --force.", err=True
-        )
-    return None
-
-
-def _text_of(file: str) -> str:
-    try:
-        with click.open_file(file, encoding="utf-8-sig") as stream:
-            text: str = stream.read(MAX_CHARS + 1)
-    except UnicodeError:
-        raise InputError("It is not UTF-8. Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"It cannot be read: {error.strerror}.") from None
-    if len(text) > MAX_CHARS:
-        raise InputError(
-            f"It is past the limit of {MAX_CHARS:,} characters. Give each project its own playbook."
-        )
-    return text

@@ -62,13 +62,16 @@ def checked_add(
         raise InputError("The verdict has no step to judge. Pass a history with an assistant turn.")
     recent = parts.recent.served_to(asked, episode_id)
     held_out = is_held_out(parts.policy.retrieve.holdout, history, episode_id)
+    given = served_of((history.served or recent) if served is None else served)
+    if served is None:  # A block in the history names its rules, but not their version.
+        given = given._replace(versions=recent.versions)
     return Add(
         scope=scope,
         history=history,
         episode_id=episode_id,
         verdict=given_verdict(verdict),
         outcome=given_verdict(outcome),
-        served=served_of((history.served or recent) if served is None else served),
+        served=given,
         served_is_guess=served is None and not history.served,
         held_out=held_out if recent.held_out is None else recent.held_out,
         response_id=response_id,

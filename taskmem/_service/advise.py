@@ -37,6 +37,7 @@ class Offers:
     plan: Sequence[Step] = ()
     at: float = field(default=0.0, compare=False)
     """When they were found."""
+    versions: tuple[str, ...] = ()
 
 
 def rules_of(rules: Sequence[StoredRule], query: Query, zh: bool) -> list[Rule]:
@@ -85,4 +86,5 @@ def packed(parts: Parts, offers: Offers, sent: Collection[str], budget: int) -> 
         "distilled" if any(rule.id[0] == "r" for rule in block.rules) else "quoted" if block.rules else "none"
     )
     steps = [each.step for each in offers.quotes]
-    return Recall(steps, block.rules, block.notes, block.text, block.tokens, source, list(offers.plan))
+    plan, versions = list(offers.plan), offers.versions if source == "distilled" else ()
+    return Recall(steps, block.rules, block.notes, block.text, block.tokens, source, plan, versions=versions)

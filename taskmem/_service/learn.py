@@ -16,7 +16,7 @@ from taskmem._core.model.scope import Scope
 from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import describe, warn
 from taskmem._core.storage.lookup import own_episode
-from taskmem._core.storage.schema import StoredEpisode, StoredPlaybook, StoredRule, playbook_row
+from taskmem._core.storage.schema import READ_AGAIN, StoredEpisode, StoredPlaybook, StoredRule, playbook_row
 from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._service.parts import Parts
 
@@ -68,7 +68,8 @@ async def learn_if_due(parts: Parts, view: Scope, name: str) -> None:
     def due(tx: Transaction) -> tuple[Scope, list[str]] | None:
         episode = own_episode(tx, view, name)
         unread = {e.id: e for e in tx.some(StoredEpisode, {"unread_in": [episode.scope.key]}, BATCH)}
-        read = [episode.scope.key] if tx.one(StoredPlaybook, playbook_row(episode.scope)) else []
+        book = tx.one(StoredPlaybook, playbook_row(episode.scope))
+        read = [episode.scope.key] if book and book.version else []
         return due_scope([*{episode.id: episode, **unread}.values()], read, ())
 
     for _ in range(2):  # A call that was already under way has not seen this run.
@@ -175,4 +176,4 @@ def _unread(rows: Sequence[str], tx: Transaction) -> list[str]:
 
 def _mark_unread(rows: Sequence[str], tx: Transaction) -> None:
     for episode in tx.get(StoredEpisode, rows).values():
-        tx.put(replace(episode, read=0))
+        tx.put(replace(episode, read=episode.read and READ_AGAIN))

@@ -118,9 +118,8 @@ async def _offers(parts: Parts, query: Query, history: History, asked: Asked, bu
         elif await _learn(parts, query, found, playbook, asked.wait):
             _, playbook, examples = await parts.db.read(choose)
         quotes = quotes_of(examples, query, parts.zh, budget)
-        offers = Offers(
-            rules_of(playbook.rules, query, parts.zh), quotes, (), _plan(query, history, quotes), began
-        )
+        rules, plan = rules_of(playbook.rules, query, parts.zh), _plan(query, history, quotes)
+        offers = Offers(rules, quotes, (), plan, began, playbook.versions)
     notes = await notes_for(parts, query.scope, history, query.policy, query.why, asked.episode_id)
     return replace(offers, notes=notes)
 

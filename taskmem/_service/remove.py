@@ -14,6 +14,7 @@ from taskmem._core.model.scope import Scope, check_name
 from taskmem._core.runtime.files import replacing
 from taskmem._core.storage.commit import finish_sweeps
 from taskmem._core.storage.transaction import Transaction
+from taskmem._core.storage.versions import note_version
 from taskmem._core.upkeep import erase
 from taskmem._service.parts import Parts
 
@@ -27,7 +28,9 @@ async def remove(parts: Parts, work: Callable[[Transaction], erase.Removed]) -> 
     def write(tx: Transaction) -> erase.Removed:
         finish_sweeps(tx)
         tx.remove()
-        return work(tx)
+        removed = work(tx)
+        note_version(tx, "removal")
+        return removed
 
     await parts.backlog.stored()
     removed = await db.write(write)

@@ -15,6 +15,7 @@ from taskmem._core.storage.masking import Masker, mask_text, steps_in
 from taskmem._core.storage.public import public_rule, tools_of
 from taskmem._core.storage.schema import StoredRule, StoredStep
 from taskmem._core.storage.transaction import Transaction
+from taskmem._core.storage.versions import note_version
 from taskmem._core.text.strings import make_id
 from taskmem._core.write.reviews import checked_status, checked_text, decided
 from taskmem._service.parts import Parts
@@ -32,6 +33,7 @@ async def review(parts: Parts, scope: Scope, name: str, given: object, text: str
     def write(tx: Transaction) -> StoredRule:
         if (rule := decide(tx)).text in vectors:
             keep(tx, rule, vectors[rule.text])
+            note_version(tx, "review")
         return rule
 
     rule = await parts.db.read(decide)

@@ -7,21 +7,24 @@ from typing import Any, Self
 
 from taskmem._core.runtime.loops import block_on
 from taskmem._memory import TaskMem
+from taskmem._service.playbook.view import PlaybookView
 from taskmem.integrations._turns.link import MemoryLike, memory_at
 
 _END = object()
 
 
 class Blocking:
-    """Has each method of the `TaskMem` that it holds, and waits for the result instead of awaiting it."""
+    """Has each method of a memory or its playbook, and waits for the result instead of awaiting it."""
 
-    def __init__(self, memory: TaskMem) -> None:
+    def __init__(self, memory: Any) -> None:
         self._memory = memory
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         found = getattr(self._memory, name)
+        if isinstance(found, PlaybookView):
+            return Blocking(found)
         return _waiting(found) if callable(found) else found
 
     def __dir__(self) -> list[str]:

@@ -19,9 +19,10 @@ from taskmem._core.storage.counts import runs_behind
 from taskmem._core.storage.examples import advice_hash
 from taskmem._core.storage.public import tools_of
 from taskmem._core.storage.runs import Run, voice_of
-from taskmem._core.storage.schema import StoredEpisode, StoredPlaybook, StoredRule, StoredStep
+from taskmem._core.storage.schema import READ_AGAIN, StoredEpisode, StoredPlaybook, StoredRule, StoredStep
 from taskmem._core.storage.standing import verdict_of
 from taskmem._core.storage.transaction import Transaction
+from taskmem._core.storage.versions import note_version
 from taskmem._core.text.defuse import defuse
 from taskmem._core.text.keywords import keywords, overlap
 from taskmem._core.text.redact import safe
@@ -105,6 +106,8 @@ class Editor:
             )
             tx.put(replace(episode, read=run.episode.revision, covered=reply.is_account and is_explained))
         tx.put(replace(self._book, version=self._book.version + 1))
+        first_read = [run.episode.id for run in self._new if run.episode.read != READ_AGAIN]
+        note_version(tx, "learning", self._changes, runs=first_read)
         return self._changes
 
     def _make(self, edit: Edit) -> None:
@@ -192,7 +195,7 @@ class Editor:
 
     def _doubt(self, rule: StoredRule, against: Sequence[Run]) -> str | None:
         """Why these runs may not overturn the rule, if they may not."""
-        ids, behind = set(rule.ids), runs_behind(self._tx, rule)
+        ids, behind = set(rule.ids), [run for run in runs_behind(self._tx, rule) if not run.is_taken_back]
         support = [voice_of(each) for each in behind if ids.intersection(each.supports)]
         dissent = [voice_of(run.episode, is_critic=_is_corrected(run)) for run in against]
         if not dissent:  # It is dropped as needless.
@@ -229,6 +232,7 @@ class Editor:
         if text:
             known = self._book.tools
             tools = tuple(name for name in advised_tools(text, known) if name in known)
+            rule = rule if text == rule.text else replace(rule, check="unchecked")
             rule = replace(rule, text=text, tools=tools, masked=self._material.is_masked, stale=False)
             self._by_wording[advice_hash(text)] = rule
         # A new rule must not outlive a run for it that is removed while this write is on its way.

@@ -61,7 +61,7 @@ def load_material(
     )
     shown = ("approved",) if afresh else ("approved", "learned")
     rules = [*{rule.id: rule for rule in (*stale, *nearest) if rule.status in shown}.values()]
-    behind = {rule.id: runs_behind(tx, rule, _RUNS_A_RULE) for rule in rules}
+    behind = {r.id: [e for e in runs_behind(tx, r, _RUNS_A_RULE) if not e.is_taken_back] for r in rules}
     in_question = rules if any(each.is_urgent for each in unread) else [rule for rule in rules if rule.stale]
     # Each rule gets one run before any gets a second, so that no rule is judged without its evidence.
     turns = zip_longest(*(_most_telling(behind[rule.id], rule) for rule in in_question))

@@ -52,11 +52,17 @@ class _Line(NamedTuple):
     """The number of the step that it belongs to."""
 
 
-def transcript(run: Run, values: Values, placeholders: Placeholders, tokens: int, zh: bool) -> str:
-    """The run in about `tokens` tokens. Results are clipped first, and then ordinary steps are left out."""
+def transcript(
+    run: Run, values: Values, placeholders: Placeholders, tokens: int, zh: bool, until: int | None = None
+) -> str:
+    """The run in about `tokens` tokens. Results are clipped first, and then ordinary steps are left out.
+
+    With `until`, it ends before the step of that index, and shows no verdict.
+    """
     lines = [
         line._replace(text=masked(clip(line.text, _CLIPS[0]), values, label=placeholders.label))
         for line in _lines(run, zh)
+        if until is None or (line.step <= until and line.weight != _VERDICT)
     ]
 
     def shown(line: _Line, limit: int) -> str:

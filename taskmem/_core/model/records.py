@@ -11,6 +11,11 @@ MAX_RULE_CHARS = 10_000
 
 NoteKind: TypeAlias = Literal["preference", "fact", "context", "convention", "insight", "open_thread"]
 Status: TypeAlias = Literal["learned", "approved", "rejected"]
+Change: TypeAlias = Literal[
+    "added", "reworded", "replaced", "dropped", "flagged", "refused", "approved", "rejected", "unreviewed"
+]
+Cause: TypeAlias = Literal["learning", "review", "import", "rollback", "removal"]
+CheckResult: TypeAlias = Literal["unchecked", "better", "same", "worse"]
 Reason: TypeAlias = Literal[
     "served",
     "floor",
@@ -82,7 +87,7 @@ class Rule(Item):
 
     `runs_for` and `runs_against` count the runs that the distiller found to support and to contradict it.
     It is not `judged` if none of the runs for it had a verdict, and `tentative` if they only suggest it.
-    An approved rule is `flagged` once runs contradict it.
+    An approved rule is `flagged` once runs contradict it. `check` is how this wording did in a replay.
     """
 
     text: str
@@ -93,16 +98,57 @@ class Rule(Item):
     tentative: bool = False
     runs_for: int = 0
     runs_against: int = 0
+    check: CheckResult = "unchecked"
 
 
 @dataclass(frozen=True, slots=True)
 class RuleChange:
-    """One thing that learning did to a playbook, and why. An edit that was not made is "refused"."""
+    """What happened to one rule, and why. An edit of the distiller's that was not made is "refused"."""
 
-    change: Literal["added", "reworded", "replaced", "dropped", "flagged", "refused"]
+    change: Change
     id: str
     text: str
     why: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Version:
+    """One change to a scope's playbook.
+
+    `runs` are the ids of the episodes that it was learned from. A rollback lists in `taken_back` those that
+    no longer teach. A change's text is empty if it may have told of a run that has since been removed.
+    """
+
+    id: str
+    created: float
+    cause: Cause
+    changes: tuple[RuleChange, ...]
+    runs: tuple[str, ...] = ()
+    taken_back: tuple[str, ...] = ()
+    user: str | None = None
+    project: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Replayed:
+    """What the LLM would do in a stored run, before a change to the playbook and after it."""
+
+    episode_id: str
+    before: str
+    after: str
+    is_better: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Checked:
+    """How a change to a playbook did in a replay of `runs` runs. With no run to replay it is "unchecked"."""
+
+    result: CheckResult
+    runs: int
+    better: tuple[Replayed, ...]
+    worse: tuple[Replayed, ...]
+    rule_id: str | None
+    accepted: bool
 
 
 class Learned(int):
@@ -137,13 +183,17 @@ class Note(Item):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Episode:
-    """One run: its steps in order, its messages as stored, and the ids of what it was served."""
+    """One run: its steps in order, its messages as stored, and the ids of what it was served.
+
+    `versions` are the ids of the playbook versions that it was served.
+    """
 
     id: str
     steps: tuple[Step, ...]
     messages: tuple[StateMessage, ...]
     outcome: Verdict | None = None
     served: tuple[str, ...] = ()
+    versions: tuple[str, ...] = ()
     held_out: bool = False
     tags: dict[str, str] = field(default_factory=dict, hash=False)
     user: str | None = None
@@ -180,7 +230,8 @@ class Recall:
     """What memory offers for a situation. `text` is the block to inject, `tokens` its size.
 
     `steps` are the evidence, best first; `rules` and `notes` are what fitted the block. `plan` is what the
-    nearest successful run did from here on. `explanation` is filled by `explain=True`.
+    nearest successful run did from here on. `explanation` is filled by `explain=True`. `versions` has the
+    id of the version of each playbook that the rules come from.
     """
 
     steps: list[Step]
@@ -191,6 +242,7 @@ class Recall:
     source: Literal["distilled", "quoted", "none"]
     plan: list[Step] = field(default_factory=list)
     explanation: list[Considered] = field(default_factory=list)
+    versions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

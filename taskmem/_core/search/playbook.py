@@ -32,9 +32,13 @@ class Playbook:
     """The keys of the scopes that the distiller has read."""
     stale_scopes: frozenset[str] = frozenset()
     """Of those in which a near rule is to be worded anew."""
+    versions: tuple[str, ...] = ()
+    """The id of the version of each playbook that the rules come from."""
 
     def stop_example(self, example: Example) -> Stop | None:
         """What keeps an example out of a block with these rules."""
+        if example.episode.is_taken_back:
+            return Stop("outdated", "A rollback has undone what its run taught.")
         for rule in self.rejected:
             if (
                 example.advice == rule.advice
@@ -71,6 +75,7 @@ def find_playbook(
     books = {
         book.scope.key: book for book in tx.get(StoredPlaybook, map(playbook_row, query.scope.wider)).values()
     }
+    read_scopes = frozenset(key for key, book in books.items() if book.version)
     rejected = _rejections(tx, query, found)
     tools = {*called, *(query.tools or ())}
     suited = set(scopes) if whole else {episode.scope.key for episode in found.episodes}
@@ -79,7 +84,7 @@ def find_playbook(
     suited |= {
         rule.scope.key
         for rule, cosine in near
-        if not rule.quoted and cosine >= floor * (1 if rule.scope.key in books else _FLOOR_SHARE)
+        if not rule.quoted and cosine >= floor * (1 if rule.scope.key in read_scopes else _FLOOR_SHARE)
     }
     given = {example.advice for example in found.all}
     taught = {name for episode in found.episodes for name in episode.supports}
@@ -99,8 +104,13 @@ def find_playbook(
         rules=[rule for _, rule in sorted(served, key=lambda pair: pair[0])],
         rejected=rejected,
         overturned=frozenset(name for book in books.values() for name in book.overturned),
-        read_scopes=frozenset(books),
+        read_scopes=read_scopes,
         stale_scopes=frozenset(rule.scope.key for _, rule in served if rule.stale),
+        versions=tuple(
+            book.version_id
+            for key, book in books.items()
+            if book.version_id and any(rule.scope.key == key for _, rule in served)
+        ),
     )
 
 

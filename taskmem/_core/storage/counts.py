@@ -51,8 +51,9 @@ def counted(episodes: Iterable[StoredEpisode], items: Iterable[Credited]) -> Cou
         credited = [name for name, item in among(tried).items() if may_change(episode.scope, item)]
         counts.trials.update(credited)
         counts.wins.update(credited if won is not False else ())
-        counts.runs_for.update(among(episode.supports).keys())
-        counts.runs_against.update(among(episode.contradicts).keys())
+        if not episode.is_taken_back:
+            counts.runs_for.update(among(episode.supports).keys())
+            counts.runs_against.update(among(episode.contradicts).keys())
     return counts
 
 

@@ -68,6 +68,7 @@ def public_rule(rule: StoredRule, counts: Counts = _UNCOUNTED) -> Rule:
         flagged=rule.flagged,
         judged=rule.judged,
         tentative=rule.tentative,
+        check=rule.check,
         runs_for=counts.runs_for[rule.id],
         runs_against=counts.runs_against[rule.id],
     )
@@ -101,6 +102,7 @@ def public_episode(tx: Transaction, episode: StoredEpisode, counts: Counts = _UN
         messages=(*_conversation(tx, episode, steps), *tail),
         outcome=episode.outcome,
         served=episode.served,
+        versions=episode.versions,
         tags=dict(episode.labels),
         held_out=bool(episode.held_out),
         user=episode.scope.user,

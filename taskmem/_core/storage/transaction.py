@@ -173,6 +173,10 @@ class Transaction:
         """A transaction whose changes reach this one only through `keep`."""
         return Transaction(self.view, self)
 
+    def at_start(self) -> "Transaction":
+        """The store without this transaction's own changes."""
+        return self._parent or Transaction(self.view)
+
     def keep(self, part: "Transaction") -> None:
         self.changed.update(part.changed)
         self.removed_keys += part.removed_keys

@@ -120,7 +120,7 @@ def _remove_all(tx: Transaction, where: Where, *, keep_reviewed: bool = True) ->
         tx.delete(kind, [name for name, held in unread.items() if held.is_damaged])
     own = tx.get(StoredRule, ids[StoredRule])
     before = set(tx.ids(StoredRule, {}))
-    runs = [run for run in tx.all(StoredEpisode, where) if run.supports or run.contradicts]
+    runs = list(tx.all(StoredEpisode, where))
     scrubbed = withdraw_evidence(tx, runs, reword=True)
     # A rule lists the steps of its latest runs only, but every run lists the rules that it supports.
     taught = {name for run in runs for name in run.supports}

@@ -27,6 +27,7 @@ from taskmem._core.storage.schema import (
     about,
 )
 from taskmem._core.storage.transaction import PAGE, Transaction
+from taskmem._core.storage.versions import forget_in_versions
 
 
 def remove_note(tx: Transaction, note: StoredNote) -> None:
@@ -126,6 +127,7 @@ def withdraw_evidence(
     A learned rule goes with the last run for it. With `reword`, one that stays loses the personal values of
     these runs at once, and the distiller's next call words it anew.
     """
+    forget_in_versions(tx, episodes)
     taught = {name for episode in episodes for name in (*episode.supports, *episode.contradicts)}
     scopes = sorted({key for episode in episodes if taught for key in episode.scope.recalls})
     gone, scrubbed = {episode.id for episode in episodes}, []

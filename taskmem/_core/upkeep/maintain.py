@@ -17,6 +17,7 @@ from taskmem._core.storage.schema import (
     StoredStep,
 )
 from taskmem._core.storage.transaction import Transaction
+from taskmem._core.storage.versions import note_version
 from taskmem._core.upkeep.forget import remove_note, replace_steps
 from taskmem._core.upkeep.merge import merge_notes, merge_steps
 from taskmem._core.upkeep.plan import Plan, plan_upkeep, stale_states, state_of
@@ -83,6 +84,7 @@ def _remove(plan: Plan, ids: Sequence[str], tx: Transaction) -> set[str]:
     replace_steps(tx, {name: plan.survivors.get(name) for name in gone if name in steps})
     for name in groups:
         plan.states[name] = state_of(tx.one(type(items[name]), name) or items[name])
+    note_version(tx, "removal")
     return set(gone)
 
 

@@ -22,6 +22,7 @@ class Served(NamedTuple):
 
     ids: Sequence[str] = ()
     sources: Sequence[str] = ()
+    versions: Sequence[str] = ()
     held_out: bool | None = None
     at: float = 0.0
 
@@ -45,6 +46,7 @@ class RecentRecalls:
         return Served(
             [item for served in recent for item in served.ids],
             [step for served in recent for step in served.sources],
+            [name for served in recent for name in served.versions],
             recent[-1].held_out if recent else None,
         )
 
@@ -53,7 +55,7 @@ def served_of(served: Served | Recall | Iterable[str]) -> Served:
     """What a recall's block held, or the ids that a caller names."""
     if isinstance(served, Recall):
         shown = [item.id for item in (*served.rules, *served.notes)]
-        return Served(shown, [step for rule in served.rules for step in rule.source_ids])
+        return Served(shown, [step for rule in served.rules for step in rule.source_ids], served.versions)
     return served if isinstance(served, Served) else Served(ids_of(served))
 
 

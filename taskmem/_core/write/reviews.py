@@ -53,4 +53,5 @@ def decided(tx: Transaction, rule: StoredRule, status: Status, text: str, review
         reviewed=rule.reviewed if is_same and not rule.imported else tx.now(),
         imported=False,
         flagged=False,
+        check=rule.check if text == rule.text else "unchecked",
     )

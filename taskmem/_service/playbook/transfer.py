@@ -10,6 +10,7 @@ from taskmem._core.model.tools import advised_tools
 from taskmem._core.storage.masking import mask_all
 from taskmem._core.storage.schema import StoredRule, situation_of_text
 from taskmem._core.storage.transaction import Transaction
+from taskmem._core.storage.versions import note_version
 from taskmem._core.text.strings import make_id
 from taskmem._service.parts import Parts
 from taskmem._service.playbook.markdown import Line, Playbook, flat, refusal
@@ -81,6 +82,7 @@ async def import_playbook(
         for _, rule in changes:
             if rule:
                 keep(tx, rule, vectors[rule.text])
+        note_version(tx, "import")
         return [changed for changed, _ in changes]
 
     while True:

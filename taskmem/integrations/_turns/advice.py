@@ -60,7 +60,7 @@ class Advice:
     @property
     def served(self) -> Served:
         new = served_of(self.recall)
-        return Served([*new.ids, *(line.id for line in self.sent.lines)], new.sources)
+        return Served([*new.ids, *(line.id for line in self.sent.lines)], new.sources, new.versions)
 
     @property
     def texts(self) -> list[str]:

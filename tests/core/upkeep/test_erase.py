@@ -12,12 +12,12 @@ from faults import failing
 from fixtures import assistant, call, exchange, result, user
 from servers import ChromaServer
 from stores import checked
+from taskmem._backends.chroma.verify import verify
 
 from taskmem import ChromaDB, InputError, Policy, Provenance, StoreError, TaskMem, Verdict, with_memory
 from taskmem._backends.chroma import cached
 from taskmem._backends.chroma.embedded import seal
 from taskmem._backends.chroma.embedded.folder import Folder
-from taskmem._backends.chroma.verify import verify
 from taskmem._cli.app import app
 from taskmem._core.storage.schema import KINDS
 from taskmem._memory import service_of

@@ -20,6 +20,7 @@ from taskmem._core.storage.schema.base import (
 from taskmem._core.storage.schema.codec import DICTIONARY, adapter
 from taskmem._core.storage.schema.ledger import (
     MANIFEST,
+    READ_AGAIN,
     OfEpisode,
     StoredEpisode,
     StoredKeyword,
@@ -42,6 +43,7 @@ from taskmem._core.storage.schema.served import (
     situation_of_text,
     week_of,
 )
+from taskmem._core.storage.schema.versions import StoredEdit, StoredVersion
 
 __all__ = [
     "ALL_KINDS",
@@ -52,6 +54,7 @@ __all__ = [
     "GONE_KINDS",
     "KINDS",
     "MANIFEST",
+    "READ_AGAIN",
     "SEARCHED",
     "VERDICTS_A_STEP",
     "Credited",
@@ -60,6 +63,7 @@ __all__ = [
     "OfEpisode",
     "S",
     "Stored",
+    "StoredEdit",
     "StoredEpisode",
     "StoredKeyword",
     "StoredManifest",
@@ -72,6 +76,7 @@ __all__ = [
     "StoredStep",
     "StoredSweep",
     "StoredVerdict",
+    "StoredVersion",
     "about",
     "adapter",
     "episode_row",
@@ -99,6 +104,7 @@ KINDS: dict[str, type[Stored]] = {
         StoredKeyword,
         StoredRule,
         StoredPlaybook,
+        StoredVersion,
         StoredState,
     )
 }

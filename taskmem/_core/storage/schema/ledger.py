@@ -11,6 +11,8 @@ from taskmem._core.storage.schema.base import Judgement, Message, Stored, episod
 from taskmem._core.text.strings import digest
 
 MANIFEST = "manifest"
+READ_AGAIN = -1
+"""An episode's `read` while a rebuild of the playbook waits to read it once more."""
 _MOST_NAMES = 200
 
 
@@ -40,9 +42,10 @@ class StoredEpisode(OfEpisode):
         ("personal",),
         ("revision",),
         ("corrected",),
+        ("taken_back",),
         ("read", "supports", "broke", "contradicts", "covered"),
     )
-    lists = ("steps", "outcomes", "served", "sources", "cited", "labels")
+    lists = ("steps", "outcomes", "served", "sources", "cited", "versions", "labels")
     mappings = ("labels",)
     judgements = "outcomes"
 
@@ -61,6 +64,8 @@ class StoredEpisode(OfEpisode):
     sources: tuple[str, ...] = ()
     """The steps behind the rules that it was served. They share the credit, but were not shown."""
     cited: tuple[str, ...] = ()
+    versions: tuple[str, ...] = ()
+    """The playbook versions that it was served."""
     labels: dict[str, str] = field(default_factory=dict)
     """The caller's tags."""
     held_out: bool | None = None
@@ -79,6 +84,8 @@ class StoredEpisode(OfEpisode):
     """Goes up with each new step, verdict and outcome."""
     corrected: int = 0
     """The latest revision that brought a failure or a correction."""
+    taken_back: int = 0
+    """The revision at which a rollback undid what it had taught."""
     read: int = 0
     """The revision that the distiller last read. The fields from here on are its findings."""
     supports: tuple[str, ...] = ()
@@ -104,13 +111,18 @@ class StoredEpisode(OfEpisode):
         return {**tags, USES: tuple(filter(None, uses))}
 
     @property
+    def is_taken_back(self) -> bool:
+        """After a rollback it is neither quoted nor learned from, until it gets a new correction."""
+        return self.taken_back > 0 and self.taken_back >= self.corrected
+
+    @property
     def is_unread(self) -> bool:
-        return bool(self.steps) and self.read < self.revision
+        return bool(self.steps) and self.read < self.revision and not self.is_taken_back
 
     @property
     def is_urgent(self) -> bool:
         """Whether it has failed or been corrected since the distiller read it."""
-        return bool(self.steps) and self.read < self.corrected
+        return self.is_unread and max(self.read, 0) < self.corrected
 
     def revised(self, verdict: Verdict | None = None) -> "StoredEpisode":
         """The episode once it has something new for the distiller, such as this verdict."""
@@ -140,13 +152,17 @@ def about(item_id: str, *, read: bool = False) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class StoredPlaybook(Stored):
-    """What the distiller knows of a scope, beside its rules. It exists once the scope has been read."""
+    """What the distiller knows of a scope, beside its rules."""
 
     label = "playbook"
+    groups = (("version_id",),)
     lists = ("instructions", "tools", "overturned")
     mappings = ("instructions",)
 
     version: int = 0
+    """Goes up with each call of the distiller and each rollback. It is 0 until the scope has been read."""
+    version_id: str = ""
+    """The id of the newest version."""
     instructions: dict[str, tuple[float, float]] = field(default_factory=dict)
     """By `instructions_id`, when the first and the last of the runs that it has read under them began."""
     tools: tuple[str, ...] = ()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from taskmem._core.model.records import NoteKind, Provenance, Status
+from taskmem._core.model.records import CheckResult, NoteKind, Provenance, Status
 from taskmem._core.model.situation import Context, Situation, situation_of
 from taskmem._core.model.tags import joined_labels, label_of
 from taskmem._core.storage.rows import USES, Tags
@@ -143,6 +143,7 @@ class StoredRule(Credited):
     stale: bool = False
     """A run behind it has been removed, so the distiller's next call words it anew."""
     flagged: bool = False
+    check: CheckResult = "unchecked"
     run_labels: tuple[str, ...] = ()
     """Hashes of the tags of the runs for it."""
     tools: tuple[str, ...] = ()
