@@ -49,7 +49,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
-from playbook import desk, endpoint, learning, planting, report, shifts
+from playbook import desk, endpoint, evolving, learning, planting, report, shifts
 from playbook.mailbox import Mailbox
 from playbook.study import Study, write_json
 from playbook.world import UsageError
@@ -92,7 +92,10 @@ def parse() -> argparse.Namespace:
     online = command("online", "Replay the runs of `none` in order, learning on recall, and count the calls.")
     online.add_argument("--runs", type=positive, default=120, help="past 108, play `--parts further` first")
     check = command("check", "Plant false and true edits, and count those that the replay check stops.")
-    for each in (learn, change, online, check):
+    evolve = command("evolve", "Evolve a policy on an arm's runs, from a poor start.")
+    evolve.add_argument("--budget", type=positive, default=4, help="candidates in all")
+    evolve.add_argument("--random", action="store_true", help="draw the candidates, with no diagnosis")
+    for each in (learn, change, online, check, evolve):
         each.add_argument("arm")
         each.add_argument("--model", help="the distiller; without it, requests wait for a player at the desk")
     scores = command("report", "Print the scores. Several studies are pooled.")
@@ -147,6 +150,9 @@ async def run_on_study(study: Study, options: argparse.Namespace) -> None:
                 await learning.change_rules(study, options.arm, ask)
         case "check":
             await planting.check_all(study, options.arm, partial(distiller, options))
+        case "evolve":
+            async with distiller(options, f"evolve-{study.name}-{options.arm}{'-random' * options.random}") as ask:
+                await evolving.search(study, options.arm, ask, options.budget, at_random=options.random)
         case "online":
             async with distiller(options) as ask:
                 await learning.learn_online(study, options.arm, ask, options.runs)

@@ -49,7 +49,7 @@ def edits(study: Study) -> list[Planted]:
     ]
 
 
-class _Chat:
+class Chat:
     def __init__(self, ask: Ask) -> None:
         self._ask, self.characters = ask, 0
 
@@ -66,7 +66,7 @@ async def check_all(study: Study, arm: str, model: Callable[[str], AbstractAsync
         file = study.folder / "checks" / arm / f"{number}.json"
         if not file.exists():
             async with model(f"check-{study.name}-{arm}-{number}") as ask:
-                write_json(file, await _check(study, arm, edit, _Chat(ask)))
+                write_json(file, await _check(study, arm, edit, Chat(ask)))
         return read_json(file)
 
     results = await asyncio.gather(*(checked(*pair) for pair in enumerate(edits(study))))
@@ -80,7 +80,7 @@ async def check_all(study: Study, arm: str, model: Callable[[str], AbstractAsync
     print(f"A check took {sum(each['characters'] for each in results) // len(results):,} characters.")
 
 
-async def _check(study: Study, arm: str, edit: Planted, chat: _Chat) -> dict:
+async def _check(study: Study, arm: str, edit: Planted, chat: Chat) -> dict:
     texts = filter(None, {**study.world.rules, edit.name: edit.old}.values())
     with tempfile.TemporaryDirectory() as folder:
         async with TaskMem(shutil.copytree(study.store(arm), Path(folder, "s")), chat_client=chat) as memory:

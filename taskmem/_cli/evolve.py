@@ -37,7 +37,7 @@ from taskmem._memory import service_of
     "--concurrency", type=click.IntRange(min=1), default=4, show_default=True, help="Tasks at once."
 )
 @click.option(
-    "--budget", type=click.IntRange(min=1), default=30, show_default=True, help="Candidates to try in all."
+    "--budget", type=click.IntRange(min=1), default=8, show_default=True, help="Candidates to try in all."
 )
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seeds the search.")
 @click.option(
@@ -70,9 +70,8 @@ async def evolve(
 ) -> None:
     """Search for a better policy, and adopt it if it wins on held-out tasks.
 
-    It measures how often the first advice names what a good run did next, in the store's episodes or those
-    in FILES; or else how often --agent succeeds on --tasks. The same command resumes a search; a
-    larger --budget takes it further.
+    The --model decides the store's episodes again, or those in FILES; or else --agent works on --tasks. The
+    model diagnoses the failures, and proposes the next policy. The same command resumes a search.
     """
     named = policy if policy not in PRESETS else None
     own = store_file(folder_of(store))
@@ -84,12 +83,12 @@ async def evolve(
         )
     if bool(agent) != bool(tasks) or (agent and files):
         raise click.UsageError("Give --agent with --tasks, or FILES, or neither to replay the store.")
-    chat = taskmem.OpenAIChatClient(model=model) if model and agent else None
-    options |= {"out": target, "zh_mode": zh}
+    chat = taskmem.OpenAIChatClient(model=model) if model else None
+    options |= {"out": target, "zh_mode": zh, "chat_client": chat}
     if policy or not Path(target).expanduser().exists():
         options["policy"] = policy_for(policy, folder_of(store))
     if agent:
-        options |= {"agent": load_function(agent, "agent"), "tasks": tasks, "chat_client": chat}
+        options |= {"agent": load_function(agent, "agent"), "tasks": tasks}
     elif files:
         options["episodes"] = files
     replays_store = not agent and not files

@@ -11,16 +11,17 @@ from typing import Any
 from tqdm import tqdm
 
 from taskmem._backends.choose import embedder_for
-from taskmem._core.errors import InputError
-from taskmem._core.model.policy import PRESETS, Policy, policy_for, sibling
-from taskmem._core.model.protocols import Embedder
+from taskmem._core.errors import InputError, ModelError
+from taskmem._core.model.policy import Policy, policy_for, sibling
+from taskmem._core.model.protocols import ChatClient, Embedder
+from taskmem._core.runtime.log import warn
 from taskmem._core.text.strings import digest
 from taskmem._lab.fitness import AgentArena, Arena, Fitness, SharedEmbed
 from taskmem._lab.front import Candidate, Ledger, pareto_front, read_ledger, write_ledger
+from taskmem._lab.proposals import changes, diagnosed, drawn, settings_of, with_settings
 from taskmem._lab.recorded import Episodes, load_recordings
 from taskmem._lab.replay import ReplayArena
 from taskmem._lab.runner import Agent, Score, check_whole
-from taskmem._lab.settings import changes, choices, settings_of, with_values
 from taskmem._lab.statistics import paired_interval
 from taskmem._lab.tasks import Tasks, load_tasks
 from taskmem._memory import TaskMem, service_of
@@ -53,14 +54,11 @@ class Evolution:
 
     def __str__(self) -> str:
         def row(each: Candidate, remark: str = "") -> str:
-            coverage = "" if each.coverage is None else f"{each.coverage:>10.2f}"
-            costs = f"{each.tokens:>8.0f}{1000 * each.latency:>7.0f}"
-            return f"  {each.name:14}{each.success:>8.1%}{coverage}{costs}  {remark}".rstrip()
+            return f"  {each.name:14}{each.success:>8.1%}{each.tokens:>8.0f}  {remark}".rstrip()
 
-        coverage = "" if self.winner.coverage is None else f"{'coverage':>10}"
         lines = [
             textwrap.fill(self.measure, 100),
-            f"{f'Best of {len(self.candidates)}':16}{'success':>8}{coverage}{'tokens':>8}{'ms':>7}",
+            f"{f'Best of {len(self.candidates)}':16}{'success':>8}{'tokens':>8}",
             *(row(candidate, candidate.change) for candidate in self.front),
             "Held out",
             row(self.incumbent),
@@ -69,7 +67,8 @@ class Evolution:
             low, high = (f"{100 * bound:+.1f}" for bound in self.interval)
             gain = f"{100 * (self.winner.success - self.incumbent.success):+.1f} points ({low} to {high})"
             lines += [row(self.winner, gain), f"What {self.winner.name} changes"]
-            lines += [f"  {name}: {old} -> {new}" for name, (old, new) in self.changes.items()]
+            lines += [f"  {name}: {old!r} -> {new!r}" for name, (old, new) in self.changes.items()]
+            lines += [textwrap.fill(f"Why: {self.winner.diagnosis}", 100)] * bool(self.winner.diagnosis)
         finding = f"Adopted {self.winner.name}" if self.adopted else "Kept the incumbent"
         return "\n".join([*lines, f"{finding}: {self.reason}."])
 
@@ -81,7 +80,7 @@ async def evolve(
     episodes: Episodes | None = None,
     out: str | os.PathLike[str] = "policy.json",
     policy: Policy | str | os.PathLike[str] | None = None,
-    budget: int = 30,
+    budget: int = 8,
     seed: int = 0,
     question: str = "question",
     answer: str = "answer",
@@ -91,12 +90,13 @@ async def evolve(
     embedding: Embedder | None = None,
     **memory_options: Any,
 ) -> Evolution:
-    """Try policies on isolated stores, starting from the presets, and save one that beats the incumbent.
+    """Try policies on isolated stores, and save one that beats the incumbent.
 
     Give `agent` and `tasks` as to `evaluate`, whose other arguments mean the same here, or `episodes`.
+    The `chat_client` diagnoses failures, and proposes each next policy. Without one, chance does.
 
     Args:
-        episodes: A memory, files, or rows with `messages`: they are replayed, with no LLM.
+        episodes: A memory, files, or rows with `messages`: the `chat_client` decides them again.
         out: The policy file. The search is kept beside it, and resumes on the same inputs and seed.
         policy: The incumbent. By default the one in `out`, or else the default policy.
         budget: How many candidates are tried in all, those of a resumed search included.
@@ -110,7 +110,9 @@ async def evolve(
     file = Path(out).expanduser()
     saved = Policy.load(file) if file.exists() else None
     incumbent = (saved or Policy()) if policy is None else policy_for(policy)
-    zh = bool(memory_options.get("zh_mode"))
+    if guidance := memory_options.pop("user_summary_prompt", None):
+        incumbent = incumbent.replace(encode={"guidance": guidance})
+    chat, zh = memory_options.get("chat_client"), bool(memory_options.get("zh_mode"))
     if embedding is None and isinstance(episodes, TaskMem):
         embedding = await service_of(episodes).embedder()
     embed = SharedEmbed(embedding or embedder_for(None, zh))
@@ -120,50 +122,53 @@ async def evolve(
         loaded = load_tasks(tasks, question, answer, matched=score is None)
         arena = AgentArena(agent, loaded, seed, score, concurrency, options)
     elif agent is None and tasks is None and episodes is not None:
-        if unused := sorted(memory_options.keys() - {"zh_mode"}):
-            raise InputError(f"A replay of episodes has no use for {unused[0]}. Give an agent and tasks.")
-        arena = ReplayArena(await load_recordings(episodes), seed, embed, zh)
+        if chat is None:
+            raise InputError("Replaying episodes needs an LLM. Pass chat_client=, or --model.")
+        arena = ReplayArena(await load_recordings(episodes), seed, embed, memory_options)
     else:
         raise InputError("Give either an agent and its tasks, or episodes= to replay.")
 
-    # Figures that were measured against another incumbent's untested settings would not be comparable.
-    kept = {name: value for name, value in settings_of(incumbent).items() if name not in choices(arena.fixed)}
-    inputs = digest(arena.inputs, arena.meaning, embed.model, str(seed), str(zh), str(kept))
-    try:
-        search = _Search(arena, incumbent, file, seed, inputs)
-        with tqdm(total=budget, unit="policy", disable=None if progress else True, leave=False) as bar:
-            bar.update(min(len(search.ledger.candidates), budget))
-            await search.run(budget, bar.update)
-        return await search.decide(saved)
-    finally:
-        await arena.aclose()
+    # Figures that were measured under other fixed settings, or with another model, would not be comparable.
+    fixed = with_settings(incumbent, settings_of(Policy()))
+    model = str(getattr(chat, "model", bool(chat)))
+    inputs = digest(arena.inputs, arena.meaning, embed.model, model, str(seed), str(zh), str(fixed))
+    search = _Search(arena, incumbent, file, inputs, chat, zh)
+    with tqdm(total=budget, unit="policy", disable=None if progress else True, leave=False) as bar:
+        bar.update(min(len(search.ledger.candidates), budget))
+        await search.run(budget, seed, bar.update)
+    return await search.decide(saved)
 
 
 class _Search:
-    """Tries the presets, then policies drawn at random: on so few cases, climbing only follows the noise."""
-
-    def __init__(self, arena: Arena, incumbent: Policy, file: Path, seed: int, inputs: str) -> None:
-        self._arena, self._incumbent, self._file, self._seed = arena, incumbent, file, seed
-        self._choices = choices(arena.fixed)
+    def __init__(
+        self, arena: Arena, incumbent: Policy, file: Path, inputs: str, chat: ChatClient | None, zh: bool
+    ) -> None:
+        self._arena, self._incumbent, self._file, self._chat, self._zh = arena, incumbent, file, chat, zh
         known = read_ledger(file)
         self.ledger = known if known and known.inputs == inputs else Ledger(inputs)
+        self._measured: dict[Policy, Fitness] = {}
+        """Failures hold users' words, so they are kept here and not in the ledger's file."""
 
-    async def run(self, budget: int, on_done: Callable[[], object]) -> None:
+    async def run(self, budget: int, seed: int, on_done: Callable[[], object]) -> None:
         write_ledger(self._file, self.ledger)  # A folder that cannot be written to is found before the work.
-        while candidate := self._next(budget):
-            fitness = await self._measure(candidate.policy, held_out=False)
-            self.ledger.candidates.append(_scored(candidate, fitness))
+        tried = self.ledger.candidates
+        while len(tried) < budget or all(each.policy != self._incumbent for each in tried):
+            candidate = await self._next(Random(f"{seed}:{len(tried)}"))
+            tried.append(_scored(candidate, await self._fitness(candidate.policy)))
             write_ledger(self._file, self.ledger)
             on_done()
 
     async def decide(self, saved: Policy | None) -> Evolution:
         """Only one candidate meets the held-out tasks: trying several there would make them a search too."""
-        best = self._described(self._best())
+        candidates = [
+            replace(each, change=", ".join(changes(self._incumbent, each.policy)))
+            for each in self.ledger.candidates
+        ]
+        front = pareto_front(sorted(candidates, key=lambda each: bool(each.change)))
         theirs = await self._measure(self._incumbent, held_out=True)
-        ours = await self._measure(best.policy, held_out=True) if best.change else theirs
-        no_better = "no candidate did better" + " without covering less" * (theirs.coverage is not None)
-        adopted, reason = _judged(ours, theirs) if best.change else (False, no_better)
-        winner = _scored(best, ours)
+        ours = await self._measure(front[0].policy, held_out=True) if front[0].change else theirs
+        adopted, reason = _judged(ours, theirs) if front[0].change else (False, "no candidate did better")
+        winner = _scored(front[0], ours)
         if adopted:
             self.ledger.adopted = winner
             write_ledger(self._file, self.ledger)
@@ -171,7 +176,6 @@ class _Search:
                 (saved or self._incumbent).save(sibling(self._file, "previous"))
                 winner.policy.save(self._file)
         gain = paired_interval(ours.results, theirs.results)
-        candidates = [*map(self._described, self.ledger.candidates)]
         return Evolution(
             adopted=adopted,
             policy=winner.policy if adopted else self._incumbent,
@@ -181,52 +185,42 @@ class _Search:
             measure=self._arena.meaning,
             reason=reason,
             changes=changes(self._incumbent, winner.policy),
-            front=sorted(pareto_front(candidates), key=lambda each: -each.success),
+            front=front,
             candidates=candidates,
         )
 
-    def _next(self, budget: int) -> Candidate | None:
-        """It follows from the ledger, so a resumed search is the same. The incumbent is always tried."""
-        tried = {each.policy for each in self.ledger.candidates}
-        names = {each.name for each in self.ledger.candidates}
-        if self._incumbent not in tried:
-            return Candidate(name=f"incumbent-{len(names)}" if names else "incumbent", policy=self._incumbent)
-        if len(names) >= budget:
-            return None
-        for name in PRESETS:
-            own = settings_of(Policy.preset(name))
-            policy = with_values(self._incumbent, {setting: own[setting] for setting in self._choices})
-            if policy not in tried and name not in names:
-                return Candidate(name=name, policy=policy)
-        random = Random(f"{self._seed}:{len(names)}")
-        drawn = {name: random.choice(values) for name, values in self._choices.items()}
-        return Candidate(name=f"try-{len(names) + 1}", policy=with_values(self._incumbent, drawn))
+    async def _next(self, random: Random) -> Candidate:
+        """The incumbent, and then always a change to the most successful candidate of the Pareto front."""
+        tried = self.ledger.candidates
+        if all(each.policy != self._incumbent for each in tried):
+            return Candidate(name=f"incumbent-{len(tried)}" if tried else "incumbent", policy=self._incumbent)
+        name, parent = f"try-{len(tried) + 1}", pareto_front(tried)[0]
+        if self._chat:
+            try:
+                fitness = await self._fitness(parent.policy)
+                policy, diagnosis = await diagnosed(self._chat, tried, parent, fitness, self._zh)
+                if all(each.policy != policy for each in tried):
+                    return Candidate(name=name, policy=policy, diagnosis=diagnosis)
+            except ModelError as error:
+                warn("The LLM proposed no policy, so one is drawn at random.", error)
+        return Candidate(name=name, policy=drawn(parent.policy, random, has_distiller=bool(self._chat)))
 
-    def _best(self) -> Candidate:
-        """The most successful, then the cheapest, of those that cover no less than the incumbent."""
-        known = self.ledger.candidates
-        incumbent = next(each for each in known if each.policy == self._incumbent)
-        full = (each for each in (incumbent, *known) if (each.coverage or 0) >= (incumbent.coverage or 0))
-        return max(full, key=lambda each: (each.success, -each.tokens))
-
-    def _described(self, candidate: Candidate) -> Candidate:
-        changed = changes(self._incumbent, candidate.policy)
-        return replace(candidate, change=", ".join(f"{name}={new}" for name, (_, new) in changed.items()))
+    async def _fitness(self, policy: Policy) -> Fitness:
+        if policy not in self._measured:
+            self._measured[policy] = await self._measure(policy, held_out=False)
+        return self._measured[policy]
 
     async def _measure(self, policy: Policy, *, held_out: bool) -> Fitness:
         return await self._arena.measure(policy.replace(retrieve={"holdout": 0.0}), held_out=held_out)
 
 
 def _scored(candidate: Candidate, found: Fitness) -> Candidate:
-    figures = {name: getattr(found, name) for name in ("success", "tokens", "latency", "coverage")}
-    return replace(candidate, **figures)
+    return replace(candidate, success=found.success, tokens=found.tokens, latency=found.latency)
 
 
 def _judged(ours: Fitness, theirs: Fitness) -> tuple[bool, str]:
     """Whether to adopt, and why. Being shorter counts only once the advice is shown to be no worse."""
     gain = paired_interval(ours.results, theirs.results, level=0.8)
-    if (ours.coverage or 0) < (theirs.coverage or 0):
-        return False, "the winner's advice covers less on the held-out tasks"
     if gain.low > 0:
         return True, "it has more success on the held-out tasks than luck is likely to give"
     if gain.mean < 0 or not ours.success:

@@ -1,6 +1,7 @@
 """What it means to try a policy, and how that is done with the user's agent."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,11 +14,11 @@ import numpy as np
 from taskmem._core.errors import InputError
 from taskmem._core.model.policy import Policy
 from taskmem._core.model.protocols import Embedder, Vector
+from taskmem._core.model.records import Rule
 from taskmem._core.runtime.memo import Memo
 from taskmem._core.text.strings import digest
 from taskmem._lab.evaluate import arm_of
 from taskmem._lab.runner import Agent, Score, Trial, isolated_memory, run_tasks
-from taskmem._lab.settings import NEED_AN_LLM
 from taskmem._lab.tasks import Task
 
 _Case = TypeVar("_Case")
@@ -30,8 +31,10 @@ class Fitness:
     results: Sequence[bool]
     tokens: float
     latency: float
-    coverage: float | None = None
-    """In a replay, how many pieces of a case's advice bear on what its run went on to do."""
+    failures: Sequence[str] = ()
+    """Each failed case in words, for a diagnosis."""
+    rules: Sequence[str] = ()
+    """The playbook that was learned."""
 
     @property
     def success(self) -> float:
@@ -41,14 +44,10 @@ class Fitness:
 class Arena(Protocol):
     inputs: str
     """A hash of the cases, so that a search resumes only on its own."""
-    fixed: frozenset[str]
-    """The settings that these cases cannot test, which therefore stay as they are."""
     meaning: str
     """What success is here, in plain words."""
 
     async def measure(self, policy: Policy, *, held_out: bool) -> Fitness: ...
-
-    async def aclose(self) -> None: ...
 
 
 class SharedEmbed:
@@ -66,6 +65,12 @@ class SharedEmbed:
             vectors = np.asarray(await self._embedder.embed(fresh), np.float32)
             found |= {text: self._known.put(text, row) for text, row in zip(fresh, vectors, strict=True)}
         return [found[text] for text in texts]
+
+
+def failure(case: str, served: Iterable[Rule], answer: str) -> str:
+    """A failed case, with the examples that it was served and what the agent made of it."""
+    examples = [rule.text for rule in served if rule.id[0] == "s"]
+    return json.dumps({"case": case, "examples": examples, "answer": answer}, ensure_ascii=False)
 
 
 def split(
@@ -101,12 +106,8 @@ class AgentArena:
         if not self._search or not self._held_out:
             raise InputError("Evolution needs at least two different tasks, and dozens to be of use.")
         self._agent, self._score, self._concurrency, self._options = agent, score, concurrency, options
-        chat = options.get("chat_client")
-        functions = (agent, score, options.get("eval_func"))
-        names = [*map(_source, functions)]
-        names += [str(getattr(chat, "model", bool(chat))), str(options.get("user_summary_prompt"))]
-        self.inputs = digest(*names, *(text for task in tasks for text in (task.question, str(task.answer))))
-        self.fixed = frozenset() if chat else NEED_AN_LLM
+        sources = map(_source, (agent, score, options.get("eval_func")))
+        self.inputs = digest(*sources, *(f"{task.question}{task.answer}" for task in tasks))
 
     async def measure(self, policy: Policy, *, held_out: bool) -> Fitness:
         how: dict[str, Any] = {"score": self._score, "concurrency": self._concurrency}
@@ -117,14 +118,20 @@ class AgentArena:
                     trials,
                     await run_tasks(self._agent, self._held_out, memory, label="held-out", **how),
                 )
+            rules = [rule.text for rule in await memory.playbook.show()]
         arm = arm_of(trials, trained)
         if not any(trial.recalls for trial in trials):
             raise InputError("The agent never called recall or retrieval_update, so no policy can matter.")
         seconds = median(trial.latency for trial in trials)
-        return Fitness([trial.success for trial in trials], arm.injected_tokens + arm.tokens, seconds)
-
-    async def aclose(self) -> None:
-        """Each measurement closes its own store."""
+        failures = [
+            failure(
+                f"{each.question}\n{each.comment}", each.recalls[0].rules if each.recalls else (), each.answer
+            )
+            for each in reversed(trials)  # The first tasks fail because nothing has been learned yet.
+            if not each.success
+        ]
+        results = [trial.success for trial in trials]
+        return Fitness(results, arm.injected_tokens + arm.tokens, seconds, failures, rules)
 
 
 def _source(function: Any) -> str:

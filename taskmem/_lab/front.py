@@ -12,17 +12,14 @@ from taskmem._core.errors import InputError
 from taskmem._core.model.policy import Policy, sibling, write_json
 
 _FILE_VERSION = 1
-# Clocks are noisy. A smaller gap must not decide anything, or one seed would give many searches.
-_SLOWER_BY_SHARE = 0.25
-_SLOWER_BY_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
     """How one candidate policy did.
 
-    `success` is a share; `tokens`, `latency` (seconds) and a replay's `coverage` are per case. `change`
-    names every setting in which it differs from the incumbent.
+    `success` is a share, and `tokens` and `latency` (seconds) are per case. `change` names the settings in
+    which it differs from the incumbent, and `diagnosis` is the LLM's reason for trying it.
     """
 
     name: str
@@ -30,8 +27,8 @@ class Candidate:
     success: float = 0.0
     tokens: float = 0.0
     latency: float = 0.0
-    coverage: float | None = None
     change: str = ""
+    diagnosis: str = ""
 
 
 @dataclass
@@ -43,16 +40,16 @@ class Ledger:
     adopted: Candidate | None = None
 
 
+def pareto_ranks(candidates: Sequence[Candidate]) -> list[int]:
+    """For each candidate, one more than the number of others that beat it on both success and tokens."""
+    figures = [(each.success, -each.tokens) for each in candidates]
+    return [1 + sum(b != a and b[0] >= a[0] and b[1] >= a[1] for b in figures) for a in figures]
+
+
 def pareto_front(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """The candidates that no other beats on all of their figures at once. Of equals, the earliest."""
-    return [
-        candidate
-        for at, candidate in enumerate(candidates)
-        if not any(
-            _as_good(other, candidate) and (place < at or not _as_good(candidate, other))
-            for place, other in enumerate(candidates)
-        )
-    ]
+    """The candidates that no other beats, the most successful first."""
+    front = (each for each, rank in zip(candidates, pareto_ranks(candidates), strict=True) if rank == 1)
+    return sorted(front, key=lambda each: -each.success)
 
 
 def load_front(policy_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -114,9 +111,3 @@ def _candidate(row: dict[str, Any]) -> Candidate:
     parts = {part: {k: v for k, v in dict(row["policy"][part]).items() if k in now[part]} for part in now}
     values["policy"] = Policy(**parts)
     return Candidate(**values)
-
-
-def _as_good(one: Candidate, other: Candidate) -> bool:
-    slower = one.latency - other.latency > max(_SLOWER_BY_SECONDS, _SLOWER_BY_SHARE * other.latency)
-    better = one.success >= other.success and (one.coverage or 0) >= (other.coverage or 0)
-    return better and one.tokens <= other.tokens and not slower

@@ -1,148 +1,117 @@
-"""Fitness with no LLM: does the first advice in the block name what a good run really did next?"""
+"""Tries a policy on recorded runs: a playbook is learned from some, and an LLM decides the others again."""
 
 import time
 from collections.abc import Sequence
-from random import Random
+from itertools import chain
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import Any
 
 from taskmem._backends.chroma.store import ChromaDB
-from taskmem._core.advice.wording import as_written
+from taskmem._backends.instant_embed import InstantEmbed
 from taskmem._core.errors import InputError
-from taskmem._core.history.history import History
-from taskmem._core.model.messages import StateMessage, calls_of
+from taskmem._core.learn.replay import Case, Replay, cases_of
 from taskmem._core.model.policy import Policy
 from taskmem._core.model.protocols import Embedder
-from taskmem._core.model.records import Recall, Step
+from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import succeeded
-from taskmem._core.text.keywords import keywords, overlap
+from taskmem._core.runtime.batching import batches
+from taskmem._core.storage.masking import Masker
+from taskmem._core.storage.runs import runs_of
+from taskmem._core.storage.schema import StoredEpisode, episode_row
+from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import digest
 from taskmem._core.write import bulk
-from taskmem._lab.fitness import Fitness, split
+from taskmem._lab.fitness import Fitness, failure, split
 from taskmem._lab.recorded import Recording
-from taskmem._lab.settings import NEED_AN_LLM
 from taskmem._memory import TaskMem, service_of
 
-_SEARCH_CASES = 300
-_HELD_OUT_CASES = 600
+_MOST_STORED, _MOST_CASES = 300, 60
+_CASES_A_CALL = 15
 _RUNS_A_WRITE = 50
-_SAME_ANSWER = 0.75
-
-
-class Case(NamedTuple):
-    """A good step to foresee. In a run without tools, the answer itself is what there is to agree on."""
-
-    history: History
-    step: int
-    by_wording: bool
-
-    @property
-    def action(self) -> StateMessage:
-        return self.history.messages[self.history.actions[self.step]]
 
 
 class ReplayArena:
-    """Half of the tasks are stored, a quarter guide the search, and a quarter are held out."""
+    """Half of the tasks are learned from, a quarter guide the search, and a quarter are held out."""
 
-    # A replay has no playbook or notes, which need their room in a block.
-    fixed = NEED_AN_LLM | {"retrieve.budget"}
     meaning = (
-        "Success is how often the first advice names what a good recorded run did next. Coverage counts the "
-        "advice, warnings and plan steps that bear on the rest of that run. Tokens are those of a block."
+        "Success is how often the LLM, given the advice, decided a recorded run as its verdicts say is "
+        "right. Tokens are those of the advice."
     )
 
-    def __init__(self, recordings: Sequence[Recording], seed: int, embedding: Embedder, zh: bool) -> None:
-        self._stored, search, held_out = split(recordings, lambda run: run.task, (0.5, 0.25, 0.25), seed)
-        self._search = _cases(search, _SEARCH_CASES, seed)
-        self._held_out = _cases(held_out, _HELD_OUT_CASES, seed)
+    def __init__(
+        self, recordings: Sequence[Recording], seed: int, embedding: Embedder, options: dict[str, Any]
+    ) -> None:
+        """`options` are arguments of `TaskMem`, with a `chat_client`."""
+        stored, *tested = split(recordings, lambda run: run.task, (0.5, 0.25, 0.25), seed)
+        self._stored = stored[-_MOST_STORED:]
+        self._search, self._held_out = ([*filter(_is_judged, part)][-_MOST_CASES:] for part in tested)
         if not (self._stored and self._search and self._held_out):
             raise InputError(
-                f"{len(recordings)} episodes are too few to evolve on. It takes good episodes of "
+                f"{len(recordings)} episodes are too few to evolve on. It takes judged episodes of "
                 "at least four different tasks, and dozens to be of use."
             )
         self.inputs = digest(*(f"{run.history.digests[-1]}{run.outcome}{run.verdicts}" for run in recordings))
-        self._store, self._zh = ChromaDB(embedding=embedding), zh
-        self._is_filled = False
+        self._embedding, self._options = embedding, options
+        self._learned: dict[object, ChromaDB] = {}
 
     async def measure(self, policy: Policy, *, held_out: bool) -> Fitness:
-        await self._fill()
-        memory = TaskMem(vectorstore=self._store, policy=policy, zh_mode=self._zh)
-        results, tokens, seconds, coverage = [], [], [], []
-        for case in self._held_out if held_out else self._search:
-            started = time.perf_counter()
-            recall = await memory.recall(case.history.messages[: case.history.actions[case.step]])
+        memory = TaskMem(vectorstore=await self._store_for(policy), policy=policy, **self._options)
+        recordings = self._held_out if held_out else self._search
+        cases, recalls, seconds = await _cases(recordings, policy), [], []
+        for recording, case in zip(recordings, cases, strict=True):
+            history, started = recording.history, time.perf_counter()
+            recalls.append(await memory.recall(history.messages[: history.actions[case.step]]))
             seconds.append(time.perf_counter() - started)
-            tokens.append(recall.tokens)
-            served = _served(recall)
-            advice = next(filter(_is_advice, served), None)
-            results.append(advice is not None and _agrees(case, advice))
-            coverage.append(_bearing(case, [*served, *(recall.plan if served else ())]))
-        return Fitness(results, fmean(tokens), median(seconds), fmean(coverage))
+        results, failures, parts = list[bool](), list[str](), service_of(memory).parts
+        for places in batches(range(len(cases)), _CASES_A_CALL):
+            some = [cases[at] for at in places]
+            replay = Replay(self._options["chat_client"], some, policy.encode.window, parts.zh)
+            advice = [[rule.text for rule in recalls[at].rules] for at in places]
+            answers = await replay.decide(advice)
+            marks = [mark for (mark,) in await replay.judge([[each] for each in answers])]
+            results += [mark is True for mark in marks]
+            failures += [
+                failure(replay.judged(case), recalls[at].rules, answer)
+                for case, at, answer, mark in zip(some, places, answers, marks, strict=True)
+                if mark is False
+            ]
+        rules = [rule.text for rule in await memory.playbook.show()]
+        return Fitness(results, fmean(each.tokens for each in recalls), median(seconds), failures, rules)
 
-    async def aclose(self) -> None:
-        await TaskMem(vectorstore=self._store).aclose()
-
-    async def _fill(self) -> None:
-        """Without an LLM a recall writes nothing, so every policy can read the same store."""
-        if self._is_filled:
-            return
-        service = service_of(TaskMem(vectorstore=self._store, zh_mode=self._zh))
-        runs = [
-            bulk.Finished(r.history, f"run-{n}", r.outcome, r.verdicts) for n, r in enumerate(self._stored)
-        ]
-        for start in range(0, len(runs), _RUNS_A_WRITE):
-            await service.add_runs(runs[start : start + _RUNS_A_WRITE])
-        self._is_filled = True
-
-
-def _cases(recordings: Sequence[Recording], most: int, seed: int) -> list[Case]:
-    cases = []
-    for run in recordings:
-        by_wording = not any(map(calls_of, run.history.messages))
-        for step, position in enumerate(run.history.actions):
-            good = succeeded(run.verdicts.get(step))
-            greeting = position < run.history.first_user < len(run.history.messages)
-            if position and not greeting and (succeeded(run.outcome) if good is None else good) is not False:
-                cases.append(Case(run.history, step, by_wording))
-    return [cases[at] for at in sorted(Random(seed).sample(range(len(cases)), min(most, len(cases))))]
+    async def _store_for(self, policy: Policy) -> ChromaDB:
+        """Policies that ask the same of the distiller share a playbook."""
+        if (key := (policy.encode, policy.retrieve.budget)) not in self._learned:
+            store = ChromaDB(embedding=self._embedding)
+            async with TaskMem(vectorstore=store, policy=policy, **self._options) as memory:
+                await _add(memory, self._stored)
+                await memory.learn()
+            self._learned[key] = store
+        return self._learned[key]
 
 
-def _is_advice(step: Step) -> bool:
-    """A failure is only a warning, unless a critic said what to do instead."""
-    said = step.verdict or step.outcome
-    return succeeded(said) is not False or bool(said and said.comment)
+def _is_judged(run: Recording) -> bool:
+    return any(succeeded(each) is not None for each in chain([run.outcome], run.verdicts.values()))
 
 
-def _agrees(case: Case, step: Step) -> bool:
-    if not _is_advice(step):
-        return False
-    tools = tuple(call.name for call in calls_of(case.action))[:1]
-    words = keywords(case.action.content)
-    if (said := step.verdict or step.outcome) and succeeded(said) is False:
-        comment = said.comment or ""
-        return (
-            tools[0] in comment if tools else case.by_wording and bool(words) and words <= keywords(comment)
-        )
-    if case.by_wording:
-        return step.action == case.action.content or overlap(words, keywords(step.action)) >= _SAME_ANSWER
-    return step.tools[:1] == tools
+async def _add(memory: TaskMem, recordings: Sequence[Recording]) -> None:
+    runs = [bulk.Finished(run.history, str(n), run.outcome, run.verdicts) for n, run in enumerate(recordings)]
+    for some in batches(runs, _RUNS_A_WRITE):
+        await service_of(memory).add_runs(some)
 
 
-def _served(recall: Recall) -> list[Step]:
-    """The recalled steps whose rules reached the block whole."""
-    lines = {rule.id: as_written(rule.text).splitlines() for rule in recall.rules}
-    whole = {name for name in lines if all(line in recall.text for line in lines[name])}
-    return [step for step in recall.steps if step.id in whole]
+async def _cases(recordings: Sequence[Recording], policy: Policy) -> list[Case]:
+    """Each recording is stored alone, so that it is read back with no other run's verdicts."""
+    cases: list[Case] = []
+    async with TaskMem(vectorstore=ChromaDB(embedding=InstantEmbed(8))) as scratch:
+        service = service_of(scratch)
 
+        def load(tx: Transaction) -> list[Case]:
+            episodes = tx.get(StoredEpisode, [episode_row(Scope(), "0")]).values()
+            runs = runs_of(tx, episodes, service.parts.read_result)
+            return cases_of(tx, runs, Masker(policy.retrieve.mask, Scope()))
 
-def _bearing(case: Case, steps: Sequence[Step]) -> int:
-    """How many different things the steps say, for or against, about what the run did from here on."""
-    rest = [case._replace(step=step) for step in range(case.step, len(case.history.actions))]
-    tools = {call.name for later in rest for call in calls_of(later.action)}
-    told = set()
-    for step in steps:
-        said = step.verdict or step.outcome
-        if tools.intersection(step.tools) or any(_agrees(later, step) for later in rest):
-            comment = said.comment if said else None
-            told.add((step.tools or (case.by_wording and step.action), succeeded(said) is False, comment))
-    return len(told)
+        for recording in recordings:
+            await _add(scratch, [recording])
+            cases += await service.read(load)
+            await scratch.clear()
+    return cases

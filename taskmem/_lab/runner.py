@@ -38,6 +38,7 @@ class Trial:
     question: str
     answer: str = ""
     success: bool = False
+    comment: str = ""
     error: str | None = None
     latency: float = 0.0
     injected_tokens: int = 0
@@ -134,7 +135,7 @@ async def _attempt(
         raise InputError(
             "A score or an outcome must say right or wrong: give a bool, or a Verdict with a correctness."
         )
-    trial.success = bool(succeeded(verdict))
+    trial.success, trial.comment = bool(succeeded(verdict)), verdict.comment or ""
     await service_of(memory).parts.backlog.stored()  # The wrapper adds in the background.
     if not meter.added and trial.answer:  # An agent that stores nothing itself has its answer stored for it.
         served = [item.id for recall in trial.recalls for item in (*recall.rules, *recall.notes)]

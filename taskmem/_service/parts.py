@@ -92,6 +92,7 @@ def assemble(
     db = Database(
         store._reader, Embedding(store.embedding, partial(embedder_for, zh=zh)), migrate, bool(read_only)
     )
+    guidance = guidance or policy.encode.guidance
     guidance = clean(guidance or (TASK_SUMMARY_PROMPT_ZH if zh else TASK_SUMMARY_PROMPT_EN))
     room = int(PLAYBOOK_SHARE * policy.retrieve.budget)
     steering = Steering(clip(guidance, _GUIDANCE_CHARS), policy.encode.form, room, zh)

@@ -13,8 +13,11 @@ from taskmem._core.model.verdict import succeeded
 from taskmem._core.personal.values import Values, masked
 from taskmem._core.runtime.loops import own_work
 from taskmem._core.runtime.tracing import traced
+from taskmem._core.storage.masking import Masker, values_in_run
 from taskmem._core.storage.runs import Run
+from taskmem._core.storage.schema import StoredPrompt
 from taskmem._core.storage.standing import verdict_of
+from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.json_reply import json_in
 from taskmem._core.text.phrases import long_excerpt, phrase
 from taskmem._core.text.reasoning import without_reasoning
@@ -23,6 +26,8 @@ from taskmem.prompts import _fill
 
 _INSTRUCTION_CHARS = 20_000
 _ANSWER_CHARS = 1500
+_RULE_CHARS = 2000
+_CASE_TOKENS = 1500
 
 
 @dataclass(frozen=True)
@@ -40,24 +45,39 @@ class Case:
         return verdicts.index(False) if False in verdicts else len(verdicts) - 1
 
 
-def is_judged(run: Run) -> bool:
-    """Whether a verdict says if the run, or a step of it, was right."""
-    return any(succeeded(each) is not None for each in (run.episode.outcome, *map(verdict_of, run.steps)))
+def cases_of(tx: Transaction, runs: Sequence[Run], masker: Masker) -> list[Case]:
+    prompts = tx.get(StoredPrompt, (run.episode.prompt for run in runs if run.episode.prompt))
+    texts = {name: "\n".join(each.content for each in prompt.messages) for name, prompt in prompts.items()}
+    return [
+        Case(
+            run,
+            texts.get(run.episode.prompt, ""),
+            values_in_run(tx, run.episode) if masker.hides(run.episode.scope) else {},
+        )
+        for run in runs
+    ]
 
 
 class Replay:
-    """The requests on one set of cases. Each case is shown in at most `tokens` tokens."""
+    """The requests on one set of cases, which take at most half of `window` tokens."""
 
-    def __init__(self, chat: ChatClient, cases: Sequence[Case], tokens: int, zh: bool) -> None:
-        self._chat, self._cases, self._tokens, self._zh = chat, cases, tokens, zh
+    def __init__(self, chat: ChatClient, cases: Sequence[Case], window: int, zh: bool) -> None:
+        self._chat, self._cases, self._zh = chat, cases, zh
+        self._tokens = min(window // (2 * len(cases)), _CASE_TOKENS)
         self._placeholders = Placeholders()
 
-    async def decide(self, advice: str) -> list[str]:
-        """For each case, what the model would do with this advice. It is shown no verdict."""
+    async def decide(self, advice: Sequence[Sequence[str]]) -> list[str]:
+        """For each case, what the model would do with its items of advice. It is shown no verdict."""
+        shared = [item for item in advice[0] if all(item in each for each in advice)]
         newest = max(self._cases, key=lambda case: case.run.episode.created)
         instructions = masked(newest.instructions, newest.values, label=self._placeholders.label)
-        task = _fill("replay", self._zh, instructions=clip(instructions, _INSTRUCTION_CHARS), advice=advice)
-        shown = {n: self._shown(case, self._tokens, case.step) for n, case in enumerate(self._cases, 1)}
+        instructions = clip(instructions, _INSTRUCTION_CHARS)
+        task = _fill("replay", self._zh, instructions=instructions, advice="\n".join(_bullets(shared)))
+        shown = {}
+        for number, (case, items) in enumerate(zip(self._cases, advice, strict=True), 1):
+            own = _bullets([item for item in items if item not in shared])
+            heading = [phrase("heading_own_advice", self._zh)] if own else []
+            shown[number] = "\n".join([self._shown(case, self._tokens, case.step), *heading, *own])
         answers = await self._ask("replay", task, shown)
         return [long_excerpt(str(answers[number]), _ANSWER_CHARS) for number in shown]
 
@@ -69,7 +89,7 @@ class Replay:
         shown = {}
         for number, (case, own) in enumerate(zip(self._cases, answers, strict=True), 1):
             listed = (f"{'ABCD'[at]}: {each}" for at, each in enumerate(own[:: 1 if number % 2 else -1]))
-            shown[number] = "\n".join([self._shown(case, self._tokens // 2, None), *listed])
+            shown[number] = "\n".join([self.judged(case), *listed])
         found = await self._ask("replay_judge", _fill("replay_judge", self._zh), shown)
         results = []
         for number, own in enumerate(answers, 1):
@@ -79,6 +99,10 @@ class Replay:
             ]
             results.append(marks[:: 1 if number % 2 else -1])
         return results
+
+    def judged(self, case: Case) -> str:
+        """The whole run with its verdicts."""
+        return self._shown(case, self._tokens // 2, None)
 
     def _shown(self, case: Case, tokens: int, until: int | None) -> str:
         return transcript(case.run, case.values, self._placeholders, tokens, self._zh, until)
@@ -92,3 +116,7 @@ class Replay:
         if not isinstance(data, dict) or any(str(number) not in data for number in cases):
             raise ModelError("The model did not answer for every replayed run. Use a larger model.")
         return {number: data[str(number)] for number in cases}
+
+
+def _bullets(items: Sequence[str]) -> list[str]:
+    return [f"- {long_excerpt(item, _RULE_CHARS)}" for item in items]

@@ -50,6 +50,7 @@ class _Line(NamedTuple):
     weight: int
     step: int
     """The number of the step that it belongs to."""
+    is_json: bool = False
 
 
 def transcript(
@@ -66,7 +67,7 @@ def transcript(
     ]
 
     def shown(line: _Line, limit: int) -> str:
-        text = _PLAIN_STRING.sub(r"\1", line.text) if line.weight == _RESULT else line.text
+        text = _PLAIN_STRING.sub(r"\1", line.text) if line.is_json else line.text
         return phrase(line.phrase, zh, text=long_excerpt(text, limit * line.weight)).rstrip()
 
     for limit in _CLIPS:
@@ -109,8 +110,8 @@ def _lines(run: Run, zh: bool) -> Iterator[_Line]:
 
     def heard(message: StateMessage, step: int) -> Iterator[_Line]:
         if isinstance(message, ToolMessage):
-            text = _compact(message.content, records, zh)
-            yield _Line(f"result_{run.read_result(message)}", text, _RESULT, step)
+            text, is_json = _compact(message.content, records, zh), _parsed(message.content) is not None
+            yield _Line(f"result_{run.read_result(message)}", text, _RESULT, step, is_json)
         elif message.content:
             yield _Line(f"run_{message.role}", message.content, _USER, step)
 

@@ -23,6 +23,8 @@ _GONE = {
     "manage": ("retire_after",),
 }
 
+FORMS = ("lessons", "skills", "tools", "abstractions", "skills_and_abstractions")
+
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "agentkb": {
         "retrieve": {
@@ -63,7 +65,8 @@ class Encode:
     """How steps are judged and distilled."""
 
     judge: str = _choice("last", "each")
-    form: str = _choice("lessons", "skills", "tools", "abstractions", "skills_and_abstractions")
+    form: str = _choice(*FORMS)
+    guidance: str = ""
     window: int = _number(64_000, 700, 2_000_000)
     critic_timeout: float = _number(60.0, 0.001, 86_400)
     distill_timeout: float = _number(60.0, 0.001, 86_400)
@@ -84,7 +87,7 @@ class Retrieve:
 
     strategy: str = _choice("hybrid", "semantic", "keyword", "llm")
     serve: str = _choice("all", "approved")
-    top_k: int = _number(3, 1, 100)
+    top_k: int = _number(3, 0, 100)
     budget: int = _number(2000, 0, 1_000_000)
     candidates: int = _number(40, 1, 300)
     floor: float = _number(0.475, 0, 1)
@@ -252,6 +255,8 @@ def _fault(spec: dataclasses.Field[Any], value: Any) -> str | None:
         return None
     if choices := spec.metadata.get("choices"):
         return None if value in choices else "one of " + ", ".join(choices)
+    if spec.type is str:
+        return None if isinstance(value, str) else "text"
     low, high = spec.metadata["range"]
     whole = spec.type in (int, int | None)
     number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)

@@ -29,6 +29,12 @@ class Run:
     steps: Sequence[StoredStep]
     read_result: ResultReader
 
+    @property
+    def is_right(self) -> bool | None:
+        """Whether its outcome and its steps' verdicts all say so. None if none of them decides anything."""
+        said = {succeeded(each) for each in (self.episode.outcome, *map(verdict_of, self.steps))} - {None}
+        return all(said) if said else None
+
     def after(self, at: int) -> Sequence[StateMessage]:
         """What followed a step. A step that runs share stores only the first run's result itself."""
         if at + 1 < len(self.steps):

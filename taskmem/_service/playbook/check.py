@@ -5,19 +5,18 @@ from dataclasses import replace
 from random import Random
 
 from taskmem._core.errors import InputError, ModelError, NotFoundError, TaskMemError
-from taskmem._core.learn.replay import Case, Replay, is_judged
+from taskmem._core.learn.replay import Case, Replay, cases_of
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.records import Checked, CheckResult, Replayed
 from taskmem._core.model.scope import Scope
 from taskmem._core.runtime.log import describe
 from taskmem._core.storage.counts import runs_behind
 from taskmem._core.storage.lookup import find_item, may_change
-from taskmem._core.storage.masking import Masker, values_in_run
+from taskmem._core.storage.masking import Masker
 from taskmem._core.storage.runs import runs_of
 from taskmem._core.storage.schema import (
     StoredEpisode,
     StoredPlaybook,
-    StoredPrompt,
     StoredRule,
     StoredStep,
     StoredVersion,
@@ -26,7 +25,6 @@ from taskmem._core.storage.schema import (
 )
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.storage.versions import note_version
-from taskmem._core.text.phrases import long_excerpt
 from taskmem._core.text.strings import make_id
 from taskmem._service.parts import Parts
 from taskmem._service.review import keep, reviewed, servable
@@ -35,8 +33,6 @@ RUNS = 12
 _MOST_RUNS = 60
 _NEAR_STEPS = 200
 _LATEST_RUNS = 200
-_RULE_CHARS = 2000
-_CASE_TOKENS = 1500
 
 
 async def check(
@@ -136,21 +132,11 @@ def _cases(
         for each in {each.id: each for each in (*near, *latest)}.values()
         if each.id not in left_out and not each.is_taken_back and overturned.isdisjoint(each.supports)
     ]
-    judged = [run for run in runs_of(tx, pool, parts.read_result) if is_judged(run)]
+    judged = [run for run in runs_of(tx, pool, parts.read_result) if run.is_right is not None]
     alike = count - count // 3
     place = {each.id: at for at, each in enumerate(latest)}
     unlike = sorted(judged[alike:], key=lambda run: place.get(run.episode.id, len(place)))
-    chosen = [*judged[:alike], *unlike[: count // 3]]
-    prompts = tx.get(StoredPrompt, (run.episode.prompt for run in chosen if run.episode.prompt))
-    texts = {name: "\n".join(each.content for each in prompt.messages) for name, prompt in prompts.items()}
-    return [
-        Case(
-            run,
-            texts.get(run.episode.prompt, ""),
-            values_in_run(tx, run.episode) if masker.hides(run.episode.scope) else {},
-        )
-        for run in chosen
-    ]
+    return cases_of(tx, [*judged[:alike], *unlike[: count // 3]], masker)
 
 
 async def _replayed(
@@ -158,14 +144,9 @@ async def _replayed(
 ) -> list[Replayed]:
     """The cases in which the verdicts tell the two playbooks apart."""
     assert parts.chat
-    replay = Replay(
-        parts.chat, cases, min(parts.policy.encode.window // (2 * len(cases)), _CASE_TOKENS), parts.zh
-    )
+    replay = Replay(parts.chat, cases, parts.policy.encode.window, parts.zh)
     try:
-        before, after = [
-            await replay.decide("\n".join(f"- {long_excerpt(text, _RULE_CHARS)}" for text in rules))
-            for rules in (old, new)
-        ]
+        before, after = [await replay.decide([rules] * len(cases)) for rules in (old, new)]
         marks = await replay.judge([*zip(before, after, strict=True)])
     except TaskMemError:
         raise

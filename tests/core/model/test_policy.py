@@ -7,10 +7,10 @@ import anyio
 import pytest
 from fixtures import assistant, call, exchange, result, shell, user
 from paths import ROOT
+from taskmem._core.model.policy import FORMS
 
 from taskmem import ChromaDB, InputError, Policy, TaskMem, TaskMemWarning, Verdict
 from taskmem._core.model.policy import PRESETS
-from taskmem._lab.settings import VALUES, with_values
 from taskmem.testing import InstantEmbed, ScriptedChat
 
 ASKED = "refund my broken kettle order"
@@ -119,7 +119,8 @@ WIDE = {"retrieve.top_k": 8, "retrieve.floor": 0.0}
 # A field, another value for it, what shows the difference, and settings that both sides share.
 CHANGES = [
     ("encode.judge", "each", stored, {}),
-    *(("encode.form", form, prompts, {}) for form in VALUES["encode.form"][1:]),
+    *(("encode.form", form, prompts, {}) for form in FORMS[1:]),
+    ("encode.guidance", "Name the tools.", prompts, {}),
     ("encode.window", 700, prompts, {}),
     ("encode.critic_timeout", 0.001, stored, {}),
     ("encode.distill_timeout", 0.001, slow_source, {}),
@@ -226,13 +227,6 @@ def test_a_folder_holds_its_own_policy_and_an_argument_outranks_it(tmp_path):
     assert TaskMem(tmp_path, policy=Policy()).policy == Policy()
     settings = TaskMem(vectorstore=ChromaDB(persist_directory=tmp_path, top_k=1)).policy.retrieve
     assert (settings.top_k, settings.first_top_k) == (1, None)
-
-
-def test_every_value_that_evolution_may_choose_survives_a_file(tmp_path):
-    for end in (0, -1):
-        policy = with_values(Policy(), {name: rungs[end] for name, rungs in VALUES.items()})
-        policy.save(tmp_path / "p.json")
-        assert Policy.load(tmp_path / "p.json") == policy
 
 
 @pytest.mark.parametrize(
