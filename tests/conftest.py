@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from fixtures import make_memory, memory  # noqa: F401
 from loopback import Loopback
-from stores import chroma_server, place, pytest_generate_tests, spawn, store  # noqa: F401
+from network import network  # noqa: F401
+from stores import chroma_server, connect, place, pytest_generate_tests, spawn, store  # noqa: F401
 
 from taskmem import SentenceTransformerEmbed
 

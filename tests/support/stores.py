@@ -9,10 +9,11 @@ import uuid
 
 import numpy as np
 import pytest
+from network import Link
 from paths import ROOT
 from servers import ChromaServer
 
-from taskmem import ChromaDB, TaskMem
+from taskmem import ChromaDB, Policy, TaskMem
 from taskmem._core.storage.rows import Row
 from taskmem.testing import InstantEmbed
 
@@ -47,6 +48,28 @@ def store(place):
 
 
 @pytest.fixture
+async def connect(network):
+    """Opens memories on one store, each through a link of its own, which is its `link`."""
+    name, opened = uuid.uuid4().hex, []
+
+    def open_memory(**options):
+        link = network.link()
+        store = ChromaDB(name, url=link.url, embedding=InstantEmbed())
+        opened.append(Client(vectorstore=store, policy=Policy(retrieve={"mask": "never"}), **options))
+        opened[-1].link = link
+        return opened[-1]
+
+    open_memory.collection = name
+    yield open_memory
+    for memory in opened:
+        await memory.aclose()
+
+
+class Client(TaskMem):
+    link: Link
+
+
+@pytest.fixture
 def spawn():
     """Runs Python code in a process of its own, which can import this module, and ends it after the test."""
     started = []
@@ -75,11 +98,7 @@ def unit(seed, dimension=32):
 
 
 def rows(numbers, scope="root"):
-    return [Row(f"r{n}", b"payload %d" % n, {"scope": scope}, unit(n)) for n in numbers]
-
-
-def equal_rows(numbers):
-    return [Row(f"same{n}", b"", {"scope": "root"}, unit(999)) for n in numbers]
+    return [Row(f"r{n}/0", "note", b"payload %d" % n, {"scope": scope}) for n in numbers]
 
 
 def memory_at(where, **options):

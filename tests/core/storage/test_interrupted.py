@@ -16,10 +16,8 @@ from faults import failing
 from fixtures import exchange
 
 from taskmem import NotFoundError, Policy, StoreError, Verdict
-from taskmem._backends.chroma import layout
 from taskmem._core.history.parse import parse
 from taskmem._core.model.scope import Scope
-from taskmem._core.storage import journal
 from taskmem._core.storage.schema import episode_row
 from taskmem._core.write.bulk import Finished
 from taskmem._memory import service_of
@@ -204,46 +202,68 @@ async def state_of(memory):
     )
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("place", ["embedded", "server"], indirect=True)
-async def test_an_operation_that_fails_and_is_repeated_ends_as_if_it_ran_once(make_memory, monkeypatch, seed):
-    memory = make_memory(policy=Policy(retrieve={"mask": "never"}))
-    monkeypatch.setattr(journal, "ROUND_ROWS", 3)
-    monkeypatch.setattr(journal, "SHARED_ROUND_ROWS", 3)
-    monkeypatch.setattr(journal, "_FOLDING_PLACES", 1)
-    monkeypatch.setattr(layout, "ROUNDS_A_COLLECTION", 4)
-    chance, model = random.Random(seed), Model()
-    others = [
-        "add",
-        "feedback",
-        "feedback",
-        "learn",
-        "review",
-        "import_playbook",
-        "remember",
-        "import_runs",
-        "forget_run",
-        "forget_step",
-        "maintain",
-        "erase",
-    ]
-    for turn, kind in enumerate(
-        ["add"] * 4 + ["feedback", "share", "share"] + chance.sample(others, len(others))
-    ):
+def operations(chance, model):
+    """Every kind of operation in a random order, with the states before and after it."""
+    others = ["add", "feedback", "feedback", "learn", "review", "import_playbook", "remember", "import_runs"]
+    others += ["forget_run", "forget_step", "maintain", "erase"]
+    kinds = ["add"] * 4 + ["feedback", "share", "share"] + chance.sample(others, len(others))
+    for turn, kind in enumerate(kinds):
         before = copy.deepcopy(model.state())
         operation = getattr(model, kind if model.episodes else "add")(chance, f"run{turn}")
-        for after in itertools.count():
-            with (
-                failing(after, lands=chance.random() < 0.5) as failed,
-                contextlib.suppress(StoreError, NotFoundError),
-            ):
-                await operation(memory)
-            if not failed:
-                break
-            assert await state_of(memory) in (before, model.state()), (turn, kind, after)
-        assert await state_of(memory) == model.state(), (turn, kind)
+        yield f"{turn} {kind}", operation, before, model.state()
+
+
+async def assert_found(memory, model):
     for rule in [rule async for rule in memory.records("rule") if rule.status == "rejected"]:
         await memory.review(rule.id, "approved")
     for question in model.steps:
         considered = (await memory.recall(question, explain=True)).explanation
         assert await step_id(memory, question) in [each.id for each in considered if each.reason != "floor"]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_in_a_folder_an_operation_that_fails_and_is_repeated_ends_as_if_it_ran_once(make_memory, seed):
+    memory = make_memory(policy=Policy(retrieve={"mask": "never"}))
+    chance, model = random.Random(seed), Model()
+    for name, operation, before, after in operations(chance, model):
+        for number in itertools.count():
+            with (
+                failing(number, lands=chance.random() < 0.5) as failed,
+                contextlib.suppress(StoreError, NotFoundError),
+            ):
+                await operation(memory)
+            if not failed:
+                break
+            assert await state_of(memory) in (before, after), (name, number)
+        assert await state_of(memory) == after, name
+    await assert_found(memory, model)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_clients_agree_with_the_model_whatever_befalls_each_request(network, connect, seed):
+    """Delayed and repeated requests arrive during later operations, long after they were sent."""
+    chance, model, clients = random.Random(seed), Model(), [connect() for _ in range(3)]
+    faults = [network.drop, network.lose_answer, network.delay, network.repeat]
+    for name, operation, before, after in operations(chance, model):
+        writer, witness = chance.sample(clients, 2)
+        await witness.recall("where is it")  # From now on it keeps the vectors.
+        for number in itertools.count():
+            with (
+                writer.link.at_request(number, chance.choice(faults)) as met,
+                contextlib.suppress(StoreError, NotFoundError),
+            ):
+                await operation(writer)
+            if not met:
+                break
+            if met[0].is_write:
+                assert await state_of(witness) in (before, after), (name, number)
+        if chance.random() < 0.4:
+            network.pass_time()
+            await witness.count()
+            network.deliver()
+        assert await state_of(witness) == after, name
+    network.deliver()
+    for memory in (*clients, connect()):
+        assert await state_of(memory) == model.state()
+    for memory in clients:
+        await assert_found(memory, model)
