@@ -25,6 +25,7 @@ from taskmem._core.storage.schema import (
     StoredStep,
     episode_row,
     owner_tag,
+    verdicts_key,
 )
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.keywords import keywords
@@ -67,7 +68,7 @@ def forget(tx: Transaction, scope: Scope, name: str) -> Removed:
         for note in notes:
             remove_note(tx, note)
         tx.delete(StoredState, states)
-        tx.remove([target.id])
+        tx.remove([target.id, verdicts_key(target.id)])
         rules = remove_episodes(tx, [target])
         return Removed([*rules, *_without_quotes(tx, target.steps, began)])
     if isinstance(target, StoredNote):

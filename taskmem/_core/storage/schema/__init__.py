@@ -16,6 +16,7 @@ from taskmem._core.storage.schema.base import (
     owner_tag,
     response_row,
     tags_of,
+    verdicts_key,
 )
 from taskmem._core.storage.schema.codec import DICTIONARY, adapter
 from taskmem._core.storage.schema.ledger import (
@@ -80,6 +81,7 @@ __all__ = [
     "response_row",
     "situation_of_text",
     "tags_of",
+    "verdicts_key",
     "week_of",
 ]
 

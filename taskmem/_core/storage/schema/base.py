@@ -130,6 +130,11 @@ def episode_row(scope: Scope, episode_id: str) -> str:
     return "e" + digest(scope.namespace, episode_id)
 
 
+def verdicts_key(episode_row: str) -> str:
+    """The key that removes the verdicts which only this episode gave, on steps that others share."""
+    return f"{episode_row}.verdicts"
+
+
 def response_row(scope: Scope, response_id: str) -> str:
     return "a" + digest(scope.namespace, response_id)
 
