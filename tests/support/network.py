@@ -134,7 +134,9 @@ class _Relay(BaseHTTPRequestHandler):
     def relay(self):
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         link, body = self.server, self.rfile.read(int(self.headers.get("content-length", 0)))
-        link.requests.append(request := Request(self.command, self.path, self.headers, json.loads(body or "{}")))
+        link.requests.append(
+            request := Request(self.command, self.path, self.headers, json.loads(body or "{}"))
+        )
         status, content = link.answer(request) or link.network.send(request)
         with suppress(ConnectionError):
             self.send_response_only(status)

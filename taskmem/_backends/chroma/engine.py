@@ -8,7 +8,7 @@ from taskmem._core.model.protocols import Vector
 
 Metadata: TypeAlias = Mapping[str, Any]
 Filter: TypeAlias = Mapping[str, Any] | None
-Verb: TypeAlias = Literal["upsert", "update"]
+Verb: TypeAlias = Literal["add", "upsert", "update"]
 
 QUOTA_RECORDS = 300
 """The most that distributed Chroma reads or writes in one call."""

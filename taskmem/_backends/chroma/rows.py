@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from taskmem._backends.chroma import codec
 from taskmem._backends.chroma.embedded.folder import WIPE_DUE
-from taskmem._backends.chroma.engine import QUOTA_RECORDS, Metadata
+from taskmem._backends.chroma.engine import QUOTA_RECORDS, Metadata, Verb
 from taskmem._backends.chroma.index import ChromaIndex
 from taskmem._backends.chroma.layout import Layout
 from taskmem._backends.chroma.listing import Terms, filter_of, listed
@@ -14,7 +14,8 @@ from taskmem._backends.chroma.places import InFolder, OnServer, Place
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Where
 from taskmem._core.runtime.batching import batches
-from taskmem._core.storage.reader import IN_TIME_SECONDS
+from taskmem._core.storage.packing import MARK
+from taskmem._core.storage.reader import IN_TIME_SECONDS, UNDER_WAY_SECONDS
 from taskmem._core.storage.rows import ANY, USES, Row
 
 
@@ -81,14 +82,30 @@ class ChromaStore:
         return [*self.layout.engine.select(root.id, later, most, 0, False)] if root else []
 
     def put(self, rows: Sequence[Row]) -> None:
-        """Readers ask for what was put lately, so rows that arrive late are given a later time."""
-        layout, ids, time = self.layout, [row.id for row in rows], self.clock()
-        root, metadatas = layout.make(""), [codec.encode(row, time) for row in rows]
+        """Readers ask for what was put lately, so rows that arrive late are announced again.
+
+        No reader may miss a mark, even one whose writer has died. So on a server it is put with a time far
+        ahead, which is set right once it has arrived.
+        """
+        layout, ids = self.layout, [row.id for row in rows]
+        root, began = layout.make(""), self.clock()
+        ahead = UNDER_WAY_SECONDS * (self.shared and any(row.kind == MARK for row in rows))
+        metadatas = [codec.encode(row, began + ahead) for row in rows]
         layout.writes += 1
-        layout.engine.write("upsert", root.id, ids, [*map(codec.indexed, ids)], metadatas)
-        while self.shared and (late := self.clock() - time) > IN_TIME_SECONDS:
-            time = self.clock() + min(late, 2 * IN_TIME_SECONDS) + late / 10
-            self._update(ids, [{codec.AT: codec.milliseconds(time)}] * len(ids))
+        verb: Verb = "add" if self.shared else "upsert"  # An `add` that arrives twice changes no tag back.
+        layout.engine.write(verb, root.id, ids, [*map(codec.indexed, ids)], metadatas)
+        if ahead or (self.shared and self.clock() - began > IN_TIME_SECONDS):
+            self.announce(ids)
+
+    def announce(self, ids: Sequence[str]) -> None:
+        """On a slow link, the time that is given allows for how long the request takes."""
+        allowed = 0.0
+        while True:
+            began = self.clock()
+            self._update(ids, [{codec.AT: codec.milliseconds(began + allowed)}] * len(ids))
+            if (took := self.clock() - began) <= allowed + IN_TIME_SECONDS:
+                return
+            allowed = 2 * took
 
     def retag(self, rows: Sequence[Row], tag: str, value: str | None) -> None:
         announced = {codec.AT: codec.milliseconds(self.clock())} if value else {}

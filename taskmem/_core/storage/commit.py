@@ -12,8 +12,8 @@ from taskmem._core.storage.facts import VECTOR, Fact, Facts, differences
 from taskmem._core.storage.nearest import index_id, index_waiting, is_indexing_due
 from taskmem._core.storage.packing import mark_row, packed
 from taskmem._core.storage.reader import IN_TIME_SECONDS, Reader
-from taskmem._core.storage.rows import ANY, ROWS_A_CALL, USES, Row, Tags
-from taskmem._core.storage.schema import Credited, Stored, StoredSweep, tags_of
+from taskmem._core.storage.rows import ANY, ROWS_A_CALL, USES, Row, Tags, record_of
+from taskmem._core.storage.schema import Credited, Stored, StoredSweep, episode_row, tags_of, verdicts_key
 from taskmem._core.storage.transaction import Put, Transaction
 from taskmem._core.storage.view import BATCH, UNINDEXED, Held, View, is_removed, vectors_in
 
@@ -21,7 +21,7 @@ from taskmem._core.storage.view import BATCH, UNINDEXED, Held, View, is_removed,
 _MOST_STATEMENTS = 6
 # That an item has left a list matters only while an older row that has the item may still arrive.
 _DEPARTURES_KEPT = 64
-_MOST_USED = 250
+_MOST_USED = 120
 _CALL_BYTES = 3_000_000
 _COMMENT_BYTES = 4000
 _ABANDONED_SECONDS = 86_400
@@ -39,7 +39,8 @@ class _Write:
 def commit(reader: Reader, tx: Transaction) -> None:
     """Store a transaction's changes, all or none. It needs the write lock."""
     view, write = tx.view, _Planner(tx).plan()
-    sweep = None
+    has_raced = view.marks_seen != tx.marks_seen
+    sweep, began = None, view.store.clock()
     if tx.is_removal and write.garbage:
         sweep = _new_sweep(tx.now(), write.garbage, vectors=write.unindexed)
         write.rows += _new_record(sweep)
@@ -53,6 +54,11 @@ def commit(reader: Reader, tx: Transaction) -> None:
     try:
         if not sweep:
             _delete(view, write.garbage, write.unindexed, is_private=False)
+        reader.announce_late_rows()
+        is_slow = view.store.clock() - began > IN_TIME_SECONDS
+        if view.store.shared and (tx.is_removal or is_slow or has_raced):
+            # A removal may have raced with a write. Deriving the records again finds the rows that it covers.
+            (view := reader.view()).held({record_of(row.id) for row in write.rows if row.data})
         delete_dead_rows(view)
         if is_indexing_due(write.rows):
             index_waiting(view)
@@ -85,15 +91,15 @@ def delete_dead_rows(view: View) -> None:
 class _Planner:
     def __init__(self, tx: Transaction) -> None:
         self._tx, self._view, self._write = tx, tx.view, _Write()
-        self._held = self._view.held(tx.changed)
+        self._held = tx.held(tx.changed)
         self._time = round(tx.now() * 1e6)
         self._marks: dict[str, int] = {}
         self._indexes = {VECTOR + tx.manifest.get(name, "") for name in ("index", "next_index")}
 
     def plan(self) -> _Write:
         puts = [each for each in self._tx.changed.values() if each]
-        keys = (key for each in puts for key in (*each.record.removal_keys(), *each.needs))
-        self._marks = self._view.marks({*keys, *self._tx.removed_keys})
+        keys = (key for each in puts for key in (*_all_keys(each.record), *each.needs))
+        self._marks = self._view.marks({*keys, *self._tx.removed_keys}, self._tx.marks_seen)
         self._mark(self._tx.removed_keys)
         deleted = {name: self._held[name] for name, put in self._tx.changed.items() if put is None}
         uncovered = [(name, held) for name, held in deleted.items() if not self._is_covered(held)]
@@ -141,15 +147,26 @@ class _Planner:
             or any(_gained(name, old_tags, tags) for name in old_tags)
             or len(held.live) >= _MOST_STATEMENTS + len(_verdicts_in(record, known))
         )
+        facts = self._worth_keeping({**known, **new}, new) if is_whole else new
         if not is_whole:
-            gained = {name: value for name in tags if (value := _gained(name, tags, old_tags))}
-            self._write.rows += _rows(record, new, seen, {**gained, **_whose(tags)}, apart=False)
-            return
-        facts = self._worth_keeping({**known, **new}, new)
-        rows = _rows(record, facts, seen, tags, apart=bool(known))
-        stored = {name for ids in held.live for name in ids}
-        self._write.rows += [row for row in rows if row.id not in stored]
-        self._discard(held, [*stored.difference(row.id for row in rows)], facts)
+            tags = {
+                **{name: value for name in tags if (value := _gained(name, tags, old_tags))},
+                **_whose(tags),
+            }
+        replaced = held.statements() if is_whole else []
+        for group in _groups(record, facts, apart=bool(known)):
+            is_verdict = [*group] == _verdicts_in(record, group)
+            givers = group[min(group)].value[1].get("episodes", ()) if is_verdict else ()
+            keys = _verdict_keys(record, givers)
+            own = seen | {key: self._marks[key] for key in keys if key in self._marks}
+            if same := next((s for s in replaced if is_verdict and (s.facts, s.seen) == (group, own)), None):
+                replaced.remove(same)
+            else:
+                self._write.rows += _rows(
+                    record, group, own, _whose(tags) if is_verdict and is_whole else tags
+                )
+        if is_whole:
+            self._discard(held, [name for each in replaced for name in each.rows], facts)
 
     def _worth_keeping(self, facts: Facts, new: Facts) -> Facts:
         departed = sorted((fact.stamp, name) for name, fact in facts.items() if fact.value is None)
@@ -165,22 +182,35 @@ class _Planner:
                 self._write.unindexed.append((index, index_id(held.record, version)))
 
 
-def _rows(record: Stored, facts: Facts, seen: Mapping[str, int], tags: Tags, *, apart: bool) -> list[Row]:
+def _groups(record: Stored, facts: Facts, *, apart: bool) -> list[Facts]:
     """A row holds at most one verdict, so that Chroma's client can filter by it. With `apart`, only that."""
-    verdicts = _verdicts_in(record, facts)
-    alone = verdicts if apart else verdicts[1:]
-    groups = [{n: fact for n, fact in facts.items() if n not in alone}, *({n: facts[n]} for n in alone)]
-    rows = []
-    for group in groups:
-        own = dict(tags if group is groups[0] else _whose(tags))
-        if len(own.get(USES, ())) > _MOST_USED:
-            own[USES] = [ANY]
-        if vectors_in(group):
-            own[UNINDEXED] = "waiting"
-        plain = next((_plain(group[name].value[1]["verdict"]) for name in verdicts if name in group), {})
-        for place, (name, data) in enumerate(packed(record, group, seen).items()):
-            rows.append(Row(name, record.label, data, own, plain={} if place else plain))
-    return rows
+    alone = _verdicts_in(record, facts)[0 if apart else 1 :]
+    rest = {name: fact for name, fact in facts.items() if name not in alone}
+    return [*filter(None, [rest]), *({name: facts[name]} for name in alone)]
+
+
+def _rows(record: Stored, facts: Facts, seen: Mapping[str, int], tags: Tags) -> list[Row]:
+    own = dict(tags)
+    if len(own.get(USES, ())) > _MOST_USED:
+        own[USES] = [ANY]
+    if vectors_in(facts):
+        own[UNINDEXED] = "waiting"
+    plain = next((_plain(facts[name].value[1]["verdict"]) for name in _verdicts_in(record, facts)), {})
+    parts = enumerate(packed(record, facts, seen).items())
+    return [Row(name, record.label, data, own, plain={} if place else plain) for place, (name, data) in parts]
+
+
+def _all_keys(record: Stored) -> list[str]:
+    judgements = getattr(record, record.judgements, ())
+    return [
+        *record.removal_keys(),
+        *(key for each in judgements for key in _verdict_keys(record, each.episodes)),
+    ]
+
+
+def _verdict_keys(record: Stored, episodes: Sequence[str]) -> list[str]:
+    """A verdict goes with the episode that gave it, unless another gave it too."""
+    return [verdicts_key(episode_row(record.scope, episodes[0]))] if len(episodes) == 1 else []
 
 
 def _verdicts_in(record: Stored, facts: Facts) -> list[str]:
@@ -222,7 +252,7 @@ def _new_sweep(
 def _new_record(record: Stored) -> list[Row]:
     stamp = (1, round(record.created * 1e6))
     facts = {name: Fact(stamp, value) for name, value in differences(record, None, {}).items()}
-    return _rows(record, facts, {}, tags_of(record), apart=False)
+    return _rows(record, facts, {}, tags_of(record))
 
 
 def _put_together(reader: Reader, view: View, rows: Sequence[Row]) -> None:
@@ -230,26 +260,17 @@ def _put_together(reader: Reader, view: View, rows: Sequence[Row]) -> None:
 
     The first call lists them in a sweep, which deletes them if the batch never ends.
     """
-    if len(calls := [*_calls(rows)]) < 2:
-        return _put(reader, view, [rows]) if rows else None
+    if len([*_calls(rows)]) < 2:
+        return reader.put(view, rows) if rows else None
     batch = f"{BATCH}{secrets.token_hex(8)}"
     marks = [row for row in rows if not row.data]
     facts = [replace(row, batch=batch) for row in rows if row.data]
     listed = _new_record(_new_sweep(view.time, [row.id for row in facts], batch=batch))
     # A removal takes effect with the last call, or with the last few if it has very many marks.
-    calls = [*_calls([*listed, *facts]), *_calls([mark_row(batch, 1), *marks])]
-    _put(reader, view, calls)
+    for call in (*_calls([*listed, *facts]), *_calls([mark_row(batch, 1), *marks])):
+        reader.put(view, call)
+    view.take(facts)  # A search in another thread may have passed over them before they counted.
     return _delete(view, [row.id for row in listed], (), is_private=False)
-
-
-def _put(reader: Reader, view: View, calls: Sequence[Sequence[Row]]) -> None:
-    for rows in calls:
-        began = view.store.clock()
-        view.store.put(rows)
-        reader.wrote(view, rows)
-        if view.store.shared and view.store.clock() - began > IN_TIME_SECONDS:
-            # A removal may have come meanwhile. Deriving the records again finds the rows that it covers.
-            reader.view().held({row.id.partition("/")[0] for row in rows if row.data})
 
 
 def _calls(rows: Sequence[Row]) -> Iterator[list[Row]]:

@@ -52,13 +52,26 @@ def derived(kind: type[S], facts: Facts) -> S | None:
         values |= facts[name].value if name in facts else {}
     for field in kind.lists:
         items = [facts[name].value for name in _listed(field, facts)]
-        if field == kind.judgements:  # Two writers who gave the same verdict at once gave it once.
-            items = [*{(place, str(item["verdict"])): (place, item) for place, item in items}.values()]
+        if field == kind.judgements:
+            items = _given_once(items)
         if items:
             listed = [item for _, item in items]
             values[field] = dict(listed) if field in kind.mappings else listed
     record: S = adapter(kind).validate_python(values)
     return record
+
+
+def _given_once(judgements: Iterable[Any]) -> list[Any]:
+    """Two writers who gave the same verdict at once gave it once, in the episodes of both."""
+    found: dict[tuple[int, str], Any] = {}
+    for place, item in judgements:
+        if twin := found.get(key := (place, str(item["verdict"]))):
+            item = {
+                **item,
+                "episodes": [*dict.fromkeys((*twin.get("episodes", ()), *item.get("episodes", ())))],
+            }
+        found[key] = item
+    return [(place, item) for (place, _), item in found.items()]
 
 
 def differences(record: Stored, before: Stored | None, known: Facts) -> dict[str, Any]:

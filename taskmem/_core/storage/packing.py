@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,7 +31,10 @@ class Statement(NamedTuple):
 
 
 def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, bytes]:
-    """The data of a statement's rows, by their ids. An id also says when the record was made."""
+    """The data of a statement's rows, by their ids. An id also says when the record was made.
+
+    No two writes use the same id, so a request to delete a row can arrive late without harm.
+    """
     by_stamp: dict[Stamp, dict[str, object]] = defaultdict(dict)
     for name, fact in sorted(facts.items()):
         by_stamp[fact.stamp][name] = fact.value
@@ -38,7 +42,7 @@ def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, b
     packer = zlib.compressobj(wbits=-15, zdict=DICTIONARY)
     text = json.dumps([seen, listed], ensure_ascii=False, separators=(",", ":"))
     data = packer.compress(text.encode()) + packer.flush()
-    stem = f"{record.id}/{max(round(record.created * 1e6), 0):x}/{_checksum(data)}"
+    stem = f"{record.id}/{max(round(record.created * 1e6), 0):x}/{_checksum(data)}{secrets.token_hex(4)}"
     parts = [data[at : at + _ROW_BYTES] for at in range(0, len(data), _ROW_BYTES)]
     return {stem if len(parts) == 1 else f"{stem}/{n}-{len(parts)}": part for n, part in enumerate(parts)}
 
@@ -53,7 +57,7 @@ def statements(rows: Iterable[Row]) -> Iterator[Statement]:
         ids, data = tuple(row.id for row in own), b"".join(row.data for row in own)
         if ids[0] != stem and not ids[0].endswith(f"-{len(ids)}"):
             yield Statement(ids, {}, batch=own[0].batch)
-        elif not stem.endswith(f"/{_checksum(data)}"):
+        elif f"/{_checksum(data)}" not in stem:
             yield Statement(ids, None, batch=own[0].batch)
         else:
             seen, listed = from_json(zlib.decompressobj(wbits=-15, zdict=DICTIONARY).decompress(data))
@@ -69,6 +73,10 @@ def oldest_first(row_ids: Iterable[str]) -> list[str]:
 
 def mark_row(key: str, stamp: int) -> Row:
     return Row(f"!{key}/{stamp}", MARK)
+
+
+def is_mark(row_id: str) -> bool:
+    return row_id.startswith("!")
 
 
 def read_mark(row_id: str) -> tuple[str, int]:

@@ -1,18 +1,21 @@
 """Keeps a process's view of a store up to date, with one request that asks what has been written lately."""
 
-import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from cachetools import TTLCache
+
 from taskmem._core.runtime.batching import Grouped
-from taskmem._core.storage.packing import MARK, read_mark
-from taskmem._core.storage.rows import Row, Store
+from taskmem._core.storage.packing import is_mark, read_mark
+from taskmem._core.storage.rows import ROWS_A_CALL, Row, Store, record_of
 from taskmem._core.storage.view import BATCH, View
 
 IN_TIME_SECONDS = 1.0
 """A row that took longer than this to reach a server is announced again by its writer."""
-# How far back before its last look a reader asks: the time that a row may take, and what clocks may differ by.
+UNDER_WAY_SECONDS = 3600
+"""How long a request that has failed is expected to arrive after all."""
+# A reader asks this far back before its last look: the time that a row may take, and what clocks differ by.
 _OVERLAP_SECONDS = IN_TIME_SECONDS + 2.0
 _MOST_NEW_ROWS = 3000
 
@@ -25,9 +28,8 @@ class Reader:
         self._view: View | None = None
         self._state: tuple[str, object] = ("", None)
         self._looked = self._time = 0.0
-        self._recent: set[str] = set()
         self._looks: Grouped[None] = Grouped()
-        self._mutex = threading.Lock()
+        self._unconfirmed: TTLCache[str, None] = TTLCache(ROWS_A_CALL, UNDER_WAY_SECONDS)
 
     @property
     def time(self) -> float:
@@ -43,12 +45,22 @@ class Reader:
         current: View = self._looks.submit(None, self._look)  # Threads that ask at once share the request.
         return current
 
-    def wrote(self, view: View, rows: Sequence[Row]) -> None:
-        """Take rows that this process has just stored, so that it need not ask for them."""
+    def put(self, view: View, rows: Sequence[Row]) -> None:
+        """Store rows, and take them into the view, so that this process need not ask for them."""
+        try:
+            self.store.put(rows)
+        except BaseException:
+            self._unconfirmed.update({row.id: None for row in rows if self.store.shared})
+            raise
         view.take(rows)
-        with self._mutex:
-            if view is self._view:
-                self._recent.update(row.id for row in rows if self.store.shared)
+        view.recent.update(row.id for row in rows if self.store.shared)
+
+    def announce_late_rows(self) -> None:
+        """A failed write may have arrived since, too late for others to notice. Its repeat adds no row."""
+        if arrived := [row.id for row in self.store.get([*self._unconfirmed])]:
+            self.store.announce(arrived)
+        for name in arrived:
+            self._unconfirmed.pop(name, None)
 
     def note_own_writes(self, view: View) -> None:
         """Call at the end of a write: nobody else can have written to a folder meanwhile."""
@@ -62,21 +74,23 @@ class Reader:
     def _look(self, asked: Sequence[tuple[None, "Future[Any]"]]) -> None:
         state, now, view = self.store.state(), self.store.clock(), self._view
         is_same_store = state[0] == self._state[0] and now >= self._looked - IN_TIME_SECONDS
-        if view is None or not is_same_store or not self._catch_up(view):
+        most, ids = min(self.store.page, _MOST_NEW_ROWS), list[str]()
+        if view and is_same_store:
+            ids = self.store.written_since(self._looked - _OVERLAP_SECONDS, most)
+        if view is None or not is_same_store or len(ids) >= most or not _catch_up(view, ids):
             view = View(self.store, self.time)
-        with self._mutex:
-            self._view, self._state, self._looked = view, state, now
+        view.recent = set(ids)
+        self._view, self._state, self._looked = view, state, now
         for _, answer in asked:
             answer.set_result(view)
 
-    def _catch_up(self, view: View) -> bool:
-        """False if so much has been written that starting anew is cheaper."""
-        most = min(self.store.page, _MOST_NEW_ROWS)
-        ids = self.store.written_since(self._looked - _OVERLAP_SECONDS, most)
-        with self._mutex:
-            new, self._recent = [name for name in ids if name not in self._recent], set(ids)
-        if len(ids) >= most:
-            return False
-        rows = self.store.get(new) if new else []
-        view.take(rows)
-        return not any(row.kind == MARK and read_mark(row.id)[0].startswith(BATCH) for row in rows)
+
+def _catch_up(view: View, ids: Sequence[str]) -> bool:
+    """Bring a view up to date with the rows written lately. False if a batch, with older rows, has ended."""
+    new = [name for name in ids if name not in view.recent]
+    if any(read_mark(name)[0].startswith(BATCH) for name in filter(is_mark, new)):
+        return False
+    view.refresh(new)
+    if new and any(map(is_mark, ids)):  # This finds the rows of writes that raced with a removal.
+        view.held(record_of(name) for name in ids if not is_mark(name))
+    return True

@@ -18,7 +18,7 @@ ROWS_A_CALL = 300
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """Some facts about one record. The id is the record's, a slash, and a name made from the content."""
+    """Some facts about one record. The id is the record's, a slash, and a name that holds a checksum."""
 
     id: str
     kind: str
@@ -97,6 +97,9 @@ class Store(Protocol):
 
     def put(self, rows: Sequence[Row]) -> None:
         """Store up to ROWS_A_CALL rows durably, all or none. Storing a row again changes nothing."""
+
+    def announce(self, ids: Sequence[str]) -> None:
+        """Have `written_since` return those of these rows that exist, as if they had just been put."""
 
     def retag(self, rows: Sequence[Row], tag: str, value: str | None) -> None:
         """Set or remove a tag that only helps to find rows, and says nothing about their record."""

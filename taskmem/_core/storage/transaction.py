@@ -27,7 +27,7 @@ from taskmem._core.storage.schema import (
     StoredSweep,
     tags_of,
 )
-from taskmem._core.storage.view import View
+from taskmem._core.storage.view import Held, View
 
 PAGE = 250
 MOST_DIMENSIONS = 4096
@@ -52,7 +52,8 @@ class Transaction:
 
     def __init__(self, view: View, parent: "Transaction | None" = None) -> None:
         self.view, self._parent = view, parent
-        self._read: dict[str, Stored | None] = parent._read if parent else {}
+        self._read: dict[str, Held] = parent._read if parent else {}
+        self.marks_seen: int = parent.marks_seen if parent else view.marks_seen
         self.changed: dict[str, Put | None] = {}
         """By a record's id, what it becomes, or None if it is deleted."""
         self.removed_keys: list[str] = []
@@ -77,11 +78,15 @@ class Transaction:
 
     def get(self, kind: type[S], ids: Iterable[str]) -> dict[str, S]:
         """The records that exist, by id, in the order asked for. A damaged one is named and left out."""
+        found = {name: record for name in self.held(ids) if isinstance(record := self._current(name), kind)}
+        return self._with_runs(found) if kind is StoredStep else found
+
+    def held(self, ids: Iterable[str]) -> dict[str, Held]:
+        """These records as they were first read. Other threads bring the view up to date meanwhile."""
         wanted = list(ids)
         if unread := [name for name in wanted if name not in self._read]:
-            self._read |= {name: held.record for name, held in self.view.held(unread).items()}
-        found = {name: record for name in wanted if isinstance(record := self._current(name), kind)}
-        return self._with_runs(found) if kind is StoredStep else found
+            self._read |= self.view.held(unread)
+        return {name: self._read[name] for name in wanted}
 
     def one(self, kind: type[S], record_id: str) -> S | None:
         return self.get(kind, [record_id]).get(record_id)
@@ -191,7 +196,7 @@ class Transaction:
     def _current(self, name: str) -> Stored | None:
         if name in self.changed:
             return put.record if (put := self.changed[name]) else None
-        return self._parent._current(name) if self._parent else self._read.get(name)
+        return self._parent._current(name) if self._parent else self._read[name].record
 
     def _candidates(self, kind: type[Stored], where: Where) -> list[str]:
         if len(where) == 1 and (tag := next(iter(where))) in _WATCHED:
@@ -205,7 +210,7 @@ class Transaction:
         for page in batches(names, PAGE):
             was_read = self._read.keys() & page
             yield from (each for each in self.get(kind, page).values() if _has_tags(each, where))
-            for name in set(page) - was_read if len(names) > PAGE else ():
+            for name in set(page) - was_read - self.changed.keys() if len(names) > PAGE else ():
                 self._read.pop(name, None)
 
     def _first(self, kind: type[S], where: Where, names: Sequence[str], count: int) -> list[S]:

@@ -11,7 +11,7 @@ from taskmem._core.runtime.log import warn
 from taskmem._core.runtime.memo import Memo
 from taskmem._core.storage.exact import KeptScopes
 from taskmem._core.storage.facts import VECTOR, Fact, Facts, derived, joined
-from taskmem._core.storage.packing import MARK, Statement, oldest_first, read_mark, statements
+from taskmem._core.storage.packing import MARK, Statement, is_mark, oldest_first, read_mark, statements
 from taskmem._core.storage.rows import Row, Store, record_of
 from taskmem._core.storage.schema import ALL_KINDS, MANIFEST, Stored, StoredManifest
 
@@ -20,8 +20,6 @@ UNINDEXED = "unindexed"
 BATCH = "batch-"
 """How the name of a batch begins."""
 _KEPT_BYTES = 192 << 20
-# Others replace a busy record's rows again and again. Past this many, it is cheaper to read it anew.
-_MOST_KEPT_ROWS = 96
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,12 +66,14 @@ class View:
         """The latest time in any fact that this process has read or written."""
         self.scopes = KeptScopes()
         self.with_dead_rows: set[str] = set()
+        self.recent: set[str] = set()
+        """The ids of the rows that were written lately, and have been taken."""
         self.joined_steps: Memo[str, Any] = Memo(40_000)
         self._mutex = threading.Lock()
         self._entries: Memo[str, _Entry] = Memo(_KEPT_BYTES)
         self._filters: Memo[tuple[str, str, str], _Entry] = Memo(20_000)
         self._marks: dict[str, int] = {}
-        self._marks_seen = 0
+        self._replaced_marks: list[tuple[str, int]] = []
         self._reported: set[str] = set()
         first = store.find([MARK, StoredManifest.label], {}, store.page)
         self._has_all_marks = len(first) < store.page
@@ -86,6 +86,11 @@ class View:
         record = self.held([MANIFEST])[MANIFEST].record
         return record.values if isinstance(record, StoredManifest) else {}
 
+    @property
+    def marks_seen(self) -> int:
+        """How many marks have come since this view began."""
+        return len(self._replaced_marks)
+
     def take(self, rows: Iterable[Row]) -> None:
         """Learn of new rows."""
         with self._mutex:
@@ -96,13 +101,20 @@ class View:
                 name = record_of(row.id)
                 if (entry := self._entries.get(name)) and row.id not in entry.rows:
                     entry.rows[row.id], entry.held = row, None
-                    if len(entry.rows) > _MOST_KEPT_ROWS and entry.is_whole:
-                        self._entries.put(name, _Entry())
                 for tag, value in row.tags.items():
                     if isinstance(value, str) and (found := self._filters.get((row.kind, tag, value))):
                         found.rows[row.id] = Row(row.id, row.kind)
-                if UNINDEXED in row.tags:
-                    self.scopes.note(row.kind, str(row.tags["scope"]), name)
+                self.scopes.note(row.kind, str(row.tags.get("scope")), name)
+
+    def refresh(self, row_ids: Sequence[str]) -> None:
+        """Learn of others' rows. Their records are read anew, since the rows known so far may be replaced."""
+        entries = {record_of(name): _Entry() for name in row_ids if not is_mark(name)}
+        with self._mutex:
+            for name, entry in entries.items():
+                self._entries.put(name, entry, 300)
+            for name in filter(is_mark, row_ids):
+                self._note_mark(*read_mark(name))
+        self.take(self._fetch(entries))
 
     def drop_rows(self, ids: Iterable[str]) -> None:
         """Forget rows that this process has deleted."""
@@ -117,14 +129,14 @@ class View:
             entries = {
                 name: self._entries.get(name) or self._entries.put(name, _Entry(), 300) for name in ids
             }
-            seen = self._marks_seen
+            seen = self.marks_seen
             known = {name: e.held for name, e in entries.items() if e.held and e.marks_seen == seen}
         if len(known) == len(entries):
             return known
         self._fetch({name: entry for name, entry in entries.items() if not entry.is_whole})
         with self._mutex:
             rows = {name: [*entry.rows.values()] for name, entry in entries.items() if name not in known}
-            seen = self._marks_seen
+            seen = self.marks_seen
         said = {name: [*statements(own)] for name, own in rows.items()}
         keys = {key for own in said.values() for each in own for key in (*each.seen, each.batch) if key}
         marks = self.marks(keys)
@@ -135,14 +147,16 @@ class View:
                     entries[name].held, entries[name].marks_seen = known[name], seen
         return {name: known[name] for name in entries}
 
-    def marks(self, keys: Iterable[str]) -> dict[str, int]:
-        """For each key, the stamp of its latest mark, or 0."""
+    def marks(self, keys: Iterable[str], seen: int | None = None) -> dict[str, int]:
+        """For each key, the stamp of its latest mark, or 0: now, or when `marks_seen` was `seen`."""
         keys = [*keys]
         if not self._has_all_marks and (unknown := [key for key in keys if key not in self._marks]):
             found = dict(sorted(read_mark(row.id) for row in self.store.rows_of([f"!{k}" for k in unknown])))
             with self._mutex:
                 self._marks |= {key: max(found.get(key, 0), self._marks.get(key, 0)) for key in unknown}
-        return {key: self._marks.get(key, 0) for key in keys}
+        with self._mutex:
+            earlier = {} if seen is None else dict(reversed(self._replaced_marks[seen:]))
+            return {key: earlier.get(key, self._marks.get(key, 0)) for key in keys}
 
     def candidates(self, kind: type[Stored], where: Where) -> list[str]:
         """Oldest first, the records that have a row which matches. Some may have changed or gone since."""
@@ -170,7 +184,7 @@ class View:
             entry = self._filters.get((kind.label, tag, value))
             return [*entry.rows] if entry else []
 
-    def _fetch(self, entries: Mapping[str, _Entry]) -> None:
+    def _fetch(self, entries: Mapping[str, _Entry]) -> list[Row]:
         rows = self.store.rows_of([*entries]) if entries else []
         with self._mutex:
             for row in rows:
@@ -180,6 +194,7 @@ class View:
                 entry.is_whole = True
                 if entry.rows and self._entries.get(name) is entry:
                     self._entries.put(name, entry, sum(1500 + 5 * len(r.data) for r in entry.rows.values()))
+        return rows
 
     def _derive(
         self, name: str, rows: Sequence[Row], said: Sequence[Statement], marks: Mapping[str, int]
@@ -207,8 +222,9 @@ class View:
 
     def _note_mark(self, key: str, stamp: int) -> None:
         if stamp > self._marks.get(key, 0):
+            if self._has_all_marks or key in self._marks:
+                self._replaced_marks.append((key, self._marks.get(key, 0)))
             self._marks[key] = stamp
-            self._marks_seen += 1
 
 
 def is_removed(statement: Statement, marks: Mapping[str, int]) -> bool:
