@@ -17,6 +17,8 @@ class InstantEmbed:
     Its vectors are the same in every process, and a store made with it reopens without being given it.
     """
 
+    _runs_locally = True
+
     def __init__(self, dimension: int = 384) -> None:
         if not isinstance(dimension, int) or dimension < 1:
             raise InputError(f"dimension must be a positive whole number, not {dimension!r}.")

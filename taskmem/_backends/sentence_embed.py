@@ -35,6 +35,8 @@ class SentenceTransformerEmbed:
     `revision` is a commit, a tag or a branch on the hub. A store keeps the commit that it was embedded with.
     """
 
+    _runs_locally = True
+
     def __init__(
         self,
         model: str = DEFAULT_MODEL,

@@ -18,6 +18,7 @@ from taskmem._cli.tally import Tally
 from taskmem._core.errors import InputError
 from taskmem._core.history.history import read_history
 from taskmem._core.history.parse import as_list
+from taskmem._core.migrate.records import Upgrade
 from taskmem._core.model.messages import render
 from taskmem._core.model.policy import Keep
 from taskmem._core.model.scope import Scope
@@ -63,7 +64,8 @@ class Importer:
         self._runs: dict[str | None, list[bulk.Finished]] = {}
         self._records: list[Stored] = []
         self._weight = 0.0
-        self._of_older_format: list[Restorer] = []
+        self._of_older_format: list[tuple[Restorer, Upgrade]] = []
+        self._upgrade: Upgrade | None = None
         self._restorer: Restorer | None = None
 
     async def run(self, paths: Sequence[str], grades: str | None = None) -> Tally:
@@ -90,8 +92,8 @@ class Importer:
             if self._misses_its_grades:
                 raise InputError(f"No run has a grade in {self._options.outcome!r}. Check it with --dry-run.")
             await self._flush()
-            for restorer in self._of_older_format:
-                await restorer.upgrade()
+            for restorer, upgrade in self._of_older_format:
+                await restorer.upgrade(upgrade)
         if not files:
             self._skip(", ".join(paths), 0, Skipped("the folder holds no files.", bad=False))
         if unjoined := len(self._grades) - len(self._joined):
@@ -208,12 +210,13 @@ class Importer:
     async def _exported(self, line: Exported) -> None:
         if line.is_header:
             await self._header(transfer.embedder_in(line.record), line.record.get("settings"))
-            if self._restorer and float(line.record["version"]) < FORMAT:
-                self._of_older_format.append(self._restorer)
+            self._upgrade = Upgrade() if float(line.record["version"]) < FORMAT else None
+            if self._restorer and self._upgrade:
+                self._of_older_format.append((self._restorer, self._upgrade))
             if self._service and (unused := await self._service.adopt_policy(line.record)):
                 self._say(f"Warning: the export's policy is not this store's. It had: {json.dumps(unused)}")
         elif not line.is_end:
-            self._records += filter(None, [transfer.read_record(line.record)])
+            self._records += filter(None, [transfer.read_record(line.record, self._upgrade)])
             self._weight += 1
 
     async def _header(self, embedder: str | None, settings: Any) -> None:

@@ -30,11 +30,11 @@ async def check(store: str, as_json: bool) -> None:
     """
     from taskmem._backends.choose import embedder_for
     from taskmem._backends.chroma.embedded.sealed import SealedEngine
+    from taskmem._backends.chroma.old_store import migrate
     from taskmem._core.model.scope import Scope
     from taskmem._core.storage.database import Database
-    from taskmem._core.storage.embedding import Embedding
+    from taskmem._core.storage.embedding import Embedding, has_outdated_vectors
     from taskmem._core.upkeep.audit import audit, missed_by_index
-    from taskmem._core.write.migrate import migrate
 
     with _existing(store) as opened:
 
@@ -54,13 +54,17 @@ async def check(store: str, as_json: bool) -> None:
             faults + in_records,
         )
         missed = 0 if faults else await missed_by_index(db, Scope(), mend=False)
+        outdated = await db.read(lambda tx: has_outdated_vectors(tx.manifest))
     if as_json:
-        say_json({"ok": not faults, **counts, "rebuilt": rebuilt, "missed": missed, "faults": faults})
+        index = {"rebuilt": rebuilt, "missed": missed, "outdated": outdated}
+        say_json({"ok": not faults, **counts, **index, "faults": faults})
     else:
         for line in [f"Rebuilt the index of {name}." for name in rebuilt] + faults:
             say(line)
         if missed:
             say(f"The index misses {counted(missed, 'record')}. To mend that, run: taskmem maintain")
+        if outdated:
+            say("taskmem 0.1.0 made the vectors, so searches miss some steps. Run: taskmem reindex")
         held = ", ".join(counted(count, kind.removesuffix("s")) for kind, count in counts.items())
         say(f"{'NOT OK' if faults else 'OK'}: {held} in {opened.location}")
     if faults:

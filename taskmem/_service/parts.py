@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from taskmem._backends.choose import embedder_for
 from taskmem._backends.chroma.embedded.engine import DATABASE_FILE
+from taskmem._backends.chroma.old_store import migrate
 from taskmem._backends.chroma.store import ChromaDB
 from taskmem._core.advice.pack import PLAYBOOK_SHARE
 from taskmem._core.errors import InputError, StoreError
@@ -24,7 +25,6 @@ from taskmem._core.text.strings import clean, clip
 from taskmem._core.text.tokens import estimate_tokens
 from taskmem._core.write.credit import RecentRecalls
 from taskmem._core.write.critic import Judge
-from taskmem._core.write.migrate import migrate
 from taskmem.prompts import TASK_SUMMARY_PROMPT_EN, TASK_SUMMARY_PROMPT_ZH
 
 if TYPE_CHECKING:

@@ -85,9 +85,9 @@ class ChromaDB:
         how many records are done, and of how many.
         """
         from taskmem._backends.choose import embedder_for
+        from taskmem._backends.chroma.old_store import migrate
         from taskmem._core.storage.database import Database
         from taskmem._core.upkeep.reindex import Converting, reindex
-        from taskmem._core.write.migrate import migrate
 
         db = Database(self._reader, Converting(embedding or self.embedding, embedder_for), migrate)
         count = await reindex(db, progress)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from taskmem._core.errors import StoreError
+from taskmem._core.model.protocols import Vector
 from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger
 from taskmem._core.storage.facts import VECTOR, Fact, Facts, differences
@@ -60,6 +61,24 @@ def commit(reader: Reader, tx: Transaction) -> None:
     except StoreError as error:  # The write is stored, and a later one tidies up.
         logger.debug("The store was not tidied after a write: {}", error)
         reader.distrust()
+
+
+def put_originals(reader: Reader, puts: Sequence[Put]) -> None:
+    """Store records as they were before any write or removal, so that each of those overrides them.
+
+    The same records give the same rows. A record's body goes last, so one that exists is whole.
+    """
+    rows: list[Row] = []
+    for put in puts:
+        record, stamp = put.record, (0, max(round(put.record.created * 1e6), 0))
+        vectors = {VECTOR + index: _vector_text(vector) for index, vector in put.vectors.items()}
+        facts = {
+            name: Fact(stamp, value) for name, value in (differences(record, None, {}) | vectors).items()
+        }
+        seen = dict.fromkeys(record.removal_keys(), 0)
+        rows += reversed(_rows(record, facts, seen, tags_of(record), apart=False))
+    if rows:
+        _put(reader, reader.view(), [*_calls(rows)])
 
 
 def finish_sweeps(tx: Transaction) -> None:
@@ -123,7 +142,7 @@ class _Planner:
             raise StoreError(f"The new {record.label} {record.id} has no vector.")
         values = differences(record, before, known)
         for index, vector in put.vectors.items():
-            text = None if vector is None else base64.b64encode(vector.astype("<f2").tobytes()).decode()
+            text = _vector_text(vector)
             if text != (known[VECTOR + index].value if VECTOR + index in known else None):
                 values[VECTOR + index] = text
         if not (values or put.is_forced or (before and self._tx.is_removal)):
@@ -181,6 +200,10 @@ def _rows(record: Stored, facts: Facts, seen: Mapping[str, int], tags: Tags, *, 
         for place, (name, data) in enumerate(packed(record, group, seen).items()):
             rows.append(Row(name, record.label, data, own, plain={} if place else plain))
     return rows
+
+
+def _vector_text(vector: Vector | None) -> str | None:
+    return None if vector is None else base64.b64encode(vector.astype("<f2").tobytes()).decode()
 
 
 def _verdicts_in(record: Stored, facts: Facts) -> list[str]:

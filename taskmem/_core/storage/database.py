@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -16,12 +17,11 @@ from taskmem._core.model.situation import Situation
 from taskmem._core.runtime.batching import Grouped
 from taskmem._core.runtime.threads import in_abandonable_thread
 from taskmem._core.storage.commit import commit, finish_sweeps
-from taskmem._core.storage.embedding import Embedding
+from taskmem._core.storage.embedding import Embedding, index_name
 from taskmem._core.storage.reader import Reader
 from taskmem._core.storage.schema import FORMAT
 from taskmem._core.storage.transaction import OWN_INDEX, Transaction
 from taskmem._core.storage.vectors import TRAIL_DIMENSIONS
-from taskmem._core.text.strings import digest
 
 T = TypeVar("T")
 Work = Callable[[Transaction], T]
@@ -37,7 +37,7 @@ class Database:
         self,
         reader: Reader,
         embedding: Embedding,
-        migrate: Callable[[Reader], None],
+        migrate: Callable[[Reader, Embedding], None],
         read_only: bool = False,
     ) -> None:
         """`migrate` brings a store of an earlier format up to date. It is called under the write lock."""
@@ -48,6 +48,7 @@ class Database:
         self._is_removed: Callable[[Transaction], bool] | None = None
         self._has_looked: bool | None = None
         self._has_swept = [False]
+        self._migrating = threading.Lock()
 
     @property
     def time(self) -> float:
@@ -153,7 +154,9 @@ class Database:
                 "This store has an earlier format, and a read-only memory cannot migrate it. "
                 "Run once: taskmem check --store FOLDER"
             )
-        self._migrate(self._reader)
+        with self._migrating:  # On a server, the store's lock lets in all the threads.
+            if self.store.has_earlier_format():
+                self._migrate(self._reader, self.embedding)
 
     def _describe_vectors(self, tx: Transaction) -> None:
         """Have the manifest say which embedder made the new vectors, and give them its index's name."""
@@ -164,8 +167,7 @@ class Database:
         sizes = {vector.size for put in puts if (vector := put.vectors[OWN_INDEX]) is not None}
         if sizes != {described["dimension"] + TRAIL_DIMENSIONS}:
             raise StoreError("The store's embedder changed during this write. Try again.")
-        # Two writers who begin a store with the same embedder must come to the same name.
-        index = described.get("index") or digest(described["embedder"], str(described["dimension"]))[:8]
+        index = described.get("index") or index_name(described)
         tx.set_manifest(**{**described, "format": FORMAT, "index": index})
         for put in puts:
             vectors = {index if name == OWN_INDEX else name: each for name, each in put.vectors.items()}

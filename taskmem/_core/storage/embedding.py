@@ -15,6 +15,7 @@ from taskmem._core.runtime.memo import Memo
 from taskmem._core.storage.gauge import SIGNED, Gauge, same_model, signature
 from taskmem._core.storage.vectors import vectorise
 from taskmem._core.text.samples import ENGLISH
+from taskmem._core.text.strings import digest
 
 REFERENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 """The floors are set for it, and other embedders are brought to its scale."""
@@ -55,6 +56,13 @@ class Embedding:
         )
         self._checked = True
         return self._embedder
+
+    def local(self, manifest: Mapping[str, Any]) -> Embedder | None:
+        """The store's embedder, if it is one of ours that runs in this process and so costs nothing."""
+        if not self._given and manifest["embedder"].startswith("openai:"):
+            return None
+        embedder = self.settle(manifest)
+        return embedder if getattr(embedder, "_runs_locally", False) else None
 
     def described(self) -> dict[str, Any]:
         """What the manifest should say of the embedder that made the latest vectors."""
@@ -109,14 +117,21 @@ class Embedding:
     def _tell(self) -> None:
         if not self._told:
             self._told = True
-            older = "embedder" in self._manifest and "prefix" not in self._manifest
-            upgrade = "\nWhat taskmem 0.1.0 stored in this language is found only after a reindex."
             warn(
                 "The embedder cannot read this language, so requests in it are matched by their words alone. "
                 'A multilingual model would match their meaning: pip install ".[local]", then '
                 "taskmem reindex --embedder paraphrase-multilingual-MiniLM-L12-v2"
-                + (upgrade if older else "")
             )
+
+
+def has_outdated_vectors(manifest: Mapping[str, Any]) -> bool:
+    """Whether release 0.1.0 embedded the store. It had another recipe, and recorded no prefix."""
+    return "embedder" in manifest and "prefix" not in manifest
+
+
+def index_name(manifest: Mapping[str, Any]) -> str:
+    """The name of a store's first index. Two writers who begin with the same embedder come to the same."""
+    return digest(manifest["embedder"], str(manifest["dimension"]))[:8]
 
 
 async def identity_of(embedder: Embedder) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from taskmem._core.storage.commit import finish_sweeps
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.nearest import index_entries, index_waiting
 from taskmem._core.storage.rows import record_of
-from taskmem._core.storage.schema import KINDS, SEARCHED, Stored, StoredEpisode, StoredStep
+from taskmem._core.storage.schema import ALL_KINDS, SEARCHED, Stored, StoredEpisode
 from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._core.storage.view import UNINDEXED
 
@@ -30,12 +30,15 @@ async def audit(db: Database, scope: Scope) -> tuple[Counter[str], list[str]]:
                 faults.append(f"The {kind.label} {name} is damaged. To remove it: taskmem forget {name}")
             elif each.record and kind in SEARCHED and index not in each.vectors:
                 faults.append(f"The {kind.label} {name} has no vector. Run: taskmem reindex")
-        for episode in episodes:
-            if lost := sum(not isinstance(steps[name].record, StoredStep) for name in episode.steps):
-                faults.append(f"Episode {episode.episode_id} lacks {lost} of its steps.")
+        faults.extend(
+            f"Episode {episode.episode_id} lacks its step {name}. To go on without it: taskmem forget {name}"
+            for episode in episodes
+            for name in episode.steps
+            if not (steps[name].record or steps[name].is_damaged)
+        )
 
     await db.write(finish_sweeps)
-    for kind in KINDS.values():
+    for kind in ALL_KINDS.values():
         for page in batches(await db.read(functools.partial(_listed, kind, scope)), PAGE):
             await db.write(functools.partial(examine, kind, page))
     return counts, faults

@@ -20,6 +20,7 @@ from taskmem._core.storage.schema import (
     Stored,
     StoredEpisode,
     StoredNote,
+    StoredResponse,
     StoredRule,
     StoredState,
     StoredStep,
@@ -29,6 +30,7 @@ from taskmem._core.storage.schema import (
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.keywords import keywords
 from taskmem._core.upkeep.forget import (
+    delete_damaged,
     delete_steps,
     put_scrubbed,
     remove_episodes,
@@ -51,9 +53,7 @@ class Removed:
 
 def forget(tx: Transaction, scope: Scope, name: str) -> Removed:
     target = find_item(tx, scope, name) or find_episode(tx, scope, name)
-    if target is None and _is_damaged(tx, scope, name):
-        tx.delete(Stored, [name])
-        replace_steps(tx, {name: None})
+    if target is None and _forget_unreadable(tx, scope, name):
         return Removed()
     if target is None:
         raise NotFoundError(f"There is no record or episode {name!r} in this view. See: taskmem list")
@@ -82,9 +82,20 @@ def interrupted(episode_row: str) -> str:
     return f"{episode_row}.step"
 
 
-def _is_damaged(tx: Transaction, scope: Scope, name: str) -> bool:
-    held = tx.view.held([name])[name] if "/" not in name else None
-    return bool(held and held.is_damaged and (scope.is_root or held.rows[0].tags.get("scope") == scope.key))
+def _forget_unreadable(tx: Transaction, scope: Scope, name: str) -> bool:
+    """Remove a damaged record, or take a step that is lost out of its episodes. False if it is neither."""
+    if "/" in name or (held := tx.view.held([name])[name]).record:
+        return False
+    if held.is_damaged:
+        if not (scope.is_root or any(row.tags.get("scope") == scope.key for row in held.rows)):
+            return False
+        tx.delete(KINDS.get(held.rows[0].kind, Stored), [name])
+        for kind in (StoredResponse, StoredState):
+            tx.delete(kind, tx.ids(kind, {"episode": [name]}))
+    elif not any(name in run.steps and scope.owns(run.scope) for run in using(tx, StoredEpisode, [name])):
+        return False
+    replace_steps(tx, {name: None})
+    return True
 
 
 def clear(tx: Transaction, scope: Scope) -> Removed:
@@ -116,8 +127,7 @@ def _remove_all(tx: Transaction, where: Where, *, keep_reviewed: bool = True) ->
     """Remove the matching records, and what others have made of them."""
     ids = {kind: tx.ids(kind, where) for kind in KINDS.values()}
     for kind in KINDS.values():  # A damaged record is listed by no filter that reads it.
-        unread = tx.view.held(set(tx.view.candidates(kind, where)) - set(ids[kind]))
-        tx.delete(kind, [name for name, held in unread.items() if held.is_damaged])
+        delete_damaged(tx, kind, set(tx.view.candidates(kind, where)) - set(ids[kind]))
     own = tx.get(StoredRule, ids[StoredRule])
     before = set(tx.ids(StoredRule, {}))
     runs = [run for run in tx.all(StoredEpisode, where) if run.supports or run.contradicts]

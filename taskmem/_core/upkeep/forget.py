@@ -17,6 +17,7 @@ from taskmem._core.storage.rows import USES
 from taskmem._core.storage.schema import (
     EPISODES_A_STEP,
     S,
+    Stored,
     StoredEpisode,
     StoredNote,
     StoredPrompt,
@@ -63,7 +64,8 @@ def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> lis
     Returns the rules that have lost text.
     """
     rules = withdraw_evidence(tx, episodes, reword=True)
-    steps = tx.get(StoredStep, [step_id for episode in episodes for step_id in episode.steps])
+    steps = tx.get(StoredStep, listed := [step_id for episode in episodes for step_id in episode.steps])
+    delete_damaged(tx, StoredStep, listed)
     _delete_episodes(tx, episodes)
     unshared, scrubbed = [], []
     for step in steps.values():
@@ -116,6 +118,11 @@ def delete_steps(tx: Transaction, ids: Collection[str]) -> None:
         if rule.status == "learned":
             tx.put(replace(rule, source_ids=tuple(name for name in rule.source_ids if name not in gone)))
     tx.delete(StoredStep, ids)
+
+
+def delete_damaged(tx: Transaction, kind: type[Stored], ids: Collection[str]) -> None:
+    """Delete those of these records that cannot be read, since they may still hold text."""
+    tx.delete(kind, [name for name, held in tx.view.held(ids).items() if held.is_damaged])
 
 
 def withdraw_evidence(

@@ -21,6 +21,9 @@ class Converting(Embedding):
     def check(self, manifest: Mapping[str, Any]) -> None:
         pass
 
+    def local(self, manifest: Mapping[str, Any]) -> None:
+        """A migration need not renew the vectors that are about to be replaced."""
+
 
 async def reindex(db: Database, progress: Callable[[int, int], object] | None = None) -> int:
     """Give every record a second vector, switch the manifest to those, and drop the first ones.
@@ -31,7 +34,7 @@ async def reindex(db: Database, progress: Callable[[int, int], object] | None = 
     index, identity = secrets.token_hex(4), db.embedding.described()
 
     def begin(tx: Transaction) -> None:
-        if abandoned := tx.manifest.get("next_index"):
+        for abandoned in filter(None, map(tx.manifest.get, ("next_index", "last_index"))):
             tx.view.store.index(abandoned).drop()
         tx.set_manifest(next_index=index)
 
@@ -40,7 +43,7 @@ async def reindex(db: Database, progress: Callable[[int, int], object] | None = 
             raise StoreError("Another reindex has begun on this store, and has taken over.")
         index_waiting(tx.view)
         old: str | None = tx.manifest.get("index")
-        tx.set_manifest(**identity, format=FORMAT, index=index, next_index=None)
+        tx.set_manifest(**identity, format=FORMAT, index=index, next_index=None, last_index=old)
         return old
 
     await db.write(begin)

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import MAX_DEPTH, MAX_MESSAGE_CHARS
+from taskmem._core.migrate.records import Upgrade, current_fields
 from taskmem._core.model.policy import Policy, store_file
 from taskmem._core.model.protocols import Embedder
 from taskmem._core.model.scope import Scope, check_name
@@ -27,6 +28,7 @@ from taskmem._core.storage.schema import (
     Stored,
     StoredEpisode,
     StoredNote,
+    StoredPrompt,
     StoredRule,
     StoredStep,
     adapter,
@@ -44,7 +46,7 @@ _LEDGER_ID = re.compile(r"[\w:.-]{1,128}", re.ASCII)
 async def export(
     db: Database, scope: Scope, write: Callable[[str], object], location: str | None
 ) -> dict[str, int]:
-    """Write one consistent view of the store, or of a user's or a project's part. Returns counts by kind."""
+    """Write the store's records, or those of a user or a project. Returns counts by kind."""
     file = store_file(location)
     policy = {"policy": {"version": 1, **asdict(Policy.load(file))}} if file and file.is_file() else {}
 
@@ -67,9 +69,17 @@ def _exported(tx: Transaction, scope: Scope) -> Iterator[Stored]:
     def chosen(record: Stored) -> bool:
         return scope.user in (None, record.scope.owner) and scope.project in (None, record.scope.project)
 
-    for kind in KINDS.values():
-        if not kind.cache:
-            yield from filter(chosen, tx.all(kind, {}))
+    written: set[str] = set()
+    for kind in (kind for kind in KINDS.values() if not kind.cache):
+        for record in filter(chosen, tx.all(kind, {})):
+            if isinstance(
+                record, StoredEpisode
+            ):  # On a server, it may have grown since the steps were listed.
+                for part, names in ((StoredStep, record.steps), (StoredPrompt, [record.prompt])):
+                    yield from tx.get(part, [n for n in names if n and n not in written]).values()
+                    written.update(names)
+            written.add(record.id)
+            yield record
 
 
 def embedder_in(header: dict[str, Any]) -> str | None:
@@ -119,10 +129,11 @@ async def adopt_policy(
     }
 
 
-def read_record(line: Any) -> Stored | None:
+def read_record(line: Any, upgrade: Upgrade | None) -> Stored | None:
     """A line of an export as a record; None for a kind that is no longer kept.
 
-    The file may have been edited, so the record is checked and redacted.
+    The file may have been edited, so the record is checked and redacted. For an export of an earlier
+    format, `upgrade` surveys the record before that.
     """
     label = line.get("record") if isinstance(line, dict) else None
     if label in GONE_KINDS:
@@ -130,12 +141,20 @@ def read_record(line: Any) -> Stored | None:
     kind = KINDS.get(label) if isinstance(label, str) else None
     if kind is None or kind.cache:
         raise InputError("this is no record of an export. If a newer taskmem wrote it, upgrade taskmem.")
-    fields = {name: _made_safe(value, clean if name in _NAMES else safe) for name, value in line.items()}
-    if kind is StoredStep:  # Formats 1 and 2 knew a step's episodes by their ends and their outcomes.
-        named = (fields.get("episode_id"), *(fields.pop("outcomes", None) or ()), *fields.get("ends", ()))
-        fields.setdefault("episodes", [*dict.fromkeys(filter(None, named))])
+    record = _validated(kind, line, safe)
+    if upgrade:
+        upgrade.survey(_validated(kind, line, clean))
+    return record
+
+
+def _validated(kind: type[Stored], line: dict[str, Any], treat: Callable[[str], str]) -> Stored:
+    label = kind.label
+    fields = {name: _made_safe(value, clean if name in _NAMES else treat) for name, value in line.items()}
     try:
-        record: Stored = adapter(kind).validate_json(json.dumps(fields, allow_nan=False))
+        text = json.dumps(current_fields(label, fields), allow_nan=False)
+        record: Stored = adapter(kind).validate_json(text)
+    except TypeError:
+        raise InputError(f"this {label} has no valid episode_id, outcomes or ends.") from None
     except ValidationError as error:
         place = ".".join(str(part) for part in error.errors()[0]["loc"][:3])
         raise InputError(f"this {label} has no valid {place:.60}.") from None

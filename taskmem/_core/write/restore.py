@@ -3,10 +3,15 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
+from taskmem._core.migrate.records import Upgrade
+from taskmem._core.migrate.rules import upgrade_rules
 from taskmem._core.model.protocols import Vector
+from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import (
+    KINDS,
     Judgement,
     OfEpisode,
     Stored,
@@ -19,10 +24,9 @@ from taskmem._core.storage.schema import (
     episode_row,
     playbook_row,
 )
-from taskmem._core.storage.transaction import Transaction
+from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._core.text.strings import digest
 from taskmem._core.write.episodes import is_same_run, rename_in_steps
-from taskmem._core.write.migrate import upgrade_imported
 from taskmem._core.write.outcomes import with_late_verdict
 
 _SEARCHED = StoredStep | StoredNote | StoredRule
@@ -48,9 +52,20 @@ class Restorer:
             self._given[type(given)].append((new or given).id)
         return [record is not None for record in written]
 
-    async def upgrade(self) -> None:
-        """Bring the records up to date, if their export had an earlier format."""
-        await upgrade_imported(self._db, self._given)
+    async def upgrade(self, upgrade: Upgrade) -> None:
+        """Bring the stored records up to date, if their export had an earlier format."""
+
+        def work(kind: type[Stored], ids: Sequence[str], tx: Transaction) -> None:
+            tx.remove()  # The rows that are replaced may hold a secret.
+            for record in tx.get(kind, ids).values():
+                if (upgraded := upgrade.upgraded(record)) != record:
+                    tx.put(upgraded)
+            if kind is StoredRule:
+                upgrade_rules(ids, tx)
+
+        for kind in KINDS.values():
+            for page in batches(self._given[kind], PAGE):
+                await self._db.write(partial(work, kind, page))
 
     def _put_all(
         self, tx: Transaction, records: Sequence[Stored], vectors: Mapping[str, Vector] | None

@@ -9,10 +9,10 @@ import sys
 import pytest
 from paths import ROOT
 from stores import rows, store_at, unit
+from taskmem._backends.chroma.verify import verify
 
 from taskmem import StoreError
 from taskmem._backends.chroma import cached
-from taskmem._backends.chroma.verify import verify
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs kill -9 and resource limits")
 

@@ -7,11 +7,11 @@ import time
 import pytest
 from fixtures import assistant, exchange, user
 from stores import store_at
+from taskmem._backends.chroma.server.lease import Lease
 
 from taskmem import InputError, NotFoundError, Policy, Verdict
 from taskmem._backends.chroma import layout
 from taskmem._backends.chroma.rows import ChromaStore
-from taskmem._backends.chroma.server.lease import Lease
 from taskmem._core.storage import journal
 from taskmem._core.storage.schema import VERDICTS_A_STEP
 from taskmem._core.write.credit import MAX_SERVED

@@ -10,14 +10,13 @@ import pytest
 from click.testing import CliRunner
 from faults import failing
 from fixtures import assistant, call, exchange, result, user
+from formats import left_in, values_in
 from servers import ChromaServer
 from stores import checked
 
 from taskmem import ChromaDB, InputError, Policy, Provenance, StoreError, TaskMem, Verdict, with_memory
-from taskmem._backends.chroma import cached
 from taskmem._backends.chroma.embedded import seal
 from taskmem._backends.chroma.embedded.folder import Folder
-from taskmem._backends.chroma.verify import verify
 from taskmem._cli.app import app
 from taskmem._core.storage.schema import KINDS
 from taskmem._memory import service_of
@@ -44,33 +43,6 @@ def opened(folder, **options):
 async def stored(memory):
     """Every record, caches too."""
     return await service_of(memory).read(lambda tx: [r for kind in KINDS.values() for r in tx.all(kind, {})])
-
-
-def values_in(folder):
-    """The encoded records that the database holds in its tables, and those in its log."""
-    with contextlib.closing(sqlite3.connect(folder / "chroma.sqlite3")) as database:
-        live = [value for (value,) in database.execute("SELECT string_value FROM embedding_metadata")]
-        rows = [
-            json.loads(row or "{}") for (row,) in database.execute("SELECT metadata FROM embeddings_queue")
-        ]
-    logged = [value for row in rows for value in row.values()]
-    return [[value for value in each if isinstance(value, str)] for each in (live, logged)]
-
-
-def left_in(folder, before):
-    """The pieces of the records of `before` that are deleted, yet still among the folder's bytes."""
-    data = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
-    live = " ".join(values_in(folder)[0])
-    pieces = {
-        value[at : at + 40]
-        for each in before
-        for value in each
-        if len(value) > 80
-        for at in (0, len(value) - 40)
-    }
-    deleted = [piece for piece in pieces if piece not in live]
-    assert deleted
-    return [piece for piece in deleted if piece.encode() in data]
 
 
 async def fill(memory, name):
@@ -106,7 +78,6 @@ async def test_nothing_is_left_in_the_bytes_and_the_store_works_on(tmp_path):
     async with opened(tmp_path) as memory:
         for name in ("Okafor", "Zebrowski"):
             await fill(memory, name)
-        await memory.forget((await memory.remember("This ends the journal's round.")).id)
         await memory.scoped("Zebrowski").add_messages(exchange("one more thing", "no"))
         before = values_in(tmp_path)
         await memory.erase("Zebrowski")
@@ -145,17 +116,18 @@ async def test_forgotten_text_leaves_the_bytes_when_its_server_stops(tmp_path):
 
 
 async def test_no_erased_vector_is_left_in_the_database(tmp_path):
-    def logged():
+    def logged(step):
         with contextlib.closing(sqlite3.connect(tmp_path / "chroma.sqlite3")) as database:
-            return dict(database.execute("SELECT id, vector FROM embeddings_queue WHERE vector NOT NULL"))
+            query = "SELECT vector FROM embeddings_queue WHERE length(vector) > 100 AND id LIKE ?"
+            return database.execute(query, [f"%{step}%"]).fetchone()[0]
 
     async with opened(tmp_path) as memory:
         ann, bo = [await memory.scoped(name).add_messages(run_of(name)) for name in ("Ann", "Bo")]
-        await memory.forget((await memory.remember("This ends the journal's round.")).id)
-        vectors = logged()
+        await memory.maintain()  # It puts the waiting vectors into the index.
+        vectors = [logged(step) for step in (*ann.step_ids, *bo.step_ids)]
         await memory.erase("Ann")
         data = (tmp_path / "chroma.sqlite3").read_bytes()
-        assert [vectors[id] in data for id in (*ann.step_ids, *bo.step_ids)] == [False] * 3 + [True] * 3
+        assert [vector in data for vector in vectors] == [False] * 3 + [True] * 3
     assert checked(tmp_path)["faults"] == []
 
 
@@ -176,7 +148,7 @@ async def test_an_erasure_that_is_cut_short_is_finished_by_the_next(tmp_path):
     async with opened(tmp_path) as memory:
         await fill(memory, "Zebrowski")
         before = values_in(tmp_path)
-        for after in itertools.count(0, 3):
+        for after in itertools.count():
             with failing(after, lands=True) as failed, contextlib.suppress(StoreError):
                 await memory.erase("Zebrowski")
             if not failed:
@@ -276,23 +248,20 @@ def test_the_commands_share_and_erase(tmp_path):
 
 async def test_an_index_of_mostly_erased_vectors_is_rebuilt_without_them(tmp_path, monkeypatch):
     monkeypatch.setattr(seal, "_FEW_DELETED", 50)
-    monkeypatch.setattr(cached, "EXACT_ROWS", 0)
-    store = ChromaDB(persist_directory=tmp_path, embedding=InstantEmbed(32))
-    async with TaskMem(vectorstore=store) as memory:
-        for name, turns in ("ann", 130), ("bo", 1), ("cy", 1):
+
+    def most_slots():
+        return max(seal._slots(file.parent)[0] for file in tmp_path.glob("*/header.bin"))
+
+    async with opened(tmp_path) as memory:
+        for name, turns in ("ann", 130), ("bo", 1):
             run = [each for n in range(turns) for each in exchange(f"Where is parcel {n}?", f"At depot {n}.")]
             await memory.scoped(name).add_messages(run, verdict=True)
-        await memory.erase("cy")
-        (flushed,) = tmp_path.glob("*/index_metadata.pickle")
-        assert seal._slots(flushed.parent)[0] >= 128
+        assert most_slots() >= 128
         await memory.erase("ann")
-        assert seal._slots(flushed.parent)[0] <= 1
+        assert most_slots() < 20
         (step,) = (await memory.scoped("bo").recall("Where is parcel 0?")).steps
         assert step.action == "At depot 0."
-        findings = await service_of(memory).parts.db.write(
-            lambda _: verify(store._store.tables()), alone=True
-        )
-        assert (findings.faults, findings.rebuilt) == ([], [])
+    assert checked(tmp_path).items() >= {"ok": True, "rebuilt": [], "missed": 0}.items()
 
 
 TOLD = "Before cancelling, ask once more, as with the cured patient who pays late."

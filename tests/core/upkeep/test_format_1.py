@@ -1,20 +1,14 @@
 """What the first release stored opens whole: a folder and an export, with every kind of record."""
 
-import asyncio
-import contextlib
-import itertools
 import json
-import shutil
 
 import pytest
 from click.testing import CliRunner
-from faults import failing
 from format_1.write import REFUND, RULE
-from formats import assert_whole, run
+from formats import assert_whole, run, unpack
 from paths import ROOT
-from stores import store_at
 
-from taskmem import Provenance, StoreError, TaskMem, Verdict
+from taskmem import Provenance, TaskMem, Verdict
 from taskmem._cli.app import app
 from taskmem._core.storage.schema import KINDS, StoredStep
 from taskmem._memory import service_of
@@ -29,8 +23,7 @@ def steps_in(folder):
 
 @pytest.fixture
 def unpacked(tmp_path):
-    shutil.unpack_archive(FILES / "store.tar.xz", tmp_path, filter="data")
-    return tmp_path / "store"
+    return unpack("format_1/store", tmp_path)
 
 
 @pytest.fixture
@@ -58,21 +51,6 @@ def test_an_export_brings_its_policy_to_a_new_folder_only(unpacked, imported, tm
 
 def test_an_old_export_gives_the_same_steps_as_an_old_folder(unpacked, imported):
     assert steps_in(imported) == steps_in(unpacked) != []
-
-
-async def test_a_migration_that_fails_at_any_write_ends_as_if_it_ran_once(unpacked, tmp_path):
-    whole = shutil.copytree(unpacked, tmp_path / "whole")
-    async with TaskMem(unpacked) as memory:
-        for after in itertools.count():
-            with failing(after, lands=after % 2) as failed, contextlib.suppress(StoreError):
-                await memory.count()
-            if not failed:
-                break
-            with contextlib.closing(store_at(persist_directory=unpacked)) as store, store.lock(write=False):
-                assert store.manifest()["format"] == (3 if after else 1)  # Earlier releases refuse it.
-    assert after > 5
-    exports = [await asyncio.to_thread(run, "export", "--store", each) for each in (unpacked, whole)]
-    assert exports[0] == exports[1]
 
 
 async def test_it_recalls_and_carries_on(folder):

@@ -1,11 +1,10 @@
 """What release 0.2.0 stored opens whole: a folder and an export, with every kind of record."""
 
 import json
-import shutil
 
 import pytest
 from format_2.write import APPROVED, LESSON, REFUND, exchange
-from formats import assert_whole, run
+from formats import assert_whole, run, unpack
 from paths import ROOT
 
 from taskmem import Policy, TaskMem, Verdict
@@ -19,8 +18,7 @@ EXPORTED = [*map(json.loads, (FILES / "export.jsonl").read_text(encoding="utf-8"
 
 @pytest.fixture
 def unpacked(tmp_path):
-    shutil.unpack_archive(FILES / "store.tar.xz", tmp_path, filter="data")
-    return tmp_path / "store"
+    return unpack("format_2/store", tmp_path)
 
 
 @pytest.fixture

@@ -1,16 +1,17 @@
 """`taskmem check` and `taskmem reindex`."""
 
 import asyncio
+import contextlib
 import json
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
-from stores import memory_at, step, unit, unrecalled
+from formats import exported
+from stores import memory_at, step, store_at, unrecalled
 
 from taskmem import ChromaDB, ModelError, StoreError, TaskMem
 from taskmem._cli.app import app
-from taskmem._core.storage.rows import Row
-from taskmem._memory import service_of
 from taskmem.testing import InstantEmbed
 
 NAMES = [f"step {n}" for n in range(5)]
@@ -23,7 +24,6 @@ async def where(place, memory):
     for name in NAMES:
         await memory.add_messages(step(name), verdict=True)
     await memory.remember("The warehouse closes at noon on Fridays.")
-    await service_of(memory).parts.db.write(lambda _: None, alone=True)
     return str(place.get("persist_directory") or f"{place['url']}?collection={place['collection_name']}")
 
 
@@ -31,19 +31,58 @@ async def run(*arguments):
     return await asyncio.to_thread(CliRunner().invoke, app, arguments)
 
 
-async def test_check_passes_a_sound_store_and_names_each_kind_of_fault(where, store):
+def damage(place, record, *, lose=False):
+    """Cut the end off a record's rows, or delete them."""
+    with contextlib.closing(store_at(**place)) as store, store.lock(write=True):
+        rows = store.rows_of([record])
+        if lose:
+            store.delete([row.id for row in rows])
+        else:
+            store.put([replace(row, data=row.data[:-6]) for row in rows])
+
+
+async def test_check_names_each_fault_with_a_cure_that_works(where, place, memory):
     result = await run("check", "--store", where)
     assert result.exit_code == 0 and result.output.startswith("OK: 5 steps, 1 note, 5 episodes")
-    with store.lock(write=True):
-        garbled, lost, moved = store.ids("steps", {})[:3]
-        store.put("steps", [Row(garbled, b"junk", store.get("steps", [garbled])[0].tags)])
-        store.delete("steps", [lost])
-        tables = store.tables()
-        tables.engine.write("update", tables.layout.find("steps").id, [moved], [unit(0, 448)], None)
+    garbled, lost, *_ = [record.id async for record in memory.records("step")]
+    (note,) = [record.id async for record in memory.records("note")]
+    damage(place, garbled)
+    damage(place, note)
+    damage(place, lost, lose=True)
     result = await run("check", "--store", where, "--json")
-    index, record, episode = json.loads(result.output)["faults"]
-    assert result.exit_code == 1
-    assert "taskmem reindex" in index and garbled in record and "lacks 1 of its steps" in episode
+    cures = [fault.partition(": taskmem ")[2].split() for fault in json.loads(result.stdout)["faults"]]
+    assert result.exit_code == 1 and cures == [["forget", name] for name in (garbled, note, lost)]
+    for cure in cures:
+        assert (await run(*cure, "--store", where)).exit_code == 0
+    assert (await run("check", "--store", where)).output.startswith("OK: 3 steps, 0 notes, 3 episodes")
+
+
+@pytest.mark.parametrize("kind", ["step", "episode"])
+async def test_every_bulk_reader_names_a_damaged_record_and_goes_on(where, place, tmp_path, kind):
+    records = await asyncio.to_thread(exported, where)
+    damaged = next(name for name, record in records.items() if record["record"] == kind)
+    damage(place, damaged)
+    for command in (
+        ["export"],
+        ["list", "--kind", kind],
+        ["stats"],
+        ["maintain"],
+        ["report", tmp_path / "a.html"],
+    ):
+        result = await run(*map(str, command), "--store", where)
+        assert result.exit_code == 0 and f"taskmem forget {damaged}" in result.stderr, result.output
+    assert (await run("reindex", "--store", where)).exit_code == 0
+    assert (await asyncio.to_thread(exported, where)).keys() == records.keys() - {damaged}
+    assert (await run("forget", damaged, "--store", where)).exit_code == 0
+    assert (await run("check", "--store", where)).exit_code == 0
+
+
+@pytest.mark.parametrize("removal", [["forget", "chat"], ["erase", "--yes"], ["clear", "--yes"]], ids=str)
+async def test_a_damaged_step_goes_with_its_run_or_its_user(where, place, memory, removal):
+    added = await memory.scoped("ann").add_messages([*step("one"), *step("two")], episode_id="chat")
+    damage(place, added.step_ids[0])
+    assert (await run(*removal, "--user", "ann", "--store", where)).exit_code == 0
+    assert (await run("check", "--store", where)).output.startswith("OK: 5 steps")
 
 
 async def test_reindex_changes_the_embedder_and_nothing_else(where, memory):
@@ -84,13 +123,13 @@ async def test_a_failing_embedder_leaves_the_store_as_it_was(where, place):
 
 
 @pytest.mark.parametrize("command", ["check", "reindex"])
-async def test_a_newer_or_missing_store_is_refused(where, store, tmp_path, command):
+async def test_a_newer_or_missing_store_is_refused(where, store, memory, tmp_path, command):
     with store.lock(write=True):
-        manifest = {**store.manifest(), "format": 99}
-        store.set_manifest(manifest)
+        layout = store.layout
+        layout.engine.relabel(layout.root.id, {**layout.root.metadata, "taskmem": 99})
+    store.close()
+    await memory.aclose()
     result = await run(command, "--store", where)
     assert result.exit_code == 1 and "Upgrade taskmem" in result.output
-    with store.lock(write=False):
-        assert store.manifest() == manifest
     result = await run(command, "--store", str(tmp_path / "typo"))
     assert result.exit_code == 1 and "no store" in result.output and not (tmp_path / "typo").exists()

@@ -1,0 +1,132 @@
+"""Upgrades the records of formats 1 and 2, from a store or an export, without writing anything."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from taskmem._core.migrate.scores import Scores
+from taskmem._core.model.authors import instructions_id
+from taskmem._core.model.messages import message_with
+from taskmem._core.model.results import has_fault
+from taskmem._core.model.verdict import succeeded
+from taskmem._core.storage.masking import Mask, verdict_with, with_texts
+from taskmem._core.storage.schema import (
+    Stored,
+    StoredEpisode,
+    StoredNote,
+    StoredPrompt,
+    StoredRule,
+    StoredState,
+    StoredStep,
+    episode_row,
+)
+from taskmem._core.storage.standing import verdict_of
+from taskmem._core.text.redact import redact, redacted, without_secrets
+
+# How earlier releases began a quote: with what the run's user had said.
+_QUOTED_WORDS = re.compile(
+    r'When "[^"]*"(?: (?:in the task|after) "[^"]*")?: |遇到“[^”]*”时(?:（[^”]*”）)?：'
+)
+
+
+def current_fields(label: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A record's JSON in today's shape. An earlier step knew its episodes by their ends and outcomes."""
+    if label != StoredStep.label or "episodes" in fields:
+        return dict(fields)
+    named = (fields.get("episode_id"), *(fields.get("outcomes") or ()), *(fields.get("ends") or ()))
+    return {**fields, "episodes": [*dict.fromkeys(filter(None, named))], "outcomes": {}, "labels": []}
+
+
+class Upgrade:
+    """Call `survey` with every record, and then `upgraded` with each. Both go in the order of KINDS."""
+
+    def __init__(self) -> None:
+        self._scores = Scores()
+        self._secrets: dict[str, set[str]] = defaultdict(set)
+        """By the id of each record that needs redacting, the secrets that were found in it or its runs."""
+        self._instructions: dict[str, str] = {}
+        self._wrong_steps: set[str] = set()
+
+    def survey(self, record: Stored) -> None:
+        """Learn what a record says about others: the scale of their scores, and the secrets of its run."""
+
+        def look(text: str) -> str:
+            hidden, secrets = redacted(text)
+            if hidden != text:
+                self._secrets[record.id] |= secrets
+            return text
+
+        _with_all_texts(record, look)
+        if isinstance(record, StoredStep | StoredEpisode):
+            self._scores.survey(record)
+        if isinstance(record, StoredEpisode):
+            run = (record.id, *record.steps, *filter(None, [record.prompt]))
+            if secrets := self._secrets_in(*run):
+                self._secrets.update({name: secrets | self._secrets_in(name) for name in run})
+
+    def upgraded(self, record: Stored) -> Stored:
+        """The record redacted by today's rules, with its scores settled and its new fields filled in."""
+        match record := self._redacted(record):
+            case StoredStep():
+                failed = record.failed or has_fault(record.latest or record.results)
+                record = replace(record, verdicts=self._scores.settled(record), failed=failed)
+                if succeeded(verdict_of(record)) is False:
+                    self._wrong_steps.add(record.id)
+            case StoredPrompt():
+                self._instructions[record.id] = instructions_id(record.messages)
+            case StoredEpisode():
+                record = replace(record, outcomes=self._scores.settled(record))
+                is_wrong = succeeded(record.outcome) is False or not self._wrong_steps.isdisjoint(
+                    record.steps
+                )
+                instructions = record.instructions or self._instructions.get(
+                    record.prompt, instructions_id(())
+                )
+                record = replace(
+                    record, instructions=instructions, corrected=record.corrected or int(is_wrong)
+                )
+            case StoredRule(quoted=True, reworded=False, advice=""):
+                record = replace(record, text=_QUOTED_WORDS.sub("", record.text, count=1))
+        return record
+
+    def _redacted(self, record: Stored) -> Stored:
+        sources = record.source_ids if isinstance(record, StoredRule) else ()
+        if isinstance(record, StoredState):
+            sources = (episode_row(record.scope, record.episode_id), record.about)
+        elif isinstance(record, StoredNote) and record.provenance.source:
+            sources = (episode_row(record.scope, record.provenance.source),)
+        secrets = self._secrets_in(record.id, *sources)
+        if not (secrets or record.id in self._secrets):
+            return record
+        if isinstance(record, StoredEpisode) and record.personal:  # It lists its values in lower case.
+            lowered = {secret.lower() for secret in secrets}
+            kept = {v: kind for v, kind in record.personal.items() if without_secrets(v, lowered) == v}
+            record = replace(record, personal=kept)
+        return _with_all_texts(record, lambda text: without_secrets(redact(text), secrets))
+
+    def _secrets_in(self, *ids: str) -> set[str]:
+        return {secret for name in ids for secret in self._secrets.get(name, ())}
+
+
+def _with_all_texts(record: Stored, change: Mask) -> Stored:
+    match record:
+        case StoredStep():
+            return with_texts(record, change)
+        case StoredEpisode():
+            outcomes = tuple(
+                replace(one, verdict=verdict_with(one.verdict, change)) for one in record.outcomes
+            )
+            return replace(
+                record, tail=tuple(message_with(m, change) for m in record.tail), outcomes=outcomes
+            )
+        case StoredPrompt():
+            return replace(record, messages=tuple(message_with(m, change) for m in record.messages))
+        case StoredNote():
+            return replace(record, text=change(record.text))
+        case StoredRule():
+            return replace(record, text=change(record.text), earlier=tuple(map(change, record.earlier)))
+        case StoredState():
+            return replace(record, value=change(record.value))
+    return record
