@@ -77,19 +77,18 @@ class Upgrade:
             case StoredPrompt():
                 self._instructions[record.id] = instructions_id(record.messages)
             case StoredEpisode():
-                record = replace(record, outcomes=self._scores.settled(record))
-                is_wrong = succeeded(record.outcome) is False or not self._wrong_steps.isdisjoint(
-                    record.steps
-                )
-                instructions = record.instructions or self._instructions.get(
-                    record.prompt, instructions_id(())
-                )
-                record = replace(
-                    record, instructions=instructions, corrected=record.corrected or int(is_wrong)
-                )
+                record = self._episode(replace(record, outcomes=self._scores.settled(record)))
             case StoredRule(quoted=True, reworded=False, advice=""):
                 record = replace(record, text=_QUOTED_WORDS.sub("", record.text, count=1))
         return record
+
+    def _episode(self, episode: StoredEpisode) -> StoredEpisode:
+        went_wrong = succeeded(episode.outcome) is False or not self._wrong_steps.isdisjoint(episode.steps)
+        return replace(
+            episode,
+            instructions=self._instructions.get(episode.prompt, episode.instructions),
+            corrected=episode.corrected or int(went_wrong),
+        )
 
     def _redacted(self, record: Stored) -> Stored:
         sources = record.source_ids if isinstance(record, StoredRule) else ()

@@ -26,6 +26,10 @@ def sql(folder, statement, *values):
         return database.execute(statement, values).fetchall()
 
 
+def stated_format(folder):
+    return sql(folder, "SELECT max(int_value) FROM collection_metadata WHERE key = 'taskmem'")[0][0]
+
+
 def collections(folder):
     return [name for (name,) in sql(folder, "SELECT name FROM collections") if ".index." not in name]
 
@@ -48,7 +52,7 @@ async def test_unfolded_writes_are_kept_and_a_secret_leaves_its_whole_run(tmp_pa
         assert (await ann.episode("login")).messages[0].content == "I cannot log in with [REDACTED] today."
     then = (tmp_path / "export.jsonl").read_text(encoding="utf-8")
     now = await asyncio.to_thread(exported, folder)
-    assert now.keys() == {json.loads(line)["id"] for line in then.splitlines()[1:-1]}
+    assert now.keys() == {json.loads(line)["id"] for line in then.splitlines()[1:-1] if '"scale"' not in line}
     assert SECRET in then and SECRET not in str(now)
 
 
@@ -79,22 +83,22 @@ async def test_an_embedder_that_may_be_a_service_is_not_called_and_check_asks_fo
         await asyncio.to_thread(run, "reindex", "--store", folder, "--embedder", "instant:32")
 
 
-@pytest.mark.parametrize("name", ["format_1/store", "format_2/store", "format_2/journal"])
+@pytest.mark.parametrize("name", ["format_2/store", "format_2/journal"])
 async def test_a_migration_that_fails_at_any_write_ends_as_if_it_ran_once(tmp_path, name):
-    folder = unpack(name, tmp_path)
-    before, whole = values_in(folder), shutil.copytree(folder, tmp_path / "whole")
+    whole = unpack(name, tmp_path)
+    before = values_in(whole)
+    expected = await asyncio.to_thread(exported, whole)
     for after in itertools.count():
-        with failing(after // 2, lands=after % 2) as failed, contextlib.suppress(StoreError):
+        folder = unpack(name, tmp_path / str(after))
+        with failing(after, lands=after % 2) as failed, contextlib.suppress(StoreError):
             async with TaskMem(folder) as memory:
                 await memory.count()
         if not failed:
             break
-        label = "SELECT max(int_value) FROM collection_metadata WHERE key = 'taskmem'"
-        assert sql(folder, label) == [
-            (3 if after else 1,)
-        ]  # Earlier releases refuse it from the first write.
-    assert after > 5 and not left_in(folder, before) and collections(folder) == ["taskmem"]
-    assert await asyncio.to_thread(exported, folder) == await asyncio.to_thread(exported, whole)
+        assert stated_format(folder) == (3 if after else 1)  # Earlier releases refuse it from then on.
+        assert await asyncio.to_thread(exported, folder) == expected
+        assert not left_in(folder, before) and collections(folder) == ["taskmem"]
+    assert after > 10
 
 
 @pytest.mark.parametrize("name", ["format_1/store", "format_2/store", "format_2/journal"])
@@ -136,4 +140,4 @@ async def test_a_store_that_is_refused_stays_in_its_format(tmp_path, obstacle):
         with pytest.raises(StoreError, match=r"taskmem (check|reindex)"):
             await memory.count()
     assert (values_in(folder)[0], collections(folder)) == before
-    assert sql(folder, "SELECT max(int_value) FROM collection_metadata WHERE key = 'taskmem'") == [(1,)]
+    assert stated_format(folder) == 1

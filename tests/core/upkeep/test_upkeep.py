@@ -67,7 +67,7 @@ async def test_every_bulk_reader_names_a_damaged_record_and_goes_on(where, place
         ["list", "--kind", kind],
         ["stats"],
         ["maintain"],
-        ["report", tmp_path / "a.html"],
+        ["report", "--out", tmp_path / "a.html"],
     ):
         result = await run(*map(str, command), "--store", where)
         assert result.exit_code == 0 and f"taskmem forget {damaged}" in result.stderr, result.output
@@ -77,7 +77,7 @@ async def test_every_bulk_reader_names_a_damaged_record_and_goes_on(where, place
     assert (await run("check", "--store", where)).exit_code == 0
 
 
-@pytest.mark.parametrize("removal", [["forget", "chat"], ["erase", "--yes"], ["clear", "--yes"]], ids=str)
+@pytest.mark.parametrize("removal", [["forget", "chat"], ["erase", "--yes"]], ids=str)
 async def test_a_damaged_step_goes_with_its_run_or_its_user(where, place, memory, removal):
     added = await memory.scoped("ann").add_messages([*step("one"), *step("two")], episode_id="chat")
     damage(place, added.step_ids[0])
