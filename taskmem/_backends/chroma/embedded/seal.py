@@ -192,6 +192,11 @@ class Seal:
     def wipe(self, requests: dict[str, object]) -> None:
         with self._database() as database:
             wipe(database)
+            segments = {name for (name,) in database.execute("SELECT id FROM segments")}
+        # A server leaves the index files of a dropped collection, and their spare room may hold any text.
+        for file in [*self._folder.glob("????????-????-????-????-????????????/data_level0.bin")]:
+            if file.parent.name not in segments:
+                shutil.rmtree(file.parent, ignore_errors=True)
         for store, asked in requests.items():
             self._record(f"wiped {store}", {"asked": asked})
 

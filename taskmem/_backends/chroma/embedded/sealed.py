@@ -35,6 +35,8 @@ class SealedEngine:
         sound = self.seal.admit(collection.id)
         if sound:
             replay_log(self._engine, collection.id)  # It may flush, so it comes before the seal is renewed.
+        elif collection.metadata["taskmem"] == 1 and "generation" not in collection.metadata:
+            return  # A table of format 1 or 2. The migration reads it without its index, and drops it.
         else:
             logger.warning("Rebuilding the index of {}", collection.name)
             self._refill(collection)
