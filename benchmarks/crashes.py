@@ -25,7 +25,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from click.testing import CliRunner
-from servers import ChromaServer
+from servers import FolderServer
 
 from taskmem import ChromaDB, Policy, StoreError, TaskMem
 from taskmem._cli.app import app
@@ -126,7 +126,7 @@ def acknowledged(lines):
 
 def crash_on_a_server(folder, label, advice, chance):
     lines = []
-    with ChromaServer(folder) as server, ExitStack() as stack:
+    with FolderServer(folder) as server, ExitStack() as stack:
         victims = [
             stack.enter_context(victim_of(server.url, f"{label}.{n}", "server", advice)) for n in range(3)
         ]

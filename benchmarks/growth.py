@@ -22,7 +22,7 @@ from statistics import median
 from unittest.mock import patch
 
 from _data import read
-from servers import ChromaServer
+from servers import FolderServer
 
 from taskmem import ChromaDB, TaskMem, Verdict
 from taskmem._backends.chroma.embedded.engine import LocalEngine
@@ -154,7 +154,7 @@ async def long_episode(folder, copies, length):
 
 async def on_a_server(folders, copies, episodes):
     with ExitStack() as servers:
-        urls = {size: servers.enter_context(ChromaServer(folder)).url for size, folder in folders.items()}
+        urls = {size: servers.enter_context(FolderServer(folder)).url for size, folder in folders.items()}
         return await compare(urls, copies, dict.fromkeys(folders, 0), episodes)
 
 

@@ -1,6 +1,8 @@
 """Starts a server in a process of its own, for the benchmarks and the tests."""
 
+import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -59,7 +61,7 @@ class Server:
             self.stop()
 
 
-class ChromaServer(Server):
+class FolderServer(Server):
     """`taskmem serve` over a folder. It keeps its port across restarts."""
 
     def __init__(self, folder: object) -> None:
@@ -71,3 +73,19 @@ class ChromaServer(Server):
         self.port = int(self.url.rpartition(":")[2])
         self._arguments[-1] = str(self.port)
         return self
+
+
+class ChromaServer(Server):
+    """Chroma's own server, `chroma run`, over a folder. It keeps its port across restarts."""
+
+    def __init__(self, folder: object) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        # It logs every request, so that goes nowhere. Its threads race when they index records again.
+        code = (
+            f"import os, sys, chromadb_rust_bindings as rust; print('Serving at http://127.0.0.1:{self.port}', "
+            "flush=True); os.dup2(os.open(os.devnull, os.O_WRONLY), 1); rust.cli(['chroma', *sys.argv[1:]])"
+        )
+        place = ("--path", folder, "--host", "127.0.0.1", "--port", self.port)
+        super().__init__("-c", code, "run", *place, env={**os.environ, "RAYON_NUM_THREADS": "1"})
+        self.folder = folder

@@ -104,10 +104,10 @@ async def reindex(store: str, embedder: str | None) -> None:
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one."
 )
 def serve(store: str, port: int) -> None:
-    """Share a folder through a Chroma server on loopback.
+    """Share a folder among busy processes, through a server on loopback.
 
-    It holds the folder until it is stopped. It has no authentication: every user of this machine can reach
-    it.
+    It holds the folder until it is stopped. It answers your own user's programs, and others only if they send
+    the TASKMEM_STORE_TOKEN that it was started with.
     """
     from taskmem._backends.chroma.embedded.serve import serve as run_server
     from taskmem._backends.chroma.store import read_timeout, resolve_folder

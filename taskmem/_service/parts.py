@@ -90,7 +90,10 @@ def assemble(
     if chat is None and policy.retrieve.strategy == "llm":
         policy = policy.replace(retrieve={"strategy": "hybrid"})
     db = Database(
-        store._reader, Embedding(store.embedding, partial(embedder_for, zh=zh)), migrate, bool(read_only)
+        store._reader_for(read_only),
+        Embedding(store.embedding, partial(embedder_for, zh=zh)),
+        migrate,
+        bool(read_only),
     )
     guidance = clean(guidance or (TASK_SUMMARY_PROMPT_ZH if zh else TASK_SUMMARY_PROMPT_EN))
     room = int(PLAYBOOK_SHARE * policy.retrieve.budget)

@@ -1,5 +1,6 @@
-"""The three places where a store can be. Each gives its collections for the length of a lock."""
+"""The places where a store can be. Each gives its collections for the length of a lock."""
 
+import math
 import os
 import threading
 import time
@@ -8,12 +9,15 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Protocol
 
+from taskmem._backends.chroma.embedded.copies import Copy
 from taskmem._backends.chroma.embedded.folder import folder_at
 from taskmem._backends.chroma.embedded.forks import start_engine
 from taskmem._backends.chroma.layout import DEFAULT_NAME, Layout
 from taskmem._backends.chroma.locks import Gate
 from taskmem._backends.chroma.server.address import Address
 from taskmem._core.errors import StoreError
+
+_COPY_SECONDS = 60
 
 
 class Place(Protocol):
@@ -29,6 +33,9 @@ class InFolder(Place):
     def __init__(self, path: Path, name: str | None, timeout: float) -> None:
         self.folder, self._name, self._timeout = folder_at(path), name, timeout
 
+    def read_only(self) -> "ReadOnlyFolder":
+        return ReadOnlyFolder(self.folder.path, self._name, self._timeout)
+
     def session(self, *, write: bool) -> AbstractContextManager[Layout]:
         return self.folder.session(self, self._name, write=write, timeout=self._timeout)
 
@@ -37,6 +44,59 @@ class InFolder(Place):
 
     def close(self) -> None:
         self.folder.leave(self)
+
+
+class ReadOnlyFolder(Place):
+    """Reads a private copy of a folder, so the folder need not be writable and readers don't take turns.
+
+    A folder that has changed is copied again. One that keeps changing is read in place, in turns with its
+    writers, since copying it at every change would cost more.
+    """
+
+    def __init__(self, path: Path, name: str | None, timeout: float) -> None:
+        self._path, self._name, self._timeout = path, name, timeout
+        self._original = InFolder(path, name, timeout)
+        self._copy: tuple[Copy, InFolder] | None = None
+        self._copied = -math.inf
+        self._pid, self._gate = os.getpid(), Gate()
+
+    @contextmanager
+    def session(self, *, write: bool) -> Iterator[Layout]:
+        """`write` is for a migration, which changes only the copy."""
+        if self._pid != os.getpid():
+            self._pid, self._gate, self._copy, self._copied = os.getpid(), Gate(), None, -math.inf
+        if write or not (self._copy and self._copy[0].is_current()):
+            with self._gate.enter(alone=True):
+                self._renew(must_copy=write)
+        with self._gate.enter(alone=False), self._in_use().session(write=write) as layout:
+            yield layout
+
+    def close(self) -> None:
+        with self._gate.enter(alone=True):
+            self._drop()
+            self._original.close()
+            self._copied = -math.inf
+
+    def _in_use(self) -> InFolder:
+        return self._copy[1] if self._copy else self._original
+
+    def _renew(self, *, must_copy: bool) -> None:
+        if self._copy and not self._copy[0].is_current():
+            must_copy |= not self._copy[0].can_lock
+            self._drop()
+        if not self._copy and (must_copy or time.monotonic() > self._copied + _COPY_SECONDS):
+            self._original.close()
+            copy = Copy(self._path, self._timeout)
+            self._copy, self._copied = (
+                (copy, InFolder(copy.path, self._name, self._timeout)),
+                time.monotonic(),
+            )
+
+    def _drop(self) -> None:
+        if self._copy:
+            (copy, place), self._copy = self._copy, None
+            place.close()
+            copy.delete()
 
 
 class InMemory(Place):

@@ -26,9 +26,9 @@ class ChromaDB:
         top_k: How many steps a recall uses, instead of the policy's number.
         url: A Chroma server. Its query may give `token`, `tenant`, `database`, `collection` and `timeout`.
         headers: Sent with every request to the server.
-        token: The server's access token; by default TASKMEM_STORE_TOKEN.
-        tenant: The server's tenant.
-        database: The server's database, which must exist.
+        token: The server's access token; by default TASKMEM_STORE_TOKEN, or for Chroma Cloud CHROMA_API_KEY.
+        tenant: The server's tenant; by default the token's.
+        database: The server's database, which must exist; by default the token's.
         timeout: Seconds to wait for another process or for an answer; by default TASKMEM_TIMEOUT, or 30.
         verify: A file of certificate authorities to trust. False turns TLS checks off.
     """
@@ -70,8 +70,13 @@ class ChromaDB:
             _name(collection_name)
             self.location = "memory"
             place = InMemory()
-        self._store = ChromaStore(place)
+        self._place, self._store = place, ChromaStore(place)
         self._reader = Reader(self._store)
+
+    def _reader_for(self, read_only: bool) -> Reader:
+        if read_only and isinstance(self._place, InFolder):
+            return Reader(ChromaStore(self._place.read_only()))
+        return self._reader
 
     def __repr__(self) -> str:
         return f"<ChromaDB in {self.location}>"

@@ -149,10 +149,10 @@ class Database:
     def _migrate_if_due(self) -> None:
         if not self.store.has_earlier_format():
             return
-        if self.read_only:
+        if self.read_only and self.store.shared:  # Of a folder it has a private copy.
             raise StoreError(
                 "This store has an earlier format, and a read-only memory cannot migrate it. "
-                "Run once: taskmem check --store FOLDER"
+                "Run once: taskmem check --store URL"
             )
         with self._migrating:  # On a server, the store's lock lets in all the threads.
             if self.store.has_earlier_format():

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from faults import failing
 from fixtures import assistant, call, exchange, result, user
 from formats import left_in, values_in
-from servers import ChromaServer
+from servers import FolderServer
 from stores import checked
 
 from taskmem import ChromaDB, InputError, Policy, Provenance, StoreError, TaskMem, Verdict, with_memory
@@ -106,7 +106,7 @@ async def test_forgotten_text_leaves_the_bytes_when_its_server_stops(tmp_path):
         for name in ("Okafor", "Zebrowski"):
             await fill(memory, name)
     before = values_in(tmp_path)
-    with ChromaServer(tmp_path) as server:
+    with FolderServer(tmp_path) as server:
         async with TaskMem(server.url) as memory:
             await memory.erase("Zebrowski")
         assert server.stop() == 0

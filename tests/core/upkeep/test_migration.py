@@ -12,7 +12,7 @@ from faults import failing
 from format_1.write_languages import CARD, REQUESTS
 from format_2.write_journal import LONG, SECRET
 from formats import exported, left_in, run, unpack, values_in
-from servers import ChromaServer
+from servers import FolderServer
 from stores import checked
 
 from taskmem import ChromaDB, StoreError, TaskMem, TaskMemWarning, Verdict
@@ -111,7 +111,7 @@ async def test_several_clients_of_a_server_migrate_it_at_once(tmp_path, name):
         async with TaskMem(server.url) as memory:
             return await memory.count()
 
-    with ChromaServer(folder) as server:
+    with FolderServer(folder) as server:
         counts = await asyncio.gather(*(count() for _ in range(4)))
         assert await asyncio.to_thread(exported, server.url) == expected
     assert counts == [sum(each["record"] == "step" for each in expected.values())] * 4

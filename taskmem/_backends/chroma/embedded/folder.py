@@ -6,7 +6,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from taskmem._backends.chroma.embedded.forks import in_child
@@ -19,6 +19,8 @@ from taskmem._core.runtime.log import logger
 
 WIPE_DUE = "wipe"
 """The id and the key of a record that says when private text was last deleted."""
+Lent = Callable[[bool], contextlib.AbstractContextManager[SealedEngine]]
+"""Gives a server's thread the engine for one request. Its argument says whether the request writes."""
 _GLANCE = 0.02
 _FOLDERS: "weakref.WeakValueDictionary[Path, Folder]" = weakref.WeakValueDictionary()
 _registry = threading.Lock()
@@ -78,25 +80,36 @@ class Folder:
             self._release()
 
     @contextlib.contextmanager
-    def lend(self, url: str, timeout: float) -> Iterator[None]:
-        """Put the indexes in order, then keep the lock but close the engine, for a server to take over.
+    def lend(self, url: str, timeout: float) -> Iterator[Lent]:
+        """Hold the folder for a server. The text that its clients have removed leaves the file at the end."""
+        turns, is_open = Gate(), True
 
-        The text that its clients have removed leaves the file when it stops.
-        """
+        def engine(deadline: float = math.inf) -> SealedEngine:
+            if self._fault or not self.engine:
+                _, started = self._start(deadline)
+                for name in _stores(started):
+                    self._admit(started, name)
+            assert self.engine
+            return self.engine
+
+        @contextlib.contextmanager
+        def lent(write: bool) -> Iterator[SealedEngine]:
+            alone = write or self._fault is not None
+            with turns.enter(alone=alone), self._noting_faults(write=write):
+                if not (is_open and (in_use := engine() if alone else self.engine)):
+                    raise ConnectionAbortedError
+                yield in_use
+
         with self._gate.enter(alone=True):
             try:
-                lock, engine = self._start(time.monotonic() + timeout)
-                for name in _stores(engine) - self._layouts.keys():
-                    self._admit(engine, name)
-                engine.seal.tune()
-                self._stop_engine()
-                lock.announce(serving=url)
-                yield
-                engine.seal.accept_all()
-                with _wiping():
-                    _, engine = self._start(math.inf)
-                    for name in _stores(engine):
-                        self._admit(engine, name)
+                engine(time.monotonic() + timeout).seal.tune()
+                assert self.lock
+                self.lock.announce(serving=url)
+                yield lent
+                with turns.enter(alone=True), _wiping():
+                    is_open = False
+                    self._layouts = {name: Layout(engine(), name) for name in _stores(engine())}
+                    engine().seal.add_checksums()
                     self._wipe()
             finally:
                 self._release()

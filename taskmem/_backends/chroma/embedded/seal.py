@@ -111,19 +111,6 @@ class Seal:
             stamps, whole = None, False
         self._record(collection, {"stamps": stamps} if whole else {"broken": True})
 
-    def accept_all(self) -> None:
-        """Seal what a server that stopped in good order has written."""
-        with self._database() as database:
-            ours = database.execute(
-                "SELECT collection_id FROM collection_metadata WHERE key = 'taskmem'"
-            ).fetchall()
-        self._segments.clear()
-        for (collection,) in ours:
-            with contextlib.suppress(TypeError):  # Chroma keeps the metadata of some dropped collections.
-                self.locate(collection)
-                self.renew(collection)
-        self.add_checksums()
-
     def distrust(self) -> None:
         """Have every admitted index rebuilt at the next opening."""
         for collection in self._segments:

@@ -16,8 +16,8 @@ _OPTIONS = ("token", "tenant", "database", "collection", "timeout")
 class Address:
     url: str
     """Without credentials or query, and so fit for messages."""
-    tenant: str
-    database: str
+    tenant: str | None
+    database: str | None
     collection: str | None
     timeout: str | None
     verify: bool | str
@@ -46,7 +46,11 @@ def read_address(
     if not set(query) <= set(_OPTIONS):
         raise InputError(f"The query of the store's URL takes only these names: {', '.join(_OPTIONS)}.")
     sent = {}
-    if token := (token or query.get("token") or os.environ.get("TASKMEM_STORE_TOKEN", "")).strip():
+    is_cloud = parts.scheme == "https" and f".{parts.hostname}".endswith(".trychroma.com")
+    from_environment = os.environ.get("TASKMEM_STORE_TOKEN") or (
+        is_cloud and os.environ.get("CHROMA_API_KEY")
+    )
+    if token := (token or query.get("token") or from_environment or "").strip():
         sent = {"x-chroma-token": token, "authorization": f"Bearer {token}"}
     if parts.username:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
@@ -63,8 +67,8 @@ def read_address(
     host, prefix = parts.netloc.rpartition("@")[2], parts.path.rstrip("/").removesuffix("/api/v2")
     return Address(
         url=f"{parts.scheme}://{host}{prefix}",
-        tenant=tenant or query.get("tenant") or "default_tenant",
-        database=database or query.get("database") or "default_database",
+        tenant=tenant or query.get("tenant"),
+        database=database or query.get("database"),
         collection=query.get("collection"),
         timeout=query.get("timeout"),
         verify=verify,

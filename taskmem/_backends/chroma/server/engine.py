@@ -53,8 +53,6 @@ class RemoteEngine:
                 f"The certificates in {address.verify} cannot be read: {error.strerror}."
             ) from error
         loopback = urlsplit(address.url).hostname in ("localhost", "127.0.0.1", "::1")
-        tenant, database = (quote(name, safe="") for name in (address.tenant, address.database))
-        self._base = f"{address.url}/api/v2/tenants/{tenant}/databases/{database}"
         self._http = httpx.Client(
             headers=dict(address.headers),
             timeout=timeout,
@@ -64,6 +62,9 @@ class RemoteEngine:
             transport=httpx.HTTPTransport(verify=verify, limits=_AT_ONCE) if loopback else None,
         )
         weakref.finalize(self, self._http.close)
+        self._base = f"{address.url}/api/v2"
+        self._tenant, self._database = self._place()
+        self._base += f"/tenants/{quote(self._tenant, safe='')}/databases/{quote(self._database, safe='')}"
 
     def now(self) -> float:
         """The server's time, which all its clients share. Ours serves as long as it may be the same."""
@@ -73,9 +74,9 @@ class RemoteEngine:
         found = self._request("GET", f"/collections/{name}", unless=404)
         if not found and not self._database_exists and not self._request("GET", "", unless=404):
             raise StoreError(
-                f"{self.location} has no database '{self._address.database}' in tenant "
-                f"'{self._address.tenant}', or is no Chroma 1.x server. "
-                "Check the URL, or create the database there first."
+                f"{self.location} has no database '{self._database}' in tenant "
+                f"'{self._tenant}', or is no Chroma 1.x server. "
+                "Check the URL, name another with ?database=NAME, or create it there first."
             )
         self._database_exists = True
         return self._collection(found)
@@ -128,6 +129,21 @@ class RemoteEngine:
 
     def close(self) -> None:
         self._http.close()
+
+    def _place(self) -> tuple[str, str]:
+        """The tenant and the database. A token, such as a key of Chroma Cloud, may stand for both."""
+        tenant, database = self._address.tenant, self._address.database
+        if "x-chroma-token" in self._address.headers and not (tenant and database):
+            found = self._request("GET", "/auth/identity", unless=404)
+            identity = found if isinstance(found, dict) else {}
+            tenant, allowed = tenant or identity.get("tenant"), set(identity.get("databases") or ()) - {"*"}
+            if not database and len(allowed) > 1:
+                raise StoreError(
+                    f"This token opens several databases at {self.location}: {', '.join(sorted(allowed))}. "
+                    "Name one with ChromaDB(database=...), or ?database=NAME in the URL."
+                )
+            database = database or min(allowed, default=None)
+        return tenant or "default_tenant", database or "default_database"
 
     def _get(self, collection: str, **body: Any) -> Any:
         return self._lists(self._post(collection, "get", body), body["include"])

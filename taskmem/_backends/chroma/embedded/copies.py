@@ -1,0 +1,63 @@
+"""A private copy of a folder's store. Chroma writes even to read, and only one process may have it open."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from pathlib import Path
+
+from taskmem._backends.chroma.embedded.engine import DATABASE_FILE
+from taskmem._backends.chroma.locks import FolderLock
+from taskmem._core.errors import StoreError
+
+_FILES = (f"{DATABASE_FILE}*", "taskmem.seal", "????????-????-????-????-????????????/*")
+
+
+class Copy:
+    """It lies in a temporary folder that only its user can open, and is deleted with this object."""
+
+    def __init__(self, source: Path, timeout: float) -> None:
+        self._source = source
+        try:
+            self.path = Path(tempfile.mkdtemp(prefix="taskmem-")).resolve()
+            self.delete = weakref.finalize(self, _delete, self.path, os.getpid())
+            with contextlib.ExitStack() as stack:
+                self.can_lock = _lock(source, stack, time.monotonic() + timeout)
+                self._state = self._state_now()
+                for file in (file for pattern in _FILES for file in source.glob(pattern)):
+                    (copy := self.path / file.relative_to(source)).parent.mkdir(exist_ok=True)
+                    shutil.copy2(file, copy)
+                    copy.chmod(0o600)
+        except OSError as error:
+            raise StoreError(
+                f"The store in {source} cannot be copied for reading: {error.strerror or error}. "
+                "See that its files can be read, and that TMPDIR names a folder with room for them."
+            ) from error
+
+    def is_current(self) -> bool:
+        return self._state == self._state_now()
+
+    def _state_now(self) -> tuple[int, int, int] | None:
+        try:
+            status = (self._source / DATABASE_FILE).stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _lock(folder: Path, stack: contextlib.ExitStack, deadline: float) -> bool:
+    """Keep writers out until the stack is closed. False if the folder cannot be written, and so not locked."""
+    try:
+        lock = FolderLock(folder)
+    except OSError:
+        return False
+    stack.callback(lock.release)
+    lock.acquire(deadline)
+    return True
+
+
+def _delete(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child leaves its parent's copy alone.
+        shutil.rmtree(folder, ignore_errors=True)
