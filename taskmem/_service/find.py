@@ -10,9 +10,9 @@ from taskmem._core.search.boilerplate import shared_by_all, without
 from taskmem._core.search.notes import find_notes
 from taskmem._core.search.rank import Near, Query, Ranked, nearest, rank
 from taskmem._core.search.why import Why
-from taskmem._core.storage.note_index import has_notes
+from taskmem._core.storage.note_index import has_notes, standing_rows
 from taskmem._core.storage.public import public_note
-from taskmem._core.storage.schema import situation_of_text
+from taskmem._core.storage.schema import playbook_row, situation_of_text
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.storage.vectors import substance
 from taskmem._service.parts import Parts
@@ -29,6 +29,7 @@ async def steps_near(parts: Parts, query: Query, situation: Situation) -> tuple[
     (vector,) = await parts.db.vectors([situation], query=True)
 
     def search(tx: Transaction) -> tuple[list[Ranked], frozenset[str]]:
+        tx.view.expect([*map(playbook_row, query.scope.wider), *standing_rows(query.scope)])
         near = nearest(tx, query, situation, vector)
         if shared := shared_by_all(situation, [each.situation for each in near]):
             near = [each._replace(situation=without(each.situation, shared)) for each in near]

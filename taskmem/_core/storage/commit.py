@@ -11,12 +11,20 @@ from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger
 from taskmem._core.storage.facts import VECTOR, Fact, Facts, differences
 from taskmem._core.storage.nearest import index_id, index_waiting, is_indexing_due
-from taskmem._core.storage.packing import mark_row, packed
+from taskmem._core.storage.packing import JOINT, mark_row, packed
 from taskmem._core.storage.reader import IN_TIME_SECONDS, Reader
 from taskmem._core.storage.rows import ANY, ROWS_A_CALL, USES, Row, Tags, record_of
-from taskmem._core.storage.schema import Credited, Stored, StoredSweep, episode_row, tags_of, verdicts_key
+from taskmem._core.storage.schema import (
+    Credited,
+    Stored,
+    StoredEpisode,
+    StoredSweep,
+    episode_row,
+    tags_of,
+    verdicts_key,
+)
 from taskmem._core.storage.transaction import Put, Transaction
-from taskmem._core.storage.view import BATCH, UNINDEXED, Held, View, is_removed, vectors_in
+from taskmem._core.storage.view import BATCH, UNINDEXED, Held, View, vectors_in
 
 # A write to a record with more statements than this, beside its verdicts, says all of its facts again in one.
 _MOST_STATEMENTS = 6
@@ -133,7 +141,7 @@ class _Planner:
 
     def _is_covered(self, held: Held) -> bool:
         """Whether a record is gone without a mark of its own."""
-        return held.is_damaged or all(is_removed(each, self._marks) for each in held.statements())
+        return held.is_damaged or all(each.is_removed(self._marks) for each in held.statements())
 
     def _mark(self, keys: Sequence[str]) -> None:
         for key, earlier in self._view.marks(keys).items():
@@ -162,7 +170,7 @@ class _Planner:
             or put.is_forced
             or self._tx.is_removal
             or record.is_one_fact()
-            or record.removal_keys() != before.removal_keys()
+            or (record.removal_keys(), record.sharers()) != (before.removal_keys(), before.sharers())
             or any(_gained(name, old_tags, tags) for name in old_tags)
             or len(held.live) >= _MOST_STATEMENTS + len(_verdicts_in(record, known))
         )
@@ -176,8 +184,8 @@ class _Planner:
         for group in _groups(record, facts, apart=bool(known)):
             is_verdict = [*group] == _verdicts_in(record, group)
             givers = group[min(group)].value[1].get("episodes", ()) if is_verdict else ()
-            keys = _verdict_keys(record, givers)
-            own = seen | {key: self._marks[key] for key in keys if key in self._marks}
+            joint = _verdict_keys(record, givers) or self._tx.get(StoredEpisode, record.sharers())
+            own = seen | {JOINT + key: self._marks[key] for key in joint}
             if same := next((s for s in replaced if is_verdict and (s.facts, s.seen) == (group, own)), None):
                 replaced.remove(same)
             else:
@@ -220,20 +228,13 @@ def _rows(record: Stored, facts: Facts, seen: Mapping[str, int], tags: Tags) -> 
 
 
 def _all_keys(record: Stored) -> list[str]:
-    judgements = getattr(record, record.judgements, ())
-    return [
-        *record.removal_keys(),
-        *(key for each in judgements for key in _verdict_keys(record, each.episodes)),
-    ]
+    givers = [name for each in getattr(record, record.judgements, ()) for name in each.episodes]
+    return [*record.removal_keys(), *record.sharers(), *_verdict_keys(record, givers)]
 
 
 def _verdict_keys(record: Stored, episodes: Sequence[str]) -> list[str]:
-    """A verdict goes with the episode that gave it, unless another gave it too."""
-    return [verdicts_key(episode_row(record.scope, episodes[0]))] if len(episodes) == 1 else []
-
-
-def _vector_text(vector: Vector | None) -> str | None:
-    return None if vector is None else base64.b64encode(vector.astype("<f2").tobytes()).decode()
+    """A step's verdict goes with the last of the episodes that gave it."""
+    return [verdicts_key(episode_row(record.scope, name)) for name in episodes]
 
 
 def _verdicts_in(record: Stored, facts: Facts) -> list[str]:

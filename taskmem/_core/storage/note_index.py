@@ -71,7 +71,11 @@ def pinned_beside(tx: Transaction, scope: Scope) -> list[StoredNote]:
 
 
 def has_notes(tx: Transaction, scope: Scope) -> bool:
-    return bool(tx.get(StoredKeyword, [_keyword_row(key, _STANDING) for key in scope.recalls]))
+    return bool(tx.get(StoredKeyword, standing_rows(scope)))
+
+
+def standing_rows(scope: Scope) -> list[str]:
+    return [_keyword_row(key, _STANDING) for key in scope.recalls]
 
 
 def _indexed(tx: Transaction, scope: Scope, words: Sequence[str]) -> Iterable[StoredNote]:

@@ -16,6 +16,8 @@ from taskmem._core.storage.schema import DICTIONARY, Stored
 
 MARK = "mark"
 """The kind of a row that says that something was removed, or that a write of several calls has ended."""
+JOINT = "&"
+"""Begins those keys of a statement that remove it only together, such as the episodes that share a step."""
 _ROW_BYTES = 48_000
 
 
@@ -28,6 +30,16 @@ class Statement(NamedTuple):
     seen: Mapping[str, int] = {}
     """For each key under which it can be removed, the stamp of the last removal that its writer knew of."""
     batch: str = ""
+
+    def mark_keys(self) -> list[str]:
+        """The keys of the marks that decide whether it counts."""
+        return [key.removeprefix(JOINT) for key in (*self.seen, self.batch) if key]
+
+    def is_removed(self, marks: Mapping[str, int]) -> bool:
+        """Whether a removal that its writer did not know of covers it."""
+        newer = {key: marks.get(key.removeprefix(JOINT), 0) > stamp for key, stamp in self.seen.items()}
+        joint = [newer.pop(key) for key in self.seen if key.startswith(JOINT)]
+        return any(newer.values()) or (bool(joint) and all(joint))
 
 
 def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, bytes]:

@@ -74,6 +74,7 @@ class View:
         self._filters: Memo[tuple[str, str, str], _Entry] = Memo(20_000)
         self._marks: dict[str, int] = {}
         self._replaced_marks: list[tuple[str, int]] = []
+        self._expected: set[str] = set()
         self._reported: set[str] = set()
         first = store.find([MARK, StoredManifest.label], {}, store.page)
         self._has_all_marks = len(first) < store.page
@@ -126,9 +127,7 @@ class View:
     def held(self, ids: Iterable[str]) -> dict[str, Held]:
         """What the store holds of each of these records. Only unknown ones are asked for."""
         with self._mutex:
-            entries = {
-                name: self._entries.get(name) or self._entries.put(name, _Entry(), 300) for name in ids
-            }
+            entries = {name: self._entry(name) for name in ids}
             seen = self.marks_seen
             known = {name: e.held for name, e in entries.items() if e.held and e.marks_seen == seen}
         if len(known) == len(entries):
@@ -138,7 +137,7 @@ class View:
             rows = {name: [*entry.rows.values()] for name, entry in entries.items() if name not in known}
             seen = self.marks_seen
         said = {name: [*statements(own)] for name, own in rows.items()}
-        keys = {key for own in said.values() for each in own for key in (*each.seen, each.batch) if key}
+        keys = {key for own in said.values() for each in own for key in each.mark_keys()}
         marks = self.marks(keys)
         known |= {name: self._derive(name, rows[name], said[name], marks) for name in rows}
         with self._mutex:
@@ -146,6 +145,11 @@ class View:
                 if [*entries[name].rows.values()] == rows[name]:
                     entries[name].held, entries[name].marks_seen = known[name], seen
         return {name: known[name] for name in entries}
+
+    def expect(self, ids: Iterable[str]) -> None:
+        """Have these records come with the next that are asked for, which saves a request."""
+        with self._mutex:
+            self._expected.update(name for name in ids if not self._entry(name).is_whole)
 
     def marks(self, keys: Iterable[str], seen: int | None = None) -> dict[str, int]:
         """For each key, the stamp of its latest mark, or 0: now, or when `marks_seen` was `seen`."""
@@ -184,8 +188,18 @@ class View:
             entry = self._filters.get((kind.label, tag, value))
             return [*entry.rows] if entry else []
 
+    def _entry(self, name: str) -> _Entry:
+        return self._entries.get(name) or self._entries.put(name, _Entry(), 300)
+
     def _fetch(self, entries: Mapping[str, _Entry]) -> list[Row]:
-        rows = self.store.rows_of([*entries]) if entries else []
+        if not entries:
+            return []
+        with self._mutex:
+            entries, self._expected = (
+                {**{name: self._entry(name) for name in self._expected}, **entries},
+                set(),
+            )
+        rows = self.store.rows_of([*entries])
         with self._mutex:
             for row in rows:
                 if entry := entries.get(record_of(row.id)):
@@ -201,7 +215,7 @@ class View:
     ) -> Held:
         if not rows:
             return ABSENT
-        dead = [each for each in said if is_removed(each, marks)]
+        dead = [each for each in said if each.is_removed(marks)]
         live = [each for each in said if each not in dead and (not each.batch or marks[each.batch])]
         facts = joined(each.facts or {} for each in live)
         self.time = max(self.time, *(fact.stamp[1] / 1e6 for fact in facts.values()), 0.0)
@@ -225,11 +239,6 @@ class View:
             if self._has_all_marks or key in self._marks:
                 self._replaced_marks.append((key, self._marks.get(key, 0)))
             self._marks[key] = stamp
-
-
-def is_removed(statement: Statement, marks: Mapping[str, int]) -> bool:
-    """Whether a removal covers it: one under any of its keys that its writer did not know of."""
-    return any(marks.get(key, 0) > stamp for key, stamp in statement.seen.items())
 
 
 def vectors_in_rows(rows: Iterable[Row], index: str) -> dict[str, bytes]:

@@ -127,8 +127,6 @@ def apply_add(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added
             step = replace(step, pending=True)
             added.due[step.id] = n
         tx.put(step, None if known else vectors[n])
-        if known and step.episodes != known.episodes:  # The other runs may be forgotten meanwhile.
-            tx.rewrite(step)
         added.new_ids += [] if known else [step.id]
 
     changed = _extended(tx, episode, add, joining)

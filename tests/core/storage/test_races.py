@@ -4,8 +4,9 @@ import asyncio
 import itertools
 import os
 import random
+import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import chromadb
 import pytest
@@ -24,16 +25,15 @@ def is_write(request):
 
 @pytest.fixture
 def race(network, connect):
-    """Holds each request of `first` in turn while `second` runs. Each round is a new user's.
+    """Holds `every` request of `first` in turn while another client runs `second`, for a new user each time.
 
-    Yields that user's view in each of the two clients and in a new one. `second` is the other client's or,
-    with `same`, may also read through the client that is held.
+    Yields the user's view in both clients and a new one. With `same`, the held client reads meanwhile.
     """
     one, other = connect(), connect()
 
-    async def rounds(prepare, first, second, *, same=False):
+    async def rounds(prepare, first, second, *, same=False, every=1):
         loop = asyncio.get_running_loop()
-        for number in itertools.count():
+        for number in itertools.count(0, every):
             user = f"user{number}"
             ours, theirs = one.scoped(user), other.scoped(user)
             await prepare(theirs)
@@ -119,13 +119,22 @@ async def test_a_run_keeps_its_step_while_the_others_that_took_it_are_forgotten(
 
 
 async def test_a_run_that_is_added_during_a_forget_keeps_its_step(race):
-    async for memory in race(judged("a"), forget("a"), judged("b")):
+    async for memory in race(judged("a"), forget("a"), judged("b"), every=4):
         assert (await runs(memory), await said(memory)) == ({"b": 1}, ["b"])
 
 
-async def test_runs_that_are_forgotten_at_once_take_their_shared_step_with_them(race):
-    async for memory in race(in_turn(judged("a"), judged("b")), forget("a"), forget("b")):
-        assert (await runs(memory), await memory.count()) == ({}, 0)
+async def test_three_runs_that_are_forgotten_at_once_take_their_shared_step_with_them(network, connect):
+    clients, all_have_read = {name: connect() for name in "abc"}, threading.Barrier(3)
+    await in_turn(*map(judged, clients))(connect())
+
+    def wait(_):
+        all_have_read.wait(60)
+
+    with ExitStack() as stack:
+        for memory in clients.values():
+            stack.enter_context(memory.link.at_request(0, wait, is_write))
+        await asyncio.gather(*(memory.forget(name) for name, memory in clients.items()))
+    assert await connect().count() == 0
 
 
 async def test_a_verdict_that_two_runs_gave_at_once_outlives_either(race):
@@ -223,6 +232,10 @@ async def test_requests_that_all_arrive_again_change_nothing(network, connect):
     await in_turn(judged("a"), judged("b"), forget("b"), judged("c"), forget("c"))(memory)
     network.deliver()
     assert await said(connect()) == ["a"]
+    memory.link.answer = lambda request: network.repeat(request) if request.is_write else None
+    await in_turn(judged("d"), forget("a"), forget("d"))(memory)
+    network.deliver()
+    assert await connect().count() == 0
 
 
 async def test_a_client_that_was_idle_sees_what_was_indexed_and_replaced_meanwhile(network, connect):

@@ -114,6 +114,10 @@ class Stored:
         owner = [owner_tag(scope.owner)] if scope.owner else []
         return tuple(dict.fromkeys((EVERYTHING, scope.key, scope.namespace, *owner, self.own_keys()[-1])))
 
+    def sharers(self) -> tuple[str, ...]:
+        """The rows of the episodes that it exists for. It goes with the last of them."""
+        return ()
+
     def lead_over(self, before: "Stored | None") -> int:
         """How far the number of this write is above the highest that its writer read."""
         return 1
@@ -131,7 +135,7 @@ def episode_row(scope: Scope, episode_id: str) -> str:
 
 
 def verdicts_key(episode_row: str) -> str:
-    """The key that removes the verdicts which only this episode gave, on steps that others share."""
+    """The key under which an episode's verdicts on steps are removed."""
     return f"{episode_row}.verdicts"
 
 

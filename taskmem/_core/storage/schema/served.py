@@ -64,10 +64,12 @@ class StoredStep(Credited):
         is_commented = any(each.verdict.comment for each in self.verdicts)
         return {"pending": "1" * self.pending, "failed_in": failed_in, "commented": "1" * is_commented}
 
-    def removal_keys(self) -> tuple[str, ...]:
-        """It goes with its episode, unless another shares it."""
-        is_shared = bool({*self.episodes} - {self.episode_id})
-        return (*super().removal_keys(), *([] if is_shared else [episode_row(self.scope, self.episode_id)]))
+    def sharers(self) -> tuple[str, ...]:
+        """Where very many have taken it, it does not know them all."""
+        names = (
+            dict.fromkeys((self.episode_id, *self.episodes)) if len(self.episodes) < EPISODES_A_STEP else ()
+        )
+        return tuple(episode_row(self.scope, name) for name in names)
 
     @functools.cached_property
     def episode_rows(self) -> tuple[str, ...]:
