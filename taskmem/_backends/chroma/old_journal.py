@@ -28,11 +28,14 @@ def counted_changes(rows: Sequence[tuple[str, bytes]]) -> Iterator[Change]:
     A write did not count after a "hold" or the "close", or if it claimed a record that a row which it had
     not seen had claimed. Its writer then sent it again.
     """
+    read = [(kind, *_unpacked(payload)) for kind, payload in rows]
+    if any(seen > place for place, (_, seen, _) in enumerate(read)):  # The server has not kept their order.
+        read.sort(key=lambda row: (row[0] == "close", row[1]))
     claimed: dict[str, int] = {}
     is_held = False
-    for place, (kind, payload) in enumerate(rows):
-        is_held = is_held or kind == "hold"
-        seen, changes = (0, []) if is_held and kind == "write" else _unpacked(payload)
+    for place, (kind, seen, changes) in enumerate(read):
+        if (is_held := is_held or kind == "hold") and kind == "write":
+            continue
         claims = [claim for change in changes for claim in change.claims]
         if all(claimed.get(claim, -1) < seen for claim in claims):
             claimed.update(dict.fromkeys(claims, place))

@@ -14,7 +14,6 @@ from typing import Any
 
 from taskmem._backends.chroma.engine import Filter, Metadata
 from taskmem._backends.chroma.layout import LABEL
-from taskmem._backends.chroma.listing import by_offset
 from taskmem._backends.chroma.old_journal import Change, counted_changes, edited, fields_in
 from taskmem._backends.chroma.rows import ChromaStore
 from taskmem._core.errors import StoreError
@@ -91,13 +90,20 @@ class OldCollections:
         changes: dict[str, dict[str, list[tuple[int, Change]]]] = defaultdict(lambda: defaultdict(list))
         for number in (self._round, self._round + 1):
             found = self._layout.find(suffix := f"journal.{number // _ROUNDS_A_COLLECTION}")
-            records = by_offset(self._engine, found.id, {"round": str(number)}, 0, True) if found else {}
+            records = self._round_in(found.id, number) if found else {}
             rows = [(each.get("kind", ""), self._decoded(each, suffix)[1]) for each in records.values()]
             for change in counted_changes(rows):
                 changes[change.label][change.id].append((number, change))
             if not any(kind == "close" for kind, _ in rows):
                 break
         return changes
+
+    def _round_in(self, collection: str, number: int) -> dict[str, Metadata]:
+        ids = self._ids(collection, {"round": str(number)})
+        found = {
+            id: r for some in batches(ids, _PAGE) for id, r in self._engine.get(collection, some).items()
+        }
+        return {id: found[id] for id in ids if id in found}
 
     def _record(
         self, id: str, stored: Metadata | None, changes: Sequence[tuple[int, Change]]
@@ -133,7 +139,15 @@ class OldCollections:
         return [id for id in self._ids(self._root.id, {"kind": {"$in": list(kinds)}}) if "/" not in id]
 
     def _ids(self, collection: str, where: Filter) -> list[str]:
-        return [*by_offset(self._engine, collection, where, 0, False)]
+        """A server that keeps no order repeats records in its pages. They are read until none is missing."""
+        found: dict[str, Metadata] = {}
+        while True:
+            total = 0
+            while page := self._engine.select(collection, where, self._engine.page, total, False):
+                found |= page
+                total += len(page)
+            if len(found) >= total:
+                return [*found]
 
 
 def _base64_in(record: Metadata) -> str:

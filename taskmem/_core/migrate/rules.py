@@ -15,7 +15,7 @@ from taskmem._core.storage.schema import (
     episode_row,
     playbook_row,
 )
-from taskmem._core.storage.standing import verdict_of
+from taskmem._core.storage.standing import outcome_of, verdict_of
 from taskmem._core.storage.transaction import Transaction
 
 
@@ -49,8 +49,8 @@ def _is_outdated(tx: Transaction, rule: StoredRule) -> bool:
     """Whether a rule was only a cache, which was no longer served since a verdict behind it had turned."""
 
     def has_turned(step: StoredStep) -> bool:
-        then = [each.verdict for each in step.verdicts if each.at <= rule.created]
-        return bool(step.verdicts) and succeeded(then[-1] if then else None) != succeeded(verdict_of(step))
+        then = (outcome_of(step), *(each.verdict for each in step.verdicts if each.at <= rule.created))[-1]
+        return bool(then and step.verdicts) and succeeded(then) != succeeded(verdict_of(step))
 
     is_cache = rule.status == "learned" and not (rule.episode_id or rule.reviewed or rule.updated)
     return is_cache and any(map(has_turned, tx.get(StoredStep, rule.source_ids).values()))

@@ -78,13 +78,15 @@ def put_originals(reader: Reader, puts: Sequence[Put]) -> None:
     for put in puts:
         record, stamp = put.record, (0, max(round(put.record.created * 1e6), 0))
         vectors = {VECTOR + index: _vector_text(vector) for index, vector in put.vectors.items()}
-        facts = {
-            name: Fact(stamp, value) for name, value in (differences(record, None, {}) | vectors).items()
-        }
-        seen = dict.fromkeys(record.removal_keys(), 0)
-        rows += reversed(_rows(record, facts, seen, tags_of(record), apart=False))
-    if rows:
-        _put(reader, reader.view(), [*_calls(rows)])
+        values = differences(record, None, {}) | vectors
+        facts = {name: Fact(stamp, value) for name, value in values.items()}
+        for group in reversed(_groups(record, facts, apart=False)):
+            is_verdict = [*group] == _verdicts_in(record, group)
+            givers = group[min(group)].value[1].get("episodes", ()) if is_verdict else ()
+            seen = dict.fromkeys((*record.removal_keys(), *_verdict_keys(record, givers)), 0)
+            rows += _rows(record, group, seen, _whose(tags_of(record)) if is_verdict else tags_of(record))
+    for call in _calls(rows) if rows else ():
+        reader.put(reader.view(fresh=False), call)
 
 
 def finish_sweeps(tx: Transaction) -> None:

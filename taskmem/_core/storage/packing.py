@@ -33,7 +33,8 @@ class Statement(NamedTuple):
 def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, bytes]:
     """The data of a statement's rows, by their ids. An id also says when the record was made.
 
-    No two writes use the same id, so a request to delete a row can arrive late without harm.
+    No two writes use the same id, so a request to delete a row can arrive late without harm. Only a
+    migration's facts, whose number is 0, give the same ids each time, so that repeating it adds no rows.
     """
     by_stamp: dict[Stamp, dict[str, object]] = defaultdict(dict)
     for name, fact in sorted(facts.items()):
@@ -42,7 +43,8 @@ def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, b
     packer = zlib.compressobj(wbits=-15, zdict=DICTIONARY)
     text = json.dumps([seen, listed], ensure_ascii=False, separators=(",", ":"))
     data = packer.compress(text.encode()) + packer.flush()
-    stem = f"{record.id}/{max(round(record.created * 1e6), 0):x}/{_checksum(data)}{secrets.token_hex(4)}"
+    salt = secrets.token_hex(4) if any(number for number, _ in by_stamp) else ""
+    stem = f"{record.id}/{max(round(record.created * 1e6), 0):x}/{_checksum(data)}{salt}"
     parts = [data[at : at + _ROW_BYTES] for at in range(0, len(data), _ROW_BYTES)]
     return {stem if len(parts) == 1 else f"{stem}/{n}-{len(parts)}": part for n, part in enumerate(parts)}
 

@@ -12,6 +12,7 @@ from faults import failing
 from format_1.write_languages import CARD, REQUESTS
 from format_2.write_journal import LONG, SECRET
 from formats import exported, left_in, run, unpack, values_in
+from network import Network
 from servers import ChromaServer
 from stores import checked
 
@@ -83,7 +84,7 @@ async def test_an_embedder_that_may_be_a_service_is_not_called_and_check_asks_fo
         await asyncio.to_thread(run, "reindex", "--store", folder, "--embedder", "instant:32")
 
 
-@pytest.mark.parametrize("name", ["format_2/store", "format_2/journal"])
+@pytest.mark.parametrize("name", ["format_1/store", "format_2/journal"])
 async def test_a_migration_that_fails_at_any_write_ends_as_if_it_ran_once(tmp_path, name):
     whole = unpack(name, tmp_path)
     before = values_in(whole)
@@ -102,18 +103,19 @@ async def test_a_migration_that_fails_at_any_write_ends_as_if_it_ran_once(tmp_pa
 
 
 @pytest.mark.parametrize("name", ["format_1/store", "format_2/store", "format_2/journal"])
-async def test_several_clients_of_a_server_migrate_it_at_once(tmp_path, name):
+async def test_several_clients_migrate_at_once_on_a_server_that_keeps_no_order(tmp_path, name):
     folder = unpack(name, tmp_path)
     before, alone = values_in(folder), shutil.copytree(folder, tmp_path / "alone")
     expected = await asyncio.to_thread(exported, alone)
 
     async def count():
-        async with TaskMem(server.url) as memory:
+        async with TaskMem(network.link().url) as memory:
             return await memory.count()
 
-    with ChromaServer(folder) as server:
+    with ChromaServer(folder) as server, contextlib.closing(Network(server.url)) as network:
         counts = await asyncio.gather(*(count() for _ in range(4)))
         assert await asyncio.to_thread(exported, server.url) == expected
+    assert not network.refused
     assert counts == [sum(each["record"] == "step" for each in expected.values())] * 4
     assert not left_in(folder, before) and collections(folder) == ["taskmem"]
 

@@ -244,8 +244,8 @@ async def test_an_exported_run_does_not_replace_another_of_its_id(cli, load, mem
     assert (await load(stdin=text))["renamed"] == 1 and (await load(stdin=text))["stored"] == 0
     runs = [run async for run in memory.records("episode")]
     assert [(run.id[:2], run.steps[0].action, run.outcome.correctness) for run in runs] == [
-        ("1", "Booked.", True),
         ("1~", "Cancelled.", False),
+        ("1", "Booked.", True),
     ]
     assert [step.episode_id async for step in memory.records("step")] == [run.id for run in runs]
 

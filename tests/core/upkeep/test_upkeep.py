@@ -35,9 +35,8 @@ def damage(place, record, *, lose=False):
     """Cut the end off a record's rows, or delete them."""
     with contextlib.closing(store_at(**place)) as store, store.lock(write=True):
         rows = store.rows_of([record])
-        if lose:
-            store.delete([row.id for row in rows])
-        else:
+        store.delete([row.id for row in rows])
+        if not lose:
             store.put([replace(row, data=row.data[:-6]) for row in rows])
 
 
