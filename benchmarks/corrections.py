@@ -28,6 +28,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from taskmem import ChromaDB, SentenceTransformerEmbed, StateMessage, TaskMem, Verdict
+from taskmem._core.learn.reply import CHECK
 from taskmem._lab.fitness import SharedEmbed
 from taskmem.testing import ScriptedChat
 
@@ -181,7 +182,7 @@ def restate(request: list[StateMessage]) -> str:
         if repair := re.search(r"no such column: (\w+)[\s\S]+?Agent: .*?(\w{3})\((\w+)\)", run):
             rules.append(f"The column `{repair[1]}` is renamed. Write `{repair[2]}({repair[3]})`.")
         edits += [{"op": "add", "text": rule, "runs": [number]} for rule in rules]
-    return json.dumps({"edits": edits})
+    return json.dumps({"check": CHECK, "edits": edits})
 
 
 def advised(block: str) -> list[str]:

@@ -67,7 +67,7 @@ def _swapped(name: str, value: Any, left: list[Any], joined: list[Any]) -> list[
     if name == "verdicts":  # A payload leaves out defaults, and an edit spells them out.
         judgements = adapter(list[Judgement])
         value = judgements.dump_python(judgements.validate_python(value), mode="json")
-    items = [*map(list, value.items())] if isinstance(value, dict) else value
+    items: list[Any] = [*map(list, value.items())] if isinstance(value, dict) else value
     items = [item for item in items if item not in left and item not in joined] + joined
     if name != "verdicts":
         return items

@@ -99,10 +99,9 @@ class OldCollections:
         return changes
 
     def _round_in(self, collection: str, number: int) -> dict[str, Metadata]:
-        ids = self._ids(collection, {"round": str(number)})
-        found = {
-            id: r for some in batches(ids, _PAGE) for id, r in self._engine.get(collection, some).items()
-        }
+        ids, found = self._ids(collection, {"round": str(number)}), dict[str, Metadata]()
+        for some in batches(ids, _PAGE):
+            found |= self._engine.get(collection, some)
         return {id: found[id] for id in ids if id in found}
 
     def _record(

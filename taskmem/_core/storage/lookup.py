@@ -47,7 +47,7 @@ def records_of(tx: Transaction, ids: Iterable[str]) -> dict[str, Credited]:
 
 
 def commented_steps(tx: Transaction, where: Where) -> list[str]:
-    """The ids of the steps with a comment: in a verdict, or in the outcome of a run that had no other step."""
+    """The ids of the steps with a comment: in a verdict, or in the outcome of a run of that one step."""
     asked = {**where, "commented": ["1"]}
     return [*dict.fromkeys((*tx.ids(StoredStep, asked), *(e.steps[0] for e in tx.all(StoredEpisode, asked))))]
 

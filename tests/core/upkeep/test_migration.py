@@ -120,6 +120,20 @@ async def test_several_clients_migrate_at_once_on_a_server_that_keeps_no_order(t
     assert not left_in(folder, before) and collections(folder) == ["taskmem"]
 
 
+async def test_a_late_request_of_a_migration_brings_no_erased_user_back(tmp_path):
+    def copies_a_step(request):
+        return request.is_write and "'step'" in str(request.body)
+
+    with ChromaServer(unpack("format_2/journal", tmp_path)) as server:
+        with contextlib.closing(Network(server.url)) as network:
+            link = network.link()
+            with link.at_request(0, network.repeat, copies_a_step) as met:
+                async with TaskMem(link.url) as memory:
+                    assert (await memory.erase("ann")).steps == 5 and met
+            network.deliver()
+        assert await asyncio.to_thread(exported, server.url) == {}
+
+
 async def test_a_damaged_old_record_is_named_and_can_be_forgotten(tmp_path):
     folder = unpack("format_2/store", tmp_path)
     ((row, name),) = sql(
