@@ -1,58 +1,35 @@
-"""Turns what a transaction has changed into new rows, stores them, and deletes the rows that they replace."""
+"""Stores a transaction's new rows together, and deletes the rows that they replace."""
 
-import base64
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from taskmem._core.errors import StoreError
-from taskmem._core.model.protocols import Vector
 from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger
-from taskmem._core.storage.facts import VECTOR, Fact, Facts, differences
-from taskmem._core.storage.nearest import index_id, index_waiting, is_indexing_due
-from taskmem._core.storage.packing import JOINT, mark_row, packed
+from taskmem._core.storage.nearest import index_waiting, is_indexing_due
+from taskmem._core.storage.packing import mark_row
+from taskmem._core.storage.planner import Planner, original_rows
 from taskmem._core.storage.reader import IN_TIME_SECONDS, Reader
-from taskmem._core.storage.rows import ANY, ROWS_A_CALL, USES, Row, Tags, record_of
+from taskmem._core.storage.rows import ROWS_A_CALL, Row, record_of
 from taskmem._core.storage.schema import (
-    Credited,
-    Stored,
-    StoredEpisode,
     StoredSweep,
-    episode_row,
-    tags_of,
-    verdicts_key,
 )
 from taskmem._core.storage.transaction import Put, Transaction
-from taskmem._core.storage.view import BATCH, UNINDEXED, Held, View, vectors_in
+from taskmem._core.storage.view import BATCH, View
 
-# A write to a record with more statements than this, beside its verdicts, says all of its facts again in one.
-_MOST_STATEMENTS = 6
-# That an item has left a list matters only while an older row that has the item may still arrive.
-_DEPARTURES_KEPT = 64
-_MOST_USED = 120
 _CALL_BYTES = 3_000_000
-_COMMENT_BYTES = 4000
 _ABANDONED_SECONDS = 86_400
-
-
-@dataclass
-class _Write:
-    """New rows, and the rows and index entries that are garbage once the new ones are stored."""
-
-    rows: list[Row] = field(default_factory=list)
-    garbage: list[str] = field(default_factory=list)
-    unindexed: list[tuple[str, str]] = field(default_factory=list)
 
 
 def commit(reader: Reader, tx: Transaction) -> None:
     """Store a transaction's changes, all or none. It needs the write lock."""
-    view, write = tx.view, _Planner(tx).plan()
+    view, write = tx.view, Planner(tx).plan()
     has_raced = view.marks_seen != tx.marks_seen
     sweep, began = None, view.store.clock()
     if tx.is_removal and write.garbage:
         sweep = _new_sweep(tx.now(), write.garbage, vectors=write.unindexed)
-        write.rows += _new_record(sweep)
+        write.rows += original_rows(Put(sweep))
     try:
         _put_together(reader, view, write.rows)
         if sweep:
@@ -82,17 +59,7 @@ def put_originals(reader: Reader, puts: Sequence[Put]) -> None:
 
     The same records give the same rows. A record's body goes last, so one that exists is whole.
     """
-    rows: list[Row] = []
-    for put in puts:
-        record, stamp = put.record, (0, max(round(put.record.created * 1e6), 0))
-        vectors = {VECTOR + index: _vector_text(vector) for index, vector in put.vectors.items()}
-        values = differences(record, None, {}) | vectors
-        facts = {name: Fact(stamp, value) for name, value in values.items()}
-        for group in reversed(_groups(record, facts, apart=False)):
-            is_verdict = [*group] == _verdicts_in(record, group)
-            givers = group[min(group)].value[1].get("episodes", ()) if is_verdict else ()
-            seen = dict.fromkeys((*record.removal_keys(), *_verdict_keys(record, givers)), 0)
-            rows += _rows(record, group, seen, _whose(tags_of(record)) if is_verdict else tags_of(record))
+    rows = [row for put in puts for row in original_rows(put)]
     for call in _calls(rows) if rows else ():
         reader.put(reader.view(fresh=False), call)
 
@@ -117,168 +84,11 @@ def delete_dead_rows(view: View) -> None:
     _delete(view, [row for held in view.held(names).values() for row in held.dead], (), is_private=True)
 
 
-class _Planner:
-    def __init__(self, tx: Transaction) -> None:
-        self._tx, self._view, self._write = tx, tx.view, _Write()
-        self._held = tx.held(tx.changed)
-        self._time = round(tx.now() * 1e6)
-        self._marks: dict[str, int] = {}
-        self._indexes = {VECTOR + tx.manifest.get(name, "") for name in ("index", "next_index")}
-
-    def plan(self) -> _Write:
-        puts = [each for each in self._tx.changed.values() if each]
-        keys = (key for each in puts for key in (*_all_keys(each.record), *each.needs))
-        self._marks = self._view.marks({*keys, *self._tx.removed_keys}, self._tx.marks_seen)
-        self._mark(self._tx.removed_keys)
-        deleted = {name: self._held[name] for name, put in self._tx.changed.items() if put is None}
-        uncovered = [(name, held) for name, held in deleted.items() if not self._is_covered(held)]
-        self._mark(
-            [k for name, held in uncovered for k in (held.record.own_keys() if held.record else [name])]
-        )
-        for held in deleted.values():
-            self._discard(held, [row.id for row in held.rows], {})
-        for put in puts:
-            self._state(put, self._held[put.record.id])
-        return self._write
-
-    def _is_covered(self, held: Held) -> bool:
-        """Whether a record is gone without a mark of its own."""
-        return held.is_damaged or all(each.is_removed(self._marks) for each in held.statements())
-
-    def _mark(self, keys: Sequence[str]) -> None:
-        for key, earlier in self._view.marks(keys).items():
-            self._marks[key] = max(round(self._view.store.clock() * 1e6), earlier + 1)
-            self._write.rows.append(mark_row(key, self._marks[key]))
-            self._write.garbage += [mark_row(key, earlier).id] if earlier else []
-
-    def _state(self, put: Put, held: Held) -> None:
-        """Add the rows that say what is new about a record."""
-        record, before, known = put.record, held.record, held.facts()
-        if isinstance(record, Credited) and before is None and not put.vectors:
-            raise StoreError(f"The new {record.label} {record.id} has no vector.")
-        values = differences(record, before, known)
-        for index, vector in put.vectors.items():
-            text = _vector_text(vector)
-            if text != (known[VECTOR + index].value if VECTOR + index in known else None):
-                values[VECTOR + index] = text
-        if not (values or put.is_forced or (before and self._tx.is_removal)):
-            return
-        number = max((fact.stamp[0] for fact in known.values()), default=0) + record.lead_over(before)
-        new = {name: Fact((number, self._time), value) for name, value in values.items()}
-        tags, old_tags = tags_of(record), tags_of(before) if before else {}
-        seen = {key: self._marks[key] for key in (*record.removal_keys(), *put.needs)}
-        is_whole = (
-            before is None
-            or put.is_forced
-            or self._tx.is_removal
-            or record.is_one_fact()
-            or (record.removal_keys(), record.sharers()) != (before.removal_keys(), before.sharers())
-            or any(_gained(name, old_tags, tags) for name in old_tags)
-            or len(held.live) >= _MOST_STATEMENTS + len(_verdicts_in(record, known))
-        )
-        facts = self._worth_keeping({**known, **new}, new) if is_whole else new
-        if not is_whole:
-            tags = {
-                **{name: value for name in tags if (value := _gained(name, tags, old_tags))},
-                **_whose(tags),
-            }
-        replaced = held.statements() if is_whole else []
-        for group in _groups(record, facts, apart=bool(known)):
-            is_verdict = [*group] == _verdicts_in(record, group)
-            givers = group[min(group)].value[1].get("episodes", ()) if is_verdict else ()
-            joint = _verdict_keys(record, givers) or self._tx.get(StoredEpisode, record.sharers())
-            own = seen | {JOINT + key: self._marks[key] for key in joint}
-            if same := next((s for s in replaced if is_verdict and (s.facts, s.seen) == (group, own)), None):
-                replaced.remove(same)
-            else:
-                self._write.rows += _rows(
-                    record, group, own, _whose(tags) if is_verdict and is_whole else tags
-                )
-        if is_whole:
-            self._discard(held, [name for each in replaced for name in each.rows], facts)
-
-    def _worth_keeping(self, facts: Facts, new: Facts) -> Facts:
-        departed = sorted((fact.stamp, name) for name, fact in facts.items() if fact.value is None)
-        dropped = {name for _, name in departed[:-_DEPARTURES_KEPT]} - new.keys()
-        dropped |= {name for name in facts if name.startswith(VECTOR)} - self._indexes
-        return {name: fact for name, fact in facts.items() if name not in dropped}
-
-    def _discard(self, held: Held, rows: Sequence[str], kept: Facts) -> None:
-        self._write.garbage += rows
-        versions = {index: version for index, (version, _) in vectors_in(kept).items()}
-        for index, (version, _) in held.vectors.items() if held.record else ():
-            if versions.get(index) != version and held.record and VECTOR + index in self._indexes:
-                self._write.unindexed.append((index, index_id(held.record, version)))
-
-
-def _groups(record: Stored, facts: Facts, *, apart: bool) -> list[Facts]:
-    """A row holds at most one verdict, so that Chroma's client can filter by it. With `apart`, only that."""
-    alone = _verdicts_in(record, facts)[0 if apart else 1 :]
-    rest = {name: fact for name, fact in facts.items() if name not in alone}
-    return [*filter(None, [rest]), *({name: facts[name]} for name in alone)]
-
-
-def _rows(record: Stored, facts: Facts, seen: Mapping[str, int], tags: Tags) -> list[Row]:
-    own = dict(tags)
-    if len(own.get(USES, ())) > _MOST_USED:
-        own[USES] = [ANY]
-    if vectors_in(facts):
-        own[UNINDEXED] = "waiting"
-    plain = next((_plain(facts[name].value[1]["verdict"]) for name in _verdicts_in(record, facts)), {})
-    parts = enumerate(packed(record, facts, seen).items())
-    return [Row(name, record.label, data, own, plain={} if place else plain) for place, (name, data) in parts]
-
-
-def _all_keys(record: Stored) -> list[str]:
-    givers = [name for each in getattr(record, record.judgements, ()) for name in each.episodes]
-    return [*record.removal_keys(), *record.sharers(), *_verdict_keys(record, givers)]
-
-
-def _verdict_keys(record: Stored, episodes: Sequence[str]) -> list[str]:
-    """A step's verdict goes with the last of the episodes that gave it."""
-    return [verdicts_key(episode_row(record.scope, name)) for name in episodes]
-
-
-def _verdicts_in(record: Stored, facts: Facts) -> list[str]:
-    start = f"{record.judgements} "
-    return [name for name, fact in facts.items() if name.startswith(start) and fact.value is not None]
-
-
-def _plain(verdict: Mapping[str, object]) -> dict[str, str | float | bool]:
-    plain: dict[str, str | float | bool] = {}
-    if isinstance(correctness := verdict.get("correctness"), bool):
-        plain["correctness"] = correctness
-    for name in ("score", "out_of"):
-        if isinstance(number := verdict.get(name), int | float):
-            plain[name] = float(number)
-    if isinstance(comment := verdict.get("comment"), str):
-        plain["comment"] = comment.encode()[:_COMMENT_BYTES].decode(errors="ignore")
-    return plain
-
-
-def _whose(tags: Tags) -> Tags:
-    return {name: tags[name] for name in ("scope", "owner")}
-
-
-def _gained(name: str, tags: Tags, others: Tags) -> str | Sequence[str]:
-    """What `tags` has under this name and `others` lacks."""
-    if isinstance(value := tags[name], str):
-        return "" if value == others.get(name) else value
-    known = set(others.get(name, ()))
-    return [each for each in value if each not in known]
-
-
 def _new_sweep(
     now: float, rows: Sequence[str], *, vectors: Sequence[tuple[str, str]] = (), batch: str = ""
 ) -> StoredSweep:
     name = f"z{secrets.token_hex(8)}"
     return StoredSweep(id=name, created=now, rows=tuple(rows), vectors=tuple(vectors), batch=batch)
-
-
-def _new_record(record: Stored) -> list[Row]:
-    stamp = (1, round(record.created * 1e6))
-    facts = {name: Fact(stamp, value) for name, value in differences(record, None, {}).items()}
-    return _rows(record, facts, {}, tags_of(record))
 
 
 def _put_together(reader: Reader, view: View, rows: Sequence[Row]) -> None:
@@ -291,7 +101,7 @@ def _put_together(reader: Reader, view: View, rows: Sequence[Row]) -> None:
     batch = f"{BATCH}{secrets.token_hex(8)}"
     marks = [row for row in rows if not row.data]
     facts = [replace(row, batch=batch) for row in rows if row.data]
-    listed = _new_record(_new_sweep(view.time, [row.id for row in facts], batch=batch))
+    listed = original_rows(Put(_new_sweep(view.time, [row.id for row in facts], batch=batch)))
     # A removal takes effect with the last call, or with the last few if it has very many marks.
     for call in (*_calls([*listed, *facts]), *_calls([mark_row(batch, 1), *marks])):
         reader.put(view, call)
