@@ -1,4 +1,4 @@
-"""How store.tar.xz and export.jsonl were made in format 3. Once that is released, they are never written again."""
+"""How store.tar.xz and export.jsonl were made in format 3. They are not written again after its release."""
 
 import asyncio
 import shutil
