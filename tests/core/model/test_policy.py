@@ -1,6 +1,7 @@
 """Every field of a policy changes behaviour; presets; policy files."""
 
 import dataclasses
+import re
 import warnings
 
 import anyio
@@ -78,7 +79,7 @@ async def recalled_with(chat, policy):
 async def prompts(store, policy):
     chat = ScriptedChat(RULE)
     await recalled_with(chat, policy)
-    return chat.calls
+    return re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", "", str(chat.calls))  # Without the runs' times.
 
 
 async def slow_source(store, policy):

@@ -76,6 +76,15 @@ async def test_every_bulk_reader_names_a_damaged_record_and_goes_on(where, place
     assert (await run("check", "--store", where)).exit_code == 0
 
 
+async def test_an_import_mends_damaged_records(where, place, tmp_path):
+    await run("export", backup := str(tmp_path / "backup.jsonl"), "--store", where)
+    for name in (records := await asyncio.to_thread(exported, where)):
+        damage(place, name)
+    assert (await run("import", backup, "--store", where)).exit_code == 0
+    assert await asyncio.to_thread(exported, where) == records
+    assert (await run("check", "--store", where)).exit_code == 0
+
+
 @pytest.mark.parametrize("removal", [["forget", "chat"], ["erase", "--yes"]], ids=str)
 async def test_a_damaged_step_goes_with_its_run_or_its_user(where, place, memory, removal):
     added = await memory.scoped("ann").add_messages([*step("one"), *step("two")], episode_id="chat")
