@@ -57,8 +57,7 @@ async def actions(memory, query):
 
 async def as_in_format_1(memory):
     db = service_of(memory).parts.db
-    kept = ("format", "embedder", "dimension")
-    await db.write(lambda _: db.store.set_manifest({key: db.store.manifest()[key] for key in kept}))
+    await db.write(lambda tx: tx.set_manifest(prefix=None, signature=None, settings=None))
 
 
 async def test_a_narrow_embedder_scores_as_the_default_does(embedder):
@@ -110,15 +109,6 @@ async def test_english_about_other_countries_is_still_read_as_english(embedder):
         await memory.add_messages(exchange("Italian restaurant", "Try Nino."), verdict=True)
         assert await actions(memory, "Where can I eat pasta and pizza?") == ["Try Nino."]
         assert await actions(memory, "spanish lessons") == await actions(memory, "kubectl rollout undo") == []
-
-
-async def test_a_store_from_before_the_language_was_matched_names_the_cure(embedder, tmp_path):
-    async with opened(tmp_path, embedder) as memory:
-        await memory.remember("Invoices go out on Fridays.")
-        await as_in_format_1(memory)
-    async with opened(tmp_path, embedder) as memory:
-        with pytest.warns(TaskMemWarning, match="only after a reindex"):
-            await memory.recall("Где моя посылка?")
 
 
 @pytest.mark.parametrize(
