@@ -13,7 +13,7 @@ from format_1.write_languages import CARD, REQUESTS
 from format_2.write_journal import LONG, SECRET
 from formats import exported, left_in, run, unpack, values_in
 from network import Network
-from servers import ChromaServer
+from servers import ChromaServer, FolderServer
 from stores import checked
 
 from taskmem import ChromaDB, StoreError, TaskMem, TaskMemWarning, Verdict
@@ -112,7 +112,7 @@ async def test_several_clients_migrate_at_once_on_a_server_that_keeps_no_order(t
         async with TaskMem(network.link().url) as memory:
             return await memory.count()
 
-    with ChromaServer(folder) as server, contextlib.closing(Network(server.url)) as network:
+    with FolderServer(folder) as server, contextlib.closing(Network(server.url)) as network:
         counts = await asyncio.gather(*(count() for _ in range(4)))
         assert await asyncio.to_thread(exported, server.url) == expected
     assert not network.refused
@@ -148,12 +148,15 @@ async def test_a_damaged_old_record_is_named_and_can_be_forgotten(tmp_path):
 
 
 @pytest.mark.parametrize("obstacle", ["read_only", "embedder"])
-async def test_a_store_that_is_refused_stays_in_its_format(tmp_path, obstacle):
+async def test_a_store_that_is_only_read_or_is_refused_stays_in_its_format(tmp_path, obstacle):
     folder = unpack("format_2/journal", tmp_path)
     before = values_in(folder)[0], collections(folder)
     store = ChromaDB(persist_directory=folder, embedding=InstantEmbed(8) if obstacle == "embedder" else None)
     async with TaskMem(vectorstore=store, read_only=obstacle == "read_only") as memory:
-        with pytest.raises(StoreError, match=r"taskmem (check|reindex)"):
-            await memory.count()
+        if obstacle == "read_only":
+            assert await memory.count() == 5
+        else:
+            with pytest.raises(StoreError, match="taskmem reindex"):
+                await memory.count()
     assert (values_in(folder)[0], collections(folder)) == before
     assert stated_format(folder) == 1

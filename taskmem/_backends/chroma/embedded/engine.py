@@ -93,10 +93,8 @@ class LocalEngine:
         vectors: Sequence[Vector] | None,
         metadatas: Sequence[Metadata] | None,
     ) -> None:
-        self._call(verb, collection, list(ids), vectors, metadatas)
-        if (
-            len(ids) >= self.write_batch
-        ):  # More writes are likely to follow, and would take the GIL straight back.
+        self._call(verb, collection_id=collection, ids=list(ids), embeddings=vectors, metadatas=metadatas)
+        if len(ids) >= self.write_batch:  # More writes are likely to follow, and would take the GIL at once.
             time.sleep(_PAUSE_SECONDS)
 
     def delete(self, collection: str, ids: Sequence[str]) -> None:
