@@ -105,6 +105,8 @@ class Seal:
         if not rebuilt and _stamp(index / _ID_MAP) == (sealed.get("stamps") or [None])[0]:
             return
         try:
+            if _stamps(index):
+                _wipe_lengths(index)
             stamps = _stamps(index)
             whole = stamps is None or _made_durable(index)
         except (OSError, struct.error):
@@ -228,11 +230,20 @@ def _slots(index: Path) -> tuple[int, int]:
 def _wipe_spare_room(index: Path) -> None:
     """Chroma fills a new index's files from memory that it never cleared, which may hold keys or messages."""
     count, size = _slots(index)
-    for name, used in (("data_level0.bin", count * size), ("length.bin", count * 4)):
-        with (index / name).open("r+b") as file:
-            spare = max(file.seek(0, os.SEEK_END) - used, 0)
-            file.seek(used)
-            file.write(bytes(spare))
+    _zero_from(index / "data_level0.bin", count * size)
+    _wipe_lengths(index)
+
+
+def _wipe_lengths(index: Path) -> None:
+    """An index by inner product keeps no lengths, so each flush fills their file from uncleared memory."""
+    _zero_from(index / "length.bin", 0)
+
+
+def _zero_from(path: Path, start: int) -> None:
+    with path.open("r+b") as file:
+        spare = max(file.seek(0, os.SEEK_END) - start, 0)
+        file.seek(start)
+        file.write(bytes(spare))
 
 
 def _stamp(file: Path) -> list[int] | None:
