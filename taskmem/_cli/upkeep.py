@@ -30,11 +30,11 @@ async def check(store: str, as_json: bool) -> None:
     """
     from taskmem._backends.choose import embedder_for
     from taskmem._backends.chroma.embedded.sealed import SealedEngine
+    from taskmem._backends.chroma.old_store import migrate
     from taskmem._core.model.scope import Scope
     from taskmem._core.storage.database import Database
-    from taskmem._core.storage.embedding import Embedding
+    from taskmem._core.storage.embedding import Embedding, has_outdated_vectors
     from taskmem._core.upkeep.audit import audit, missed_by_index
-    from taskmem._core.write.migrate import migrate
 
     with _existing(store) as opened:
 
@@ -54,13 +54,17 @@ async def check(store: str, as_json: bool) -> None:
             faults + in_records,
         )
         missed = 0 if faults else await missed_by_index(db, Scope(), mend=False)
+        outdated = await db.read(lambda tx: has_outdated_vectors(tx.manifest))
     if as_json:
-        say_json({"ok": not faults, **counts, "rebuilt": rebuilt, "missed": missed, "faults": faults})
+        index = {"rebuilt": rebuilt, "missed": missed, "outdated": outdated}
+        say_json({"ok": not faults, **counts, **index, "faults": faults})
     else:
         for line in [f"Rebuilt the index of {name}." for name in rebuilt] + faults:
             say(line)
         if missed:
             say(f"The index misses {counted(missed, 'record')}. To mend that, run: taskmem maintain")
+        if outdated:
+            say("taskmem 0.1.0 made the vectors, so searches miss some steps. Run: taskmem reindex")
         held = ", ".join(counted(count, kind.removesuffix("s")) for kind, count in counts.items())
         say(f"{'NOT OK' if faults else 'OK'}: {held} in {opened.location}")
     if faults:
@@ -100,10 +104,10 @@ async def reindex(store: str, embedder: str | None) -> None:
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one."
 )
 def serve(store: str, port: int) -> None:
-    """Share a folder through a Chroma server on loopback.
+    """Share a folder among busy processes, through a server on loopback.
 
-    It holds the folder until it is stopped. It has no authentication: every user of this machine can reach
-    it.
+    It holds the folder until it is stopped. It answers your own user's programs, and others only if they send
+    the TASKMEM_STORE_TOKEN that it was started with.
     """
     from taskmem._backends.chroma.embedded.serve import serve as run_server
     from taskmem._backends.chroma.store import read_timeout, resolve_folder

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +16,8 @@ from taskmem._core.storage.schema import DICTIONARY, Stored
 
 MARK = "mark"
 """The kind of a row that says that something was removed, or that a write of several calls has ended."""
+JOINT = "&"
+"""Begins those keys of a statement that remove it only together, such as the episodes that share a step."""
 _ROW_BYTES = 48_000
 
 
@@ -28,9 +31,23 @@ class Statement(NamedTuple):
     """For each key under which it can be removed, the stamp of the last removal that its writer knew of."""
     batch: str = ""
 
+    def mark_keys(self) -> list[str]:
+        """The keys of the marks that decide whether it counts."""
+        return [key.removeprefix(JOINT) for key in (*self.seen, self.batch) if key]
+
+    def is_removed(self, marks: Mapping[str, int]) -> bool:
+        """Whether a removal that its writer did not know of covers it."""
+        newer = {key: marks.get(key.removeprefix(JOINT), 0) > stamp for key, stamp in self.seen.items()}
+        joint = [newer.pop(key) for key in self.seen if key.startswith(JOINT)]
+        return any(newer.values()) or (bool(joint) and all(joint))
+
 
 def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, bytes]:
-    """The data of a statement's rows, by their ids. An id also says when the record was made."""
+    """The data of a statement's rows, by their ids. An id also says when the record was made.
+
+    No two writes use the same id, so a request to delete a row can arrive late without harm. Only a
+    migration's facts, whose number is 0, give the same ids each time, so that repeating it adds no rows.
+    """
     by_stamp: dict[Stamp, dict[str, object]] = defaultdict(dict)
     for name, fact in sorted(facts.items()):
         by_stamp[fact.stamp][name] = fact.value
@@ -38,7 +55,8 @@ def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, b
     packer = zlib.compressobj(wbits=-15, zdict=DICTIONARY)
     text = json.dumps([seen, listed], ensure_ascii=False, separators=(",", ":"))
     data = packer.compress(text.encode()) + packer.flush()
-    stem = f"{record.id}/{max(round(record.created * 1e6), 0):x}/{_checksum(data)}"
+    salt = secrets.token_hex(4) if any(number for number, _ in by_stamp) else ""
+    stem = f"{record.id}/{max(round(record.created * 1e6), 0):x}/{_checksum(data)}{salt}"
     parts = [data[at : at + _ROW_BYTES] for at in range(0, len(data), _ROW_BYTES)]
     return {stem if len(parts) == 1 else f"{stem}/{n}-{len(parts)}": part for n, part in enumerate(parts)}
 
@@ -53,7 +71,7 @@ def statements(rows: Iterable[Row]) -> Iterator[Statement]:
         ids, data = tuple(row.id for row in own), b"".join(row.data for row in own)
         if ids[0] != stem and not ids[0].endswith(f"-{len(ids)}"):
             yield Statement(ids, {}, batch=own[0].batch)
-        elif not stem.endswith(f"/{_checksum(data)}"):
+        elif f"/{_checksum(data)}" not in stem:
             yield Statement(ids, None, batch=own[0].batch)
         else:
             seen, listed = from_json(zlib.decompressobj(wbits=-15, zdict=DICTIONARY).decompress(data))
@@ -69,6 +87,10 @@ def oldest_first(row_ids: Iterable[str]) -> list[str]:
 
 def mark_row(key: str, stamp: int) -> Row:
     return Row(f"!{key}/{stamp}", MARK)
+
+
+def is_mark(row_id: str) -> bool:
+    return row_id.startswith("!")
 
 
 def read_mark(row_id: str) -> tuple[str, int]:
