@@ -131,6 +131,8 @@ def _joined(known: Stored, given: Stored) -> Stored:
         case StoredPlaybook(), StoredPlaybook():
             return replace(
                 known,
+                version=max(known.version, given.version),
+                version_id=known.version_id or given.version_id,
                 instructions={**given.instructions, **known.instructions},
                 tools=tuple(dict.fromkeys((*known.tools, *given.tools))),
                 overturned=tuple(dict.fromkeys((*known.overturned, *given.overturned))),
