@@ -29,7 +29,6 @@ from servers import ChromaServer
 
 from taskmem import ChromaDB, Policy, StoreError, TaskMem
 from taskmem._cli.app import app
-from taskmem._core.storage import journal
 from taskmem._core.storage.schema import StoredEpisode, StoredRule, episode_row
 from taskmem._memory import service_of
 from taskmem.testing import InstantEmbed
@@ -76,7 +75,6 @@ async def add(memory, name, **given):
 
 async def write(folder, label, fault, advice):
     """The victim. It prints a line for each add that has returned."""
-    journal.SHARED_ROUND_ROWS = 32  # So that kills meet folds.
     memory = memory_at(folder)
     if fault == "rebuild":
         print("ready", flush=True)
@@ -184,9 +182,7 @@ async def seed(folder):
     async with memory_at(folder) as memory:
         turns = [[("user", question(f"seed {n}")), ("assistant", "seed")] for n in range(140)]
         await memory.add_messages([{"role": role, "content": text} for turn in turns for role, text in turn])
-        advice = await add(memory, "advice", outcome=True)
-        await service_of(memory).parts.db.write(lambda _: None, alone=True)
-        return advice
+        return await add(memory, "advice", outcome=True)
 
 
 def run(rounds):

@@ -27,6 +27,8 @@ from servers import ChromaServer
 from taskmem import ChromaDB, TaskMem, Verdict
 from taskmem._backends.chroma.embedded.engine import LocalEngine
 from taskmem._core.history.parse import parse
+from taskmem._core.storage.nearest import index_entries, index_waiting
+from taskmem._core.storage.schema import StoredStep
 from taskmem._core.write.bulk import Finished
 from taskmem._lab.report.overview import overview_of
 from taskmem._lab.report.page import render_report
@@ -179,11 +181,16 @@ async def misses(folder):
     """Of a sample of stored steps, how many the index leaves out of the answer to their own vector."""
     async with memory_at(folder) as memory:
         db = service_of(memory).parts.db
-        ids = await db.read(lambda _: db.store.ids("steps", {}))
+        await db.write(lambda tx: index_waiting(tx.view))
+        ids = await db.read(lambda tx: tx.ids(StoredStep, {}))
         sample = random.Random(0).sample(ids, min(SAMPLE, len(ids)))
-        pages = [sample[at : at + 250] for at in range(0, len(sample), 250)]
-        missed = [await db.read(lambda _, page=page: db.store.missed("steps", page)) for page in pages]
-        return {"steps": len(ids), "sample": len(sample), "missed": sum(map(len, missed))}
+
+        def missed(page, tx):
+            index = tx.manifest["index"]
+            return len(db.store.index(index).missed(index_entries(tx.held(page).values())[index]))
+
+        counts = [await db.read(partial(missed, sample[at : at + 250])) for at in range(0, len(sample), 250)]
+        return {"steps": len(ids), "sample": len(sample), "missed": sum(counts)}
 
 
 async def report(folder):

@@ -3,12 +3,13 @@
     python benchmarks/writers.py [--adds 640] [--writers 8 32] [--json FILE]
 
 Each add is a new run of one step with an outcome, which credits a step that the whole scope shares. A bare
-client upserts the same step and episode rows, and keeps no credit. Every writer is a process, and the time
-includes folding the journal at the end. The exit status is 1 if an add failed or a trial is missing.
+client upserts the same rows in one request, and the step's vector into an index in a second. Every writer is
+a process. The exit status is 1 if an add failed or a trial is missing.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
 import multiprocessing
 import os
@@ -23,7 +24,6 @@ import chromadb
 from servers import ChromaServer
 
 from taskmem import ChromaDB, TaskMem
-from taskmem._memory import service_of
 from taskmem.testing import InstantEmbed
 
 
@@ -35,10 +35,6 @@ def run_of(name):
     chance = random.Random(name)
     words = " ".join("".join(chance.choices("bcdfghklmnprstvz", k=7)) for _ in range(30))
     return [{"role": "user", "content": words}, {"role": "assistant", "content": f"Done: {name}"}]
-
-
-async def settle(memory):
-    await service_of(memory).parts.db.write(lambda _: None, alone=True)
 
 
 async def add_runs(url, name, user, advice, labels, start):
@@ -57,9 +53,9 @@ def bare_writer(url, name, rows, start):
     client = bare_client(url)
     collections = [client.get_collection(f"{name}.{table}", embedding_function=None) for table in rows]
     start()
-    for pair in zip(*rows.values(), strict=True):
-        for collection, (id, vector, metadata) in zip(collections, pair, strict=True):
-            collection.upsert([id], [vector], [metadata])
+    for add in zip(*rows.values(), strict=True):
+        for collection, records in zip(collections, add, strict=True):
+            collection.upsert(*map(list, zip(*records, strict=True)))
 
 
 def bare_client(url):
@@ -74,7 +70,7 @@ def server_cpu(server):
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
-def race(server, writer, jobs, adds, finish=lambda: None):
+def race(server, writer, jobs, adds):
     """Adds a second, CPU milliseconds an add, and how many writers failed."""
     context = multiprocessing.get_context("fork")
     ready, warming = context.Barrier(len(jobs) + 1), context.Value("d")
@@ -91,7 +87,6 @@ def race(server, writer, jobs, adds, finish=lambda: None):
     began, cpu = time.perf_counter(), cpu + warming.value + server_cpu(server)
     for process in writers:
         process.join()
-    finish()
     return {
         "rate": adds / (time.perf_counter() - began),
         "cpu": 1000 * (sum(os.times()[:4]) + server_cpu(server) - cpu) / adds,
@@ -112,28 +107,27 @@ def ours(server, writers, adds, shared):
     async def trials(memory, user):
         return (await memory.get(advice[user])).trials
 
-    async def fold():
-        async with memory_at(server.url, name) as memory:
-            await settle(memory)
-
     advice = asyncio.run(each_user(advise))
     jobs = [
         (server.url, name, user, advice[user], [f"run {k}" for k in range(n, adds, writers)])
         for n, user in enumerate(users)
     ]
-    figures = race(server, our_writer, jobs, adds, lambda: asyncio.run(fold()))
+    figures = race(server, our_writer, jobs, adds)
     return name, {**figures, "trials": sum(asyncio.run(each_user(trials)).values())}
 
 
 def bare(server, writers, adds, source):
     """Writes the rows of the store `source` again, into collections that are set up alike."""
     client, name, rows = bare_client(server.url), uuid.uuid4().hex, {}
-    for table, theirs in ("steps", f"{source}.steps.0"), ("ledger", source):
+    (index,) = (each.name for each in client.list_collections() if each.name.startswith(f"{source}.index."))
+    for table, theirs, size in ("rows", source, 2), ("index", index, 1):
         collection = client.get_collection(theirs, embedding_function=None)
-        index = {"hnsw": collection.configuration["hnsw"]}
-        client.create_collection(f"{name}.{table}", configuration=index, embedding_function=None)
-        found = collection.get(limit=adds, include=["embeddings", "metadatas"])
-        rows[table] = list(zip(found["ids"], found["embeddings"], found["metadatas"], strict=True))
+        settings = {"hnsw": collection.configuration["hnsw"]}
+        client.create_collection(f"{name}.{table}", configuration=settings, embedding_function=None)
+        found = collection.get(limit=size * adds, include=["embeddings", "metadatas"])
+        # The last few vectors may still wait to be indexed, so some are taken twice.
+        copies = itertools.cycle(zip(found["embeddings"], found["metadatas"], strict=True))
+        rows[table] = [[(f"{n}-{k}", *next(copies)) for k in range(size)] for n in range(adds)]
     chromadb.api.client.SharedSystemClient.clear_system_cache()  # The writers must not share its sockets.
     jobs = [(server.url, name, {t: each[n::writers] for t, each in rows.items()}) for n in range(writers)]
     return race(server, bare_writer, jobs, adds)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import uuid
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -14,7 +15,12 @@ from paths import ROOT
 from servers import ChromaServer
 
 from taskmem import ChromaDB, Policy, TaskMem
-from taskmem._core.storage.rows import Row
+from taskmem._core.model.scope import Scope
+from taskmem._core.storage.commit import commit
+from taskmem._core.storage.nearest import index_waiting
+from taskmem._core.storage.rows import Row, record_of
+from taskmem._core.storage.schema import StoredNote
+from taskmem._core.storage.transaction import Transaction
 from taskmem.testing import InstantEmbed
 
 ON_BOTH = {"test_memory", "test_recall", "test_scopes", "test_inputs", "test_store"}
@@ -99,6 +105,40 @@ def unit(seed, dimension=32):
 
 def rows(numbers, scope="root"):
     return [Row(f"r{n}/0", "note", b"payload %d" % n, {"scope": scope}) for n in numbers]
+
+
+def held(store):
+    """The records that `rows` were put for, in order. It needs the lock."""
+    return sorted(map(record_of, store.ids(["note"], {})), key=lambda name: int(name[1:]))
+
+
+def units(numbers):
+    return {f"r{n}": unit(n) for n in numbers}
+
+
+@contextmanager
+def transaction(db, *, write=True):
+    with db._store.lock(write=write):
+        yield (tx := Transaction(db._reader.view()))
+        if write:
+            commit(db._reader, tx)
+
+
+def keep(db, vectors, user=None):
+    """Stores a note under each of these vectors in a ChromaDB, and indexes them."""
+    with transaction(db) as tx:
+        tx.set_manifest(index="test")
+        for name, vector in vectors.items():
+            tx.put(note := StoredNote(id=name, scope=Scope(user), text=name))
+            tx.put_vector(note, "test", vector)
+    with transaction(db) as tx:
+        index_waiting(tx.view)
+
+
+def found(db, vector, limit=1, users=(None,)):
+    """The ids of the nearest of the notes that `keep` stored."""
+    with transaction(db, write=False) as tx:
+        return [note.id for note, _ in tx.search(StoredNote, vector, [Scope(u).key for u in users], limit)]
 
 
 def memory_at(where, **options):

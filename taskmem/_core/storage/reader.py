@@ -53,7 +53,9 @@ class Reader:
             self._unconfirmed.update({row.id: None for row in rows if self.store.shared})
             raise
         view.take(rows)
-        view.recent.update(row.id for row in rows if self.store.shared)
+        if len(view.recent) > _MOST_NEW_ROWS:  # A folder's only user never looks, which would renew them.
+            view.recent.clear()
+        view.recent.update(row.id for row in rows)
 
     def announce_late_rows(self) -> None:
         """A failed write may have arrived since, too late for others to notice. Its repeat adds no row."""

@@ -42,7 +42,7 @@ def test_ids_come_in_the_order_of_first_insertion():
     engine, collection = started()
     add(engine, collection, [3, 1, 2])
     add(engine, collection, [3, 0])
-    assert engine.ids(collection, None, 3, 1) == ["r1", "r2", "r0"]
+    assert [*engine.select(collection, None, 3, 1, False)] == ["r1", "r2", "r0"]
 
 
 def test_a_collection_keeps_the_dimension_of_its_first_vector():
@@ -136,7 +136,7 @@ def test_even_a_new_engine_hangs_after_fork(spawn):
 def test_our_statistics_name_indexes_that_exist(tmp_path):
     store = store_at(persist_directory=tmp_path)
     with store.lock(write=True):
-        store.put("steps", rows([1]))
+        store.put(rows([1]))
     store.close()
     assert query(tmp_path, "SELECT count(*) FROM sqlite_stat1 JOIN sqlite_master ON idx = name") == [(6,)]
     assert query(tmp_path, "PRAGMA page_size") == [(1024,)]
@@ -144,18 +144,18 @@ def test_our_statistics_name_indexes_that_exist(tmp_path):
 
 def test_a_folder_needs_no_chromadb_package_yet_that_can_read_it(tmp_path):
     script = """if True:
-        import sys, numpy
+        import sys
         from taskmem import ChromaDB
         from taskmem._core.storage.rows import Row
 
         store = ChromaDB(persist_directory=sys.argv[1])._store
         with store.lock(write=True):
-            store.put("steps", [Row("a", b"", {"scope": "root"}, numpy.ones(1, "f"))])
+            store.put([Row("a/0", "note")])
         store.close()
         assert "chromadb" not in sys.modules
         import chromadb
 
         client = chromadb.PersistentClient(sys.argv[1], chromadb.Settings(anonymized_telemetry=False))
-        assert client.get_collection("taskmem.steps.0").get()["ids"] == ["a"]
+        assert client.get_collection("taskmem").get()["ids"] == ["a/0"]
     """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)

@@ -3,16 +3,19 @@
 import json
 import os
 import shutil
+import sqlite3
+import struct
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from paths import ROOT
-from stores import rows, store_at, unit
-from taskmem._backends.chroma.verify import verify
+from stores import checked, found, keep, memory_at, step, taskmem, transaction, unit, units, unrecalled
 
-from taskmem import StoreError
-from taskmem._backends.chroma import cached
+from taskmem import ChromaDB, TaskMemWarning
+from taskmem._core.storage import nearest
+from taskmem._core.storage.schema import StoredNote
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs kill -9 and resource limits")
 
@@ -20,7 +23,8 @@ STEPS = 300
 DIES_AT = """
     import os, signal
     from importlib import import_module
-    from stores import rows, store_at, unit
+    from stores import keep, unit, units
+    from taskmem import ChromaDB
 
     folder, module, kind, method, calls, action = sys.argv[1:]
     owner = getattr(import_module(f"taskmem._backends.chroma.{module}"), kind)
@@ -32,46 +36,42 @@ DIES_AT = """
         return real(*arguments, **options)
 
     setattr(owner, method, fatal)
-    store = store_at(persist_directory=folder)
-    with store.lock(write=True):
-        if action == "add":
-            store.put("steps", rows(range(1000, 1200)))
-        if action == "reindex":
-            store.tables().reindex({"steps": {f"r{n}": unit(n, 8) for n in range(300)}}, {"new": True})
+    db = ChromaDB(persist_directory=folder)
+    with db._store.lock(write=True):
+        db._store.index("test").nearest(unit(0), 1)
+    if action == "add":
+        keep(db, units(range(1000, 1200)))
 """
 
 
 @pytest.fixture(scope="module")
 def filled(tmp_path_factory):
-    store = store_at(persist_directory=(folder := tmp_path_factory.mktemp("filled")))
-    with store.lock(write=True):
-        store.put("steps", rows(range(STEPS)))
-    store.close()
+    with closing(ChromaDB(persist_directory=(folder := tmp_path_factory.mktemp("filled")))) as db:
+        keep(db, units(range(STEPS)))
     return folder
 
 
 @pytest.fixture
 def folder(filled, tmp_path, monkeypatch):
     """A copy of a store whose index has been flushed. Searches go through that index, not around it."""
-    monkeypatch.setattr(cached, "EXACT_ROWS", 0)
+    monkeypatch.setattr(nearest, "READ_AT_ONCE", 1)
+    monkeypatch.setattr(nearest, "EXACT_RECORDS", 0)
     return shutil.copytree(filled, tmp_path / "db")
 
 
-def index_of(folder):
-    return next(folder.glob("*/index_metadata.pickle")).parent
+def index_of(folder, pick=max):
+    """The folder of the vectors' index or, with `min`, that of the rows' unused one."""
+    headers = folder.glob("*/header.bin")
+    return pick(headers, key=lambda file: struct.unpack_from("=Q", file.read_bytes(), 28)).parent
 
 
-def reopen(folder, dimension=32):
-    """Asserts that every step is there, in order and in the index, and says if that took a rebuild."""
-    store = store_at(persist_directory=folder)
-    with store.lock(write=True):
-        assert store.ids("steps", {})[:STEPS] == [f"r{n}" for n in range(STEPS)]
-        for n in range(0, STEPS, 7):
-            assert store.search("steps", unit(n, dimension), ["root"], 1)[0][0].id == f"r{n}"
-        findings = verify(store.tables())
-    store.close()
-    assert findings.faults == []
-    return bool(findings.rebuilt)
+def reopen(folder):
+    """Asserts that every record is there and in the index, and says if that took a rebuild."""
+    with closing(ChromaDB(persist_directory=folder)) as db:
+        assert all(found(db, unit(n)) == [f"r{n}"] for n in range(0, STEPS, 7))
+        with transaction(db) as tx:
+            assert {*tx.ids(StoredNote, {})} >= units(range(STEPS)).keys()
+            return bool(db._store.layout.engine.rebuilt)
 
 
 @pytest.mark.parametrize("name", ["index_metadata.pickle", "header.bin", "data_level0.bin", "link_lists.bin"])
@@ -85,11 +85,14 @@ def test_a_damaged_index_file_is_rebuilt_once(folder, name, harm):
     assert [reopen(folder), reopen(folder)] == [True, False]
 
 
+def test_a_damaged_index_of_the_rows_is_rebuilt_too(folder):
+    (index_of(folder, min) / "index_metadata.pickle").write_bytes(b"")
+    assert [reopen(folder), reopen(folder)] == [True, False]
+
+
 def test_a_missing_or_stale_index_is_rebuilt(folder, filled):
-    store = store_at(persist_directory=folder)
-    with store.lock(write=True):
-        store.put("steps", rows(range(1000, 1200)))
-    store.close()
+    with closing(ChromaDB(persist_directory=folder)) as db:
+        keep(db, units(range(1000, 1200)))
     shutil.copytree(index_of(filled), index_of(folder), dirs_exist_ok=True)
     assert reopen(folder)
     shutil.rmtree(index_of(folder))
@@ -130,61 +133,54 @@ def test_a_rebuild_that_is_killed_starts_again(folder, spawn):
     assert reopen(folder)
 
 
-@pytest.mark.parametrize(
-    ("method", "calls", "dimension"), [("write", 10, 32), ("relabel", 0, 32), ("drop", 0, 8)]
-)
-def test_a_killed_reindex_leaves_the_old_index_or_the_new(folder, spawn, method, calls, dimension):
-    assert spawn(DIES_AT, folder, "embedded.engine", "LocalEngine", method, calls, "reindex").wait(60) == -9
-    reopen(folder, dimension)
-    store = store_at(persist_directory=folder)
-    with store.lock(write=True):
-        assert store.manifest() == ({"new": True} if dimension == 8 else {})
-        store.tables().reindex({"steps": {f"r{n}": unit(n, 16) for n in range(STEPS)}}, {})
-        assert len(store.tables().engine.collections()) == len(list(folder.glob("*-*/"))) == 2
-    store.close()
-    assert not reopen(folder, 16)
+def test_a_rebuild_keeps_records_among_many_equal_ones_reachable(folder):
+    with closing(ChromaDB(persist_directory=folder)) as db:
+        keep(db, {f"same{n}": unit(999) for n in range(240)})
+    (index_of(folder) / "index_metadata.pickle").unlink()
+    with closing(ChromaDB(persist_directory=folder)) as db:
+        assert sum(found(db, unit(n)) == [f"r{n}"] for n in range(20)) >= 17  # The index is approximate.
 
 
 def test_after_a_full_disk_the_same_process_carries_on(folder, spawn):
     filling = """
         import os, resource
-        from stores import store_at, rows
-        from taskmem import StoreError
+        from stores import found, keep, unit, units
+        from taskmem import ChromaDB, StoreError
 
-        store = store_at(persist_directory=sys.argv[1])
+        db = ChromaDB(persist_directory=sys.argv[1])
         unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
         room = os.path.getsize(sys.argv[1] + "/chroma.sqlite3") + 20_000
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, unlimited[1]))
         try:
             for first in range(1000, 9000, 10):
-                with store.lock(write=True):
-                    store.put("steps", rows(range(first, first + 10)))
+                keep(db, units(range(first, first + 10)))
         except StoreError as error:
             print("disk has room" in str(error))
         resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
-        with store.lock(write=True):
-            store.put("steps", rows(range(first, first + 10)))
-            print(len(store.ids("steps", {})) == 300 + first + 10 - 1000)
+        keep(db, units(range(first, first + 10)))
+        print(found(db, unit(first)) == [f"r{first}"])
     """
     assert spawn(filling, folder).communicate(timeout=120)[0].split() == ["True", "True"]
     reopen(folder)
 
 
-def test_a_damaged_record_is_named_and_spoils_nothing_else(folder):
-    store = store_at(persist_directory=folder)
-    with store.lock(write=True):
-        tables = store.tables()
-        tables.engine.write("update", tables.layout.find("steps").id, ["r5"], None, [{"_0": "AAAA"}])
-    store.close()
-    shutil.rmtree(index_of(folder))
-    with store.lock(write=True):
-        assert verify(store.tables()).faults == ["Record r5 in the steps is damaged."]
-        with pytest.raises(StoreError, match=r"r5.*taskmem check"):
-            store.get("steps", ["r5"])
-        assert store.search("steps", unit(6), ["root"], STEPS)[0][0].id == "r6"
-        store.delete("steps", ["r5"])
-        assert verify(store.tables()).faults == []
-    store.close()
+async def test_a_damaged_record_is_named_skipped_and_can_be_forgotten(tmp_path):
+    async with memory_at(folder := tmp_path / "db") as memory:
+        first, *others = [(await memory.add_messages(step(f"n{n}"))).step_ids[0] for n in range(10)]
+    with closing(sqlite3.connect(folder / "chroma.sqlite3")) as database, database:
+        cut = "UPDATE embedding_metadata SET string_value = substr(string_value, 9) WHERE key = 'data0'"
+        its_rows = "SELECT id FROM embeddings WHERE embedding_id LIKE ?"
+        assert database.execute(f"{cut} AND id IN ({its_rows})", [f"{first}/%"]).rowcount
+    exported = taskmem("export", backup := tmp_path / "backup.jsonl", "--store", folder)
+    assert f"taskmem forget {first}" in exported.stderr
+    assert all(name in backup.read_text() for name in others)
+    with pytest.warns(TaskMemWarning, match=first):
+        async with memory_at(folder) as memory:
+            assert [each.id async for each in memory.records()] == others
+            assert await unrecalled(memory, ["n1"]) == []
+    assert first in checked(folder)["faults"][0]
+    assert taskmem("forget", first, "--store", folder).returncode == 0
+    assert checked(folder)["faults"] == []
 
 
 def test_one_round_of_each_real_crash_loses_no_acknowledged_step(tmp_path):

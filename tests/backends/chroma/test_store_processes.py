@@ -7,16 +7,15 @@ import shutil
 
 import anyio
 import pytest
-from stores import checked, memory_at, rows, step, store_at, unit, unrecalled
+from stores import checked, found, held, keep, memory_at, rows, step, store_at, unit, units, unrecalled
 
-from taskmem import StoreError
-from taskmem._backends.chroma.embedded.engine import LocalEngine
+from taskmem import ChromaDB, StoreError
 from taskmem._backends.chroma.embedded.folder import Folder
+from taskmem._backends.chroma.rows import ChromaStore
 
 WRITER = """
     import asyncio
     from stores import memory_at, step
-    from taskmem._memory import service_of
 
     async def main(where, name, count):
         async with memory_at(where, timeout=300) as memory:
@@ -26,22 +25,21 @@ WRITER = """
             for first in range(0, int(count), 40):
                 burst = [message for n in range(first, first + 40) for message in step(f"{name}-{n}")]
                 await memory.add_messages(burst)
-                await service_of(memory).parts.db.write(lambda _: None, alone=True)  # Into the index.
 
     asyncio.run(main(*sys.argv[1:]))
 """
 HOLDER = """
-    from stores import rows, store_at
+    from stores import held, rows, store_at
 
     store = store_at(persist_directory=sys.argv[1])
     with store.lock(write=True):
-        store.put("steps", rows([1]))
+        store.put(rows([1]))
         print("holding", flush=True)
         input()
     print("idle", flush=True)
     input()
     with store.lock(write=False):
-        print(*store.ids("steps", {}), flush=True)
+        print(*held(store), flush=True)
 """
 
 
@@ -59,7 +57,7 @@ async def test_four_writers_in_bursts_lose_no_step(tmp_path, spawn):
         writer.stdin.write("\n")
         writer.stdin.flush()
     assert [writer.wait(600) for writer in writers] == [0] * 4
-    report = checked(tmp_path)  # It compares every vector in the index with its record.
+    report = checked(tmp_path)
     assert (report["steps"], report["rebuilt"], report["faults"]) == (640, [], [])
     async with memory_at(tmp_path) as memory:
         assert await unrecalled(memory, [f"{name}-{n}" for name in "abcd" for n in range(0, 160, 40)]) == []
@@ -73,8 +71,8 @@ def test_a_long_wait_names_the_holder_and_an_idle_holder_hands_over(tmp_path, sp
     assert tell(holder) == "idle"
     store = store_at(persist_directory=tmp_path)
     with store.lock(write=True):
-        assert store.search("steps", unit(1), ["root"], 1)[0][0].id == "r1"
-        store.put("steps", rows([2]))
+        assert held(store) == ["r1"]
+        store.put(rows([2]))
     assert tell(holder) == "r1 r2"
     store.close()
 
@@ -90,22 +88,20 @@ async def test_waiting_for_a_holder_can_be_cancelled_and_takes_none_of_the_appli
             await memory.count()
         assert patience.cancelled_caught
         assert await anyio.to_thread.run_sync(tell, holder) == "idle"
-        assert await waiting == [1] * 50
+        assert await waiting == [0] * 50
 
 
 def test_after_a_handover_a_search_reads_only_the_new_vectors(tmp_path, monkeypatch):
-    one, other = store_at(persist_directory=tmp_path), store_at(persist_directory=tmp_path)
-    other._place.folder = Folder(tmp_path)  # It takes turns as another process would.
-    with one.lock(write=True):
-        one.put("steps", rows(range(30)))
-        one.search("steps", unit(0), ["root"], 1)
-    with other.lock(write=True):
-        other.put("steps", rows([30]))
-    read, get = [], LocalEngine.get
-    with one.lock(write=False):
-        monkeypatch.setattr(LocalEngine, "get", lambda *call: read.extend(call[2]) or get(*call))
-        assert one.search("steps", unit(30), ["root"], 1)[0][0].id == "r30"
-    assert set(read) == {"r30"}
+    one, other = ChromaDB(persist_directory=tmp_path), ChromaDB(persist_directory=tmp_path)
+    other._store._place.folder = Folder(tmp_path)  # It takes turns as another process would.
+    keep(one, units(range(30)))
+    found(one, unit(0))
+    keep(other, units([31]))
+    found(one, unit(0))
+    keep(other, units([30]))
+    read, rows_of = [], ChromaStore.rows_of
+    monkeypatch.setattr(ChromaStore, "rows_of", lambda *call: read.extend(call[1]) or rows_of(*call))
+    assert found(one, unit(30)) == read == ["r30"]
     one.close()
 
 
@@ -116,7 +112,7 @@ def test_a_holder_that_never_rests_hands_over_too(tmp_path, spawn):
         store = store_at(persist_directory=sys.argv[1])
         for n in range(10**6):
             with store.lock(write=True):
-                store.put("steps", rows([n % 5]))
+                store.put(rows([n % 5]))
             if not n:
                 print(flush=True)
     """
@@ -125,7 +121,7 @@ def test_a_holder_that_never_rests_hands_over_too(tmp_path, spawn):
     store = store_at(persist_directory=tmp_path)
     for _ in range(3):
         with store.lock(write=False):
-            assert store.ids("steps", {})
+            assert held(store)
         store.close()
     assert holder.poll() is None
 
@@ -136,7 +132,7 @@ def test_a_dead_holders_lock_frees_itself(tmp_path, spawn):
     holder.kill()
     store = store_at(persist_directory=tmp_path)
     with store.lock(write=False):
-        assert store.ids("steps", {}) == ["r1"]
+        assert held(store) == ["r1"]
     store.close()
 
 
@@ -149,9 +145,9 @@ def test_a_lone_process_opens_once_whatever_it_calls_the_folder(tmp_path, monkey
     engines = []
     for number, store in enumerate(stores):
         with store.lock(write=True):
-            store.put("steps", rows([number]))
-            assert len(store.search("steps", unit(0), ["root"], 9)) == number + 1
-            engines.append(store.tables().engine)
+            store.put(rows([number]))
+            assert len(held(store)) == number + 1
+            engines.append(store.layout.engine)
     assert all(engine is engines[0] for engine in engines)
     for store in stores:
         store.close()
@@ -161,8 +157,8 @@ def test_a_folder_removed_under_its_holder_starts_anew(tmp_path):
     store = store_at(persist_directory=tmp_path / "db")
     for number in range(2):
         with store.lock(write=True):
-            store.put("steps", rows([number]))
-            assert store.ids("steps", {}) == [f"r{number}"]
+            store.put(rows([number]))
+            assert held(store) == [f"r{number}"]
         shutil.rmtree(tmp_path / "db")
     store.close()
 
@@ -172,19 +168,19 @@ def test_a_folder_removed_under_its_holder_starts_anew(tmp_path):
 def test_forked_children_use_their_parents_store(place, spawn):
     forking = """
         import json, os, signal
-        from stores import rows, store_at, unit
+        from stores import held, rows, store_at
         from taskmem import StoreError
 
         store, private = store_at(**json.loads(sys.argv[1])), store_at()
         for opened in store, private:
             with opened.lock(write=True):
-                opened.put("steps", rows(range(40)))
+                opened.put(rows(range(40)))
         children = []
         for first in 100, 200:
             if not (child := os.fork()):
                 signal.alarm(60)
                 with store.lock(write=True):
-                    store.put("steps", rows(range(first, first + 100)))
+                    store.put(rows(range(first, first + 100)))
                 try:
                     private.lock(write=False).__enter__()
                 except StoreError as error:
@@ -194,7 +190,7 @@ def test_forked_children_use_their_parents_store(place, spawn):
             children.append(child)
         print(*(os.waitpid(child, 0)[1] for child in children))
         with store.lock(write=False):
-            print(len(store.search("steps", unit(0), ["root"], 290)))
+            print(len(held(store)))
     """
     parent = spawn(forking, json.dumps(place, default=str))
     assert parent.communicate(timeout=120)[0].split() == ["0", "0", "240"]

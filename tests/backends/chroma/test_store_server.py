@@ -1,64 +1,35 @@
-"""A real Chroma server: restarts, leases, quotas, credentials, TLS and timeouts."""
+"""A real Chroma server: restarts, credentials, TLS and timeouts."""
 
 import asyncio
 import contextlib
 import datetime
-import json
-import random
 import socket
 import ssl
-import threading
 import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import httpx
 import pytest
+from network import Network
 from servers import ChromaServer
-from stores import checked, memory_at, rows, step, store_at, taskmem, unit, unrecalled
+from stores import checked, memory_at, rows, step, store_at, taskmem, unrecalled
 
 from taskmem import ChromaDB, StoreError, TaskMem
-from taskmem._backends.chroma import cached
-from taskmem._backends.chroma.server import engine, lease
-from taskmem._backends.chroma.server.engine import RemoteEngine
-from taskmem._core.storage.rows import Row
+from taskmem._backends.chroma.server import engine
 
 
 @contextlib.contextmanager
 def gateway(upstream, *, answer=lambda request: None, tls=None):
-    """A proxy that notes each request. `answer` may give a status and body in the server's place."""
-    seen = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def relay(self):
-            self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
-            seen.append((self.path, self.headers, json.loads(self.body or "{}")))
-            if not (reply := answer(self)):
-                kind = {"content-type": "application/json"}
-                response = client.request(self.command, upstream + self.path, content=self.body, headers=kind)
-                reply = response.status_code, response.content
-            self.send_response(reply[0])
-            self.end_headers()
-            self.wfile.write(reply[1])
-
-        do_GET = do_POST = do_PUT = do_DELETE = relay
-
-        def log_message(self, *_):
-            pass
-
-    with httpx.Client(trust_env=False) as client, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"{'https://localhost' if tls else 'http://127.0.0.1'}:{server.server_port}", seen
-        finally:
-            server.shutdown()
+    """A link's URL and its requests. `answer` may give a status and body in the server's place."""
+    with contextlib.closing(Network(upstream)) as network:
+        link = network.link(tls)
+        link.answer = answer
+        yield link.url, link.requests
 
 
 def add_one(**arguments):
     with contextlib.closing(store_at(uuid.uuid4().hex, **arguments)) as store, store.lock(write=True):
-        store.put("steps", rows([1]))
+        store.put(rows([1]))
 
 
 @pytest.mark.parametrize("kill", [False, True])
@@ -87,7 +58,6 @@ async def test_a_restart_in_mid_run_loses_nothing_and_fails_no_add(tmp_path, kil
 async def test_serve_repairs_and_holds_its_folder(tmp_path):
     async with memory_at(tmp_path) as memory:
         await memory.add_messages([message for n in range(130) for message in step(f"n{n}")])
-        await memory.forget((await memory.add_messages(step("folds the journal"))).episode_id)
     for file in tmp_path.glob("*/index_metadata.pickle"):
         file.write_bytes(b"")
     with ChromaServer(tmp_path) as server:
@@ -102,54 +72,6 @@ async def test_serve_repairs_and_holds_its_folder(tmp_path):
         assert await memory.count() == 130
 
 
-def test_a_dead_writers_lease_runs_out_and_a_stalled_writer_is_stopped(chroma_server, monkeypatch):
-    """The server's clock and the client's move only when the test says so."""
-    passed = [0.0]
-    monkeypatch.setattr(RemoteEngine, "now", lambda _: passed[0])
-    monkeypatch.setattr(lease, "time", SimpleNamespace(monotonic=lambda: passed[0] + 10**9))
-    stalled, other = (store_at(name, url=chroma_server.url) for name in [uuid.uuid4().hex] * 2)
-    with pytest.raises(StoreError), stalled.lock(write=True):
-        for number in range(2):  # Each write renews it.
-            passed[0] += lease.LEASE_SECONDS - 1
-            with pytest.raises(StoreError, match="being written by process"), other.lock(write=True):
-                pass
-            stalled.put("steps", rows([number]))
-        with other.lock(write=False):
-            assert other.ids("steps", {}) == ["r0", "r1"]
-        passed[0] += lease.LEASE_SECONDS + 1
-        with other.lock(write=True):
-            other.put("steps", rows([2]))
-        stalled.put("steps", rows([3]))
-    with stalled.lock(write=True):
-        assert stalled.ids("steps", {}) == ["r0", "r1", "r2"]
-
-
-def test_every_request_fits_the_quotas_of_distributed_chroma(chroma_server):
-    big = Row("big", random.Random(0).randbytes(1_500_000), {"scope": "root"}, unit(1))
-    with gateway(chroma_server.url) as (url, seen):
-        store = store_at(uuid.uuid4().hex * 9, url=url)
-        with store.lock(write=True):
-            store.set_manifest({"embedder": "/a/long/path" * 40})
-            store.put("steps", [big, *rows(range(650))])
-            ids = store.ids("steps", {"scope": ["root"]})
-            assert big in store.get("steps", ids) and len(ids) == 651
-            store.search("steps", unit(1), ["root"], 600)
-            store.tables().reindex({"steps": dict.fromkeys(ids, unit(2))}, store.manifest())
-            store.put("steps", [Row("big", b"small", big.tags)])
-            store.delete("steps", ids)
-    assert max(len(body.get("ids") or ()) for _, _, body in seen) > 100
-    for path, _, body in seen:
-        assert len(body.get("ids") or ()) <= 300 and body.get("n_results", 0) <= 300
-        assert not path.endswith("/get") or body["limit"] <= 300
-        assert not body.get("documents") and len(body.get("name", "")) <= 128
-        for metadata in [
-            *(body.get("metadatas") or ()),
-            body.get("metadata") or body.get("new_metadata") or {},
-        ]:
-            assert len(metadata) <= 32
-            assert all(len(str(value).encode()) <= 4096 for value in metadata.values())
-
-
 def test_tokens_and_headers_are_sent_and_never_shown(chroma_server, monkeypatch):
     def guard(request):
         given = request.headers["x-chroma-token"]
@@ -159,7 +81,9 @@ def test_tokens_and_headers_are_sent_and_never_shown(chroma_server, monkeypatch)
 
     with gateway(chroma_server.url, answer=guard) as (url, seen):
         add_one(url=url, token="right+secret", headers={"X-Team": "blue"})
-        assert {(h["authorization"], h["x-team"]) for _, h, _ in seen} == {("Bearer right+secret", "blue")}
+        assert {(r.headers["authorization"], r.headers["x-team"]) for r in seen} == {
+            ("Bearer right+secret", "blue")
+        }
         add_one(url=f"{url}/?token=right+secret")
         for token, complaint in ("wrong-secret", "refused access"), ("echoed-secret", "bad token"):
             with pytest.raises(StoreError, match=complaint) as refusal:
@@ -167,7 +91,7 @@ def test_tokens_and_headers_are_sent_and_never_shown(chroma_server, monkeypatch)
             assert "secret" not in str(refusal.value) + repr(ChromaDB(url=f"{url}?token={token}"))
         monkeypatch.setenv("TASKMEM_STORE_TOKEN", "right+secret")
         add_one(url=url)
-        assert not any("secret" in path for path, _, _ in seen)
+        assert not any("secret" in request.path for request in seen)
 
 
 async def test_tenants_and_databases_keep_stores_apart(chroma_server):
@@ -233,7 +157,7 @@ def test_serve_refuses_web_pages(chroma_server):
 
 def test_a_server_that_is_busy_at_first_contact_is_waited_for(chroma_server, monkeypatch):
     clock, busy = [0.0], iter([(429, b"")] * 20)
-    monkeypatch.setattr(engine, "time", SimpleNamespace(monotonic=lambda: clock[0], time=lambda: 0))
+    monkeypatch.setattr(engine, "time", SimpleNamespace(monotonic=lambda: clock[0], time_ns=lambda: 0))
     monkeypatch.setattr(engine, "pause", lambda seconds: clock.__setitem__(0, clock[0] + seconds))
     with gateway(chroma_server.url, answer=lambda _: next(busy, None)) as (url, _):
         add_one(url=url)
@@ -256,15 +180,4 @@ def test_a_busy_server_is_asked_again(chroma_server):
     busy = iter([None, None, (503, b""), (429, b"")])
     with gateway(chroma_server.url, answer=lambda _: next(busy, None)) as (url, seen):
         add_one(url=url)
-    assert seen[2][::2] == seen[3][::2] == seen[4][::2]
-
-
-def test_every_record_of_a_large_write_can_be_found(chroma_server, monkeypatch):
-    monkeypatch.setattr(cached, "EXACT_ROWS", 0)
-    for _ in range(8):  # Stranding is a matter of chance, so one store would seldom show it.
-        store = store_at(url=chroma_server.url, collection_name=uuid.uuid4().hex)
-        with store.lock(write=True):
-            for numbers in range(40), range(100, 200), range(200, 300):
-                store.put("steps", rows(numbers))
-            assert len(store.search("steps", unit(0), ["root"], 290)) == 240
-        store.close()
+    assert len({(request.path, str(request.body)) for request in seen[2:5]}) == 1
