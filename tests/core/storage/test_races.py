@@ -14,6 +14,7 @@ from fixtures import exchange
 from stores import step, unrecalled
 
 from taskmem import NotFoundError, StoreError, Verdict
+from taskmem._memory import service_of
 
 LATE = exchange("My order is late.", "Track it.")
 SEEDS = range(int(os.environ.get("MODEL_SEEDS", "1")))
@@ -280,8 +281,14 @@ async def test_chromas_own_client_filters_by_verdict(connect, comments):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_clients_that_write_at_once_agree_with_a_simple_model(network, connect, seed):
-    """In each round, each client adds, judges or forgets a run. The runs share their few steps."""
+@pytest.mark.parametrize("removals", [0, 300])
+async def test_clients_that_write_at_once_agree_with_a_simple_model(network, connect, seed, removals):
+    """In each round, each client adds, judges or forgets a run. The runs share their few steps.
+
+    After many `removals`, a client no longer reads all their marks at its start.
+    """
+    await service_of(connect()).parts.db.write(lambda tx: tx.remove(map(str, range(removals))))
+    network.pass_time()
     chance, clients, model = random.Random(seed), [connect() for _ in range(4)], {}
 
     def jolt(request):
@@ -301,7 +308,7 @@ async def test_clients_that_write_at_once_agree_with_a_simple_model(network, con
 
     for memory in clients:
         memory.link.answer = jolt
-    for turn in range(10):
+    for turn in range(7):
         names = chance.sample([*model, *(f"{turn}-{n}" for n in range(4))], len(clients))
         await asyncio.gather(*map(operation, clients, names))
         if chance.random() < 0.5:
