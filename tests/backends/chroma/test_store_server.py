@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from network import Network
-from servers import ChromaServer
+from servers import FolderServer
 from stores import checked, memory_at, rows, step, store_at, taskmem, unrecalled
 
 from taskmem import ChromaDB, StoreError, TaskMem
@@ -35,7 +35,7 @@ def add_one(**arguments):
 @pytest.mark.parametrize("kill", [False, True])
 async def test_a_restart_in_mid_run_loses_nothing_and_fails_no_add(tmp_path, kill):
     names = [f"step {n}" for n in range(40)]
-    with ChromaServer(tmp_path) as server:
+    with FolderServer(tmp_path) as server:
         async with memory_at(server.url, timeout=120) as memory:
 
             async def agent(own):
@@ -60,7 +60,7 @@ async def test_serve_repairs_and_holds_its_folder(tmp_path):
         await memory.add_messages([message for n in range(130) for message in step(f"n{n}")])
     for file in tmp_path.glob("*/index_metadata.pickle"):
         file.write_bytes(b"")
-    with ChromaServer(tmp_path) as server:
+    with FolderServer(tmp_path) as server:
         async with TaskMem(server.url) as memory:
             assert await unrecalled(memory, ["n0"]) == []
         with pytest.raises(StoreError, match=f"process {server.process.pid} .*--store {server.url}"):
@@ -144,15 +144,15 @@ def test_a_silent_absent_or_foreign_server_is_a_clear_error():
             add_one(url=url)
 
 
-def test_serve_refuses_web_pages(chroma_server):
+def test_serve_refuses_web_pages(tmp_path):
     def status(**headers):
-        return httpx.get(
-            f"{chroma_server.url}/api/v2/heartbeat", headers=headers, trust_env=False
-        ).status_code
+        url = f"{server.url}/api/v2/tenants/default_tenant/databases/default_database"
+        return httpx.get(url, headers=headers, trust_env=False).status_code
 
-    assert (status(), status(host="localhost:8000")) == (200, 200)
-    for headers in {"host": "page.example"}, {"origin": "null"}, {"Sec-Fetch-Site": "cross-site"}:
-        assert status(**headers) == 403
+    with FolderServer(tmp_path) as server:
+        assert (status(), status(host="localhost:8000")) == (200, 200)
+        for headers in {"host": "page.example"}, {"origin": "null"}, {"Sec-Fetch-Site": "cross-site"}:
+            assert status(**headers) == 403
 
 
 def test_a_server_that_is_busy_at_first_contact_is_waited_for(chroma_server, monkeypatch):
