@@ -151,7 +151,9 @@ async def run_on_study(study: Study, options: argparse.Namespace) -> None:
         case "check":
             await planting.check_all(study, options.arm, partial(distiller, options))
         case "evolve":
-            async with distiller(options, f"evolve-{study.name}-{options.arm}{'-random' * options.random}") as ask:
+            async with distiller(
+                options, f"evolve-{study.name}-{options.arm}{'-random' * options.random}"
+            ) as ask:
                 await evolving.search(study, options.arm, ask, options.budget, at_random=options.random)
         case "online":
             async with distiller(options) as ask:

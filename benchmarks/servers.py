@@ -83,8 +83,10 @@ class ChromaServer(Server):
             self.port = probe.getsockname()[1]
         # It logs every request, so that goes nowhere. Its threads race when they index records again.
         code = (
-            f"import os, sys, chromadb_rust_bindings as rust; print('Serving at http://127.0.0.1:{self.port}', "
-            "flush=True); os.dup2(os.open(os.devnull, os.O_WRONLY), 1); rust.cli(['chroma', *sys.argv[1:]])"
+            "import os, sys, chromadb_rust_bindings as rust\n"
+            f"print('Serving at http://127.0.0.1:{self.port}', flush=True)\n"
+            "os.dup2(os.open(os.devnull, os.O_WRONLY), 1)\n"
+            "rust.cli(['chroma', *sys.argv[1:]])"
         )
         place = ("--path", folder, "--host", "127.0.0.1", "--port", self.port)
         super().__init__("-c", code, "run", *place, env={**os.environ, "RAYON_NUM_THREADS": "1"})

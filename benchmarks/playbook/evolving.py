@@ -27,6 +27,11 @@ async def search(study: Study, arm: str, ask: Ask, budget: int, *, at_random: bo
     no_diagnosis = patch("taskmem._lab.evolve.diagnosed", side_effect=ModelError("a random search"))
     with no_diagnosis if at_random else nullcontext(), warnings.catch_warnings(action="ignore"):
         found = await evolve(
-            episodes=episodes, chat_client=Chat(ask), policy=POOR_START, budget=budget, out=out, seed=study.seed
+            episodes=episodes,
+            chat_client=Chat(ask),
+            policy=POOR_START,
+            budget=budget,
+            out=out,
+            seed=study.seed,
         )
     print(found, *(f"{c.name}: {c.success:.0%}, {c.tokens:.0f} tokens" for c in found.candidates), sep="\n")

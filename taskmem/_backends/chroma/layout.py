@@ -1,4 +1,4 @@
-"""Which Chroma collections make up a store: one with its name holds the rows, and `NAME.index.*` the index."""
+"""The Chroma collections of a store: the one with its name holds the rows, and `NAME.index.*` the index."""
 
 import hashlib
 import re

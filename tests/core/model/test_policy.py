@@ -8,10 +8,9 @@ import anyio
 import pytest
 from fixtures import assistant, call, exchange, result, shell, user
 from paths import ROOT
-from taskmem._core.model.policy import FORMS
 
 from taskmem import ChromaDB, InputError, Policy, TaskMem, TaskMemWarning, Verdict
-from taskmem._core.model.policy import PRESETS
+from taskmem._core.model.policy import FORMS, PRESETS
 from taskmem.testing import InstantEmbed, ScriptedChat
 
 ASKED = "refund my broken kettle order"

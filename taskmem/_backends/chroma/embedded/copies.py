@@ -48,7 +48,7 @@ class Copy:
 
 
 def _lock(folder: Path, stack: contextlib.ExitStack, deadline: float) -> bool:
-    """Keep writers out until the stack is closed. False if the folder cannot be written, and so not locked."""
+    """Keep writers out until the stack is closed. False if the folder cannot be written or locked."""
     try:
         lock = FolderLock(folder)
     except OSError:

@@ -198,7 +198,7 @@ class RemoteEngine:
             wait = min(wait * 2, 1)
 
     def _note_date(self, response: httpx.Response, sent: float) -> None:
-        """The header has whole seconds, and each answer narrows the skew. A clock that was set starts it anew."""
+        """The header has whole seconds, and each answer narrows the skew. A reset clock starts it anew."""
         try:
             stated = parsedate_to_datetime(response.headers["date"]).timestamp()
         except (KeyError, ValueError):
