@@ -28,10 +28,8 @@ from taskmem import ChromaDB, TaskMem, Verdict
 from taskmem._backends.chroma.embedded.engine import LocalEngine
 from taskmem._core.history.parse import parse
 from taskmem._core.write.bulk import Finished
-from taskmem._lab.report.overview import overview_of
-from taskmem._lab.report.page import render_report
-from taskmem._lab.report.search import find_episodes
-from taskmem._lab.report.survey import survey_of
+from taskmem._lab.report.entries import whole_runs
+from taskmem._lab.report.page import RUNS_A_READ, overview_of, render_report
 from taskmem._memory import service_of
 from taskmem.testing import InstantEmbed
 
@@ -189,16 +187,14 @@ async def misses(folder):
 async def report(folder):
     """Milliseconds for the file, and for what the proxy's page asks."""
     async with memory_at(folder) as memory:
-
-        async def page(work, *asked):
-            return await work(await survey_of(service_of(memory)), *asked)
-
-        times = defaultdict(list)
+        service, times = service_of(memory), defaultdict(list)
         for _ in range(3):
             await timed(times["Write the file"], render_report(memory))
-            await timed(times["The overview"], page(partial(overview_of, memory)))
-            await timed(times["Search for a common word"], page(find_episodes, {"q": "flight"}))
-            await timed(times["Search for an absent word"], page(find_episodes, {"q": "zeppelin"}))
+            await timed(times["The overview"], overview_of(memory))
+            rows = (await overview_of(memory))["rows"][:RUNS_A_READ]
+            await timed(
+                times["Read 50 runs to search"], service.read(partial(whole_runs, service.scope, rows))
+            )
         return {name: median(each) for name, each in times.items()}
 
 

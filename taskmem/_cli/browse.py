@@ -16,6 +16,7 @@ from taskmem._cli.common import (
     json_option,
     model_option,
     open_memory,
+    period_options,
     policy_option,
     say,
     say_json,
@@ -26,6 +27,7 @@ from taskmem._cli.common import (
 )
 from taskmem._core.errors import NotFoundError
 from taskmem._core.model.messages import render
+from taskmem._core.model.period import ALL_TIME, Period
 from taskmem._core.model.records import Considered, Episode, Note, NoteKind, Provenance, Recall, Rule, Step
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import Verdict, ending_of
@@ -43,7 +45,7 @@ _text_option = click.option(
 _kind_option = click.option(
     "--kind",
     type=click.Choice(get_args(RecordKind)),
-    help="Default: steps and notes, and with --text rules too.",
+    help="Default: steps and notes; with --text, rules too; with only dates, episodes and notes.",
 )
 
 
@@ -100,6 +102,7 @@ async def recall(
 @click.command("list")
 @_text_option
 @_kind_option
+@period_options
 @click.option("--limit", type=click.IntRange(min=0), default=50, show_default=True, help="0 lists all.")
 @click.option("--offset", type=click.IntRange(min=0), default=0, help="Skip this many.")
 @store_option
@@ -107,15 +110,16 @@ async def recall(
 @json_option
 @asynchronous
 async def list_records(
-    text: str | None, kind: Any, limit: int, offset: int, as_json: bool, **where: Any
+    text: str | None, kind: Any, period: Period, limit: int, offset: int, as_json: bool, **where: Any
 ) -> None:
     """List what is stored, newest first."""
+    is_all = text is None and period == ALL_TIME
     async with open_memory(**where) as memory:
-        if text is None:
+        if is_all:
             page = memory.records(kind, limit=limit + 1 if limit else None, offset=offset, newest_first=True)
             records = [record async for record in page]
         else:
-            records = (await _holding(memory, text, kind))[offset:]
+            records = (await _selected(memory, text, kind, period))[offset:]
     shown = records[: limit or None]
     if as_json:
         say_json(shown)
@@ -125,7 +129,8 @@ async def list_records(
     if len(records) > len(shown):
         say(f"There are more. Continue with --offset {offset + limit}, or list all with --limit 0.", err=True)
     elif not records and not as_json:
-        say("Nothing is stored." if text is None else "Nothing holds that text.", err=True)
+        cause = "holds that text" if period == ALL_TIME else "from those dates matches"
+        say("Nothing is stored." if is_all else f"Nothing {cause}.", err=True)
 
 
 @click.command()
@@ -170,23 +175,26 @@ async def remember(
 @click.argument("id", required=False)
 @_text_option
 @_kind_option
+@period_options
 @click.option("--dry-run", is_flag=True, help="List what would go, and change nothing.")
-@click.option("--yes", is_flag=True, help="With --text, don't ask first. Needed where there is no terminal.")
+@click.option("--yes", is_flag=True, help="Don't ask first. Needed where there is no terminal.")
 @store_option
 @scope_options
 @asynchronous
-async def forget(id: str | None, text: str | None, kind: Any, dry_run: bool, yes: bool, **where: Any) -> None:
-    """Remove the step, note, rule or episode with this ID, or all that hold --text.
+async def forget(
+    id: str | None, text: str | None, kind: Any, period: Period, dry_run: bool, yes: bool, **where: Any
+) -> None:
+    """Remove the step, note, rule or episode with this ID, or all that --text and the dates select.
 
     Rules go with the steps that they were drawn from.
     """
-    if (id is None) == (text is None) or (id and kind):
-        raise click.UsageError("Give either an ID, or --text with an optional --kind.")
+    if (id is None) == (text is None and period == ALL_TIME) or (id and kind):
+        raise click.UsageError("Give either an ID, or --text, --since or --before with an optional --kind.")
     async with open_memory(**where) as memory:
         if id is not None and not dry_run:
             await memory.forget(id)
             return say(f"Forgot {id}.")
-        found = [await _record(memory, id)] if id is not None else await _holding(memory, text or "", kind)
+        found = [await _record(memory, id)] if id is not None else await _selected(memory, text, kind, period)
         scope = service_of(memory).scope
         own = [record for record in found if _may_forget(scope, record)]
         for record in own:
@@ -212,16 +220,19 @@ async def _record(memory: TaskMem, id: str) -> Record:
         raise NotFoundError(f"There is no record or episode {id!r} here. See: taskmem list") from None
 
 
-async def _holding(memory: TaskMem, text: str, kind: RecordKind | None) -> list[Record]:
-    """The records whose own words hold the text, case and spacing aside, newest first."""
-    if not (wanted := _plain(text)):
+async def _selected(
+    memory: TaskMem, text: str | None, kind: RecordKind | None, period: Period
+) -> list[Record]:
+    """The period's records whose own words hold the text, case and spacing aside, newest first."""
+    if not (wanted := _plain(text or "")) and text is not None:
         raise click.UsageError("--text is blank, and would select everything.")
-    kinds: list[RecordKind] = [kind] if kind else ["step", "note", "rule"]
+    kinds: list[RecordKind] = [kind] if kind else ["step", "note", "rule"] if wanted else ["episode", "note"]
     found = [
         record
         for each in kinds
         async for record in memory.records(each)
-        if any(wanted in _plain(words) for words in _words_of(record))
+        if period.holds(record.created)
+        and (not wanted or any(wanted in _plain(w) for w in _words_of(record)))
     ]
     return sorted(found, key=lambda record: record.created)[::-1]
 

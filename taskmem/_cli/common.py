@@ -14,9 +14,11 @@ import click
 
 import taskmem
 from taskmem._core.errors import InputError
+from taskmem._core.model.period import period_of
 from taskmem._core.model.policy import policy_for
 from taskmem._core.model.records import as_json
 from taskmem._core.model.tags import parse_tags
+from taskmem._core.text.strings import counted as counted
 from taskmem._core.text.strings import printable
 
 _P = ParamSpec("_P")
@@ -59,6 +61,18 @@ def tag_option(purpose: str) -> Callable[[_F], _F]:
         callback=lambda _c, _o, v: parse_tags(v),
         help=purpose,
     )
+
+
+def period_options(command: Callable[..., None]) -> Callable[..., None]:
+    """`--since` and `--before`, as the argument `period`."""
+
+    @click.option("--since", metavar="DATE", help="Only what was stored on or after this local date or time.")
+    @click.option("--before", metavar="DATE", help="Only what was stored before it.")
+    @functools.wraps(command)
+    def run(since: str | None, before: str | None, **others: Any) -> None:
+        command(period=period_of(since, before), **others)
+
+    return run
 
 
 def scope_options(command: _F) -> _F:
@@ -146,10 +160,6 @@ def confirm(question: str) -> None:
     if not sys.stdin.isatty():
         raise click.UsageError(f"{question} It cannot be undone. Confirm it with --yes.")
     click.confirm(f"{question} It cannot be undone.", abort=True, err=True)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def say(text: str = "", *, err: bool = False) -> None:

@@ -4,85 +4,72 @@ from typing import Any
 
 import click
 
-from taskmem._cli.common import (
-    asynchronous,
-    counted,
-    json_option,
-    open_memory,
-    policy_option,
-    say,
-    say_json,
-    scope_options,
-    store_option,
-    tag_option,
-)
+from taskmem._cli import common
+from taskmem._cli.browse import line_of
+from taskmem._cli.common import say
 from taskmem._cli.output import private_file
-from taskmem._lab.holdout import in_words
+from taskmem._lab.report.answers import answers_to, by_tag, outcomes_of
+from taskmem._lab.report.page import render_report
+from taskmem._lab.summary import summarise
 
-_tag_option = tag_option("Only episodes with this tag. May be repeated.")
+_MOST_LINES = {"playbook": 30, "versions": 3, "mistakes": 15}
+_tag_option = common.tag_option("Only episodes with this tag. May be repeated.")
 
 
 @click.command()
 @_tag_option
 @click.option("--by", metavar="NAME", help="Also give the figures for each value of this tag.")
-@store_option
-@scope_options
-@json_option
-@asynchronous
+@common.store_option
+@common.scope_options
+@common.json_option
+@common.asynchronous
 async def stats(as_json: bool, tags: dict[str, str], by: str | None, **where: Any) -> None:
-    """Count what is stored, and compare episodes with and without memory."""
-    from taskmem._lab.summary import summarise
-
-    async with open_memory(**where) as memory:
+    """Say what memory has learned, which mistakes are made most, whether it helps, and what it costs."""
+    async with common.open_memory(**where) as memory:
         summary = await summarise(memory, tags=tags, by=by)
     if as_json:
-        say_json(summary)
-        return
+        return common.say_json(summary)
     for name in ("steps", "episodes", "notes", "rules"):
-        say(f"{name:10}{summary[name]:,}{_outcomes(summary) if name == 'episodes' else ''}")
+        say(f"{name:10}{summary[name]:,}" + f"  ({outcomes_of(summary)})" * (name == "episodes"))
     say(f"{'embedder':10}{summary['embedder'] or 'none yet'}")
-    if summary["holdout"]:
-        say(in_words(summary["holdout"]))
-    for group in summary.get("groups", ()):
-        name = f"no {by}" if group["value"] is None else f"{by}={group['value']}"
-        say(f"\n{name}: {counted(group['episodes'], 'episode')}{_outcomes(group)}")
-        if group["holdout"]:
-            say(in_words(group["holdout"]))
-
-
-def _outcomes(figures: dict[str, Any]) -> str:
-    return "  ({succeeded:,} succeeded, {failed:,} failed, {unjudged:,} unjudged)".format_map(figures)
+    answers = answers_to(summary) | ({"by": by_tag(by, summary["groups"])} if by else {})
+    for name, answer in answers.items():
+        shown = answer.items[: _MOST_LINES.get(name)]
+        say("\n  ".join([f"\n{answer.title}", *answer.said]))
+        for item in shown:
+            facts = (
+                [line_of(each, 110) for each in item.facts] if name == "versions" else ["; ".join(item.facts)]
+            )
+            say(
+                "\n      ".join(
+                    [
+                        f"  - {line_of(item.text, 1000)}" + f" [{item.id}]" * bool(item.id),
+                        *filter(None, facts),
+                    ]
+                )
+            )
+        if len(shown) < len(answer.items):
+            say(f"  And {len(answer.items) - len(shown):,} more, which --json lists.")
+        if answer.caveat:
+            say(f"  {answer.caveat}")
+    return None
 
 
 @click.command()
 @click.option("--out", required=True, type=click.Path(dir_okay=False, allow_dash=True), help="The HTML file.")
+@click.option("--episodes", type=click.IntRange(min=0), default=500, help="How many of the newest runs: 500.")
 @click.option(
-    "--episodes",
-    type=click.IntRange(min=0),
-    default=500,
-    show_default=True,
-    help="How many of the newest to include, besides those that advice cites.",
-)
-@click.option(
-    "--megabytes",
-    type=click.FloatRange(0, 500, min_open=True),
-    default=25,
-    show_default=True,
-    help="The most text to include.",
+    "--megabytes", type=click.FloatRange(0, 500, min_open=True), default=25, help="Of runs, at most: 25."
 )
 @_tag_option
-@store_option
-@scope_options
-@policy_option
-@asynchronous
+@common.store_option
+@common.scope_options
+@common.policy_option
+@common.asynchronous
 async def report(out: str, episodes: int, megabytes: float, tags: dict[str, str], **where: Any) -> None:
-    """Write one self-contained HTML page on how memory is doing."""
-    from taskmem._lab.report.page import render_report
-
-    async with open_memory(**where) as memory:
-        page = await render_report(
-            memory, episodes=episodes, megabytes=megabytes, tags=tags, policy_file=where["policy"]
-        )
+    """Write the answers of `stats`, and the runs behind them, as one self-contained HTML page."""
+    async with common.open_memory(**where) as memory:
+        page = await render_report(memory, episodes=episodes, megabytes=megabytes, tags=tags)
     with private_file(out) as file:
         file.write(page.encode())
     if out != "-":

@@ -8,6 +8,7 @@ import click
 
 from taskmem._cli import common
 from taskmem._cli.output import private_file
+from taskmem._core.model.period import Period
 from taskmem._memory import service_of
 
 
@@ -111,16 +112,17 @@ async def import_files(
 @common.store_option
 @click.option("--user", metavar="NAME", help="Only this user's records, in every project.")
 @click.option("--project", metavar="NAME", help="Only this project's records, of every user.")
+@common.period_options
 @common.json_option
 @common.asynchronous
-async def export(file: str, store: str, user: str | None, project: str | None, as_json: bool) -> None:
+async def export(file: str, period: Period, as_json: bool, **where: Any) -> None:
     """Write everything but caches as JSON Lines, to FILE (.gz compresses) or standard output.
 
     Importing it into an empty store gives the same records, policy and recalls.
     """
-    async with common.open_memory(store, user=user, project=project) as memory:
+    async with common.open_memory(**where) as memory:
         with private_file(file) as stream:
-            counts = await service_of(memory).export(lambda line: stream.write(line.encode()))
+            counts = await service_of(memory).export(lambda line: stream.write(line.encode()), period)
     if as_json and file != "-":
         common.say_json({"file": file, "records": counts})
     elif file != "-":

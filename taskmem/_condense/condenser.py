@@ -172,6 +172,7 @@ class Condenser:
             if gone:
                 window = self._window or max(limit, SMALLEST_WINDOW)
                 goal = "".join(turns[n].request for n in tasks)
+                sparing = replace(sparing, summariser=self._metered(memory))
                 progress, calls = await self._fold(sparing, progress, cut, gone, goal, window)
                 self._remember(progress)
         if gone and memory:
@@ -236,13 +237,21 @@ class Condenser:
                 warn("The saved summary could not be read, so a new one is written.", error)
         return known
 
+    def _metered(self, memory: TaskMem | None) -> Summariser:
+        """The summariser, with its calls counted among this memory's costs."""
+        if memory is None:
+            return self._summariser
+        service = service_of(memory)
+        chat = service.parts.costs.metered(self._summariser.chat, "condenser", service.scope)
+        return replace(self._summariser, chat=chat)
+
     async def _fold(
         self, layout: Layout, progress: Progress, cut: int, gone: Sequence[int], goal: str, window: int
     ) -> tuple[Progress, int]:
         turns = layout.turns
         earlier = "\n".join(filter(None, [progress.summary, *(turns[n].summary for n in gone)]))
         due = sorted(n for n in {*progress.owed, *gone} if turns[n].summary is None)
-        written = await self._summariser.fold(
+        written = await layout.summariser.fold(
             earlier, goal, [turns[n].messages for n in due], window=window, room=layout.summary_room
         )
         kept = sorted(n for n in layout.protected if n < cut)
@@ -288,6 +297,7 @@ async def _save(memory: TaskMem, turns: Sequence[Turn], progress: Progress, epis
             await save(memory, turns, progress, episode_id)
     except TaskMemError as error:
         warn("The summary could not be saved, so it will not survive a restart.", error)
+    await service_of(memory).parts.costs.save()
 
 
 def _check_whole(name: str, value: Any, least: int) -> int:

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 MIN_DRAWS = 20
-_Z = 1.96
+_RISK = 0.05
+# The interval is tightest at about 100 draws in each arm.
+_DRAWS_SCALE = 6
 
 
 class Observed(NamedTuple):
@@ -16,61 +18,40 @@ class Observed(NamedTuple):
 
 
 def compare(episodes: Iterable[Observed]) -> dict[str, Any]:
-    """The difference in success with a 95% interval.
+    """The difference in success, with a 95% interval that holds however often it is looked at.
 
     `finding` is helps, hurts, unclear or too_few; or uneven, where one arm is judged so much less often
-    than the other that its unjudged episodes could reverse the result.
+    than the other that its unjudged episodes could reverse the result. `runs_needed` estimates how many
+    more episodes a finding takes, at the present rate of feedback and the present difference.
     """
     episodes = list(episodes)
     arms = _draws([episode for episode in episodes if episode.success is not None])
     unjudged = Counter(episode.held_out for episode in episodes if episode.success is None)
-    result: dict[str, Any] = {"difference": None, "interval": None, "finding": "too_few"}
+    result: dict[str, Any] = {"difference": None, "interval": None, "finding": "too_few", "runs_needed": None}
     for name, held_out, draws in zip(("with_memory", "held_out"), (False, True), arms, strict=True):
         wins, runs = sum(wins for wins, _ in draws), sum(runs for _, runs in draws)
-        result[name] = {
-            "episodes": runs,
-            "unjudged": unjudged[held_out],
-            "draws": len(draws),
-            "success": wins / runs if runs else None,
-        }
-    if min(map(len, arms)) < MIN_DRAWS:
-        return result
+        counts = {"episodes": runs, "unjudged": unjudged[held_out], "draws": len(draws)}
+        result[name] = counts | {"success": wins / runs if runs else None}
+    if (fewest := min(map(len, arms))) < MIN_DRAWS:
+        return result | {"runs_needed": round(len(episodes) * (MIN_DRAWS / fewest - 1)) if fewest else None}
     (served, served_variance), (held, held_variance) = map(_rate, arms)
-    margin = _Z * math.sqrt(served_variance + held_variance)
-    low, high = served - held - margin, served - held + margin
-    finding = "helps" if low > 0 else "hurts" if high < 0 else "unclear"
-    ahead, behind = (result[name] for name in ("with_memory", "held_out")[:: 1 if low > 0 else -1])
-    return result | {
-        "difference": result["with_memory"]["success"] - result["held_out"]["success"],
-        "interval": [max(low, -1.0), min(high, 1.0)],
-        "finding": "uneven" if finding != "unclear" and _could_reverse(ahead, behind, margin) else finding,
-    }
+    variance, size = served_variance + held_variance, 1 / sum(1 / len(arm) for arm in arms)
+    lead, margin = served - held, _margin(variance, size)
+    ahead, behind = (result[name] for name in ("with_memory", "held_out")[:: 1 if lead > 0 else -1])
+    result["difference"] = result["with_memory"]["success"] - result["held_out"]["success"]
+    result["interval"] = [max(lead - margin, -1.0), min(lead + margin, 1.0)]
+    if abs(lead) > margin:
+        finding = "uneven" if _could_reverse(ahead, behind, margin) else "helps" if lead > 0 else "hurts"
+        return result | {"finding": finding}
+    growths = (1.1**n for n in range(1, 50))
+    growth = next((times for times in growths if _margin(variance / times, size * times) < abs(lead)), None)
+    return result | {"finding": "unclear", "runs_needed": growth and round(len(episodes) * (growth - 1))}
 
 
-def in_words(comparison: dict[str, Any]) -> str:
-    served, held = comparison["with_memory"], comparison["held_out"]
-    unjudged = f"Unjudged: {served['unjudged']:,} with memory, {held['unjudged']:,} held out."
-    if comparison["finding"] == "too_few":
-        return (
-            f"There are too few judged episodes to compare: {served['draws']} with memory and "
-            f"{held['draws']} held out, counting repeats of an opening once. Each group needs {MIN_DRAWS}. "
-            f"{unjudged}"
-        )
-    rates = (
-        f"{served['success']:.1%} of {served['episodes']:,} judged episodes succeeded with memory and "
-        f"{held['success']:.1%} of {held['episodes']:,} without"
-    )
-    if comparison["finding"] == "uneven":
-        return (
-            f"No verdict: {rates}, but one group is judged less often, and its unjudged episodes could "
-            f"reverse that. Judge more of them. {unjudged}"
-        )
-    finding = {"helps": "Memory helps", "hurts": "Memory hurts", "unclear": "No clear effect yet"}
-    low, high = comparison["interval"]
-    return (
-        f"{finding[comparison['finding']]}: {rates}, a difference of {100 * comparison['difference']:+.1f} "
-        f"points (95% interval {100 * low:+.1f} to {100 * high:+.1f}). {unjudged}"
-    )
+def _margin(variance: float, size: float) -> float:
+    """Half the width of Robbins's normal-mixture confidence sequence: 3 to 4 standard errors, not 1.96."""
+    scaled = size / _DRAWS_SCALE
+    return math.sqrt(variance * (1 + 1 / scaled) * math.log((1 + scaled) / _RISK**2))
 
 
 def _could_reverse(ahead: dict[str, Any], behind: dict[str, Any], margin: float) -> bool:
@@ -82,7 +63,7 @@ def _could_reverse(ahead: dict[str, Any], behind: dict[str, Any], margin: float)
     first, second = ahead["episodes"] / sizes[0], behind["episodes"] / sizes[1]
     most, pooled = max(first, second), (ahead["episodes"] + behind["episodes"]) / sum(sizes)
     lead: float = (ahead["success"] * first - behind["success"] * second - (most - second)) / most
-    is_bias = abs(first - second) > _Z * math.sqrt(pooled * (1 - pooled) * (1 / sizes[0] + 1 / sizes[1]))
+    is_bias = abs(first - second) > 1.96 * math.sqrt(pooled * (1 - pooled) * (1 / sizes[0] + 1 / sizes[1]))
     return lead <= (margin if is_bias else 0)
 
 

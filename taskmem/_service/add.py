@@ -65,6 +65,8 @@ def checked_add(
     given = served_of((history.served or recent) if served is None else served)
     if served is None:  # A block in the history names its rules, but not their version.
         given = given._replace(versions=recent.versions)
+    if history.advice and not given.tokens:
+        given = given._replace(tokens=sum(map(parts.count_tokens, history.advice)))
     return Add(
         scope=scope,
         history=history,

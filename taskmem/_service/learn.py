@@ -57,9 +57,8 @@ async def learn_once(parts: Parts, scope: Scope, rows: Sequence[str], running: C
         others = (each for each in latest if each.steps[-1] not in running)
         return [*dict.fromkeys((*rows, *(each.id for each in others)))][:MOST_RUNS]
 
-    return await parts.distiller.read(
-        parts.chat, scope, await parts.distiller.alike_together(await parts.db.read(waiting))
-    )
+    runs = await parts.distiller.alike_together(await parts.db.read(waiting))
+    return await parts.distiller.read(parts.costs.metered(parts.chat, "distiller", scope), scope, runs)
 
 
 async def learn_if_due(parts: Parts, view: Scope, name: str) -> None:
@@ -113,6 +112,7 @@ async def learn(
     async with anyio.create_task_group() as group:
         for _ in range(min(at_once, len(waiting))):
             group.start_soon(worker)
+    await parts.costs.save()  # An answer that could not be used has cost something too.
     if work.errors and not work.done:
         if isinstance(error := work.errors[0], StoreError):
             raise error
@@ -134,11 +134,13 @@ class _Learning:
         self.errors: list[Exception] = []
 
     async def scope(self, scope: Scope, rows: Sequence[str], *, afresh: bool) -> None:
+        chat = self._parts.costs.metered(self._chat, "distiller", scope)
         for page in [*batches(rows, _SORTED_TOGETHER)] or [[]]:
             runs, overtaken = await self._parts.distiller.alike_together(page), 0
             while True:
-                call = partial(self._parts.distiller.read, self._chat, scope, runs, afresh=afresh)
+                call = partial(self._parts.distiller.read, chat, scope, runs, afresh=afresh)
                 read = await self._parts.calls.alone(scope.key, call)
+                await self._parts.costs.save()
                 if read:
                     self.done += len(read.rows)
                     self.changes += read.changes

@@ -23,6 +23,7 @@ from taskmem._core.storage.database import Database
 from taskmem._core.storage.embedding import Embedding
 from taskmem._core.text.strings import clean, clip
 from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.write.costs import Costs
 from taskmem._core.write.credit import RecentRecalls
 from taskmem._core.write.critic import Judge
 from taskmem.prompts import TASK_SUMMARY_PROMPT_EN, TASK_SUMMARY_PROMPT_ZH
@@ -40,6 +41,7 @@ class Parts:
     db: Database
     distiller: Distiller
     calls: Calls
+    costs: Costs
     judge: Judge | None
     chat: ChatClient | None
     backlog: Backlog
@@ -100,6 +102,7 @@ def assemble(
         db=db,
         distiller=Distiller(db, steering, policy, reader),
         calls=Calls(backlog, policy.encode.distill_timeout),
+        costs=Costs(db, count_tokens or estimate_tokens),
         judge=None if critic is None or read_only else Judge(db, critic, policy.encode.critic_timeout),
         chat=chat,
         backlog=backlog,

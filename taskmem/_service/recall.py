@@ -153,7 +153,8 @@ async def _picked(
     seconds, now = min(wait or inf, query.policy.encode.distill_timeout), history.situation(history.upcoming)
     top_k = query.policy.retrieve.top_k
     picked = list(examples[:top_k])
-    if (chat := parts.chat) and not parts.calls.is_resting:
+    if parts.chat and not parts.calls.is_resting:
+        chat = parts.costs.metered(parts.chat, "pick", query.scope)
 
         async def ask(message: UserMessage) -> LLMChatResponse:
             return await parts.calls.watched(partial(chat.create, [message]))

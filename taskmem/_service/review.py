@@ -17,7 +17,7 @@ from taskmem._core.storage.schema import StoredRule, StoredStep
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.storage.versions import note_version
 from taskmem._core.text.strings import make_id
-from taskmem._core.write.reviews import checked_status, checked_text, decided
+from taskmem._core.write.reviews import checked_status, checked_text, decided, without_rewording
 from taskmem._service.parts import Parts
 
 
@@ -28,7 +28,9 @@ async def review(parts: Parts, scope: Scope, name: str, given: object, text: str
     vectors: dict[str, Vector] = {}
 
     def decide(tx: Transaction) -> StoredRule:
-        return reviewed(tx, parts, reviewable(tx, parts, scope, name), status, wording, scope)
+        rule = reviewable(tx, parts, scope, name)
+        is_undone = status == "learned" and wording is None
+        return reviewed(tx, parts, without_rewording(tx, rule) if is_undone else rule, status, wording, scope)
 
     def write(tx: Transaction) -> StoredRule:
         if (rule := decide(tx)).text in vectors:

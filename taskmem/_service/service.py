@@ -12,6 +12,7 @@ from taskmem._core.errors import InputError, NotFoundError, TaskMemError
 from taskmem._core.history.history import History, read_history
 from taskmem._core.history.parse import parse
 from taskmem._core.model.messages import StateMessage, UserMessage
+from taskmem._core.model.period import ALL_TIME, Period
 from taskmem._core.model.protocols import Embedder
 from taskmem._core.model.records import (
     Episode,
@@ -97,7 +98,7 @@ class Service:
         if self.scope.author:  # A shared run has recalled through its author's view.
             asked = await replace(self, scope=Scope(self.scope.author, self.scope.project)).history(parsed)
         add = checked_add(self.parts, self.scope, history, asked, judge=judge != "never", **given)
-        with traced("create_memory") as span:
+        with traced("create_memory") as span, self.parts.costs.judging(self.scope):
             added = await store_add(self.parts, add, judge_now=judge == "now")
             span.note(episode=added.episode_id, records=len(added.new_ids), ids=added.new_ids)
         logger.debug("Stored {} new steps of {}", len(added.new_ids), len(history.step_ids))
@@ -107,7 +108,9 @@ class Service:
 
         async def finish() -> None:
             if self.parts.judge and added.due:
-                await self.parts.judge.judge(history, added)
+                with self.parts.costs.judging(self.scope):
+                    await self.parts.judge.judge(history, added)
+            await self.parts.costs.save()
             await self._maintain_if_due(added.new_ids)
 
         if judge == "later" and added.due:
@@ -135,7 +138,10 @@ class Service:
         await self.parts.db.write(lambda tx: attach_outcome(tx, self.scope, episode_id, verdict))
 
     async def judge_pending(self) -> int:
-        return await self.parts.judge.resume(self.scope) if self.parts.judge else 0
+        with self.parts.costs.judging(self.scope):
+            judged = await self.parts.judge.resume(self.scope) if self.parts.judge else 0
+        await self.parts.costs.save()
+        return judged
 
     async def recall(self, messages: Iterable[Any] | str, **options: Any) -> Recall:
         """`options` are the fields of `Asked`."""
@@ -165,6 +171,7 @@ class Service:
     async def learn_if_due(self, episode_id: str) -> None:
         """Call the distiller if a run that has just been judged makes that due."""
         await learn_if_due(self.parts, self.scope, episode_id)
+        await self.parts.costs.save()
 
     async def remember(self, text: str, replaces: Sequence[str], **given: Any) -> Note:
         return await remember(self.parts, self.scope, text, replaces, **given)
@@ -238,9 +245,9 @@ class Service:
         """Give a store that has no embedder yet the chosen one. Returns the name of the one that it has."""
         return await transfer.adopt(self.parts.db, choose)
 
-    async def export(self, write: Callable[[str], object]) -> Mapping[str, int]:
+    async def export(self, write: Callable[[str], object], period: Period = ALL_TIME) -> Mapping[str, int]:
         """Write this scope's records as lines of JSON, and count them by kind."""
-        return await transfer.export(self.parts.db, self.scope, write, self.parts.location)
+        return await transfer.export(self.parts.db, self.scope, write, self.parts.location, period)
 
     async def adopt_policy(self, header: dict[str, Any]) -> dict[str, Any]:
         """Give a new folder an export's policy. Returns the settings of it that this memory lacks."""
@@ -267,6 +274,7 @@ class Service:
     async def close(self) -> None:
         try:
             await self.parts.backlog.close()
+            await self.parts.costs.save()
         finally:
             await self.parts.db.close()
 

@@ -10,7 +10,7 @@ from taskmem._core.storage.counts import counts_of
 from taskmem._core.storage.examples import advice_hash
 from taskmem._core.storage.lookup import commented_steps
 from taskmem._core.storage.public import public_rule, public_step
-from taskmem._core.storage.schema import StoredRule, StoredStep
+from taskmem._core.storage.schema import StoredEpisode, StoredRule, StoredStep
 from taskmem._core.storage.standing import judgement_of, went_well
 from taskmem._core.storage.transaction import Transaction
 from taskmem._service.parts import Parts
@@ -33,7 +33,7 @@ async def waiting(parts: Parts, scope: Scope, limit: int | None = None) -> list[
 
     def read(tx: Transaction) -> list[Waiting]:
         rules = list(tx.all(StoredRule, scope.owned))
-        open_rules = [*(rule for rule in rules if rule.flagged), *unsettled(rules)]
+        open_rules = [*(rule for rule in rules if rule.flagged), *unsettled(rules, reviews_in(tx, scope))]
         counts = counts_of(tx, open_rules)
         open_rules.sort(key=lambda rule: (not rule.flagged, -counts.runs_for[rule.id], rule.created))
         found = [
@@ -50,22 +50,41 @@ async def waiting(parts: Parts, scope: Scope, limit: int | None = None) -> list[
     return await parts.db.read(read)
 
 
-def unsettled(rules: Sequence[StoredRule]) -> Iterator[StoredRule]:
-    """The learned rules among these that do not repeat a reviewed one of their scope."""
+def reviews_in(tx: Transaction, view: Scope) -> list[StoredRule]:
+    """The rules whose review may bear on a view. A rejection for everyone may be of another user's rule."""
+    return [
+        *tx.all(StoredRule, {"rejected_in": view.recalls}),
+        *tx.all(StoredRule, {"first_in": view.recalls}),
+    ]
+
+
+def unsettled(rules: Sequence[StoredRule], others: Sequence[StoredRule] = ()) -> Iterator[StoredRule]:
+    """The learned rules among these that no reviewed rule, here or in `others`, withholds as its repeat."""
     settled = {
-        (r.scope.key, advice_hash(t)) for r in rules if r.status != "learned" for t in (r.text, *r.earlier)
+        (rule.reach or rule.scope.key, advice_hash(text))
+        for rule in (*rules, *others)
+        if rule.status != "learned"
+        for text in (rule.text, *rule.earlier)
     }
-    return (r for r in rules if r.status == "learned" and (r.scope.key, advice_hash(r.text)) not in settled)
+    for rule in (each for each in rules if each.status == "learned"):
+        if settled.isdisjoint((key, advice_hash(rule.text)) for key in rule.scope.recalls):
+            yield rule
 
 
 def _corrections(tx: Transaction, scope: Scope, rules: Sequence[StoredRule]) -> list[list[StoredStep]]:
     """The steps with a critic's comment that no rule stands for, in groups that advise the same."""
     covered = {name for rule in rules for name in rule.source_ids}
+    names = {name for rule in rules for name in rule.ids}
     settled = {(rule.scope.key, rule.advice) for rule in rules if rule.quoted}
     groups: dict[tuple[str, str], list[StoredStep]] = defaultdict(list)
     for step in tx.get(StoredStep, commented_steps(tx, scope.owned)).values():
         verdict = judgement_of(step)
-        if verdict and verdict.comment and went_well(step) is not True and step.id not in covered:
+        # A rule lists only its latest steps, but each run lists the rules that it supports.
+        runs = tx.get(StoredEpisode, step.episode_rows).values()
+        has_rule = step.id in covered or any(
+            not run.is_urgent and names.intersection(run.supports) for run in runs
+        )
+        if verdict and verdict.comment and went_well(step) is not True and not has_rule:
             groups[step.scope.key, advice_hash(verdict.comment)].append(step)
     return sorted(
         (steps for key, steps in groups.items() if key not in settled), key=lambda steps: -len(steps)

@@ -14,6 +14,7 @@ from taskmem._core.text.frame import split_block
 from taskmem._core.text.phrases import long_excerpt
 from taskmem._core.text.reasoning import without_reasoning
 from taskmem._core.text.redact import redact
+from taskmem._core.write.costs import as_critic
 from taskmem.critics._reading import read_verdict
 from taskmem.critics._turns import AsyncCritic, turn_positions
 from taskmem.prompts import _fill
@@ -46,7 +47,7 @@ def llm_judge(
         step = _step(history[turns[-1] :], max_chars // 2)
         before = _before(history[: turns[-1]], max_chars - len(step))
         case = _fill("judge_case", zh_mode, rubric=rubric, conversation=before, step=step)
-        response = await chat_client.create([instructions, UserMessage(case)])
+        response = await as_critic(chat_client).create([instructions, UserMessage(case)])
         if verdict := read_verdict(response.content, before + step):
             return verdict
         raise ModelError(

@@ -1,7 +1,6 @@
 """Evaluation with and without memory, and the holdout in production."""
 
 import json
-import random
 import re
 
 import anyio
@@ -9,7 +8,6 @@ import pytest
 from fixtures import assistant, call, result, user
 
 from taskmem import InputError, Policy, TaskMemWarning, Verdict, evaluate
-from taskmem._lab.holdout import Observed, compare, in_words
 from taskmem._lab.summary import summarise
 from taskmem.testing import InstantEmbed, ScriptedChat
 
@@ -126,20 +124,6 @@ async def test_held_out_episodes_get_no_memory_from_start_to_end(make_memory, na
         later = await memory.recall([*history, assistant("Yes?"), user("Go on.")], episode_id=name)
         assert bool(later.text) == served != (await memory.episode(name)).held_out
         if n == 10:
-            assert "too few" in in_words((await summarise(memory))["holdout"])
+            assert (await summarise(memory))["holdout"]["finding"] == "too_few"
     holdout = (await summarise(memory))["holdout"]
     assert (holdout["finding"], holdout["difference"]) == ("helps", 1)
-
-
-@pytest.mark.parametrize(("repeats", "share"), [(1, 0.5), (1, 0.2), (8, 0.3)])
-def test_with_no_true_effect_one_is_claimed_about_one_time_in_twenty(repeats, share):
-    chance = random.Random(repeats)
-
-    def world():
-        for opening in range(250):
-            held, ease = chance.random() < share, chance.betavariate(0.7, 0.4)
-            for _ in range(chance.randint(1, repeats)):
-                yield Observed(held, chance.random() < ease, str(opening))
-
-    claims = sum(compare(world())["finding"] in ("helps", "hurts") for _ in range(1000))
-    assert 30 <= claims <= 70

@@ -49,6 +49,9 @@ def pack(
         playbook = sorted(alone.rules, key=lambda rule: (rule.created, rule.id))
     elif playbook:
         room, ids = int(budget * (PLAYBOOK_SHARE if rules else 1)), [rule.id for rule in playbook]
+        approved = [rule for rule in playbook if rule.status == "approved"]
+        if approved:  # They may take the whole budget, since nothing unreviewed should displace them.
+            room = max(room, pack(approved, lead, budget=budget, count=count, zh=zh, whole=ids).tokens)
         playbook = pack(playbook, lead, budget=room, count=count, zh=zh, whole=ids).rules
     rules = [*playbook, *rules]
     lines = note_lines(notes, zh)

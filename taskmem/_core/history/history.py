@@ -24,7 +24,7 @@ from taskmem._core.model.messages import (
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.situation import Context, Situation, context_before, situation_of
 from taskmem._core.runtime.memo import Memo
-from taskmem._core.text.frame import ids_at_end, split_block
+from taskmem._core.text.frame import blocks_in, ids_at_end, split_block
 from taskmem._core.text.plain import plain
 from taskmem._core.text.redact import MOST_SECRETS, redacted, safe, without_secrets
 from taskmem._core.text.strings import clean, clip, digest, make_id
@@ -59,6 +59,8 @@ class History:
     """The ids that our blocks held."""
     secrets: frozenset[str] = frozenset()
     """What was redacted. Steps that were stored earlier may hold it without a label."""
+    advice: Sequence[str] = ()
+    """The blocks of ours that were taken out of the messages."""
 
     @property
     def prompt(self) -> Sequence[StateMessage]:
@@ -141,6 +143,7 @@ def read_history(parsed: Sequence[StateMessage], scope: Scope, max_chars: int) -
     """Step ids hash the scope and the history up to the action, so a resent history gives the same ids."""
     messages: list[StateMessage] = []
     served: list[str] = []
+    advice: list[str] = []
     found: list[str] = []
     chain = hashlib.blake2b(scope.namespace.encode(), digest_size=16)
     digests = [chain.hexdigest()]
@@ -154,6 +157,7 @@ def read_history(parsed: Sequence[StateMessage], scope: Scope, max_chars: int) -
         instead, identity, ids, secrets = prepared
         found += secrets
         served += ids
+        advice += blocks_in(original.content) if ids else ()
         for message in (original,) if instead is None else instead:
             messages.append(message)
             chain.update(identity)
@@ -166,7 +170,7 @@ def read_history(parsed: Sequence[StateMessage], scope: Scope, max_chars: int) -
     first_user = roles.index("user") if "user" in roles else len(roles)
     prompt = digest(*(m.content for m in messages[:start])) if actions and actions[0] < first_user else ""
     step_ids = [_step_id(digests[at + 1], prompt if at < first_user else "") for at in actions]
-    return History(messages, digests, actions, step_ids, start, first_user, served, secrets)
+    return History(messages, digests, actions, step_ids, start, first_user, served, secrets, advice)
 
 
 def name_results(messages: Sequence[StateMessage]) -> list[StateMessage]:

@@ -24,6 +24,11 @@ def split_block(text: str) -> tuple[str, list[str]]:
     return "".join([*kept, text[position:]]) if kept else text, ids
 
 
+def blocks_in(text: str) -> list[str]:
+    """Our blocks in a text, each with its tags."""
+    return [part[part.rfind(OPEN) :] + CLOSE for part in text.split(CLOSE)[:-1] if OPEN in part]
+
+
 def ids_at_end(text: str) -> list[str]:
     """The ids in a block that ends the text on lines of its own, which is where we attach one to a result."""
     start = text.rfind(OPEN)

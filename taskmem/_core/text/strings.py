@@ -47,3 +47,8 @@ def digest(*parts: str) -> str:
 def make_id(prefix: str, *parts: str) -> str:
     """An id short enough to cite in a prompt: a letter for the kind, then 60 bits of hash."""
     return prefix + digest(*parts)[:12]
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as "1 run" or "1,200 runs"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

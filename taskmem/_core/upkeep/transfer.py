@@ -6,7 +6,7 @@ An export is a header, one line for each stored record, and a last line that sho
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import MAX_DEPTH, MAX_MESSAGE_CHARS
 from taskmem._core.migrate.records import Upgrade, current_fields
+from taskmem._core.model.period import ALL_TIME, Period
 from taskmem._core.model.policy import Policy, store_file
 from taskmem._core.model.protocols import Embedder
 from taskmem._core.model.scope import Scope, check_name
@@ -27,8 +28,11 @@ from taskmem._core.storage.schema import (
     Credited,
     Stored,
     StoredEpisode,
+    StoredKeyword,
     StoredNote,
+    StoredPlaybook,
     StoredPrompt,
+    StoredResponse,
     StoredRule,
     StoredStep,
     adapter,
@@ -44,7 +48,7 @@ _LEDGER_ID = re.compile(r"[\w:.-]{1,128}", re.ASCII)
 
 
 async def export(
-    db: Database, scope: Scope, write: Callable[[str], object], location: str | None
+    db: Database, scope: Scope, write: Callable[[str], object], location: str | None, period: Period
 ) -> dict[str, int]:
     """Write the store's records, or those of a user or a project. Returns counts by kind."""
     file = store_file(location)
@@ -55,7 +59,7 @@ async def export(
         embedder = {name: manifest.get(name) for name in ("embedder", "dimension", "settings")}
         write(_line({"format": "taskmem", "version": FORMAT, **embedder, **policy}))
         counts: Counter[str] = Counter()
-        for record in _exported(tx, scope):
+        for record in _exported(tx, scope, period):
             fields = adapter(type(record)).dump_python(record, mode="json", exclude=set(record.derived))
             write(_line({"record": record.label, **fields}))
             counts[record.label] += 1
@@ -65,11 +69,13 @@ async def export(
     return await db.read(work)
 
 
-def _exported(tx: Transaction, scope: Scope) -> Iterator[Stored]:
-    def chosen(record: Stored) -> bool:
-        return scope.user in (None, record.scope.owner) and scope.project in (None, record.scope.project)
-
+def _exported(tx: Transaction, scope: Scope, period: Period) -> Iterator[Stored]:
     written: set[str] = set()
+
+    def chosen(record: Stored) -> bool:
+        is_own = scope.user in (None, record.scope.owner) and scope.project in (None, record.scope.project)
+        return is_own and (period == ALL_TIME or _is_in(period, record, written))
+
     for kind in (kind for kind in KINDS.values() if not kind.cache):
         for record in filter(chosen, tx.all(kind, {})):
             if isinstance(
@@ -80,6 +86,18 @@ def _exported(tx: Transaction, scope: Scope) -> Iterator[Stored]:
                     written.update(names)
             written.add(record.id)
             yield record
+
+
+def _is_in(period: Period, record: Stored, written: Collection[str]) -> bool:
+    """An episode that began in the period is exported whole. `written` has the ids exported so far."""
+    match record:
+        case StoredStep() | StoredPrompt():
+            return False
+        case StoredResponse():
+            return episode_row(record.scope, record.episode_id) in written
+        case StoredKeyword():
+            return any(note in written for note in record.notes)
+    return isinstance(record, StoredPlaybook) or period.holds(record.created)
 
 
 def embedder_in(header: dict[str, Any]) -> str | None:

@@ -23,6 +23,7 @@ class Served(NamedTuple):
     ids: Sequence[str] = ()
     sources: Sequence[str] = ()
     versions: Sequence[str] = ()
+    tokens: int = 0
     held_out: bool | None = None
     at: float = 0.0
 
@@ -47,6 +48,7 @@ class RecentRecalls:
             [item for served in recent for item in served.ids],
             [step for served in recent for step in served.sources],
             [name for served in recent for name in served.versions],
+            max((served.tokens for served in recent), default=0),
             recent[-1].held_out if recent else None,
         )
 
@@ -55,7 +57,8 @@ def served_of(served: Served | Recall | Iterable[str]) -> Served:
     """What a recall's block held, or the ids that a caller names."""
     if isinstance(served, Recall):
         shown = [item.id for item in (*served.rules, *served.notes)]
-        return Served(shown, [step for rule in served.rules for step in rule.source_ids], served.versions)
+        sources = [step for rule in served.rules for step in rule.source_ids]
+        return Served(shown, sources, served.versions, served.tokens)
     return served if isinstance(served, Served) else Served(ids_of(served))
 
 

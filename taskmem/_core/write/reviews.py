@@ -8,7 +8,14 @@ from taskmem._core.model.records import MAX_RULE_CHARS, Status
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.tools import advised_tools
 from taskmem._core.storage.public import tools_of
-from taskmem._core.storage.schema import StoredEpisode, StoredRule, StoredStep, episode_row
+from taskmem._core.storage.schema import (
+    StoredEpisode,
+    StoredPlaybook,
+    StoredRule,
+    StoredStep,
+    episode_row,
+    playbook_row,
+)
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.redact import safe
 
@@ -29,6 +36,15 @@ def checked_text(text: Any) -> str:
     return safe(text).replace("\r\n", "\n").strip()
 
 
+def without_rewording(tx: Transaction, rule: StoredRule) -> StoredRule:
+    """A reviewed rule as it was worded before a person reworded it."""
+    if rule.status == "learned" or rule.quoted or not (rule.reworded and rule.earlier):
+        return rule
+    known = book.tools if (book := tx.one(StoredPlaybook, playbook_row(rule.scope))) else ()
+    tools = tuple(name for name in advised_tools(rule.earlier[0], known) if name in known)
+    return replace(rule, text=rule.earlier[0], earlier=(), reworded=False, tools=tools, check="unchecked")
+
+
 def decided(tx: Transaction, rule: StoredRule, status: Status, text: str, reviewer: Scope) -> StoredRule:
     """The rule as reviewed, with all that it needs once its evidence has gone."""
     steps = tx.get(StoredStep, rule.source_ids)
@@ -40,13 +56,15 @@ def decided(tx: Transaction, rule: StoredRule, status: Status, text: str, review
     known = {*rule.tools, *(tool for step in steps.values() for tool in tools_of(step))}
     is_same = status == rule.status and text == rule.text
     keeps_tools = status != "approved" or (text == rule.text and (rule.quoted or not rule.source_ids))
-    earlier = dict.fromkeys(each for each in (*rule.earlier, rule.text) if each != text)
+    # The wording from before the first rewording stays first, for `without_rewording`.
+    first = rule.earlier[:1] if rule.reworded else (rule.text,) * (text != rule.text)
+    later = dict.fromkeys(each for each in (*rule.earlier, rule.text) if each not in (text, *first))
     return replace(
         rule,
         text=text,
         status=status,
         reworded=rule.reworded or text != rule.text,
-        earlier=tuple(earlier)[-_WORDINGS:],
+        earlier=(*first, *tuple(later)[1 - _WORDINGS :]),
         tools=rule.tools if keeps_tools else advised_tools(text, known),
         labels=dict(sorted(tags.items())) if rule.status == "learned" else rule.labels,
         reach=reviewer.key if status == "rejected" else "",

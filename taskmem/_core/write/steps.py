@@ -215,6 +215,7 @@ def _extended(tx: Transaction, episode: StoredEpisode, add: Add, joining: Mappin
         sources=tuple(
             step for step in dict.fromkeys((*episode.sources, *served.sources)) if step not in shown
         ),
+        advice_tokens=max(episode.advice_tokens, served.tokens),
         versions=tuple(dict.fromkeys((*episode.versions, *served.versions))),
         cited=tuple(dict.fromkeys((*episode.cited, *records_of(tx, cited)))),
     )

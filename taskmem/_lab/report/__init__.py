@@ -1,1 +1,1 @@
-"""The report page: a file to read, and on the proxy a place to review the memory."""
+"""What a team asks of its memory, for `taskmem stats` and as a page."""

@@ -1,198 +1,129 @@
-"""Episodes and advice as the page shows them: a row for a list, and the whole for a page of its own.
-
-A row's `facets` are what a list can be narrowed by.
-"""
+"""Runs and advice, whole, as the page shows and searches them."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
 
 from taskmem._core.model.messages import StateMessage, ToolMessage, calls_of, render, speaker_of
+from taskmem._core.model.records import as_json
 from taskmem._core.model.results import has_fault
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import Verdict, succeeded
 from taskmem._core.storage.examples import action_of
-from taskmem._core.storage.public import public_step, results_in, tools_of
-from taskmem._core.storage.schema import Credited, StoredNote, StoredPrompt, StoredRule, StoredStep
-from taskmem._core.storage.standing import verdict_of
+from taskmem._core.storage.lookup import records_of
+from taskmem._core.storage.public import public_episode
+from taskmem._core.storage.schema import Credited, StoredNote, StoredRule, StoredStep
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import clip
-from taskmem._lab.report.survey import Survey
-from taskmem._lab.summary import Run
+from taskmem._lab.report.answers import rule_facts
+from taskmem._lab.report.runs import Run, runs_in
+from taskmem._lab.summary import Json
+from taskmem._service.service import Service
 
-Entry: TypeAlias = dict[str, Any]
-
-_TITLE_CHARS = 300
-_RUNS_A_STEP = 5
-_OUTCOMES = {True: "success", False: "failure", None: "unjudged"}
-_ARMS = {False: "with memory", True: "held out", None: "outside the holdout"}
+_RUNS_A_RULE = 5
 
 
-def episode_row(tx: Transaction, survey: Survey, run: Run) -> Entry:
-    """All but the tools, for which every step must be read."""
-    episode = run.episode
-    steps = tx.get(StoredStep, episode.steps[:2]).values()  # The first may only answer a greeting.
-    task = [step.context.task for step in steps] or [m.content for m in episode.tail[:1]] or [""]
+def whole_runs(view: Scope, rows: Sequence[str], tx: Transaction) -> list[Json]:
+    """Those of the runs that the view lists. `key` is a run's row, since two users may choose one id."""
+    runs = [run for run in runs_in(rows, tx) if view.sees(run.episode.scope)]
+    tx.get(StoredStep, [step for run in runs for step in run.episode.steps])  # One read for all.
+    served = records_of(tx, {name for run in runs for name in run.episode.served})
+    texts = {name: _text_of(item) for name, item in served.items() if view.sees(item.scope)}
+    return [_whole_run(tx, view, run, texts) for run in runs]
+
+
+def _whole_run(tx: Transaction, view: Scope, run: Run, texts: dict[str, str]) -> Json:
+    stored, episode = run.episode, public_episode(tx, run.episode)
+    messages = [*map(_message, episode.messages)]
+    for message, step in zip((m for m in messages if m["role"] == "assistant"), episode.steps, strict=False):
+        message |= {"step": step.id, "verdict": _verdict(step.verdict)}
+    start = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
     return {
-        "key": episode.id,
-        "id": episode.episode_id,
+        "key": stored.id,
+        "id": episode.id,
         "at": episode.created,
-        **_whose(survey, episode.scope),
-        "task": clip(task[-1], _TITLE_CHARS),
-        "length": len(episode.steps),
-        "ending": _verdict(run.ending),
-        "facets": episode_facets(survey, run),
+        # Who shared a run is shown only on the page of the whole store.
+        "user": stored.scope.owner if view.is_root else episode.user,
+        "project": episode.project,
+        "own": view.owns(stored.scope),
+        # The first step may only answer a greeting.
+        "task": clip(episode.steps[:2][-1].task if episode.steps else episode.id, 300),
+        "outcome": {True: "success", False: "failure", None: "unjudged"}[run.success],
+        "failed": run.went_well is False,
+        "outcomes": [_verdict(given.verdict) for given in stored.outcomes],
+        "arm": {True: "held out", False: "with memory", None: ""}[stored.held_out],
+        "tags": [f"{name}={value}" for name, value in episode.tags.items()],
+        "served": stored.served,
+        "advice": {name: texts[name] for name in stored.served if name in texts},
+        **{
+            name: () if stored.is_taken_back else getattr(stored, name)
+            for name in ("supports", "broke", "contradicts")
+        },
+        "prompt": "\n\n".join(map(render, episode.messages[:start])),
+        "messages": messages[start:],
     }
 
 
-def episode_facets(survey: Survey, run: Run) -> dict[str, Sequence[str]]:
-    episode = run.episode
-    related = (*survey.served[episode.id], *_lessons_in(survey, run))
-    return {
-        "outcome": [_OUTCOMES[run.success]],
-        "arm": [_ARMS[episode.held_out]],
-        "tag": tags_of(run),
-        "status": sorted(
-            {s for name in related if name in survey.advice for s in _status(survey, survey.advice[name])}
-        ),
-        "served": survey.served[episode.id],
-        "step": episode.steps,
-    }
+async def advice_of(service: Service, rules: Sequence[Json], found: Sequence[Run]) -> list[Json]:
+    """The summary's rules, the corrections that wait for a review, and the notes.
+
+    `key` stays the same when a review turns a quote into a rule. `runs` are the latest behind an item.
+    """
+    view, waiting = service.scope, {each.rule.id: each.rule for each in await service.waiting()}
+    stored = await service.read(lambda tx: tx.get(StoredRule, [rule["id"] for rule in rules]))
+    notes = await service.read(lambda tx: [*tx.all(StoredNote, view.listed)])
+    behind: dict[str, list[str]] = {}
+    for episode in (run.episode for run in found if not run.episode.is_taken_back):
+        for name in (*episode.contradicts, *episode.supports, *episode.steps):
+            behind.setdefault(name, []).append(episode.id)
+
+    def entry(rule: Json) -> Json:
+        record = stored.get(rule["id"])
+        is_quote = record is None or record.quoted
+        ids = record.ids if record and not is_quote else (*rule["source_ids"][:1], rule["id"])
+        return {
+            **{name: rule[name] for name in ("id", "text", "status", "project")},
+            "key": ids[0],
+            "ids": ids,
+            "kind": "correction" if is_quote else "rule",
+            "facts": [rule["status"]] if is_quote else rule_facts(rule),
+            "original": record.earlier[0] if record and record.reworded and record.earlier else None,
+            "waiting": rule["id"] in waiting,
+            "own": record is None or view.owns(record.scope),
+            "steps": rule["source_ids"],
+            "runs": [row for name in ids for row in behind.get(name, ())][:_RUNS_A_RULE],
+        }
+
+    def note_entry(note: StoredNote) -> Json:
+        facts = [note.kind, "pinned" * note.pinned, "replaced" * bool(note.replaced_by)]
+        return {
+            "key": note.id,
+            "ids": [note.id],
+            "kind": "note",
+            "text": note.text,
+            "facts": facts,
+            "runs": [],
+        }
+
+    quotes = [as_json(rule) for name, rule in waiting.items() if name not in stored]
+    return [
+        *(entry(rule) for rule in rules if rule["id"] in stored),
+        *map(entry, quotes),
+        *map(note_entry, notes),
+    ]
 
 
-def whole_episode(tx: Transaction, survey: Survey, run: Run) -> Entry:
-    """Every message once, in order. An agent's message has its step's id, verdict and lessons."""
-    episode, row = run.episode, episode_row(tx, survey, run)
-    steps = list(tx.get(StoredStep, episode.steps).values())
-    prompt = tx.one(StoredPrompt, episode.prompt) if episode.prompt else None
-    lessons, messages = set(_lessons_in(survey, run)), list[Entry]()
-    for step in steps:
-        about = [
-            advice_row(survey, survey.advice[n]) for n in survey.rules_about.get(step.id, ()) if n in lessons
-        ]
-        messages += map(_message, step.lead)
-        messages.append(
-            {
-                **_message(step.action),
-                "step": step.id,
-                "verdict": _verdict(verdict_of(step)),
-                "lessons": about,
-            }
-        )
-    messages += map(_message, (*(steps[-1].results[: episode.tail_results] if steps else ()), *episode.tail))
-    shown = survey.served[episode.id]
-    row["facets"]["tool"] = sorted({tool for step in steps for tool in tools_of(step)})
-    return row | {
-        "prompt": "\n\n".join(map(render, prompt.messages if prompt else ())),
-        "messages": messages,
-        "outcomes": [{"at": given.at, **(_verdict(given.verdict) or {})} for given in episode.outcomes],
-        "by_last_step": run.ending != episode.outcome,
-        "given": [advice_row(survey, survey.advice[name]) for name in shown if name in survey.advice],
-        "removed": sum(name not in survey.advice for name in shown),
-        "own": survey.service.scope.owns(episode.scope),
-    }
+def _text_of(item: Credited) -> str:
+    if isinstance(item, StoredRule | StoredNote):
+        return item.text
+    assert isinstance(item, StoredStep)
+    return f"A quote of this step: {clip(action_of(item), 300)}"
 
 
-def advice_row(survey: Survey, item: Credited) -> Entry:
-    if isinstance(item, StoredStep):
-        kind, text, tools = "quoted step", survey.quotes.get(item.id) or action_of(item), tools_of(item)
-    elif isinstance(item, StoredRule):
-        kind = "quoted step" if item.quoted else "rule"
-        text, tools = item.text, item.tools
-    else:
-        assert isinstance(item, StoredNote)
-        kind, text, tools = "note", item.text, ()
-    return {
-        "key": item.id,
-        "at": item.created,
-        **_whose(survey, item.scope),
-        "text": text,
-        "served": len(ended := survey.endings.get(item.id, ())),
-        "won": ended.count(True),
-        "lost": ended.count(False),
-        "trials": survey.counts.trials[item.id],
-        "runs_for": survey.counts.runs_for[item.id],
-        "runs_against": survey.counts.runs_against[item.id],
-        "usefulness": survey.counts.usefulness(item),
-        "facets": {"kind": [kind], "status": _status(survey, item), "tool": tools},
-    }
-
-
-def whole_advice(tx: Transaction, survey: Survey, item: Credited) -> Entry:
-    """The row, with the steps that it cites and the episodes that took them. Its own evidence comes first."""
-    cited = item.source_ids if isinstance(item, StoredRule) else [item.id] * isinstance(item, StoredStep)
-    steps = [step for step in tx.get(StoredStep, cited).values() if survey.service.scope.sees(step.scope)]
-    row, evidence, tags = advice_row(survey, item), [], set[str]()
-    for step in steps:
-        runs = [survey.runs[key] for key in survey.taken_in.get(step.id, ())]
-        runs.sort(key=lambda run: not _is_evidence(run, item))
-        tags.update(tag for run in runs for tag in tags_of(run))
-        told = public_step(step)
-        own = results_in(tx, runs[0].episode, step) if runs and _is_evidence(runs[0], item) else None
-        evidence.append(
-            {
-                "step": step.id,
-                "saw": told.observation,
-                "did": told.action,
-                "result": told.result if own is None else "\n".join(result.content for result in own),
-                "verdict": _verdict(told.verdict),
-                "episodes": [brief(episode_row(tx, survey, run)) for run in runs[:_RUNS_A_STEP]],
-                "taken": len(runs),
-            }
-        )
-    row["facets"]["tag"] = sorted(tags)
-    return row | {"evidence": evidence, "own": survey.service.scope.owns(item.scope)}
-
-
-def brief(entry: Entry) -> Entry:
-    """An entry without what only its own page or a search needs."""
-    row = {k: v for k, v in entry.items() if k not in ("prompt", "messages", "outcomes", "given", "evidence")}
-    row["facets"] = {
-        name: values for name, values in entry["facets"].items() if name not in ("served", "step")
-    }
-    return row
-
-
-def _lessons_in(survey: Survey, run: Run) -> list[str]:
-    """The rules about its steps, without those that another episode taught about a shared step."""
-    cited = (name for step in run.episode.steps for name in survey.rules_about.get(step, ()))
-    rules = (rule for name in cited if isinstance(rule := survey.advice[name], StoredRule))
-    return [rule.id for rule in rules if rule.quoted or _is_evidence(run, rule)]
-
-
-def _is_evidence(run: Run, item: Credited) -> bool:
-    return isinstance(item, StoredRule) and not set(item.ids).isdisjoint(run.episode.supports)
-
-
-def _whose(survey: Survey, scope: Scope) -> Entry:
-    """Who shared a run is shown only on the page of the whole store."""
-    author = scope.author if survey.service.scope.is_root else None
-    return {"user": scope.user, "project": scope.project, "author": author}
-
-
-def _status(survey: Survey, item: Credited) -> list[str]:
-    if isinstance(item, StoredNote):
-        return ["replaced" if item.replaced_by else "pinned" if item.pinned else "current"]
-    status = item.status if isinstance(item, StoredRule) else "learned"
-    return [status, *["flagged"] * (isinstance(item, StoredRule) and item.flagged)]
-
-
-def tags_of(run: Run) -> list[str]:
-    return [f"{name}={value}" for name, value in run.episode.labels.items()]
-
-
-def _message(message: StateMessage) -> Entry:
+def _message(message: StateMessage) -> Json:
     if isinstance(message, ToolMessage):
         return {"role": "tool", "name": message.name, "text": message.content, "error": has_fault([message])}
     calls = [f"{call.name}({call.arguments})" for call in calls_of(message)]
     return {"role": message.role, "name": speaker_of(message), "text": message.content, "calls": calls}
 
 
-def _verdict(verdict: Verdict | None) -> Entry | None:
-    if verdict is None:
-        return None
-    return {
-        "success": succeeded(verdict),
-        "score": verdict.score,
-        "out_of": verdict.out_of,
-        "comment": verdict.comment,
-    }
+def _verdict(verdict: Verdict | None) -> Json | None:
+    return {**as_json(verdict), "success": succeeded(verdict)} if verdict else None

@@ -1,63 +1,73 @@
-// The first page: whether memory helps, the advice that is served most, and the newest episodes.
-const FINDINGS = { helps: "helps", hurts: "hurts", unclear: "no clear effect", too_few: "too few", uneven: "no verdict" };
-const rateOf = ({ succeeded, failed }) => (succeeded + failed ? percent(succeeded / (succeeded + failed)) : "–");
+// The first page, with the answers of `taskmem stats`, and the lists of advice.
+const adviceFor = (id) => data.overview.advice.find((item) => item.ids.includes(id));
+const adviceRow = (item) => [link(item.text, `advice/${item.key}`, {}, "title.clamp"), line(item.facts)];
 
-function overviewPage(asked) {
-  const { summary, advice, episodes, front: candidates } = data.overview;
-  const tiles = {
-    Episodes: number(summary.episodes), Success: rateOf(summary), Unjudged: number(summary.unjudged),
-    Steps: number(summary.steps), Rules: number(summary.rules), Notes: number(summary.notes),
-  };
+function overviewPage() {
+  const { playbook, versions, mistakes, helping, cost, ...byTag } = data.overview.answers;
+  const widest = Math.max(...mistakes.items.flatMap(({ shares }) => shares), 0.01);
+  const mistake = (item) => [
+    item.id ? link(item.text, `advice/${item.id}`, {}, "title.clamp") : link(item.text, "episodes", { rule: "none" }, "title"),
+    facts(item, widest)];
   return [
-    html("dl.counts", Object.entries(tiles).map(([name, value]) => html("div", html("dt", name), html("dd", value)))),
-    summary.episodes ? success(asked) : firstSteps(),
-    advice.length > 0 && section("Advice, the most served first", rows(advice, adviceRow), html("p", link("All advice", "advice"))),
-    episodes.length > 0 && section("The newest episodes", rows(episodes, episodeRow), html("p", link("Search all episodes", "episodes"))),
-    candidates.length > 0 && section("Evolution front", front(candidates)),
+    !data.overview.rows.length && firstSteps(),
+    html("div.columns",
+      html("div", answer("mistakes", mistakes, mistake, 12)),
+      html("div", answer("helping", helping), answer("cost", cost),
+        answer("playbook", playbook, ({ id }) => adviceRow(adviceFor(id)), 12),
+        Object.entries(byTag).map(([name, split]) => answer(name, split, undefined, 5)))),
+    answer("versions", versions, versionRow, 5),
   ];
 }
 
+function answer(id, { title, said, items, caveat }, build = (item) => [item.text, facts(item)], shown) {
+  return Object.assign(section(title, said.map((text) => html("p", text)), rows(items, build, shown), caveat && quiet(caveat)), { id });
+}
+
+// An item's facts, each beside its bar if it has one. `widest` is the share that fills a bar.
+function facts({ facts: texts, shares }, widest = 1) {
+  if (!shares.length) return line(texts);
+  return html("div.bars", texts.map((text, n) => {
+    const bar = html(`div.bar.${n ? "after" : ""}`);
+    bar.style.width = `${(100 * shares[n]) / widest}%`;
+    return [html("span", text), bar];
+  }));
+}
+
+function versionRow({ id, text, facts: changes }) {
+  return html("details", html("summary", `${text}: ${counted(changes.length, "change")}`),
+    changes.map((change) => html("p.text", change)), line(id), rollingBack(id));
+}
+
 function firstSteps() {
-  const { scope: { user, project }, read_only: readOnly } = data.overview;
-  const names = [user && "user", project && "project"].filter(Boolean).join(" and ");
-  const base = live && new URL("../v1", location.origin + location.pathname).href;
-  return section("No episodes yet",
-    names && html("p", `This page shows one ${names}. If you expected episodes, check the name, or leave it out to see everyone's. Those stored under both a user and a project need both names.`),
-    readOnly ? html("p", "This store is open read-only: it serves its advice and records nothing.") : html("ul",
-      live && html("li", "Set your agent's base URL to ", html("code", base), ", and each conversation is recorded."),
-      html("li", "Bring in logs with ", html("code", "taskmem import FILE"), ", giving it the same ", html("code", "--store"), "."),
-      html("li", "In Python, store a run with ", html("code", "await memory.add_messages(messages, outcome=True)"), ".")));
+  const { user, project } = data.overview.scope;
+  return section("No runs yet",
+    (user || project) && html("p", "If you expected some, check the user and the project, or leave them out to see everyone's."),
+    live && !data.overview.read_only && html("p", `Set your agent's base URL to ${new URL("../v1", location.origin + location.pathname)}.`),
+    html("p", "Bring in logs with ", html("code", "taskmem import FILE"), ", or store a run with ", html("code", "memory.add_messages()"), "."));
 }
 
-function success(asked) {
-  const { all, splits, holdout_share: share, read_only: readOnly } = data.overview;
-  const split = splits.find(({ name }) => name === asked.by);
-  const place = split ? split.groups.findIndex(({ value }) => (value ?? " ") === asked.value) : -1;
-  const group = split?.groups[place] ?? all;
-  const nameOf = ({ value }) => (value === null ? `no ${split.name}` : `${split.name}=${value}`);
-  const cure = readOnly || all.holdout ? "" : " Set retrieve.holdout in the policy to measure that.";
-  const unmeasured = share
-    ? `The policy holds out ${percent(share)} of episodes, but none of these ran under it, so there is nothing to compare yet.`
-    : `None of these episodes ran under a holdout, so nothing here says what memory adds.${cure}`;
-  const judge = readOnly ? "" : live ? "Open one to judge it." : "Give one an outcome with memory.feedback().";
-  return section(group === all ? "Success over time" : `Success over time: ${nameOf(group)}`,
-    html("p", { id: "finding" }, group.finding ?? unmeasured),
-    group.outside > 0 && quiet(`Left out of this and the chart: ${counted(group.outside, "episode")} from outside the holdout, such as imported ones.`),
-    html("div", { id: "timeline" }, group.timeline.length ? timeline(group) : quiet(`None of them has been judged yet. ${judge}`)),
-    splits.length > 0 && html("div.controls", choice("Split by tag", "by", [["", "None"], ...splits.map(({ name }) => [name, name])], split?.name,
-      (event) => go(address("overview", { by: event.target.value })))),
-    split && html("div", { id: "groups" }, table([split.name, "Episodes", "Success", "Memory"], split.groups.map((each) => [
-      html("a", { href: address("overview", { by: split.name, value: each.value ?? " " }) }, each.value ?? "(none)"),
-      each.value === null ? number(each.episodes) : link(number(each.episodes), "episodes", { tag: nameOf(each) }),
-      rateOf(each),
-      effectOf(each.holdout),
-    ]))),
-    split?.more > 0 && quiet(`${counted(split.more, "smaller group")} left out. taskmem stats --by lists them all.`));
+function adviceLists() {
+  const { advice } = data.overview;
+  const lists = {
+    "Waiting for a review": advice.filter(({ waiting }) => waiting),
+    "Not waiting": advice.filter(({ waiting, kind }) => !waiting && kind !== "note"),
+    Notes: advice.filter(({ kind }) => kind === "note"),
+  };
+  return Object.entries(lists).map(([title, items], n) => (!n || items.length > 0)
+    && section(`${title}: ${items.length}`, html("div", { id: n ? "" : "waiting" }, rows(items, adviceRow))));
 }
 
-function effectOf(holdout) {
-  if (!holdout) return "no holdout";
-  const points = (share) => `${share > 0 ? "+" : ""}${Math.round(100 * share)}`;
-  const figure = holdout.interval && holdout.finding !== "uneven" ? `: ${points(holdout.difference)} (${holdout.interval.map(points).join(" to ")})` : "";
-  return FINDINGS[holdout.finding] + figure;
+async function advicePage(key) {
+  const item = adviceFor(key);
+  if (!item) return section("It is not stored any more", html("p", link("See the advice that is", "advice")));
+  const runs = await runsOf(item.runs);
+  const all = (text, as) => link(text, "episodes", { rule: item.key, as });
+  return html("div.columns",
+    section(`A ${item.kind}`, item.kind !== "note" && reviewing(item),
+      html("p.text", { id: "wording" }, item.text), html("div", { id: "facts" }, line(item.facts, item.id)),
+      item.status === "withheld" && html("p", "It is not served, since it repeats a rule that a person has reviewed."),
+      item.original && quiet("Before it was reworded: ", item.original)),
+    section("The latest runs behind it", html("div", { id: "evidence" }, rows(runs, (run) => runRow(run, { from: item.key }))),
+      line(item.kind === "rule" && [all("All runs for it", "supports"), all("that broke it", "broke"), all("against it", "contradicts")],
+        all("All that were served it", "served"))));
 }

@@ -1,108 +1,84 @@
 """Puts the page together: one HTML document that holds its style, its script and its data."""
 
 import base64
-import functools
 import hashlib
 import json
-import os
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
 from importlib import resources
 from string import Template
 from typing import Any
 
-from taskmem._core.storage.transaction import Transaction
-from taskmem._lab.report.entries import Entry, whole_advice, whole_episode
-from taskmem._lab.report.overview import overview_of
-from taskmem._lab.report.search import A_PAGE, FACETS, TEXT_FIELDS, in_order
-from taskmem._lab.report.survey import Survey, survey_of, with_corrections
+from taskmem._core.runtime.batching import batches
+from taskmem._lab.report.answers import answers_to, by_tag, outcomes_of
+from taskmem._lab.report.entries import advice_of, whole_runs
+from taskmem._lab.report.runs import runs_of, tagged
+from taskmem._lab.summary import Json, groups_of, summary_of
 from taskmem._memory import TaskMem, service_of
 
-MEGABYTES = 25
-_SCRIPTS = ("dom", "source", "charts", "overview", "lists", "details", "actions", "app")
-_A_READ = 25
+RUNS_A_READ = 50
+_TAGS = 5
+
+
+async def overview_of(memory: TaskMem, tags: Mapping[str, str] | None = None) -> Json:
+    """All that the page shows but the runs themselves, which `rows` lists, newest first."""
+    service = service_of(memory)
+    found = tagged(every := await runs_of(service), tags or {})
+    summary = await summary_of(memory, every, found)
+    answers = answers_to(summary)
+    for name, _ in Counter(name for run in found for name in run.episode.labels).most_common(_TAGS):
+        answers[f"by {name}"] = by_tag(name, groups_of(found, name))
+    return {
+        "made": time.time(),
+        "scope": {"user": service.scope.user, "project": service.scope.project, "tags": tags or {}},
+        "read_only": service.parts.db.read_only,
+        "outcomes": outcomes_of(summary),
+        "projects": [name for name, _ in Counter(run.episode.scope.project for run in found).most_common()],
+        "answers": {
+            name: answer._asdict() | {"items": [item._asdict() for item in answer.items]}
+            for name, answer in answers.items()
+        },
+        "advice": await advice_of(service, summary["playbook"]["rules"], found),
+        "rows": [run.episode.id for run in found],
+    }
 
 
 async def render_report(
-    memory: TaskMem,
-    *,
-    episodes: int = 500,
-    megabytes: float = MEGABYTES,
-    tags: Mapping[str, str] | None = None,
-    policy_file: str | os.PathLike[str] | None = None,
+    memory: TaskMem, *, episodes: int = 500, megabytes: float = 25, tags: Mapping[str, str] | None = None
 ) -> str:
-    """The file, with the front behind `policy_file` or the store's own policy.
-
-    It has the advice, the newest `episodes`, and the older ones that advice cites, each whole or not at all,
-    within `megabytes`. Advice takes at most half of that.
-    """
-    survey = await with_corrections(await survey_of(service_of(memory), tags))
-    room, prompts = megabytes * 1e6, dict[str, int]()
-
-    def episode(tx: Transaction, key: str) -> Entry:
-        return whole_episode(tx, survey, survey.runs[key])
-
-    items = in_order(survey)
-    advice, used = await _within(survey, room / 2, items, lambda tx, i: whole_advice(tx, survey, i), prompts)
-    cited = (step["episodes"] for entry in advice for step in entry["evidence"])
-    wanted = [*[*survey.runs][:episodes], *(rows[0]["key"] for rows in cited if rows and episodes)]
-    held, _ = await _within(survey, room - used, [*dict.fromkeys(wanted)], episode, prompts)
-    file = {
-        "episodes": sorted(held, key=lambda entry: -entry["at"]),
-        "advice": advice,
-        "prompts": list(prompts),
-        "all_advice": len(items),
-        "newest": next(
-            (n for n, (e, k) in enumerate(zip(held, survey.runs, strict=False)) if e["key"] != k), len(held)
-        ),
-        "megabytes": megabytes,
-    }
-    return _page({"overview": await overview_of(memory, survey, tags, policy_file), "file": file}, "'none'")
-
-
-def live_page(overview: dict[str, Any]) -> str:
-    """The proxy's page, which asks its proxy for everything else."""
-    return _page({"overview": overview}, "'self'")
-
-
-async def _within(
-    survey: Survey,
-    room: float,
-    wanted: Sequence[Any],
-    build: Callable[[Transaction, Any], Entry],
-    prompts: dict[str, int],
-) -> tuple[list[Entry], int]:
-    """The entries that fit in `room` bytes, and their size. A system prompt goes to `prompts`, once."""
-
-    def read(part: Sequence[Any], tx: Transaction) -> list[Entry]:
-        return [build(tx, each) for each in part]
-
-    kept, used = [], 0
-    for start in range(0, len(wanted), _A_READ):
-        before = used
-        for entry in await survey.service.read(functools.partial(read, wanted[start : start + _A_READ])):
-            prompt = entry.pop("prompt", "")
-            size = len(_json([entry, "" if prompt in prompts else prompt]).encode())
-            if used + size <= room:
-                kept.append(entry | {"prompt": prompts.setdefault(prompt, len(prompts))})
-                used += size
-        if used == before:
+    """The file. It has the newest `episodes` and those behind the advice, each whole, within `megabytes`."""
+    service, overview = service_of(memory), await overview_of(memory, tags)
+    cited = [row for item in overview["advice"] for row in item["runs"]] if episodes else []
+    room, runs, prompts = megabytes * 1e6, list[Json](), dict[str, int]()
+    for page in batches([*dict.fromkeys((*overview["rows"][:episodes], *cited))], RUNS_A_READ):
+        before = len(runs)
+        for run in await service.read(partial(whole_runs, service.scope, page)):
+            prompt = run.pop("prompt")  # Most runs share theirs, so the file has each once.
+            if (size := len(_json([run, "" if prompt in prompts else prompt]).encode())) <= room:
+                runs.append(run | {"prompt": prompts.setdefault(prompt, len(prompts))})
+                room -= size
+        if len(runs) == before:
             break
-    return kept, used
+    return page_of({"overview": overview, "file": {"runs": runs, "prompts": [*prompts]}})
 
 
-def _page(data: dict[str, Any], connect: str) -> str:
+def page_of(data: Json) -> str:
+    """Without a `file` in its data, the page asks the proxy that served it for runs."""
+
     def text(name: str) -> str:
         return (resources.files(__package__) / name).read_text(encoding="utf-8")
 
-    style, script = text("page.css"), '"use strict";\n' + "".join(text(f"{name}.js") for name in _SCRIPTS)
-    search = {"page": A_PAGE, "facets": FACETS, "fields": sorted(TEXT_FIELDS)}
+    style = text("page.css")
+    script = "".join(text(f"{name}.js") for name in ("dom", "overview", "runs", "actions", "app"))
     return Template(text("page.html")).substitute(
         style=style,
         script=script,
         style_hash=_hash(style),
         script_hash=_hash(script),
-        connect=connect,
-        data=_json({**data, "search": search}),
+        connect="'none'" if "file" in data else "'self'",
+        data=_json(data),
     )
 
 

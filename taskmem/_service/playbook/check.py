@@ -68,7 +68,7 @@ async def check(
 
     cases, others, own = await parts.db.read(load)
     old = [*others, own] if wording and rule_id else others
-    replays = await _replayed(parts, cases, old, [*others, wording or own]) if cases else []
+    replays = await _replayed(parts, view, cases, old, [*others, wording or own]) if cases else []
     better, worse = (tuple(each for each in replays if each.is_better == flag) for flag in (True, False))
     result: CheckResult = (
         "worse" if len(worse) > len(better) else "better" if better[len(worse) :] else "same"
@@ -154,13 +154,12 @@ def _cases(
 
 
 async def _replayed(
-    parts: Parts, cases: Sequence[Case], old: Sequence[str], new: Sequence[str]
+    parts: Parts, view: Scope, cases: Sequence[Case], old: Sequence[str], new: Sequence[str]
 ) -> list[Replayed]:
     """The cases in which the verdicts tell the two playbooks apart."""
     assert parts.chat
-    replay = Replay(
-        parts.chat, cases, min(parts.policy.encode.window // (2 * len(cases)), _CASE_TOKENS), parts.zh
-    )
+    tokens = min(parts.policy.encode.window // (2 * len(cases)), _CASE_TOKENS)
+    replay = Replay(parts.costs.metered(parts.chat, "check", view), cases, tokens, parts.zh)
     try:
         before, after = [
             await replay.decide("\n".join(f"- {long_excerpt(text, _RULE_CHARS)}" for text in rules))
@@ -171,6 +170,8 @@ async def _replayed(
         raise
     except Exception as error:
         raise ModelError(f"The check failed, and nothing was changed: {describe(error)}") from error
+    finally:
+        await parts.costs.save()
     return [
         Replayed(case.run.episode.episode_id, was, now, is_better=ours is True or theirs is False)
         for case, was, now, (theirs, ours) in zip(cases, before, after, marks, strict=True)

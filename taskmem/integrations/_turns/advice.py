@@ -59,8 +59,9 @@ class Advice:
 
     @property
     def served(self) -> Served:
-        new = served_of(self.recall)
-        return Served([*new.ids, *(line.id for line in self.sent.lines)], new.sources, new.versions)
+        new, count = served_of(self.recall), self._service.parts.count_tokens
+        tokens = sum(count(text_of(block)) for block in self.sent.blocks.values())
+        return new._replace(ids=[*new.ids, *(line.id for line in self.sent.lines)], tokens=tokens)
 
     @property
     def texts(self) -> list[str]:

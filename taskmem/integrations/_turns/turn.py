@@ -311,9 +311,11 @@ class Turn:
 
         async def extract() -> None:
             assert parts.chat is not None
+            chat = parts.costs.metered(parts.chat, "notes", self._scope)
             with anyio.fail_after(parts.policy.encode.distill_timeout):
-                found = await extract_notes(parts.chat, self.messages, self.advice.notes, parts.zh)
+                found = await extract_notes(chat, self.messages, self.advice.notes, parts.zh)
             await keep_drafts(self.own, found, provenance)
+            await parts.costs.save()
 
         if drafts:
             self.link.backlog.write([self.episode_id], lambda: keep_drafts(self.own, drafts, provenance))

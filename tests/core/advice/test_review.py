@@ -163,3 +163,25 @@ async def test_a_quote_that_is_rejected_in_the_middle_of_a_request_goes_at_once(
     assert step in str(await memory.retrieval_update(asked))
     await memory.review(step, "rejected")
     assert step not in str(await memory.retrieval_update([*asked, call("get_parcel"), result("late")]))
+
+
+async def test_undoing_a_review_brings_back_the_learned_wording(make_memory):
+    memory = make_memory(chat_client=ScriptedChat(f"- {LESSON}"))
+    rule = await learned(memory)
+    for text in ("Pay in cash.", LESSON, *(f"Pay in {n} parts." for n in range(10))):
+        await memory.review(rule.id, "approved", text)
+    undone = await memory.review(rule.id, "learned")
+    assert (undone.text, undone.status) == (LESSON, "learned") and LESSON in (await memory.recall(ASK)).text
+
+
+async def test_approved_rules_keep_their_place_in_a_budget_that_is_too_small_for_all(make_memory):
+    rules = [f"Refund rule {n}: " + "look at the late parcel and its receipt, " * 3 for n in range(8)]
+    memory = make_memory(chat_client=ScriptedChat("\n".join(f"- {rule}" for rule in rules)))
+    await corrected(memory)
+    await memory.learn()
+    approved = [rule.id async for rule in memory.records("rule")][-5:]
+    for name in approved:
+        await memory.review(name, "approved")
+    budget = (await make_memory(policy=Policy(retrieve={"serve": "approved"})).recall(ASK)).tokens
+    await corrected(memory, "Rome", "Check the tracking status first.")
+    assert {rule.id for rule in (await make_memory().recall(ASK, budget=budget)).rules} == set(approved)

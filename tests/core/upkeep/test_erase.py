@@ -13,7 +13,6 @@ from fixtures import assistant, call, exchange, result, user
 from formats import left_in, values_in
 from servers import ChromaServer
 from stores import checked
-from taskmem._backends.chroma.verify import verify
 
 from taskmem import ChromaDB, InputError, Policy, Provenance, StoreError, TaskMem, Verdict, with_memory
 from taskmem._backends.chroma.embedded import seal

@@ -19,6 +19,7 @@ from taskmem._core.storage.schema.base import (
     verdicts_key,
 )
 from taskmem._core.storage.schema.codec import DICTIONARY, adapter
+from taskmem._core.storage.schema.costs import Purpose, StoredCost
 from taskmem._core.storage.schema.ledger import (
     MANIFEST,
     READ_AGAIN,
@@ -62,8 +63,10 @@ __all__ = [
     "Judgement",
     "Message",
     "OfEpisode",
+    "Purpose",
     "S",
     "Stored",
+    "StoredCost",
     "StoredEdit",
     "StoredEpisode",
     "StoredKeyword",
@@ -107,6 +110,7 @@ KINDS: dict[str, type[Stored]] = {
         StoredRule,
         StoredPlaybook,
         StoredVersion,
+        StoredCost,
         StoredState,
     )
 }

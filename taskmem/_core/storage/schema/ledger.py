@@ -38,6 +38,7 @@ class StoredEpisode(OfEpisode):
         ("prompt", "instructions"),
         ("held_out", "opening"),
         ("has_responses",),
+        ("advice_tokens",),
         ("repeated", "ambiguous"),
         ("personal",),
         ("revision",),
@@ -64,6 +65,8 @@ class StoredEpisode(OfEpisode):
     sources: tuple[str, ...] = ()
     """The steps behind the rules that it was served. They share the credit, but were not shown."""
     cited: tuple[str, ...] = ()
+    advice_tokens: int = 0
+    """The most advice that one of its requests held. 0 if there was none, or only ids were given."""
     versions: tuple[str, ...] = ()
     """The playbook versions that it was served."""
     labels: dict[str, str] = field(default_factory=dict)
