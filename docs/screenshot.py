@@ -1,11 +1,12 @@
-"""Makes report.png from a simulated support agent that follows its memory's first advice, or else guesses.
+"""Makes report.png from a study of the playbook's benchmark, once its arm `changes` has been played.
 
-python docs/screenshot.py
+    python docs/screenshot.py FOLDER/tickets-1
+
+It adds the runs that were played with the playbook to a copy of the arm's store.
 """
 
 import asyncio
-import random
-import re
+import json
 import shutil
 import subprocess
 import sys
@@ -14,42 +15,31 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from taskmem import Policy, TaskMem, Verdict
-
-PROBLEMS = {
-    "refund_hold": ["I was charged twice", "There are two charges for one ride", "You billed me double"],
-    "reset_lock": ["The lock will not open", "I cannot unlock the bike", "The bike's lock is stuck"],
-    "end_ride": ["The timer is still running", "My ride did not end", "The app says I am still riding"],
-    "swap_bike": ["The tyre is flat", "This bike has a puncture", "The brakes do not work"],
-}
-PLACES = ["the station", "the park", "the harbour", "the market", "the campus", "the bridge", "the museum"]
+from taskmem import TaskMem, Verdict
 
 
-async def simulate(store: Path) -> None:
-    chance = random.Random(0)
-    async with TaskMem(store, policy=Policy(retrieve={"holdout": 0.3})) as memory:
-        for number in range(300):
-            right = chance.choice(list(PROBLEMS))
-            question = f"{chance.choice(PROBLEMS[right])}, near {chance.choice(PLACES)}."
-            recall = await memory.recall(question, episode_id=f"ticket-{number}")
-            advised = re.search("|".join(PROBLEMS), recall.text)
-            answer = advised[0] if advised else chance.choice(list(PROBLEMS))
-            verdict = Verdict(True) if answer == right else Verdict(False, comment=f"Use {right}.")
-            history = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-            await memory.add_messages(history, outcome=verdict, episode_id=f"ticket-{number}", served=recall)
+async def add_advised_runs(study: Path, store: Path) -> None:
+    async with TaskMem(store) as memory:
+        for file in sorted((study / "runs" / "changes").glob("*.json")):
+            run = json.loads(file.read_bytes())
+            outcome = Verdict(run["success"], comment=None if run["success"] else run["comment"])
+            view = memory.scoped(project="benchmark")
+            await view.add_messages(run["shown"], outcome=outcome, episode_id=f"task-{run['number']}")
 
 
-def main(folder: Path) -> None:
-    store, report = folder / "store", folder / "report.html"
-    asyncio.run(simulate(store))
+def main(study: Path, folder: Path) -> None:
+    store, report = shutil.copytree(study / "stores" / "changes", folder / "store"), folder / "report.html"
+    asyncio.run(add_advised_runs(study, store))
     subprocess.run([sys.executable, "-m", "taskmem", "report", "--store", store, "--out", report], check=True)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1000, "height": 860})
+        page = browser.new_page(viewport={"width": 1100, "height": 860})
         page.goto(report.as_uri())
         page.screenshot(path=Path(__file__).with_name("report.png"))
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+        main(Path(sys.argv[1]), Path(temporary))

@@ -53,7 +53,8 @@ async def summary_of(memory: TaskMem, every: Sequence[Run], found: Sequence[Run]
             "cost": _cost(tx.all(StoredCost, view.listed), every, found),
         }
 
-    steps = len({step for run in found for step in run.episode.steps})
+    own_steps = {step for run in found for step in run.episode.steps}
+    steps = await memory.count("step") if len(found) == len(every) else len(own_steps)
     return {
         "steps": steps,
         **_figures(found),
@@ -135,7 +136,7 @@ def _mistakes(found: Sequence[Run], rules: Sequence[StoredRule]) -> list[Json]:
 
 
 def _cost(costs: Iterable[StoredCost], every: Sequence[Run], found: Sequence[Run]) -> Json:
-    """Calls have no tags, so they are spread over all the view's runs. Those before the oldest don't count."""
+    """Calls have no tags, so they are spread over all the view's runs. Earlier calls are left out."""
     purposes: dict[str, Counter[str]] = defaultdict(Counter)
     for cost in costs:
         if not every or cost.created >= every[-1].episode.created:

@@ -32,10 +32,8 @@ def run(tmp_path, monkeypatch):
 
 
 def listed(run, *words, **where):
-    return [
-        record.get("text", record["id"])
-        for record in json.loads(run("list", "--json", *words, **where).output)
-    ]
+    records = json.loads(run("list", "--json", *words, **where).output)
+    return sorted(record.get("text", record["id"]) for record in records)
 
 
 def test_list_takes_dates_and_times_with_text_and_a_kind(run):

@@ -133,7 +133,7 @@ async def test_every_call_of_memorys_own_is_counted_once_by_its_purpose(folder, 
         folder.open(chat_client=answering("NONE", 7)) as memory,
         AsyncOpenAI(base_url=llm.url, api_key="k") as sdk,
     ):
-        client = with_memory(sdk, memory, user_id="ann", extraction="background")
+        client = with_memory(sdk, memory, user_id="ann", extract="background")
         await client.chat.completions.create(model="m", messages=[user("I always travel by train.")])
         await client.flush()
     cost = (await folder.stats())["cost"]
@@ -194,7 +194,7 @@ async def test_the_figures_split_by_tag(folder):
     groups = (await folder.stats("--by", "model"))["groups"]
     counts = [[group[name] for name in ("value", "succeeded", "failed", "unjudged")] for group in groups]
     assert counts == [["big", 2, 0, 0], ["small", 0, 1, 0], [None, 0, 0, 1]]
-    assert "model=big: 2 episodes  (2 succeeded" in await folder.run("stats", "--by", "model")
+    assert "model=big: 2 episodes (2 succeeded" in await folder.run("stats", "--by", "model")
     assert (await folder.stats("--tag", "model=big"))["mistakes"] == []
     assert [run["outcome"] for run in (await folder.page("--tag", "model=small"))["file"]["runs"]] == [
         "failure"

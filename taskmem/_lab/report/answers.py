@@ -54,7 +54,7 @@ def outcomes_of(figures: Json) -> str:
 def by_tag(tag: str, groups: Sequence[Json]) -> Answer:
     def item(group: Json) -> Item:
         name = f"no {tag}" if group["value"] is None else f"{tag}={group['value']}"
-        counts = f"{name}: {counted(group['episodes'], 'episode')}  ({outcomes_of(group)})"
+        counts = f"{name}: {counted(group['episodes'], 'episode')} ({outcomes_of(group)})"
         return Item(counts, _findings(group["holdout"]) if group["holdout"] else ())
 
     return Answer(f"By {tag}", (), [*map(item, groups)])
