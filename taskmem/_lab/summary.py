@@ -106,7 +106,7 @@ def _mistakes(found: Sequence[Run], rules: Sequence[StoredRule]) -> list[Json]:
     judged, unexplained = defaultdict(list), {run.episode.id: run for run in found if run.went_well is False}
     for run in (each for each in found if each.went_well is not None):
         judged[run.episode.scope.key].append(run)
-    mistakes = []
+    mistakes: list[Json] = []
     for rule in rules:
         ids, sides = (
             set(rule.ids),
@@ -126,7 +126,7 @@ def _mistakes(found: Sequence[Run], rules: Sequence[StoredRule]) -> list[Json]:
             mistakes.append(
                 {"rule": rule.id, "text": rule.text, "failed": len(broken), **sides, "episodes": broken}
             )
-    mistakes.sort(key=lambda mistake: -len(mistake["episodes"]))
+    mistakes.sort(key=lambda mistake: -mistake["failed"])
     if left := [run.episode for run in unexplained.values()]:
         counts = {"failed": len(left), "unread": sum(episode.is_unread for episode in left)}
         mistakes.append(

@@ -269,6 +269,7 @@ def test_a_second_click_on_reject_changes_nothing_and_the_other_rule_stays(small
 def test_a_draft_survives_its_evidence_and_an_undo_brings_the_learned_words_back(small, page):
     page.goto(small.url + "#advice")
     page.get_by_role("link", name=OLD).click()
+    page.click("text=Reword it")
     page.fill("#rewording", " ")
     press(page, "Approve", "A rule must be text")
     page.fill("#rewording", reworded := "Refund up to a month after delivery.")

@@ -68,7 +68,10 @@ async def test_mistakes_are_counted_by_rule_before_and_after_it_was_served(folde
     assert (unexplained["rule"], unexplained["failed"], unexplained["unread"]) == (None, 2, 1)
 
     printed, answers = await folder.run("stats"), (await folder.page())["overview"]["answers"]
-    assert "before: 3 of 4 (75%); after: 1 of 4 (25%), 1 unread" in printed and "no experiment" in printed
+    assert (
+        "before: 3 of 4 (75%); after: 1 of 4 (25%), 1 failure unread" in printed
+        and "no experiment" in printed
+    )
     for answer in answers.values():
         facts = [text for item in answer["items"] for text in (item["text"], *item["facts"])]
         assert all(text in printed for text in (answer["title"], *answer["said"], *facts, answer["caveat"]))
@@ -147,7 +150,7 @@ async def test_every_call_of_memorys_own_is_counted_once_by_its_purpose(folder, 
         "notes": (1, 7),
     }
     assert cost["calls"] == 8 + calls and cost["calls_per_run"] == cost["calls"] / cost["runs"]
-    await folder.run("erase", "ann", "--yes")
+    await folder.run("erase", "--user", "ann", "--yes")
     assert "notes" not in (await folder.stats())["cost"]["purposes"]
 
 

@@ -32,9 +32,10 @@ function writing(key, actions, ...more) {
   return [html("div.controls", actions.map(press), more), notice];
 }
 
+// The buttons, and the box for a new wording.
 function reviewing(item) {
-  if (!live) return quiet("This file only reads. Review it on the proxy's page, or with ", html("code", `taskmem review ${item.id}`), ".");
-  if (!canAct(item)) return quiet(item.own ? "The store is open read-only." : "It belongs to a wider scope. Review it on the page that names no user or project.");
+  if (!live) return [quiet("This file only reads. Review it on the proxy's page, or with ", html("code", `taskmem review ${item.id}`), ".")];
+  if (!canAct(item)) return [quiet(item.own ? "The store is open read-only." : "It belongs to a wider scope. Review it on the page that names no user or project.")];
   const wording = drafted("rewording", item.key, item.text);
   const isReworded = () => wording.value.trim() !== item.text.trim();
   const decide = (status) => () => ask("review", { id: item.id, status, text: status === "approved" && isReworded() ? wording.value : undefined });
@@ -48,7 +49,8 @@ function reviewing(item) {
     ["Approve", "Approved.", decide("approved"), false],
     ["Reject", "Rejected. It is no longer served.", decide("rejected"), item.status === "rejected"],
     ["Undo review", "The review is undone.", decide("learned"), !["approved", "rejected"].includes(item.status)],
-  ], button("Next unreviewed", next)), field("To reword it, edit this and approve", wording, "wide")];
+  ], button("Next unreviewed", next)),
+  html("details", { open: drafts.has(item.key) }, html("summary", "Reword it"), field("Edit this, and approve", wording, "wide"))];
 }
 
 function rollingBack(version) {

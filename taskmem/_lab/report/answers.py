@@ -104,7 +104,7 @@ def _mistakes(mistakes: Sequence[Json]) -> Answer:
         sides = {name: mistake[name] for name in ("before", "after")}
         facts = [
             f"{name}: {_share(side['failed'], side['runs'])}"
-            + f", {side['unread']:,} unread" * bool(side["unread"])
+            + f", {counted(side['unread'], 'failure')} unread" * bool(side["unread"])
             for name, side in sides.items()
         ]
         shares = [side["failed"] / side["runs"] if side["runs"] else None for side in sides.values()]
@@ -179,7 +179,7 @@ def _cost(cost: Json) -> Answer:
     served = [
         f"Its advice was {advice['tokens_per_run']:,.0f} tokens a run, and {advice['tokens']:,} in all over "
         f"{counted(advice['runs'], 'advised run')}. "
-        f"It is sent with each request of a run, which makes up to {advice['tokens_sent']:,}."
+        f"It is sent with each request of a run: at most {advice['tokens_sent']:,} tokens in all."
     ]
     said = (own if cost["calls"] else ["No LLM call of memory's own is recorded."]) + served * bool(
         advice["runs"]

@@ -1,13 +1,15 @@
 // The first page, with the answers of `taskmem stats`, and the lists of advice.
 const adviceFor = (id) => data.overview.advice.find((item) => item.ids.includes(id));
-const adviceRow = (item) => [link(item.text, `advice/${item.key}`, {}, "title.clamp"), line(item.facts)];
+const adviceRow = (item) => [link(item.text, `advice/${item.key}`, {}, "title.clamp.long"), line(item.facts)];
 
 function overviewPage() {
   const { playbook, versions, mistakes, helping, cost, ...byTag } = data.overview.answers;
   const widest = Math.max(...mistakes.items.flatMap(({ shares }) => shares), 0.01);
-  const mistake = (item) => [
-    item.id ? link(item.text, `advice/${item.id}`, {}, "title.clamp") : link(item.text, "episodes", { rule: "none" }, "title"),
-    facts(item, widest)];
+  const mistake = (item) => {
+    const [, count, rest] = item.text.match(/^(\S+ failed runs?)(.*)/s);
+    const text = [html("strong", count), rest];
+    return [link(text, item.id ? `advice/${item.id}` : "episodes", { rule: !item.id && "none" }, "title.clamp.long"), facts(item, widest)];
+  };
   return [
     !data.overview.rows.length && firstSteps(),
     html("div.columns",
@@ -61,12 +63,12 @@ async function advicePage(key) {
   const item = adviceFor(key);
   if (!item) return section("It is not stored any more", html("p", link("See the advice that is", "advice")));
   const runs = await runsOf(item.runs);
+  const [buttons, rewording] = item.kind === "note" ? [] : reviewing(item);
   const all = (text, as) => link(text, "episodes", { rule: item.key, as });
   return html("div.columns",
-    section(`A ${item.kind}`, item.kind !== "note" && reviewing(item),
-      html("p.text", { id: "wording" }, item.text), html("div", { id: "facts" }, line(item.facts, item.id)),
+    section(`A ${item.kind}`, buttons, html("p.text", { id: "wording" }, item.text), html("div", { id: "facts" }, line(item.facts, item.id)),
       item.status === "withheld" && html("p", "It is not served, since it repeats a rule that a person has reviewed."),
-      item.original && quiet("Before it was reworded: ", item.original)),
+      item.original && quiet("Before it was reworded: ", item.original), rewording),
     section("The latest runs behind it", html("div", { id: "evidence" }, rows(runs, (run) => runRow(run, { from: item.key }))),
       line(item.kind === "rule" && [all("All runs for it", "supports"), all("that broke it", "broke"), all("against it", "contradicts")],
         all("All that were served it", "served"))));

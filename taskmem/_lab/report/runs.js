@@ -17,7 +17,7 @@ const termsOf = (query = "") => [...straight(query).toLowerCase().matchAll(/"([^
 const said = (run, role) => run.messages.filter((message) => message.role === role).flatMap(({ text, calls = [] }) => [text, ...calls]);
 const comments = (run) => [...run.outcomes, ...run.messages.map(({ verdict }) => verdict)].map((verdict) => verdict?.comment);
 const PLACES = {
-  "": ["Everywhere but the prompt", (run) => [...Object.keys(SPEAKERS).flatMap((role) => said(run, role)), ...comments(run), run.id, run.user, run.project, ...run.tags]],
+  "": ["The whole run", (run) => [...Object.keys(SPEAKERS).flatMap((role) => said(run, role)), ...comments(run), run.id, run.user, run.project, ...run.tags]],
   user: ["The user's words", (run) => said(run, "user")],
   agent: ["The agent's words and calls", (run) => said(run, "assistant")],
   results: ["Tools' results", (run) => said(run, "tool")],
@@ -88,7 +88,7 @@ async function runPage(key, asked) {
   const [run] = await runsOf([key]);
   if (!run) throw new Error(live ? "This run is not stored any more, or belongs to another user or project." : "This file does not hold that run.");
   const related = (title, ids) => ids.length > 0 && [html("h3", title), rows(ids, (id) => (
-    adviceFor(id) ? adviceRow(adviceFor(id)) : run.advice[id] ? html("p.clamp", run.advice[id]) : quiet("It is not stored any more.")))];
+    adviceFor(id) ? adviceRow(adviceFor(id)) : run.advice[id] ? [html("p.clamp", run.advice[id]), line(id)] : quiet("It is not stored any more.")))];
   const prompt = run.prompt && html("div.text", marked(run.prompt));
   const cited = adviceFor(asked.from)?.steps ?? [];
   return [
