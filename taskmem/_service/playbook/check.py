@@ -64,7 +64,7 @@ async def check(
 
     cases, others, own = await parts.db.read(load)
     old = [*others, own] if wording and rule_id else others
-    replays = await _replayed(parts, cases, old, [*others, wording or own]) if cases else []
+    replays = await _replayed(parts, view, cases, old, [*others, wording or own]) if cases else []
     better, worse = (tuple(each for each in replays if each.is_better == flag) for flag in (True, False))
     result: CheckResult = (
         "worse" if len(worse) > len(better) else "better" if better[len(worse) :] else "same"
@@ -140,11 +140,12 @@ def _cases(
 
 
 async def _replayed(
-    parts: Parts, cases: Sequence[Case], old: Sequence[str], new: Sequence[str]
+    parts: Parts, view: Scope, cases: Sequence[Case], old: Sequence[str], new: Sequence[str]
 ) -> list[Replayed]:
     """The cases in which the verdicts tell the two playbooks apart."""
     assert parts.chat
-    replay = Replay(parts.chat, cases, parts.policy.encode.window, parts.zh)
+    chat = parts.costs.metered(parts.chat, "check", view)
+    replay = Replay(chat, cases, parts.policy.encode.window, parts.zh)
     try:
         before, after = [await replay.decide([rules] * len(cases)) for rules in (old, new)]
         marks = await replay.judge([*zip(before, after, strict=True)])
@@ -152,6 +153,8 @@ async def _replayed(
         raise
     except Exception as error:
         raise ModelError(f"The check failed, and nothing was changed: {describe(error)}") from error
+    finally:
+        await parts.costs.save()
     return [
         Replayed(case.run.episode.episode_id, was, now, is_better=ours is True or theirs is False)
         for case, was, now, (theirs, ours) in zip(cases, before, after, marks, strict=True)

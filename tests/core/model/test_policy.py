@@ -153,6 +153,13 @@ CHANGES = [
 FIELDS = {f"{part}.{name}" for part, values in dataclasses.asdict(Policy()).items() for name in values}
 
 
+def with_values(policy, values):
+    for name, value in values.items():
+        part, field = name.split(".")
+        policy = policy.replace(**{part: {field: value}})
+    return policy
+
+
 @pytest.mark.parametrize(
     ("name", "value", "observe", "shared"), CHANGES, ids=[f"{c[0]}={c[1]}" for c in CHANGES]
 )
