@@ -145,12 +145,16 @@ class Service:
 
     async def recall(self, messages: Iterable[Any] | str, **options: Any) -> Recall:
         """`options` are the fields of `Asked`."""
+        parsed = [UserMessage(messages)] if isinstance(messages, str) else parse(messages)
+        return await self.recall_parsed(parsed, **options)
+
+    async def recall_parsed(self, parsed: Sequence[StateMessage], **options: Any) -> Recall:
+        """`recall`, for a caller that has already put the messages through `parse`."""
         asked = Asked(**options)
         if asked.budget is not None and (type(asked.budget) is not int or asked.budget < 0):
             raise InputError(f"budget must be a whole number of tokens, 0 or more, not {asked.budget!r}.")
         if self.meter:
             asked = replace(asked, episode_id=asked.episode_id or self.meter.episode_id)
-        parsed = [UserMessage(messages)] if isinstance(messages, str) else parse(messages)
         with traced("search_memory", episode=asked.episode_id) as span:
             history = await self.history(parsed, asked.episode_id)
             recall = await recall_for(

@@ -30,7 +30,7 @@ async def with_advice(
     check_editable(items)
     if placement == "end" or (lacks_system_role(items) and role_of(items[0]) != "system"):
         return await _appended(service, items, asked)
-    recall = await service.recall(parsed, steady=True, **asked)
+    recall = await service.recall_parsed(parsed, steady=True, **asked)
     earlier = _blocks_in(items)
     block = steady(recall.text, "".join(_blocks_in(items[:1])))
     if earlier == [block] == _blocks_in(items[:1]):

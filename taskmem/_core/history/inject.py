@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parse import CONTENTS, parse_item, role_of, unwrap
+from taskmem._core.history.parse import CONTENTS, is_plain, parse_item, role_of, unwrap
 from taskmem._core.history.parts import is_part, kind_of
 from taskmem._core.history.values import get, items_in
 from taskmem._core.model.messages import StateMessage, SystemMessage, UserMessage
@@ -112,7 +112,7 @@ def append_text(item: Any, text: str) -> Any:
 
 def content_of(item: Any) -> Any:
     """The text or the parts of a message, or the output of a Responses item."""
-    return get(unwrap(item)[0], _content_field(item))
+    return item.get("content") if is_plain(item) else get(unwrap(item)[0], _content_field(item))
 
 
 def with_content(item: Any, content: Any) -> Any:

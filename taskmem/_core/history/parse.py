@@ -141,8 +141,20 @@ def unwrap(item: Any) -> tuple[Any, str]:
     return item, kind_of(item)
 
 
+def is_plain(item: Any) -> bool:
+    """Whether this is an ordinary message of Chat Completions, which needs no search for its fields."""
+    return (
+        type(item) is dict
+        and item.keys() <= _PLAIN_FIELDS
+        and type(role := item.get("role")) is str
+        and role in ROLES
+    )
+
+
 def role_of(item: Any) -> str | None:
     """System, user, assistant or tool; None for an item that names no role."""
+    if is_plain(item):
+        return ROLES[item["role"]]
     body, kind = unwrap(item)
     named = None if kind in _UNSPOKEN_ITEMS else get(body, "role")
     if named is None and get(body, "parts") is not None:  # Gemini's default, and Pydantic AI's two kinds.
@@ -199,8 +211,8 @@ def _read_common(item: dict[str, Any]) -> StateMessage | None:
         return ToolMessage(sized(text), str(item.get("tool_call_id") or ""), name)
     if role == "assistant" and not name:
         return AssistantMessage(sized(text), tuple(map(parts.call_in, calls)))
-    is_plain = role == "user" and not name and not calls and without_harness(sized(text)) == text
-    return UserMessage(text) if is_plain else None
+    is_bare = role == "user" and not name and not calls and without_harness(sized(text)) == text
+    return UserMessage(text) if is_bare else None
 
 
 def _result(body: Any, content: Any) -> ToolMessage:
