@@ -18,7 +18,7 @@ from taskmem import ChromaDB, InputError, Policy, Provenance, StoreError, TaskMe
 from taskmem._backends.chroma.embedded import seal
 from taskmem._backends.chroma.embedded.folder import Folder
 from taskmem._cli.app import app
-from taskmem._core.storage.schema import KINDS
+from taskmem._core.storage.schema import KINDS, StoredCost
 from taskmem._memory import service_of
 from taskmem.testing import InstantEmbed, ScriptedChat
 
@@ -41,8 +41,9 @@ def opened(folder, **options):
 
 
 async def stored(memory):
-    """Every record, caches too."""
-    return await service_of(memory).read(lambda tx: [r for kind in KINDS.values() for r in tx.all(kind, {})])
+    """Every record, caches too, but for the counts of a project's LLM calls, which are nobody's."""
+    found = await service_of(memory).read(lambda tx: [r for kind in KINDS.values() for r in tx.all(kind, {})])
+    return [r for r in found if r.scope.owner or not isinstance(r, StoredCost)]
 
 
 async def fill(memory, name):
