@@ -17,8 +17,8 @@ The 60 `stored` tasks are played with no memory, and learned from. Each arm is t
   bare        taskmem. A failure came with no comment.
   practice    `bare`, after it has also learned from its own 48 runs. It is scored on 48 `further` tasks.
 
-On a learned arm, `change` alters two rules, `online` counts the distiller's calls as runs arrive, `check` plants
-false and true edits, and `evolve` searches for a policy.
+On a learned arm, `change` alters two rules, `online` counts the distiller's calls as runs arrive, `check`
+plants false and true edits, and `evolve` searches for a policy.
 
 A suffix, as in `changes.2`, keeps another try of an arm apart.
 

@@ -10,7 +10,7 @@ from paths import ROOT
 
 from taskmem import Provenance, TaskMem, Verdict
 from taskmem._cli.app import app
-from taskmem._core.storage.schema import KINDS, StoredCost, StoredStep
+from taskmem._core.storage.schema import KINDS, StoredCost, StoredStep, StoredVersion
 from taskmem._memory import service_of
 
 FILES = ROOT / "tests" / "format_1"
@@ -80,7 +80,7 @@ async def test_the_folder_keeps_its_caches_policy_and_vectors(unpacked):
     async with TaskMem(unpacked) as memory:
         db = service_of(memory).parts.db
         empty = await db.read(lambda tx: [kind for kind in KINDS.values() if not tx.ids(kind, {})])
-        assert empty == [StoredCost]  # That release counted no calls.
+        assert empty == [StoredVersion, StoredCost]  # That release had neither.
         assert memory.policy.retrieve.top_k == 2
         steps = await db.read(lambda tx: list(tx.all(StoredStep, {})))
         vectors = await db.vectors([step.situation for step in steps])
