@@ -79,11 +79,15 @@ def request_for(material: Material, steering: Steering, window: int) -> Request:
         (writer.run(run, n, each) for n, run in numbered), min(left, int(_EARLIER_RUNS * window))
     )
     runs = [*material.new[: len(new)], *material.earlier[: len(earlier)]]
+    # Asked only to fit every run, a model explains a changed rule by a condition that it makes up.
+    times = [run.episode.created for run in runs]
+    may_have_changed = bool(new and earlier) and min(times[: len(new)]) > max(times[len(new) :])
     parts = [
         *writer.instructions(runs, for_instructions),
         "\n".join(playbook),
         *([phrase("heading_new", zh), *new] if new else ()),
         *([phrase("heading_earlier", zh), *earlier] if earlier else ()),
+        *([phrase("hint_change", zh)] if may_have_changed else ()),
         phrase("ask_edits", zh),
     ]
     messages = [SystemMessage(task), UserMessage("\n\n".join(parts))]
