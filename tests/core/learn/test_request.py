@@ -62,6 +62,17 @@ async def test_a_failure_brings_back_the_runs_behind_the_rules(memory, distiller
         assert OLD in distiller.request and ("The first complaint." in distiller.request) is not outcome
 
 
+async def test_a_change_is_suggested_only_when_the_new_runs_are_the_later_ones(memory, distiller):
+    distiller.will(edit("add", OLD))
+    for _ in range(3):
+        await store_run(memory, False)
+    await memory.learn()
+    assert "can change unannounced" not in distiller.request
+    await store_run(memory, False)
+    await memory.learn()
+    assert "can change unannounced" in distiller.request
+
+
 async def test_one_users_own_runs_are_never_read_with_anothers(memory, distiller):
     for name in ("ann", "bob"):
         await store_run(memory.scoped(name), ask=f"The secret of {name}.")
