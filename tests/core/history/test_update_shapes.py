@@ -2,7 +2,6 @@
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai.messages import ModelRequest
 
 from taskmem import InputError
 
@@ -58,5 +57,6 @@ async def test_advice_comes_in_the_callers_shape(memory, message, has_system_rol
 
 
 async def test_pydantic_ais_messages_are_refused_with_the_cure(memory):
+    request = pytest.importorskip("pydantic_ai.messages").ModelRequest
     with pytest.raises(InputError, match="MemoryCapability"):
-        await memory.retrieval_update([ModelRequest.user_text_prompt(ASK)])
+        await memory.retrieval_update([request.user_text_prompt(ASK)])
