@@ -79,12 +79,11 @@ def _corrections(tx: Transaction, scope: Scope, rules: Sequence[StoredRule]) -> 
     groups: dict[tuple[str, str], list[StoredStep]] = defaultdict(list)
     for step in tx.get(StoredStep, commented_steps(tx, scope.owned)).values():
         verdict = judgement_of(step)
+        if not (verdict and verdict.comment) or went_well(step) is True or step.id in covered:
+            continue
         # A rule lists only its latest steps, but each run lists the rules that it supports.
         runs = tx.get(StoredEpisode, step.episode_rows).values()
-        has_rule = step.id in covered or any(
-            not run.is_urgent and names.intersection(run.supports) for run in runs
-        )
-        if verdict and verdict.comment and went_well(step) is not True and not has_rule:
+        if not any(not run.is_urgent and names.intersection(run.supports) for run in runs):
             groups[step.scope.key, advice_hash(verdict.comment)].append(step)
     return sorted(
         (steps for key, steps in groups.items() if key not in settled), key=lambda steps: -len(steps)

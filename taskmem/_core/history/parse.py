@@ -182,7 +182,7 @@ def _count_parts(item: Any, room: int) -> int:
 
 
 def _read(item: Any, verbatim: bool) -> list[StateMessage]:
-    if type(item) is dict and item.keys() <= _PLAIN_FIELDS and (common := _read_common(item)):
+    if is_plain(item) and (common := _read_common(item)):
         return [common]
     body, kind = unwrap(item)
     if kind in _UNSPOKEN_ITEMS or kind.startswith("mcp_approval"):
