@@ -22,6 +22,9 @@ _CODE_SIGN = re.compile(r"[=<>{}\[\]|*\\;]|\w[(/_.]\w|\(\)|(?<!\S)--?[A-Za-z]")
 _PLACEHOLDERS = re.compile(r"<[a-z_]{1,40}>")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
 _QUOTED = re.compile(r"""(?<![\w"'])(["'])((?:[^"'\n]|(?<=\w)'(?=\w)){1,2000}+)\1""")
+_HEREDOC = re.compile(
+    r"""(<<-? ?(["']?)(\w{1,40}+)\2[^\n]{0,400}+\n)(.*?)(?=\n\t{0,20}+\3\b|\Z)""", re.DOTALL
+)
 # Code has at least one sign of code in this many words.
 _WORDS_A_SIGN = 2
 # Inside code, a quoted text of fewer words is taken for a value, such as a name or a pattern.
@@ -35,12 +38,22 @@ def without_prose(arguments: str, is_held: Callable[[str], bool]) -> str:
     instructions list. Such a text stays.
     """
 
-    def in_code(code: str) -> str:
-        def literal(found: re.Match[str]) -> str:
-            is_told = _is_prose(found[2], _WORDS_IN_A_SENTENCE) and not is_held(found[2].lower())
-            return f"{found[1]}{PLACEHOLDER}{found[1]}" if is_told else found[0]
+    def literal(text: str) -> str:
+        return PLACEHOLDER if _is_prose(text, _WORDS_IN_A_SENTENCE) and not is_held(text.lower()) else text
 
-        return _QUOTED.sub(literal, code)
+    def document(body: str) -> str:
+        """A body with any sign of code may be a script, so it loses only its sentences."""
+        if not _CODE_SIGN.search(body):
+            return literal(body)
+        return "\n".join(
+            literal(line) if _OPENS_AS_SENTENCE.match(line.lstrip("#*-> \t")) else line
+            for line in body.split("\n")
+        )
+
+    def in_code(code: str) -> str:
+        """Code holds text in quotes, and a shell command also in a here-document."""
+        code = _QUOTED.sub(lambda found: found[1] + literal(found[2]) + found[1], code)
+        return _HEREDOC.sub(lambda found: found[1] + document(found[4]), code)
 
     def walk(value: Any, name: str, depth: int) -> Any:
         if depth > _DEEPEST:

@@ -72,6 +72,8 @@ async def test_a_reply_that_one_run_repeats_is_still_written_for_its_user(memory
         {"summary": "客户患有leukaemia，无法乘坐飞机"},
         {"command": "notify --text 'the customer has leukaemia'"},
         {"command": "notify --text \"she's got leukaemia and can't fly\""},
+        {"command": "cat > note.txt <<EOF\nthe customer has leukaemia\nand cannot fly\nEOF"},
+        {"command": "cat <<'END' > note.md\n# booking_id=5\n- She has leukaemia and cannot fly.\nEND"},
     ],
 )
 async def test_prose_in_a_call_is_left_out(memory, arguments):
@@ -87,6 +89,7 @@ async def test_prose_in_a_call_is_left_out(memory, arguments):
         {"query": "select count(*) from flights where city = 'Oslo'"},
         {"statement": "SELECT seat FROM flights ORDER BY seat"},
         {"command": "python -c \"import flights; flights.cancel('oslo')\""},
+        {"command": "python - <<EOF\nimport flights as f\nprint(f.seats)\nEOF"},
         {"input": "flights.cancel(city, refund=True)"},
     ],
 )
