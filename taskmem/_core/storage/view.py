@@ -13,7 +13,14 @@ from taskmem._core.storage.exact import KeptScopes
 from taskmem._core.storage.facts import VECTOR, Fact, Facts, derived, joined
 from taskmem._core.storage.packing import MARK, Statement, is_mark, oldest_first, read_mark, statements
 from taskmem._core.storage.rows import Row, Store, record_of
-from taskmem._core.storage.schema import ALL_KINDS, MANIFEST, Stored, StoredManifest
+from taskmem._core.storage.schema import (
+    ALL_KINDS,
+    MANIFEST,
+    Stored,
+    StoredManifest,
+    is_episode_row,
+    verdicts_key,
+)
 
 UNINDEXED = "unindexed"
 """The tag of a row whose vector is "waiting" to be indexed, or is "missed" by the index."""
@@ -155,6 +162,10 @@ class View:
         """For each key, the stamp of its latest mark, or 0: now, or when `marks_seen` was `seen`."""
         keys = [*keys]
         if not self._has_all_marks and (unknown := [key for key in keys if key not in self._marks]):
+            # A forget marks an episode and its verdicts together. If the second mark were read later than
+            # the first, a writer could restate a verdict as though it had been given after the forget.
+            paired = (verdicts_key(key) for key in unknown if is_episode_row(key))
+            unknown = [*dict.fromkeys((*unknown, *(key for key in paired if key not in self._marks)))]
             found = dict(sorted(read_mark(row.id) for row in self.store.rows_of([f"!{k}" for k in unknown])))
             with self._mutex:
                 self._marks |= {key: max(found.get(key, 0), self._marks.get(key, 0)) for key in unknown}

@@ -124,6 +124,16 @@ async def test_a_run_that_is_added_during_a_forget_keeps_its_step(race):
         assert (await runs(memory), await said(memory)) == ({"b": 1}, ["b"])
 
 
+async def test_an_add_does_not_bring_back_the_verdict_of_a_run_that_is_forgotten_meanwhile(
+    network, connect, race
+):
+    """After this many removals, a client asks for each mark only when it needs it."""
+    await service_of(connect()).parts.db.write(lambda tx: tx.remove(map(str, range(300))))
+    network.pass_time()
+    async for memory in race(judged("a"), judged("b"), forget("a")):
+        assert (await runs(memory), await said(memory)) == ({"b": 1}, ["b"])
+
+
 async def test_three_runs_that_are_forgotten_at_once_take_their_shared_step_with_them(network, connect):
     clients, all_have_read = {name: connect() for name in "abc"}, threading.Barrier(3)
     await in_turn(*map(judged, clients))(connect())

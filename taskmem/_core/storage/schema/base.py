@@ -139,6 +139,10 @@ def verdicts_key(episode_row: str) -> str:
     return f"{episode_row}.verdicts"
 
 
+def is_episode_row(key: str) -> bool:
+    return key.startswith("e") and "." not in key
+
+
 def response_row(scope: Scope, response_id: str) -> str:
     return "a" + digest(scope.namespace, response_id)
 
