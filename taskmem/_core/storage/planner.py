@@ -64,6 +64,8 @@ class Planner:
 
     def _is_covered(self, held: Held) -> bool:
         """Whether a record is gone without a mark of its own."""
+        if held.record and held.record.id in self._tx.unshared and held.record.sharers():
+            return True  # Its episodes have their marks, also those that another client has just removed.
         return held.is_damaged or all(each.is_removed(self._marks) for each in held.statements())
 
     def _mark(self, keys: Sequence[str]) -> None:

@@ -57,6 +57,8 @@ class Transaction:
         self.changed: dict[str, Put | None] = {}
         """By a record's id, what it becomes, or None if it is deleted."""
         self.removed_keys: list[str] = []
+        self.unshared: set[str] = set()
+        """Deleted steps that go only because their last episode went. Another may take them meanwhile."""
         self.is_removal = False
 
     def now(self) -> float:
@@ -185,6 +187,7 @@ class Transaction:
     def keep(self, part: "Transaction") -> None:
         self.changed.update(part.changed)
         self.removed_keys += part.removed_keys
+        self.unshared |= part.unshared
         self.is_removal |= part.is_removal
 
     def _delete_sent(self, ids: Sequence[str]) -> None:

@@ -94,6 +94,7 @@ def remove_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> lis
         scrubbed += [left] if _words_of(left) != _words_of(step) else []
     put_scrubbed(tx, scrubbed, quoting=(steps.keys() - set(unshared), unshared))
     delete_steps(tx, unshared)
+    tx.unshared.update(unshared)
     return rules
 
 

@@ -124,6 +124,24 @@ async def test_a_run_that_is_added_during_a_forget_keeps_its_step(race):
         assert (await runs(memory), await said(memory)) == ({"b": 1}, ["b"])
 
 
+@pytest.mark.parametrize("number", range(6))
+async def test_a_run_that_is_added_during_two_forgets_keeps_its_step(connect, number):
+    """The slow client has read that "b" shares the step, and then finds that no run does."""
+    slow, other, loop = connect(), connect(), asyncio.get_running_loop()
+    await in_turn(judged("a"), judged("b"))(other)
+    await slow.count()
+    waiting, reads = [forget("b"), judged("c")], itertools.count()
+
+    def meanwhile(request):
+        while waiting and (request.is_write or (len(waiting) == 2 and next(reads) == number)):
+            asyncio.run_coroutine_threadsafe(waiting.pop(0)(other), loop).result(60)
+
+    slow.link.answer = meanwhile
+    await slow.forget("a")
+    for memory in (slow, other, connect()):
+        assert (await runs(memory), await said(memory)) == ({"c": 1}, ["c"])
+
+
 async def test_an_add_does_not_bring_back_the_verdict_of_a_run_that_is_forgotten_meanwhile(
     network, connect, race
 ):
