@@ -15,6 +15,7 @@ The 60 `stored` tasks are played with no memory, and learned from. Each arm is t
   changes     taskmem. A failure came with the grader's comment: the right changes, or CI's log.
   reasons     taskmem. A failure came with the rules that apply to the task.
   bare        taskmem. A failure came with no comment.
+  noisy       `changes`, but one verdict in five is the opposite of the truth, and has no comment.
   practice    `bare`, after it has also learned from its own 48 runs. It is scored on 48 `further` tasks.
 
 On a learned arm, `change` alters two rules, `online` counts the distiller's calls as runs arrive, `check`
@@ -95,6 +96,7 @@ def parse() -> argparse.Namespace:
     online = command("online", "Replay the runs of `none` in order, learning on recall, and count the calls.")
     online.add_argument("--runs", type=positive, default=120, help="past 108, play `--parts further` first")
     check = command("check", "Plant false and true edits, and count those that the replay check stops.")
+    check.add_argument("--proposed", type=Path, help="instead, add each line of this file as a rule")
     evolve = command("evolve", "Evolve a policy on an arm's runs, from a poor start.")
     evolve.add_argument("--budget", type=positive, default=4, help="candidates in all")
     evolve.add_argument("--random", action="store_true", help="draw the candidates, with no diagnosis")
@@ -152,7 +154,7 @@ async def run_on_study(study: Study, options: argparse.Namespace) -> None:
             async with distiller(options) as ask:
                 await learning.change_rules(study, options.arm, ask)
         case "check":
-            await planting.check_all(study, options.arm, partial(distiller, options))
+            await planting.check_all(study, options.arm, partial(distiller, options), options.proposed)
         case "evolve":
             async with distiller(
                 options, f"evolve-{study.name}-{options.arm}{'-random' * options.random}"

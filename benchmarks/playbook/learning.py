@@ -127,8 +127,9 @@ async def prepare_banking(study: Study, data: Path, stored: int, tests: int) -> 
 
 async def _store(memory: TaskMem, world: World, run: Run, feedback: str) -> None:
     task = world.tasks[run.number]
-    comment = {"changes": run.comment, "reasons": " ".join(task.reasons), "bare": None}[feedback]
-    grade = Verdict(run.success, comment=None if run.success else comment)
+    comment = {"reasons": " ".join(task.reasons), "bare": None}.get(feedback, run.comment)
+    is_right = run.success != (feedback == "noisy" and random.Random(run.number).random() < 0.2)
+    grade = Verdict(is_right, comment=None if run.success or is_right else comment)
     await view(memory, task).add_messages(
         run.shown,
         outcome=grade,

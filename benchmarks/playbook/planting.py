@@ -58,18 +58,26 @@ class Chat:
         return LLMChatResponse(await self._ask([{"role": m.role, "content": m.content} for m in messages]))
 
 
-async def check_all(study: Study, arm: str, model: Callable[[str], AbstractAsyncContextManager[Ask]]) -> None:
-    """Check each edit on its own copy of the arm's runs. `model` opens the model under a name."""
+async def check_all(
+    study: Study, arm: str, model: Callable[[str], AbstractAsyncContextManager[Ask]], proposed: Path | None
+) -> None:
+    """Check each edit on its own copy of the arm's runs. `model` opens the model under a name.
+
+    The lines of `proposed`, such as a weak distiller's rules, count as false edits to the true playbook.
+    """
     study.require_learned(arm)
+    lines = proposed.read_text(encoding="utf-8").splitlines() if proposed else []
+    planted = [Planted("proposed", False, None, line) for line in lines] or edits(study)
+    batch = f"{arm}.{proposed.stem}" if proposed else arm
 
     async def checked(number: int, edit: Planted) -> dict:
-        file = study.folder / "checks" / arm / f"{number}.json"
+        file = study.folder / "checks" / batch / f"{number}.json"
         if not file.exists():
-            async with model(f"check-{study.name}-{arm}-{number}") as ask:
+            async with model(f"check-{study.name}-{batch}-{number}") as ask:
                 write_json(file, await _check(study, arm, edit, Chat(ask)))
         return read_json(file)
 
-    results = await asyncio.gather(*(checked(*pair) for pair in enumerate(edits(study))))
+    results = await asyncio.gather(*(checked(*pair) for pair in enumerate(planted)))
     for each in results:
         print(f"{each['is_true']!s:6}{each['result']:7}+{each['better']} -{each['worse']}  {each['new']}")
     for is_true in (False, True):

@@ -13,7 +13,7 @@ from .routing import Routing
 from .tickets import Tickets
 from .world import Message, UsageError, World
 
-FEEDBACK = ("changes", "reasons", "bare")
+FEEDBACK = ("changes", "reasons", "bare", "noisy")
 MEMORY_ARMS = (*FEEDBACK, "practice")
 SAME_ADVICE_ARMS = ("none", "truth")
 ARMS = (*SAME_ADVICE_ARMS, "nearest", *MEMORY_ARMS)
