@@ -55,6 +55,8 @@ class Playbook:
             is_its_rule = not set(rule.ids).isdisjoint(example.episode.supports)
             if is_quote or (is_its_rule and said and said in " ".join(words(rule.text))):
                 return Stop("duplicate", f"The rule {rule.id} says the same.")
+            if is_its_rule and rule.reworded and example.at < rule.reviewed and example.kind != "repair":
+                return Stop("outdated", f"A person has since reworded {rule.id}, which its run taught.")
         is_served = any(rule.scope.key == example.episode.scope.key for rule in self.rules)
         if example.is_run and example.episode.covered and not example.episode.is_urgent and is_served:
             return Stop("duplicate", "The playbook holds what its run teaches.")

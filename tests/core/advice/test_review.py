@@ -107,6 +107,16 @@ async def test_a_lesson_in_the_old_words_gives_way_to_the_approved_ones(make_mem
     assert "in cash" in text and "gift card" not in text
 
 
+async def test_a_rewording_outdates_the_corrections_behind_its_rule_and_not_a_later_one(make_memory):
+    memory = make_memory(chat_client=ScriptedChat([f"- {LESSON} [1]", "No lessons."]))
+    await corrected(memory)
+    (added,) = (await memory.learn()).changes
+    await memory.review(added.id, "approved", "Pay in cash.")
+    assert [rule.text for rule in (await memory.recall(ASK)).rules] == ["Pay in cash."]
+    await memory.add_messages(run(), verdict=Verdict(False, comment="Pay by transfer."))
+    assert "by transfer" in (await memory.recall(ASK)).text
+
+
 async def test_a_bad_review_changes_nothing(memory):
     step, note = await corrected(memory), await memory.remember("Be brief.")
     for given in (
