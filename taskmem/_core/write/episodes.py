@@ -151,6 +151,7 @@ def _continued(tx: Transaction, scope: Scope, history: History, tidy: bool) -> S
     step_ids = set(history.step_ids)
     # An id follows from the history that began the episode. That finds those that no step points at.
     whole, stepless = (_own_id(history, history.digests[at]) for at in (-1, history.position(0)))
+    tx.view.expect(episode_row(scope, name) for name in (whole, stepless))
     # A history that grows by a turn is found through its last two steps, however long it is.
     for window, guess in ((history.step_ids[-2:], whole), (history.step_ids[:-2], stepless)):
         steps = tx.get(StoredStep, window)
