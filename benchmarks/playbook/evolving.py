@@ -12,8 +12,9 @@ from .study import Study
 
 POOR_START = Policy(
     encode={"form": "abstractions", "guidance": "Keep to broad principles.", "distill_timeout": 86_400},
-    retrieve={"budget": 300, "top_k": 1},
+    retrieve={"budget": 60, "top_k": 0},
 )
+"""It has room for one short rule. A strong distiller fits eight into 300 tokens, so that is no poor start."""
 RUNS = 120
 
 
