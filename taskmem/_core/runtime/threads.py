@@ -21,12 +21,17 @@ class Abandoned(BaseException):
 
 
 async def in_abandonable_thread(work: Callable[[], T], limiter: CapacityLimiter, *, daemon: bool) -> T:
-    """Cancelling returns at once, and ends the thread at its next `pause`. Exit awaits no `daemon`."""
-    left = threading.Event()
+    """Run `work` in a thread. Cancelling returns at once, and ends the thread at its next `pause`.
+
+    Exit waits for the thread unless it is a `daemon`, since exiting during a call of embedded Chroma crashes.
+    """
+    left, running = threading.Event(), threading.Lock()
 
     def run() -> T:
-        _caller_left.set(left)
-        return work()
+        with running:
+            _caller_left.set(left)
+            pause(0)
+            return work()
 
     try:
         if not daemon:
@@ -35,6 +40,10 @@ async def in_abandonable_thread(work: Callable[[], T], limiter: CapacityLimiter,
             return await in_daemon_thread(run)
     finally:
         left.set()
+        if (
+            running.locked() and not daemon
+        ):  # anyio's threads are daemons, so exit waits for this one instead.
+            threading.Thread(target=running.acquire, name="taskmem", daemon=False).start()
 
 
 async def in_daemon_thread(work: Callable[[], T]) -> T:
