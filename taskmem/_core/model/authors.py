@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from taskmem._core.model.messages import StateMessage
@@ -26,7 +27,12 @@ class Voice(NamedTuple):
 
 def instructions_id(prompt: Sequence[StateMessage]) -> str:
     """A hash of a system prompt without its dates and times; empty if there is no system prompt."""
-    text = " ".join(_CLOCK.sub("", " ".join(message.content for message in prompt)).split())
+    return _hash_without_clock(" ".join(message.content for message in prompt))
+
+
+@lru_cache(maxsize=16)  # Every recall of an agent asks about the same long text.
+def _hash_without_clock(prompt: str) -> str:
+    text = " ".join(_CLOCK.sub("", prompt).split())
     return digest(text)[:12] if text else ""
 
 

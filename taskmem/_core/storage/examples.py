@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Literal, TypeAlias
 
@@ -163,6 +163,7 @@ def names_used(step: StoredStep) -> frozenset[str]:
     return frozenset().union(*map(call_words, calls_of(step.action)))
 
 
+@lru_cache(maxsize=256)
 def advice_hash(text: str) -> str:
     """Equal for two texts that say the same. A review keeps it, and so knows an exact repeat."""
     return digest(statement(text[:_COMPARED_CHARS]))[:12]
