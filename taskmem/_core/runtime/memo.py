@@ -28,6 +28,7 @@ class Memo(Generic[_K, _V]):
 
     def put(self, key: _K, value: _V, size: int = 1) -> _V:
         if size <= self._half:
+            self._size -= self._new.get(key, (value, 0))[1]
             if self._size + size > self._half:
                 self._old, self._new, self._size = self._new, {}, 0
             self._new[key] = (value, size)

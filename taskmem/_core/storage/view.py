@@ -63,6 +63,11 @@ class _Entry:
     held: Held | None = None
     marks_seen: int = 0
 
+    @property
+    def size(self) -> int:
+        """About how many bytes it takes, with the record that its compressed rows unpack to."""
+        return 300 + sum(1500 + 5 * len(row.data) for row in self.rows.values())
+
 
 class View:
     """Rows never change, so adding a row to what is known is always safe. Threads share a view."""
@@ -109,6 +114,7 @@ class View:
                 name = record_of(row.id)
                 if (entry := self._entries.get(name)) and row.id not in entry.rows:
                     entry.rows[row.id], entry.held = row, None
+                    self._keep(name, entry)
                 for tag, value in row.tags.items():
                     if isinstance(value, str) and (found := self._filters.get((row.kind, tag, value))):
                         found.rows[row.id] = Row(row.id, row.kind)
@@ -119,7 +125,7 @@ class View:
         entries = {record_of(name): _Entry() for name in row_ids if not is_mark(name)}
         with self._mutex:
             for name, entry in entries.items():
-                self._entries.put(name, entry, 300)
+                self._keep(name, entry)
             for name in filter(is_mark, row_ids):
                 self._note_mark(*read_mark(name))
         self.take(self._fetch(entries))
@@ -200,7 +206,11 @@ class View:
             return [*entry.rows] if entry else []
 
     def _entry(self, name: str) -> _Entry:
-        return self._entries.get(name) or self._entries.put(name, _Entry(), 300)
+        return self._entries.get(name) or self._keep(name, _Entry())
+
+    def _keep(self, name: str, entry: _Entry) -> _Entry:
+        """Call again whenever an entry gains rows, so that the cache stays within its size."""
+        return self._entries.put(name, entry, entry.size)
 
     def _fetch(self, entries: Mapping[str, _Entry]) -> list[Row]:
         if not entries:
@@ -218,7 +228,7 @@ class View:
             for name, entry in entries.items():
                 entry.is_whole = True
                 if entry.rows and self._entries.get(name) is entry:
-                    self._entries.put(name, entry, sum(1500 + 5 * len(r.data) for r in entry.rows.values()))
+                    self._keep(name, entry)
         return rows
 
     def _derive(
