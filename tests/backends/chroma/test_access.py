@@ -24,6 +24,14 @@ link = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]))
 link.request("GET", "/api/v2/heartbeat", headers={"x-chroma-token": sys.argv[2]})
 print(link.getresponse().status)
 """
+DIES_READING = """
+import asyncio, os, sys, taskmem
+async def main():
+    memory = taskmem.TaskMem(sys.argv[1], read_only=True)
+    await memory.count("note")
+    os._exit(0)
+asyncio.run(main())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +90,23 @@ async def test_a_reader_holds_no_lock_and_sees_every_change(tmp_path, temporary)
                 await writer.remember(f"The note number {count}.")
                 assert await reader.count("note") == count
     assert not [*temporary.iterdir()]
+
+
+async def test_the_next_reader_deletes_a_dead_readers_copy_and_no_live_one(tmp_path, temporary):
+    async with memory_at(folder := tmp_path / "db") as writer:
+        await writer.remember("One.")
+    async with TaskMem(folder, read_only=True) as live:
+        assert await live.count("note") == 1
+        kept = {*temporary.iterdir()}
+        environment = {**os.environ, "TMPDIR": str(temporary)}
+        subprocess.run([sys.executable, "-c", DIES_READING, folder], env=environment, check=True)
+        (left,) = {*temporary.glob("taskmem-*")} - kept
+        async with TaskMem(folder, read_only=True) as reader:
+            async with memory_at(folder) as writer:
+                await writer.remember("Two.")
+            assert all(each.exists() for each in kept)
+            assert await reader.count("note") == 2
+        assert not left.exists()
 
 
 async def test_a_folder_that_cannot_be_written_is_read_and_left_as_it_is(tmp_path, temporary, monkeypatch):

@@ -13,16 +13,23 @@ from taskmem._backends.chroma.locks import FolderLock
 from taskmem._core.errors import StoreError
 
 _FILES = (f"{DATABASE_FILE}*", "taskmem.seal", "????????-????-????-????-????????????/*")
+_PREFIX, _STORE = "taskmem-copy-", "store"
 
 
 class Copy:
-    """It lies in a temporary folder that only its user can open, and is deleted with this object."""
+    """It lies in a temporary folder that only its user can open, and is deleted with this object.
+
+    Its process holds that folder's lock, so the next reader can tell a copy that a killed process left.
+    """
 
     def __init__(self, source: Path, timeout: float) -> None:
         self._source = source
         try:
-            self.path = Path(tempfile.mkdtemp(prefix="taskmem-")).resolve()
-            self.delete = weakref.finalize(self, _delete, self.path, os.getpid())
+            home = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+            self.delete = weakref.finalize(self, _delete, home, _held(home), os.getpid())
+            self.path = home / _STORE
+            self.path.mkdir()
+            _delete_abandoned(beside=home)
             with contextlib.ExitStack() as stack:
                 self.can_lock = _lock(source, stack, time.monotonic() + timeout)
                 self._state = self._state_now()
@@ -58,6 +65,27 @@ def _lock(folder: Path, stack: contextlib.ExitStack, deadline: float) -> bool:
     return True
 
 
-def _delete(folder: Path, owner: int) -> None:
+def _held(folder: Path) -> FolderLock:
+    """Take a folder's lock without waiting. Raises StoreError if someone has it."""
+    lock = FolderLock(folder)
+    try:
+        lock.acquire(deadline=0)
+    except BaseException:
+        lock.release()
+        raise
+    return lock
+
+
+def _delete_abandoned(beside: Path) -> None:
+    """Delete this user's copies whose processes have ended. They may hold text that was erased since."""
+    for home in beside.parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError, StoreError):
+            is_own = not home.is_symlink() and home.stat().st_uid == beside.stat().st_uid
+            if is_own and (home / _STORE).exists():  # Until then, its maker may not have locked it yet.
+                _delete(home, _held(home), os.getpid())
+
+
+def _delete(folder: Path, lock: FolderLock, owner: int) -> None:
     if os.getpid() == owner:  # A forked child leaves its parent's copy alone.
+        lock.release()
         shutil.rmtree(folder, ignore_errors=True)
