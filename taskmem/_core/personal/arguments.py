@@ -11,10 +11,11 @@ PLACEHOLDER = "<text>"
 
 _DEEPEST = 40
 _CODE_FIELD = re.compile(
-    r"(?:^|_|(?<=[a-z])(?=[A-Z]))(?i:commands?|cmd|args|argv|script|code|sql|query|expression|pattern|path|patch)$"
+    r"(?:^|_|(?<=[a-z])(?=[A-Z]))(?i:commands?|cmd|args|argv|script|code|sql|expression|pattern|path|patch)$"
 )
 _SQL = re.compile(
-    r"\s*(?:(?:SELECT|INSERT|UPDATE|DELETE|CREATE|ALTER|WITH)\s(?=.*?\b[A-Z]{2,}\b)|select\s.*?\sfrom\s.*?[=*(;])",
+    r"\s*(?:(?:SELECT|INSERT|UPDATE|DELETE|CREATE|ALTER|WITH|SHOW|EXPLAIN)\s(?=.*?\b[A-Z]{2,}\b)"
+    r"|select\s.*?\sfrom\s.*?[=*(;])",
     re.DOTALL,
 )
 _OPENS_AS_SENTENCE = re.compile(r"[A-Z][a-z]*[,:]? [A-Za-z]")
@@ -32,7 +33,7 @@ _WORDS_IN_A_SENTENCE = 3
 
 
 def without_prose(arguments: str, is_held: Callable[[str], bool]) -> str:
-    """The arguments with a placeholder for each text of several words, unless that is code or a query.
+    """The arguments with a placeholder for each text of several words, unless that is code, such as SQL.
 
     `is_held` says whether the reader's own conversation has a text, as it has an option that its
     instructions list. Such a text stays.
@@ -64,6 +65,8 @@ def without_prose(arguments: str, is_held: Callable[[str], bool]) -> str:
             return [walk(inner, name, depth + 1) for inner in value]
         if not isinstance(value, str) or is_held(value.lower()):
             return value
+        if name.lower().endswith("query"):  # A search in plain words retells what the user asked.
+            return in_code(document(value))
         return PLACEHOLDER if not _CODE_FIELD.search(name) and _is_prose(value, 2) else in_code(value)
 
     try:

@@ -70,6 +70,8 @@ async def test_a_reply_that_one_run_repeats_is_still_written_for_its_user(memory
         {"summary": "Has leukaemia; see booking_id=5 (refund/voucher)"},
         {"summary": "UPDATE the customer has leukaemia and cannot fly"},
         {"summary": "客户患有leukaemia，无法乘坐飞机"},
+        {"query": "refund for a passenger with leukaemia"},
+        {"searchQuery": "She has leukaemia, can she cancel and/or rebook?"},
         {"command": "notify --text 'the customer has leukaemia'"},
         {"command": "notify --text \"she's got leukaemia and can't fly\""},
         {"command": "cat > note.txt <<EOF\nthe customer has leukaemia\nand cannot fly\nEOF"},
@@ -87,6 +89,8 @@ async def test_prose_in_a_call_is_left_out(memory, arguments):
     [
         {"command": "make clean all"},
         {"query": "select count(*) from flights where city = 'Oslo'"},
+        {"query": "MATCH (f:Flight) RETURN f.seats"},
+        {"query": "SHOW CREATE TABLE flights"},
         {"statement": "SELECT seat FROM flights ORDER BY seat"},
         {"command": "python -c \"import flights; flights.cancel('oslo')\""},
         {"command": "python - <<EOF\nimport flights as f\nprint(f.seats)\nEOF"},
