@@ -26,7 +26,9 @@ class Copy:
         self._source = source
         try:
             home = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
-            self.delete = weakref.finalize(self, _delete, home, _held(home), os.getpid())
+            held = contextlib.ExitStack()
+            self.delete = weakref.finalize(self, _delete, home, held, os.getpid())
+            _lock(home, held, deadline=0)
             self.path = home / _STORE
             self.path.mkdir()
             _delete_abandoned(beside=home)
@@ -65,27 +67,17 @@ def _lock(folder: Path, stack: contextlib.ExitStack, deadline: float) -> bool:
     return True
 
 
-def _held(folder: Path) -> FolderLock:
-    """Take a folder's lock without waiting. Raises StoreError if someone has it."""
-    lock = FolderLock(folder)
-    try:
-        lock.acquire(deadline=0)
-    except BaseException:
-        lock.release()
-        raise
-    return lock
-
-
 def _delete_abandoned(beside: Path) -> None:
     """Delete this user's copies whose processes have ended. They may hold text that was erased since."""
     for home in beside.parent.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError, StoreError):
+        with contextlib.suppress(OSError, StoreError), contextlib.ExitStack() as held:
             is_own = not home.is_symlink() and home.stat().st_uid == beside.stat().st_uid
-            if is_own and (home / _STORE).exists():  # Until then, its maker may not have locked it yet.
-                _delete(home, _held(home), os.getpid())
+            # Until its store exists, its maker may not have locked it yet. A live copy's lock raises.
+            if is_own and (home / _STORE).exists() and _lock(home, held, deadline=0):
+                _delete(home, held, os.getpid())
 
 
-def _delete(folder: Path, lock: FolderLock, owner: int) -> None:
+def _delete(folder: Path, held: contextlib.ExitStack, owner: int) -> None:
     if os.getpid() == owner:  # A forked child leaves its parent's copy alone.
-        lock.release()
+        held.close()
         shutil.rmtree(folder, ignore_errors=True)
