@@ -151,10 +151,10 @@ class TaskMem:
         tags: Mapping[str, str] | None = None,
         explain: bool = False,
     ) -> Recall:
-        """What memory offers for the situation at the end of `messages`, within `budget` tokens.
+        """Return the advice for the next step after `messages`, within `budget` tokens.
 
-        It makes at most one LLM call, and stores no trace of the query. An empty text asks for the standing
-        notes. With `tools`, the request's tool schemas or names, advice to call any other tool is withheld.
+        It makes at most one LLM call, and stores no trace of the query. An empty text asks for the notes
+        alone. With `tools`, the request's tool schemas or names, advice to call any other tool is withheld.
         With `tags`, only runs that have them all give advice. `explain` says what became of each candidate.
         """
         return await self._service.recall(
@@ -171,7 +171,9 @@ class TaskMem:
         tools: Iterable[Any] | None = None,
         tags: Mapping[str, str] | None = None,
     ) -> list[Any]:
-        """A new list, in the shape given, with what `recall` offers in the system prompt or at the end."""
+        """Return a copy of `messages`, in the same format, with the advice of `recall` in the system prompt
+        or at the end.
+        """
         return await with_advice(
             self._service, messages, placement, budget=budget, episode_id=episode_id, tools=tools, tags=tags
         )
@@ -213,7 +215,10 @@ class TaskMem:
         )
 
     async def judge_pending(self) -> int:
-        """Have the critic judge the steps whose judging a crash or a cancellation cut short; count them."""
+        """Run the critic on the steps that a crash or a cancellation left unjudged.
+
+        Returns how many there were.
+        """
         return await self._service.judge_pending()
 
     async def get(self, id: str) -> Step | Rule | Note | None:
@@ -271,12 +276,12 @@ class TaskMem:
 
 
 def service_of(memory: TaskMem) -> Service:
-    """The operations behind a memory, in its scope. This is how an edge gets those that are not public."""
+    """Return the `Service` behind a memory, which has the operations that are not public."""
     return memory._service
 
 
 def narrowed(memory: Memory, user: str | None = None, project: str | None = None) -> Memory:
-    """`scoped` for an edge that has decided that a missing name means the wider scope."""
+    """Like `TaskMem.scoped`, but a name that is None is left out instead of refused."""
     return with_service(memory, memory._service.scoped(user, project))
 
 

@@ -26,7 +26,9 @@ class ReadOnlyError(StoreError):
 
 
 class RemovedError(TaskMemError):
-    """An edge's write was dropped, as its run was forgotten or its user erased after the request began."""
+    """An integration's write was dropped, because its run was forgotten or its user erased after the request
+    began.
+    """
 
 
 class ModelError(TaskMemError):

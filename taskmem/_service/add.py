@@ -18,7 +18,10 @@ from taskmem._service.parts import Parts
 
 
 async def store_add(parts: Parts, add: Add, *, judge_now: bool) -> Added:
-    """Store an add. With `judge_now`, a new last step is judged meanwhile; other judging is left as due."""
+    """Embed an add's new steps and store them.
+
+    With `judge_now`, the critic judges a new last step at the same time.
+    """
     plan = await parts.db.read(lambda tx: plan_add(tx, add))
     vectors = await _embed(parts, add.history, plan.new_steps)
 
@@ -50,9 +53,9 @@ def checked_add(
     response_id: str | None = None,
     tags: object = None,
 ) -> Add:
-    """The caller's arguments, checked, with what this process knows of the advice that the run was given.
+    """Check the arguments of `add_messages`, and add which advice this process served to the run.
 
-    `asked` is the same history in the scope from which the run recalled.
+    `asked` is the same history read in the scope that recalled for it, which differs for a shared run.
     """
     if response_id is not None:
         check_name("response_id", response_id)

@@ -1,4 +1,4 @@
-"""Words what a recall has found as the items of a block, and packs those that fit."""
+"""Turns the rules and examples that a recall found into text, and packs as many as fit into the block."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,10 @@ _CHARS_A_TOKEN = 2.5
 
 @dataclass(frozen=True)
 class Quote:
-    """An example as its reader may see it."""
+    """An example that is masked and worded for its reader.
+
+    `rule` holds its text, as `Recall.rules` lists it.
+    """
 
     rule: Rule
     step: Step
@@ -29,7 +32,10 @@ class Quote:
 
 @dataclass(frozen=True)
 class Offers:
-    """All that a recall could serve, before the budget. Each list has the best first."""
+    """Everything that a recall found to serve, before the token budget is applied.
+
+    Each list has the best first.
+    """
 
     playbook: Sequence[Rule] = ()
     quotes: Sequence[Quote] = ()
@@ -41,7 +47,7 @@ class Offers:
 
 
 def rules_of(rules: Sequence[StoredRule], query: Query, zh: bool) -> list[Rule]:
-    """The playbook's rules as they are served. One that its evidence leaves in doubt says so."""
+    """Return the rules masked for their reader. An unjudged or tentative rule gets a remark that says so."""
 
     def marked(rule: Rule) -> Rule:
         name = "rule_unjudged" if not rule.judged else "rule_tentative" if rule.tentative else ""
@@ -71,7 +77,7 @@ def quotes_of(examples: Sequence[Example], query: Query, zh: bool, budget: int) 
 
 
 def packed(parts: Parts, offers: Offers, sent: Collection[str], budget: int) -> Recall:
-    """The block of what fits the budget and has not been sent, with the records behind it."""
+    """Pack the offers into a block within `budget` tokens, leaving out the ids that were `sent` before."""
     quotes = sorted(offers.quotes, key=lambda each: each.example.is_run)
     block = pack(
         [each.rule for each in quotes if each.rule.id not in sent],

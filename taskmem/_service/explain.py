@@ -1,4 +1,4 @@
-"""Turns what a recall noted of its candidates into the explanation that its caller reads."""
+"""Builds `Recall.explanation` from the reasons and scores that the stages of a recall recorded."""
 
 from collections.abc import Collection
 from typing import Literal
@@ -16,7 +16,7 @@ _KINDS: dict[str, Literal["step", "rule", "note"]] = {"r": "rule", "s": "step", 
 
 
 def mask_candidates(tx: Transaction, why: Why, masker: Masker) -> None:
-    """An explanation quotes steps and rules that were not served, and hides what the block would."""
+    """Mask other users' personal values in all candidates, as an explanation shows unserved ones too."""
     items = [entry.item for entry in why.values()]
     steps = [item for item in items if isinstance(item, StoredStep)]
     masker.load(tx, steps, [item for item in items if isinstance(item, StoredRule)])
@@ -30,7 +30,9 @@ def mask_candidates(tx: Transaction, why: Why, masker: Masker) -> None:
 def explained(
     why: Why, recall: Recall, sent: Collection[str], budget: int, held_out: bool
 ) -> list[Considered]:
-    """What was served, then the rules, steps and notes that were not, each kind with the best first."""
+    """List every candidate with its reason: the served ones first, then the other rules, steps and notes by
+    score.
+    """
     shown = {item.id for item in (*recall.rules, *recall.notes)}
     carried = {source: rule.id for rule in reversed(recall.rules) for source in rule.source_ids}
     used = {step.id for step in (*recall.steps, *recall.plan)}

@@ -21,9 +21,9 @@ _EMBEDDED_AGAIN = 12
 
 
 async def steps_near(parts: Parts, query: Query, situation: Situation) -> tuple[list[Ranked], Vector]:
-    """The ranked steps, and the situation's vector.
+    """Search for the steps like a situation. Returns them ranked, and the vector that was searched with.
 
-    Where all the requests share a preamble, the nearest are compared again without it.
+    If all the requests share a preamble, the nearest are embedded and compared again without it.
     """
     settings = query.policy.retrieve
     (vector,) = await parts.db.vectors([situation], query=True)
@@ -51,7 +51,9 @@ async def steps_near(parts: Parts, query: Query, situation: Situation) -> tuple[
 async def notes_for(
     parts: Parts, scope: Scope, history: History, policy: Policy, why: Why | None, episode_id: str | None
 ) -> list[Note]:
-    """Notes answer to what the user asked, and by exact keyword also to what the tools said."""
+    """Return the notes that are like the user's request, or share an exact keyword with it or the latest tool
+    result.
+    """
     if not await parts.db.read(lambda tx: has_notes(tx, scope)):
         return []
     now, request = history.situation(history.upcoming), situation_of_text(_topic(history))
@@ -62,7 +64,7 @@ async def notes_for(
 
 
 def _topic(history: History) -> str:
-    """The user's latest message that names a topic, as "Yes, go ahead" does not."""
+    """Return the user's latest message that has a subject. One such as "Yes, go ahead" is passed over."""
     said = history.messages[: history.position(history.upcoming)]
     topics = (m.content for m in reversed(said) if m.role == "user" and substance(m.content) >= 0.5)
     return start_and_end(next(topics, history.situation(history.upcoming).request), 1000)

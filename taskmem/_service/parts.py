@@ -1,4 +1,4 @@
-"""Checks the arguments of a memory, and builds the parts that its views share."""
+"""Checks the arguments of `TaskMem`, and builds the objects that all its scoped views share."""
 
 import os
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ _GUIDANCE_CHARS = 8000
 
 @dataclass(frozen=True)
 class Parts:
-    """What all the scopes of one memory share."""
+    """The store, models, policy and caches of one memory. All its scoped views share them."""
 
     db: Database
     distiller: Distiller
@@ -47,7 +47,9 @@ class Parts:
     backlog: Backlog
     recent: RecentRecalls
     offers: "Memo[object, Offers]"
-    """What runs under way were offered, for the placement that keeps the system prompt the same."""
+    """The advice found for runs under way, cached so that their system prompt stays the same between tool
+    calls.
+    """
     read_result: ResultReader
     policy: Policy
     count_tokens: TokenCounter

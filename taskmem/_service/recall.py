@@ -1,4 +1,6 @@
-"""A recall, stage by stage: find near runs, learn from unread ones, choose rules and examples, and pack."""
+"""A recall, stage by stage: find similar runs, learn from unread ones, choose rules and examples, and pack
+them.
+"""
 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -48,7 +50,9 @@ class Asked:
     tools: Iterable[Any] | None = None
     """The request's tools, as schemas or names."""
     wait: float | None = None
-    """For a caller in a hurry, the most seconds for the LLM to pick steps. Learning is not waited for."""
+    """If set, the recall does not wait for the distiller, and waits at most this many seconds for an LLM's
+    pick of steps.
+    """
     sent: Collection[str] = ()
     """The ids of advice that the run has been given already."""
     tags: Mapping[str, str] | None = None
@@ -60,7 +64,7 @@ class Asked:
 
 
 async def recall_for(parts: Parts, scope: Scope, history: History, asked: Asked) -> Recall:
-    """What memory offers for the step that `history` is about to take."""
+    """Return the advice for the next step of `history`, packed into a block that fits the budget."""
     turn = history.request_step if asked.steady else history.upcoming
     policy = for_turn(parts.policy, first=turn <= history.greetings)
     budget = policy.retrieve.budget if asked.budget is None else asked.budget
@@ -95,7 +99,7 @@ async def recall_for(parts: Parts, scope: Scope, history: History, asked: Asked)
 
 
 async def _offers(parts: Parts, query: Query, history: History, asked: Asked, budget: int) -> Offers:
-    """An empty text asks for the standing notes alone."""
+    """Find all the rules, quotes and notes that could be served. For an empty request, that is only notes."""
     began, request, now = (
         time.time(),
         history.situation(history.request_step),
@@ -136,7 +140,10 @@ def _choose(
 
 
 async def _learn(parts: Parts, query: Query, found: Found, playbook: Playbook, wait: float | None) -> bool:
-    """Spend the recall's one call on unread runs, if they are worth it. True if it has been answered."""
+    """Call the distiller if the similar runs include unread ones that are worth a call.
+
+    True if it answered in time.
+    """
     if parts.chat is None or parts.db.read_only or query.policy.retrieve.serve == "approved":
         return False
     ended = [episode for episode in found.episodes if episode.steps and episode.steps[-1] not in query.taken]
@@ -166,9 +173,10 @@ async def _picked(
 
 
 async def _steady_offers(parts: Parts, query: Query, history: History, asked: Asked, budget: int) -> Offers:
-    """The offers that were made at the user's request, with the repair of each error since.
+    """Return the same advice that was found at the user's latest message, plus a repair for each error since.
 
-    They are kept for the run, since what others store meanwhile would change a new search.
+    It is cached for the run. A new search could give other advice, which would break the provider's prompt
+    cache.
     """
     request, upcoming = history.request_step, history.upcoming
     tools = None if query.tools is None else frozenset(query.tools)
@@ -199,7 +207,7 @@ async def _steady_offers(parts: Parts, query: Query, history: History, asked: As
 
 
 def _is_intact(offers: Offers, tx: Transaction) -> bool:
-    """False once any of the offers has been forgotten, has lost text, or was rejected."""
+    """Whether cached advice may still be served: none has been forgotten, redacted or rejected since."""
     quoted = (name for each in offers.quotes for name in each.rule.source_ids)
     ids = {*quoted, *(item.id for item in (*offers.playbook, *offers.notes))}
     records = records_of(tx, ids).values()
@@ -209,13 +217,15 @@ def _is_intact(offers: Offers, tx: Transaction) -> bool:
 
 
 def _errors(parts: Parts, history: History) -> list[str]:
-    """The line of each error that the run's last calls have met through their own fault."""
+    """Return the error line of each of the run's latest tool calls that failed by its own fault."""
     results = (message for message in history.lead(history.upcoming) if isinstance(message, ToolMessage))
     return [error_line(result) for result in results if parts.read_result(result) == "faulty"]
 
 
 def _plan(query: Query, history: History, quotes: Sequence[Quote]) -> list[Step]:
-    """What the served won run did from here on: its steps, past the calls that this run has made too."""
+    """Return the remaining steps of the quoted successful run, skipping the calls that the present run has
+    made too.
+    """
     steps = next((list(each.example.shown) for each in quotes if each.example.kind == "won"), [])
     for position in history.actions[history.request_step : history.upcoming]:
         called = tuple(call.name for call in calls_of(history.messages[position]))

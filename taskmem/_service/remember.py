@@ -40,7 +40,9 @@ async def remember(parts: Parts, scope: Scope, text: Any, replaces: Sequence[str
 
 
 def _fullest_view(parts: Parts, note: StoredNote, others: Sequence[StoredNote]) -> list[StoredNote]:
-    """The pinned notes of the view that gets most of them, among the views that get this note."""
+    """Return the largest set of pinned notes, this one included, that any one user and project would be
+    served.
+    """
     sizes = Counter[Scope]()
     for one in (note, *others):
         sizes[one.scope] += parts.count_tokens(one.text) + _LINE_TOKENS

@@ -1,4 +1,4 @@
-"""The named operations of a memory, in one scope."""
+"""The operations of a memory in one scope, for `TaskMem` and for the integrations and commands."""
 
 import functools
 import time
@@ -55,7 +55,10 @@ from taskmem._service.waiting import Waiting, waiting
 
 @dataclass
 class Meter:
-    """What one task recalled, and the episodes that it added to. Calls without an id use `episode_id`."""
+    """Collects the recalls and adds of one task during an evaluation.
+
+    Calls without an episode id use `episode_id`.
+    """
 
     episode_id: str
     recalls: list[Recall] = field(default_factory=list)
@@ -64,7 +67,7 @@ class Meter:
 
 @dataclass(frozen=True)
 class Service:
-    """`TaskMem` documents the operations that it makes public. The others are for the edges."""
+    """A memory's operations in one scope. Those that `TaskMem` makes public are documented there."""
 
     parts: Parts
     scope: Scope = field(default_factory=Scope)
@@ -74,15 +77,15 @@ class Service:
         return replace(self, scope=self.scope.narrowed(user, project))
 
     def shared(self) -> Self:
-        """The view through which this one's user gives runs to its project."""
+        """Return the service that stores this user's runs for their whole project."""
         return replace(self, scope=self.scope.shared)
 
     def unless(self, is_removed: Callable[[Transaction], bool]) -> Self:
-        """A view whose writes raise RemovedError once `is_removed` says so."""
+        """Return a copy of this service whose writes raise RemovedError when `is_removed` returns True."""
         return replace(self, parts=replace(self.parts, db=self.parts.db.unless(is_removed)))
 
     async def history(self, messages: Sequence[StateMessage], episode_id: str | None = None) -> History:
-        """The messages as they would be stored in this scope."""
+        """Redact and clip the messages as an add would, and split them into steps."""
         if episode_id is not None:
             check_name("episode_id", episode_id)
         limit = self.parts.policy.store.max_message_chars
@@ -91,7 +94,10 @@ class Service:
     async def add(
         self, messages: Iterable[Any], judge: Literal["now", "later", "never"] = "now", **given: Any
     ) -> tuple[Recorded, Job | None]:
-        """Store a history, with the options of `checked_add`. Judging for "later" comes back as a job."""
+        """Store a history, with the options of `checked_add`.
+
+        With `judge="later"`, also return a job that runs the critic.
+        """
         if self.meter:
             given["episode_id"] = given.get("episode_id") or self.meter.episode_id
         history = asked = await self.history(parsed := parse(messages), given.get("episode_id"))
@@ -125,7 +131,7 @@ class Service:
         return landed
 
     async def continued_episode(self, messages: Sequence[StateMessage]) -> str | None:
-        """The stored episode that an add of this history would continue."""
+        """Return the id of the stored run that an add of these messages would continue, if there is one."""
         history = await self.history(messages)
         episode = await self.parts.db.read(lambda tx: episode_for(tx, self.scope, history, None, 0.0))
         return episode.episode_id if episode.updated else None
@@ -144,7 +150,7 @@ class Service:
         return judged
 
     async def recall(self, messages: Iterable[Any] | str, **options: Any) -> Recall:
-        """`options` are the fields of `Asked`."""
+        """Return the advice for a history or a text. `options` are the fields of `Asked`."""
         parsed = [UserMessage(messages)] if isinstance(messages, str) else parse(messages)
         return await self.recall_parsed(parsed, **options)
 
@@ -228,12 +234,15 @@ class Service:
         return await self.read(lambda tx: len(tx.ids(stored, self.scope.listed)))
 
     async def load_state(self, key: str) -> str | None:
-        """What an edge saved under `key` in this scope."""
+        """Return the working state that `save_state` stored under `key` in this scope, if any."""
         state = await self.parts.db.read(lambda tx: tx.one(StoredState, self._state_row(key)))
         return state.value if state else None
 
     async def save_state(self, key: str, value: str, episode_id: str = "") -> None:
-        """Keep working state for an edge. It is a cache, and is forgotten with its episode."""
+        """Store an integration's working state under `key`.
+
+        It is not exported, and is forgotten with its run.
+        """
         row, now = self._state_row(key), time.time()
         state = StoredState(id=row, scope=self.scope, created=now, episode_id=episode_id, value=safe(value))
         await self.parts.db.write(lambda tx: tx.put(state))

@@ -23,7 +23,10 @@ from taskmem._service.service import Service
 async def with_advice(
     service: Service, messages: Iterable[Any], placement: Placement, **asked: Any
 ) -> list[Any]:
-    """A new list in the shape given. `asked` are the options of `Service.recall`."""
+    """Return a copy of `messages`, in the same format, with the advice added.
+
+    `asked` goes to `Service.recall`.
+    """
     check_placement(placement)
     items = as_list(messages)
     parsed = parse(items)  # Bad input is named by its place before anything is moved.
@@ -42,7 +45,7 @@ async def with_advice(
 
 
 async def _appended(service: Service, items: list[Any], asked: dict[str, Any]) -> list[Any]:
-    """The list with its earlier blocks where they are, and what is new on its last message."""
+    """Add the advice that was not sent yet to the last message, and leave earlier blocks in place."""
     if (last := read_rounds(items)[-1]).asked and not last.replied:  # Nobody has answered this block yet.
         bare = (with_blocks(item, lambda _: "") for item in items[last.asked[-1] :])
         items = [*items[: last.asked[-1]], *(item for item in bare if item is not None)]
@@ -63,7 +66,9 @@ async def _appended(service: Service, items: list[Any], asked: dict[str, Any]) -
 
 
 async def _without_forgotten(service: Service, items: list[Any]) -> list[Any]:
-    """Forgotten items leave their blocks, and the thinking that was bound to them leaves too."""
+    """Remove forgotten items from the messages' earlier blocks, and the thinking blocks that this
+    invalidates.
+    """
     if not (named := [line.id for block in _blocks_in(items) for line in lines_of(block)]):
         return items
     alive = {"", *await service.read(lambda tx: records_of(tx, named))}

@@ -1,4 +1,4 @@
-"""What waits for a person: flagged rules, learned rules, and corrections that are only quoted."""
+"""Lists the advice that awaits a person's review: flagged rules, learned rules, and quoted corrections."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,10 @@ _STEPS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Waiting:
-    """`alike` are the ids of corrections that say the same, which a decision on this one settles too."""
+    """One item to review.
+
+    `alike` has the ids of corrections that say the same, which its review settles too.
+    """
 
     rule: Rule
     alike: tuple[str, ...]
@@ -29,7 +32,9 @@ class Waiting:
 
 
 async def waiting(parts: Parts, scope: Scope, limit: int | None = None) -> list[Waiting]:
-    """Flagged rules, then learned ones, then corrections; of each kind, those with most evidence first."""
+    """Return the items to review: flagged rules, then learned ones, then corrections, each kind by most
+    evidence.
+    """
 
     def read(tx: Transaction) -> list[Waiting]:
         rules = list(tx.all(StoredRule, scope.owned))
@@ -51,7 +56,9 @@ async def waiting(parts: Parts, scope: Scope, limit: int | None = None) -> list[
 
 
 def reviews_in(tx: Transaction, view: Scope) -> list[StoredRule]:
-    """The rules whose review may bear on a view. A rejection for everyone may be of another user's rule."""
+    """Return the rejected and approved rules that apply in a scope, including other users' that were rejected
+    for everyone.
+    """
     return [
         *tx.all(StoredRule, {"rejected_in": view.recalls}),
         *tx.all(StoredRule, {"first_in": view.recalls}),
@@ -59,7 +66,9 @@ def reviews_in(tx: Transaction, view: Scope) -> list[StoredRule]:
 
 
 def unsettled(rules: Sequence[StoredRule], others: Sequence[StoredRule] = ()) -> Iterator[StoredRule]:
-    """The learned rules among these that no reviewed rule, here or in `others`, withholds as its repeat."""
+    """Yield the learned rules that still need a review: no reviewed rule, here or in `others`, has the same
+    words.
+    """
     settled = {
         (rule.reach or rule.scope.key, advice_hash(text))
         for rule in (*rules, *others)
@@ -72,7 +81,9 @@ def unsettled(rules: Sequence[StoredRule], others: Sequence[StoredRule] = ()) ->
 
 
 def _corrections(tx: Transaction, scope: Scope, rules: Sequence[StoredRule]) -> list[list[StoredStep]]:
-    """The steps with a critic's comment that no rule stands for, in groups that advise the same."""
+    """Return the commented failures that no rule covers yet, grouped by their comment, the largest group
+    first.
+    """
     covered = {name for rule in rules for name in rule.source_ids}
     names = {name for rule in rules for name in rule.ids}
     settled = {(rule.scope.key, rule.advice) for rule in rules if rule.quoted}

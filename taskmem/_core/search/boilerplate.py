@@ -1,4 +1,4 @@
-"""Finds the preamble or footer that all nearby requests carry. What all share makes none of them alike."""
+"""Finds a preamble or footer that all similar requests carry, so that it does not make them seem alike."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _MOST = 0.9
 
 
 def shared_by_all(query: Situation, stored: Sequence[Situation]) -> frozenset[str]:
-    """The whole sentences of the query's request that nearly every other request has too."""
+    """Return the sentences of the query's request that nearly all of the stored requests contain too."""
     ours = _sentences(query.request)
     others = {each.request for each in stored} - {query.request} if len(ours) > 1 else set()
     if len(others) < _LEAST_REQUESTS:
@@ -26,6 +26,8 @@ def shared_by_all(query: Situation, stored: Sequence[Situation]) -> frozenset[st
 
 
 def without(situation: Situation, shared: frozenset[str]) -> Situation:
+    """Return the situation with the `shared` sentences taken out of its texts."""
+
     def rest(text: str) -> str:
         lines = _sentences(text)
         return text if shared.isdisjoint(lines) else " ".join(x for x in lines if x not in shared) or text

@@ -17,7 +17,10 @@ _MOST_REPAIRS = 2
 
 
 def choose_examples(query: Query, found: Found, playbook: Playbook) -> list[Example]:
-    """`top_k` examples for this turn, as many corrections of later turns with one right step, and repairs."""
+    """Return the examples to serve, in order: repairs, `top_k` for this turn, then those about later turns.
+
+    For later turns there are up to `top_k` corrections and one right step.
+    """
     trials = Trials(found.all, [*found.repairs, *found.renames])
     known = {tool for each in found.all for step in each.shown for tool in tools_of(step)}
     chosen: list[Example] = []
@@ -55,12 +58,15 @@ def choose_examples(query: Query, found: Found, playbook: Playbook) -> list[Exam
     take((each for each in found.later if not each.is_good), query.count)
     take((each for each in found.later if each.is_good), 1)
     later = len(chosen)
-    take(_with_free_ids(found.here, chosen), query.count)
+    # Past the nearest, failures without a comment must not crowd out an example that says what to do.
+    bare = [each for each in found.here if each.kind == "wrong" and not each.comment][1:]
+    here = sorted(found.here, key=lambda each: any(each is other for other in bare))
+    take(_with_free_ids(here, chosen), query.count)
     return [*chosen[:repairs], *chosen[later:], *chosen[repairs:later]]
 
 
 def _with_free_ids(examples: Sequence[Example], chosen: Sequence[Example]) -> Iterable[Example]:
-    """A run goes by the id of one of its steps, which must not be one that is served on its own."""
+    """Yield the examples, giving each whole run the id of a step that no other example is served under."""
     used = {each.step.id for each in (*chosen, *examples) if not each.is_run}
     for example in examples:
         if example.is_run and example.step.id in used:
@@ -71,7 +77,10 @@ def _with_free_ids(examples: Sequence[Example], chosen: Sequence[Example]) -> It
 
 
 def _missing_tools(example: Example, query: Query, known: set[str]) -> list[str]:
-    """The tools that it advises and the request lacks. A correction may lead away from its own tool."""
+    """Return the tools that an example advises and the request does not offer.
+
+    A correction that says to use another tool needs only that one, not the tool that was wrong.
+    """
     if query.tools is None:
         return []
     own = [tool for step in example.shown[example.kind == "repair" :] for tool in tools_of(step)]

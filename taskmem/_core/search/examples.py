@@ -1,4 +1,4 @@
-"""Gathers what the runs near a situation show, and chooses the few examples to serve."""
+"""Gathers the examples that could be quoted from the runs most similar to the present one."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ _NOT_EVIDENCE = Stop("evidence", "It has no verdict of its own, and its run is n
 
 @dataclass(frozen=True)
 class Nearby:
-    """The ranked steps for the user's latest request, and for the tool result that the run has just got."""
+    """The ranked steps that are like the user's latest request, and like the latest tool result."""
 
     request: Situation
     for_request: Sequence[Ranked] = ()
@@ -45,14 +45,14 @@ class Nearby:
 
 @dataclass(frozen=True)
 class Found:
-    """Every example that the near runs give, each list with the best first."""
+    """All the examples from the similar runs, before any is chosen. Each list has the best first."""
 
     here: list[Example] = field(default_factory=list)
     """Judged steps in a situation like this one, and whole runs of this kind of task."""
     later: list[Example] = field(default_factory=list)
     """Judged steps that came later in runs on a request like this one."""
     repairs: list[Example] = field(default_factory=list)
-    """Of errors that this run has met, or that runs of its kind did."""
+    """Repairs of errors that this run has met, or that runs on the same kind of task met."""
     renames: list[Example] = field(default_factory=list)
     """The latest repairs in any task that replaced a name, such as a column's."""
     episodes: list[StoredEpisode] = field(default_factory=list)
@@ -122,9 +122,9 @@ def _placed(example: Example, near: Ranked) -> Example:
 
 
 def _on_request(nearby: Nearby, floor: float) -> list[Ranked]:
-    """The steps that served a request like the asking run's, each ranked as that request is.
+    """Return the found steps whose request is like the present one, each with the rank of that request.
 
-    A step that follows a tool result is itself far from any request, so it takes the rank of its request.
+    A step that follows a tool result is not itself like any request, so its own rank would be too low.
     """
     asked = {
         each.step.context.request: each
@@ -138,7 +138,7 @@ def _on_request(nearby: Nearby, floor: float) -> list[Ranked]:
 
 
 def _worth_reading(alike: Sequence[tuple[StoredEpisode, Ranked]]) -> list[StoredEpisode]:
-    """The nearest runs of several steps, and the newest, which knows best how things stand now."""
+    """Choose which similar runs to read in full: the nearest few of several steps, and the newest."""
     longer = [episode for episode, _ in alike if len(episode.steps) > 1]
     # A run that has had no verdict, outcome or error is read last.
     longer.sort(key=lambda episode: not (episode.outcomes or episode.corrected))
@@ -147,7 +147,7 @@ def _worth_reading(alike: Sequence[tuple[StoredEpisode, Ranked]]) -> list[Stored
 
 
 def _places_of_request(run: Run, step: StoredStep) -> range:
-    """Where the steps stand that the run took between the user's turn before `step` and their next."""
+    """Return the positions of the steps that a run took to answer the same user message as `step`."""
     ids = [each.id for each in run.steps]
     if step.id not in ids:
         return range(0)
@@ -158,14 +158,18 @@ def _places_of_request(run: Run, step: StoredStep) -> range:
 
 
 def _is_same_kind(request: Situation, near: Ranked, floor: float) -> bool:
-    """Turns such as "My id is 123" are alike in any two conversations, so the tasks must be alike too."""
+    """Whether a stored step is from the same kind of task.
+
+    Turns such as "My id is 123" are alike in any two conversations, so the opening requests must be alike
+    too.
+    """
     theirs = near.step.situation
     is_same_task = overlap(keywords(request.task), keywords(theirs.task)) >= _SAME_TASK
     return near.relevance >= min(floor + _SAME_KIND, 1) and (theirs.request == theirs.task or is_same_task)
 
 
 def _repairs_for(tx: Transaction, query: Query, nearby: Nearby) -> Iterator[Example]:
-    """The repairs of errors like those that the asking run has just met, in any task."""
+    """Yield the repairs, from any task, of errors like those that the present run has just met."""
 
     def is_met(line: str) -> bool:
         return any(overlap(keywords(line), keywords(error)) >= _SAME_ERROR for error in nearby.errors)
@@ -182,6 +186,7 @@ def _repairs_for(tx: Transaction, query: Query, nearby: Nearby) -> Iterator[Exam
 
 
 def _latest_renames(tx: Transaction, query: Query) -> list[Example]:
+    """Return the last two weeks' latest repairs that replaced a name, such as that of a renamed column."""
     weeks = [week_of(key, at) for key in query.scope.recalls for at in (time.time() - _WEEK, time.time())]
     failed = {step.id: step for step in tx.latest(StoredStep, {"failed_in": weeks}, _LATEST_ERRORS)}
     rows = [row for step in failed.values() for row in episode_rows(step)]
@@ -189,7 +194,9 @@ def _latest_renames(tx: Transaction, query: Query) -> list[Example]:
 
 
 def _repairs_of(tx: Transaction, query: Query, ids: Sequence[str], rows: Sequence[str]) -> list[Example]:
-    """The repairs, newest first, of those of these steps that failed in these episodes."""
+    """Return the repairs of the failed steps with these `ids` in the runs with these record ids, newest
+    first.
+    """
     runs = runs_of(tx, tx.get(StoredEpisode, rows).values(), query.read_result)
     found = (repaired_error(run, at) for run in runs for at, step in enumerate(run.steps) if step.id in ids)
     return sorted(filter(None, found), key=lambda example: -example.at)

@@ -1,4 +1,4 @@
-"""Finds the notes that a situation calls for."""
+"""Finds the notes to serve for a request."""
 
 import re
 from collections.abc import Callable
@@ -32,10 +32,16 @@ def find_notes(
     why: Why | None = None,
     episode_id: str | None = None,
 ) -> list[StoredNote]:
-    """Pinned notes, the newest open thread, then the rest by relevance, or by importance with no query."""
+    """Return the notes to serve: the pinned ones, the newest open thread, then the most relevant.
+
+    With no `vector` to search by, the most important ones take the place of the most relevant.
+    """
 
     def is_theirs(note: StoredNote) -> bool:
-        """Callers without a name are different people, so what one said stays in that conversation."""
+        """Whether this run may see the note.
+
+        One extracted from an anonymous caller stays in that conversation.
+        """
         is_private = note.scope.user == ANONYMOUS and note.is_extracted and policy.retrieve.mask != "never"
         return not is_private or note.provenance.source == episode_id
 
@@ -64,7 +70,10 @@ def find_notes(
     ]
 
     def is_allowed(note: StoredNote) -> bool:
-        """Nobody has approved a note that a model took from a conversation."""
+        """Whether `retrieve.serve` lets the note through.
+
+        Under "approved", notes that an LLM extracted are left out.
+        """
         return policy.retrieve.serve == "all" or not note.provenance.rules_version
 
     found = [
@@ -120,7 +129,10 @@ def _relevant(
 
 
 def _nearest(tx: Transaction, scope: Scope, vector: Vector, wanted: int) -> list[tuple[StoredNote, float]]:
-    """Replaced notes and old threads stay in the index, where they could crowd out those still served."""
+    """Return the nearest notes that are still in use.
+
+    It searches wider while replaced notes and old threads fill the hits.
+    """
     for limit in (wanted, 4 * wanted, 16 * wanted):
         near = tx.search(StoredNote, vector, scope.recalls, limit)
         live = [pair for pair in near if not pair[0].replaced_by and pair[0].kind != "open_thread"]

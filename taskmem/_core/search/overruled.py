@@ -1,4 +1,4 @@
-"""When the world changes, newer evidence wins: tells which examples later runs have overruled."""
+"""Tells which examples newer runs have contradicted, so that outdated advice is not served."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ _AS_NEAR = 0.15
 
 
 class Trials:
-    """The judged examples near a situation, as trials of what they did. `repairs` may be from any task."""
+    """The judged examples like the present situation, grouped by what they did.
+
+    `repairs` may be from any task.
+    """
 
     def __init__(self, examples: Sequence[Example], repairs: Sequence[Example]) -> None:
         self._renames = [each for each in repairs if each.broken_names]
@@ -43,21 +46,27 @@ class Trials:
         return any(self._is_overturned(example, deed, worked=True) for deed in named)
 
     def rename_in(self, example: Example) -> Example | None:
-        """The newest repair that replaced a name which this older example uses."""
+        """Return the newest repair that replaced a name, such as a column's, which this older example still
+        uses.
+        """
         newer = [each for each in self._renames if each.at > example.at and _uses(example, each)]
         return max((each for each in newer if not self.is_overruled(each)), key=lambda e: e.at, default=None)
 
     def with_record(self, example: Example) -> Example:
-        """The example with the count of authors for whom its action worked, where they disagree."""
+        """If users disagree on the example's action, return it with how many it worked for and how many tried
+        it.
+        """
         same = reversed(self._by_deed.get(example.deed, ()))
         newest = {voice.author: each.is_good for each in same if not (voice := _voice(each)).is_critic}
         is_disputed = len(set(newest.values())) > 1
         return replace(example, record=(sum(newest.values()), len(newest))) if is_disputed else example
 
     def _is_overturned(self, old: Example, deed: str, *, worked: bool) -> bool:
-        """One verdict on the very same case overturns an older one. On merely near cases it takes two.
+        """Whether verdicts newer than `old` contradict that the action `deed` worked (or, if not `worked`,
+        failed).
 
-        A warning is lifted only in the same case, since what works in a near one may rightly fail in this.
+        One such verdict on the very same case is enough, and on merely similar cases it takes two. A warning
+        is lifted only by the same case, since what works in a similar one may rightly fail in this.
         """
         trials = [each for each in self._by_deed.get(deed, ()) if each.relevance >= old.relevance - _AS_NEAR]
         against = list(takewhile(lambda each: each.at > old.at and each.is_good != worked, trials))
@@ -80,6 +89,6 @@ def _is_same_case(one: Example, other: Example) -> bool:
 
 
 def _uses(example: Example, repair: Example) -> bool:
-    """Whether the example gives the repair's tool the names that the repair had to take out."""
+    """Whether the example calls the repair's tool with the names that the repair had to replace."""
     steps = (step for step in example.shown if tools_of(step) == tools_of(repair.shown[0]))
     return bool(repair.broken_names) and any(repair.broken_names <= names_used(step) for step in steps)

@@ -1,4 +1,4 @@
-"""Finds the playbook rules that a run is served: all of a scope's if the run is of the same kind."""
+"""Finds the rules to serve. A run of the kind that a scope's playbook was learned from gets all its rules."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -22,21 +22,27 @@ _TOO_FAR = Stop("floor", "This run is not of the kind that the rule's playbook i
 
 @dataclass(frozen=True)
 class Playbook:
-    """`rules` are those to serve, in the order in which they get room if not all fit."""
+    """The rules to serve, most important first, and what else the choice of examples must know of the
+    playbooks.
+    """
 
     rules: list[StoredRule] = field(default_factory=list)
     rejected: Sequence[StoredRule] = ()
-    """The rejections that bear on this request."""
+    """The rejected rules and quotes that apply to this request."""
     overturned: frozenset[str] = frozenset()
     read_scopes: frozenset[str] = frozenset()
     """The keys of the scopes that the distiller has read."""
     stale_scopes: frozenset[str] = frozenset()
-    """Of those in which a near rule is to be worded anew."""
+    """The keys of the scopes in which a served rule must be reworded, because a run behind it was forgotten.
+    """
     versions: tuple[str, ...] = ()
     """The id of the version of each playbook that the rules come from."""
 
     def stop_example(self, example: Example) -> Stop | None:
-        """What keeps an example out of a block with these rules."""
+        """Return why an example must not be served beside these rules, such as that a rule says the same.
+
+        None if it may be.
+        """
         if example.episode.is_taken_back:
             return Stop("outdated", "A rollback has undone what its run taught.")
         for rule in self.rejected:
@@ -66,9 +72,9 @@ class Playbook:
 def find_playbook(
     tx: Transaction, query: Query, vector: Vector | None, found: Found, called: Collection[str], whole: bool
 ) -> Playbook:
-    """`vector` is that of the request, and `called` are the tools that the asking run has called.
+    """Find the rules for a request with this `vector`, in a run that has `called` these tools.
 
-    With `whole`, every scope's playbook is served, whatever the request.
+    With `whole`, the playbooks of all visible scopes are served, whatever the request.
     """
     scopes, floor = query.scope.recalls, query.policy.retrieve.floor
     near = _nearest(tx, scopes, vector)
@@ -117,7 +123,10 @@ def find_playbook(
 
 
 def _nearest(tx: Transaction, scopes: Sequence[str], vector: Vector | None) -> list[tuple[StoredRule, float]]:
-    """The rules with their nearness. Of very many: the nearest, the approved and the general ones."""
+    """Return the scopes' rules, each with its cosine to the request.
+
+    Past 200, only the nearest, approved and general ones.
+    """
     if vector is None:
         return [(rule, 0.0) for rule in tx.all(StoredRule, {"scope": scopes})]
     hits = tx.search(StoredRule, vector, scopes, _POOL)
@@ -128,7 +137,9 @@ def _nearest(tx: Transaction, scopes: Sequence[str], vector: Vector | None) -> l
 
 
 def _rejections(tx: Transaction, query: Query, found: Found) -> list[StoredRule]:
-    """A rejected quote bears only on requests like its own, as long as its step shows what that was."""
+    """Return the rejections that apply to this request: all rejected rules, and the quotes rejected for
+    similar requests.
+    """
     rejected = list(tx.all(StoredRule, {"rejected_in": query.scope.recalls}))
     steps = tx.get(StoredStep, (rule.source_ids[0] for rule in rejected if rule.quoted))
     # The step of a quote that was rejected for everyone may be one user's own, which no other's search finds.
@@ -138,7 +149,7 @@ def _rejections(tx: Transaction, query: Query, found: Found) -> list[StoredRule]
 
 
 def _is_for(book: StoredPlaybook, instructions: str, tools: Collection[str]) -> bool:
-    """Whether a run has the instructions of the playbook's runs, or mostly the same tools."""
+    """Whether a run has the same system prompt as the playbook's runs, or mostly the same tools."""
     shared = len(set(book.tools).intersection(tools))
     return instructions in book.instructions or (
         shared > 0 and 2 * shared >= min(len(book.tools), len(tools))
@@ -146,7 +157,10 @@ def _is_for(book: StoredPlaybook, instructions: str, tools: Collection[str]) -> 
 
 
 def _stop(rule: StoredRule, query: Query, settled: StoredRule | None) -> Stop | None:
-    """`settled` is a reviewed rule that has, or once had, the same words."""
+    """Return why a rule must not be served, or None.
+
+    `settled` is a reviewed rule that has, or once had, the same words.
+    """
     if rule.status == "rejected":
         return Stop("status", "It was rejected.")
     if rule.status == "approved":

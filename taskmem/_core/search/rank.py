@@ -35,7 +35,7 @@ _BM25_POINT = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class Query:
-    """Who asks, and what they may be served."""
+    """The context of one recall: who asks, under which policy, and what limits the advice they may get."""
 
     scope: Scope
     policy: Policy
@@ -44,11 +44,11 @@ class Query:
     instructions: str
     """The `instructions_id` of the asking run."""
     taken: Collection[str]
-    """The steps of the asking history, which the agent can see."""
+    """The ids of the steps in the asking run's own history."""
     tools: Collection[str] | None = None
     """The tools on offer, if known."""
     label: str = ""
-    """Stands for the tags that a run must have."""
+    """A hash of the tags that a run must have to give advice; empty if any run may."""
     why: Why | None = None
 
     @property
@@ -57,7 +57,7 @@ class Query:
         return settings.top_k * (_SHORTLIST if settings.strategy == "llm" else 1)
 
     def stop(self, step: StoredStep) -> Stop | None:
-        """What keeps a step from being served, however near it is."""
+        """Return why a step must not be served however similar it is, or None if it may be."""
         if step.id in self.taken and not (step.verdicts or step.outcomes):
             return Stop("duplicate", "It is a step of this very conversation.")
         if not is_admitted(step, self.policy):
@@ -65,7 +65,7 @@ class Query:
         return None if has_label(step.labels, self.label) else OTHER_TAGS
 
     def passes(self, item: Credited, stop: Stop | None, **scores: float) -> bool:
-        """Whether nothing stops the item. An explanation notes it either way."""
+        """Return True if `stop` is None. With `explain=True`, also record the item's reason and scores."""
         if self.why is not None:
             self.why.note(item, stop, **scores)
         return not stop
@@ -81,13 +81,13 @@ class Near(NamedTuple):
 class Ranked(NamedTuple):
     step: StoredStep
     relevance: float
-    """From 0 to 1, like a cosine. The floor applies to it."""
+    """How alike the step's situation is, from 0 to 1. It must reach `retrieve.floor`."""
     score: float
     """What the steps are ordered by: a weighted mean of meaning and wording, of about 1 at most."""
 
 
 def nearest(tx: Transaction, query: Query, situation: Situation, vector: Vector) -> list[Near]:
-    """The candidates. There are more of them where steps that say nothing may be hiding those that do."""
+    """Return the stored steps nearest to the situation. If too few of them are judged, more are fetched."""
     settings = query.policy.retrieve
     limit = max(settings.candidates, 2 * query.count)
     is_long = not situation.after_tool and _terms(situation).total() > _LONG_REQUEST

@@ -1,4 +1,4 @@
-"""The record that `explain=True` keeps of each candidate. Without it, a recall has none to write to."""
+"""Collects, for `explain=True`, the scores of each candidate and the reason why it was left out."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from taskmem._core.storage.schema import Credited
 
 
 class Stop(NamedTuple):
-    """What keeps a candidate out of the block."""
+    """The reason why a step, rule or note is left out of the block."""
 
     reason: Reason
     detail: str
@@ -32,7 +32,7 @@ class Entry:
 
 
 class Why(dict[str, Entry]):
-    """By id. A later stage may stop what an earlier one let through."""
+    """The candidates of one recall by their ids. A later stage's reason replaces an earlier one's."""
 
     def note(self, item: Credited, stop: Stop | None = None, **scores: float) -> None:
         entry = self.setdefault(item.id, Entry(item))

@@ -23,7 +23,10 @@ _ABANDONED_SECONDS = 86_400
 
 
 def commit(reader: Reader, tx: Transaction) -> None:
-    """Store a transaction's changes, all or none. It needs the write lock."""
+    """Store all of a transaction's changes or none, then delete the rows that they replace.
+
+    Hold the write lock.
+    """
     view, write = tx.view, Planner(tx).plan()
     has_raced = view.marks_seen != tx.marks_seen
     sweep, began = None, view.store.clock()
@@ -55,9 +58,10 @@ def commit(reader: Reader, tx: Transaction) -> None:
 
 
 def put_originals(reader: Reader, puts: Sequence[Put]) -> None:
-    """Store records as they were before any write or removal, so that each of those overrides them.
+    """Store migrated records with version 0, so that any write or removal overrides them.
 
-    The same records give the same rows. A record's body goes last, so one that exists is whole.
+    The same records give the same rows, so this can be repeated. A record's body goes last, so a record that
+    exists is whole.
     """
     rows = [row for put in puts for row in original_rows(put)]
     for call in _calls(rows) if rows else ():
@@ -65,7 +69,10 @@ def put_originals(reader: Reader, puts: Sequence[Put]) -> None:
 
 
 def finish_sweeps(tx: Transaction) -> None:
-    """Delete what interrupted removals and abandoned batches have left. Anyone may, any number of times."""
+    """Delete the rows that interrupted removals and unfinished writes have left.
+
+    Any process may, at any time.
+    """
     for sweep in [*tx.all(StoredSweep, {})]:
         if sweep.batch and tx.view.marks([sweep.batch])[sweep.batch]:
             _sweep(tx.view, sweep, ())
@@ -79,7 +86,9 @@ def _sweep(view: View, sweep: StoredSweep, rows: Sequence[str]) -> None:
 
 
 def delete_dead_rows(view: View) -> None:
-    """Delete the rows that were met although a removal covers them, such as those of a late write."""
+    """Delete the removed rows that reads have come across, such as those of a write that arrived after a
+    forget.
+    """
     names = [view.with_dead_rows.pop() for _ in range(len(view.with_dead_rows))]
     _delete(view, [row for held in view.held(names).values() for row in held.dead], (), is_private=True)
 
@@ -92,9 +101,11 @@ def _new_sweep(
 
 
 def _put_together(reader: Reader, view: View, rows: Sequence[Row]) -> None:
-    """Rows that exceed one call carry the name of a batch, and the batch's mark goes in the last call.
+    """Store rows so that readers see all of them or none, even where they need several requests.
 
-    The first call lists them in a sweep, which deletes them if the batch never ends.
+    In that case each row carries the name of a batch, and counts only once the last request has stored the
+    batch's mark. The first request lists the rows in a sweep record, by which they are deleted if the last
+    never comes.
     """
     if len([*_calls(rows)]) < 2:
         return reader.put(view, rows) if rows else None

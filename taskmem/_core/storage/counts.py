@@ -1,4 +1,4 @@
-"""Counts what stored episodes say of a piece of advice. No record keeps such a count."""
+"""Counts from the stored runs how often a step, rule or note was served, and how those runs ended."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -16,7 +16,11 @@ _LOOKED_UP = 100
 
 @dataclass
 class Counts:
-    """By an item's id. A trial is a judged episode that was served it, and a citation counts as a win."""
+    """Counts by the id of a step, rule or note.
+
+    A trial is a run with an outcome that was served the item, and a win is one that succeeded. A run that
+    cites the item's id counts as a win unless it failed.
+    """
 
     trials: Counter[str] = field(default_factory=Counter)
     wins: Counter[str] = field(default_factory=Counter)
@@ -24,12 +28,12 @@ class Counts:
     runs_against: Counter[str] = field(default_factory=Counter)
 
     def usefulness(self, item: Credited) -> float:
-        """From -1 to 1: the share of wins, drawn towards 0 while there are few trials."""
+        """Return an item's share of wins, scaled from -1 to 1 and drawn towards 0 while it has few trials."""
         return (2 * self.wins[item.id] - self.trials[item.id]) / (self.trials[item.id] + 2)
 
 
 def counts_of(tx: Transaction, items: Collection[Credited]) -> Counts:
-    """The counts of these steps, rules and notes."""
+    """Read the runs that were served these steps, rules and notes, and return their counts."""
     if not items:
         return Counts()
     names = [name for item in items for name in (item.ids if isinstance(item, StoredRule) else [item.id])]
@@ -38,7 +42,10 @@ def counts_of(tx: Transaction, items: Collection[Credited]) -> Counts:
 
 
 def counted(episodes: Iterable[StoredEpisode], items: Iterable[Credited]) -> Counts:
-    """The same from episodes that the caller has read. A view's episodes credit only its own records."""
+    """Return the items' counts from runs that are already read.
+
+    A run counts only for items that its scope may change.
+    """
     known = {name: i for i in items for name in (i.ids if isinstance(i, StoredRule) else [i.id])}
     counts = Counts()
 
@@ -58,6 +65,9 @@ def counted(episodes: Iterable[StoredEpisode], items: Iterable[Credited]) -> Cou
 
 
 def runs_behind(tx: Transaction, rule: StoredRule, most: int | None = None) -> list[StoredEpisode]:
-    """The episodes that the distiller named for or against a rule, oldest first; at `most` the latest."""
+    """Return the runs that the distiller cited for or against a rule, oldest first.
+
+    `most` keeps only the latest.
+    """
     where = {USES: [about(name, read=True) for name in rule.ids]}
     return tx.latest(StoredEpisode, where, most) if most else [*tx.all(StoredEpisode, where)]

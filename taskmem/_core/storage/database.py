@@ -1,4 +1,4 @@
-"""A store and its embedder as one asynchronous thing: work runs in threads, and writes are grouped."""
+"""The asynchronous way into a store: runs transactions in threads, and embeds with the store's embedder."""
 
 import copy
 import functools
@@ -52,25 +52,25 @@ class Database:
 
     @property
     def time(self) -> float:
-        """A time that is no earlier than any write which this process has read or made."""
+        """The latest time of any write that this process has read or made."""
         return self._reader.time
 
     def unless(self, is_removed: Callable[[Transaction], bool]) -> Self:
-        """The same database, for work that must not undo a removal."""
+        """Return a copy of this database whose writes raise RemovedError when `is_removed` returns True."""
         guarded = copy.copy(self)
         guarded._is_removed = is_removed
         return guarded
 
     def for_one_request(self) -> Self:
-        """The same database, but only its first read asks a server what others have written."""
+        """Return a copy of this database that asks a server for others' writes only at its first read."""
         brief = copy.copy(self)
         brief._has_looked = False
         return brief
 
     async def read(self, work: Work[T]) -> T:
-        """Run `work` in a thread on a current view. Its changes are discarded.
+        """Call `work` with a transaction in a thread, and return its result. Any changes are discarded.
 
-        On a server, a long `work` may meet later writes.
+        It sees every write acknowledged before it began, and on a server perhaps some later ones.
         """
         read = functools.partial(self._read, work, not self._has_looked)
         result = await in_abandonable_thread(read, _threads(_READERS), daemon=self.store.shared)
@@ -78,10 +78,10 @@ class Database:
         return result
 
     async def write(self, work: Work[T], *, planned: bool = False) -> T:
-        """Run `work` in a thread, and store all of its changes or none.
+        """Call `work` with a transaction in a thread, and store all of its changes or none.
 
-        On a server, others write meanwhile, and readers join their facts with these.
-        `planned` says that the same operation has just read the store, which saves looking at it again.
+        On a server others write meanwhile, and readers merge the changes. Pass `planned` if the same
+        operation has just read the store, which saves asking the server again for news.
         """
         self.require_writable()
         job = (functools.partial(self._guarded, work), planned)
@@ -102,11 +102,13 @@ class Database:
         await to_thread.run_sync(self.store.close)
 
     async def embedder(self) -> Embedder:
-        """The embedder, once it is known to be the store's own."""
+        """Return the embedder. Raises StoreError if the store was embedded with another one."""
         return self.embedding.checked or self.embedding.settle(await self.read(lambda tx: tx.manifest))
 
     async def vectors(self, situations: Sequence[Situation], *, query: bool = False) -> list[Vector]:
-        """The vector of each situation: the one to store it under or, with `query`, to search by."""
+        """Return a vector for each situation: the one to store it under or, with `query`, the one to search
+        with.
+        """
         return await self.embedding.vectors(await self.embedder(), situations, query) if situations else []
 
     def _read(self, work: Work[T], fresh: bool) -> T:
@@ -123,7 +125,7 @@ class Database:
         return work(tx)
 
     def _commit(self, batch: Sequence[tuple[tuple[Work[Any], bool], Future[Any]]]) -> None:
-        """Writes that have queued up are stored in one call."""
+        """Run the writes that have queued up, and store all their changes with one request."""
         with self.store.lock(write=True):
             self._migrate_if_due()
             whole = self._begin(not all(planned for (_, planned), _ in batch))
@@ -141,7 +143,7 @@ class Database:
             result.set_exception(error) if error else result.set_result(value)
 
     def _begin(self, fresh: bool) -> Transaction:
-        """Refuses a store that was embedded with another model."""
+        """Start a transaction. Raises StoreError if the store was embedded with another model."""
         tx = Transaction(self._reader.view(fresh=fresh))
         self.embedding.check(tx.manifest)
         return tx
@@ -159,7 +161,7 @@ class Database:
                 self._migrate(self._reader, self.embedding)
 
     def _describe_vectors(self, tx: Transaction) -> None:
-        """Have the manifest say which embedder made the new vectors, and give them its index's name."""
+        """Record in the manifest which embedder made the new vectors, and assign them to its index."""
         puts = [put for put in tx.changed.values() if put and OWN_INDEX in put.vectors]
         if not puts:
             return
@@ -175,7 +177,10 @@ class Database:
 
 
 def _attempt(whole: Transaction, work: Work[T]) -> tuple[T | None, BaseException | None]:
-    """One caller's fault must not fail the others."""
+    """Run one queued write, and return its result and its error.
+
+    If it fails, only its own changes are dropped.
+    """
     try:
         value = work(part := whole.nested())
     except Exception as error:  # noqa: BLE001

@@ -1,4 +1,4 @@
-"""The embedder of a store: chosen once, checked against the manifest, and asked through a cache."""
+"""Chooses a store's embedder, checks that it made the stored vectors, and caches its answers."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ from taskmem._core.text.samples import ENGLISH
 from taskmem._core.text.strings import digest
 
 REFERENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-"""The floors are set for it, and other embedders are brought to its scale."""
+"""The default embedder. Relevance floors are set for it, and other embedders' scores are scaled to match."""
 
 # We compare requests with requests, so both sides get the prefix that a model has for that.
 _PREFIXES = {
@@ -31,7 +31,10 @@ _TRUSTED_SECONDS = 60
 
 
 class Embedding:
-    """`choose(name, settings=...)` gives the embedder that a store remembers, or for None a new one."""
+    """The embedder of one memory.
+
+    If none is given, `choose` makes the one that the store names, or the default.
+    """
 
     def __init__(self, embedder: Embedder | None, choose: Callable[..., Embedder]) -> None:
         self._embedder = embedder
@@ -45,11 +48,14 @@ class Embedding:
 
     @property
     def checked(self) -> Embedder | None:
-        """The embedder, if it is known to be the store's own."""
+        """The embedder, or None until it has been checked against the store."""
         return self._embedder if self._checked else None
 
     def settle(self, manifest: Mapping[str, Any]) -> Embedder:
-        """The embedder for a store with this manifest, which has passed `check`."""
+        """Return the embedder to use with a store that has this manifest.
+
+        Call `check` on the manifest first.
+        """
         self._settings_found = manifest.get("settings")
         self._embedder = self._embedder or self._choose(
             manifest.get("embedder"), settings=self._settings_found
@@ -58,14 +64,19 @@ class Embedding:
         return self._embedder
 
     def local(self, manifest: Mapping[str, Any]) -> Embedder | None:
-        """The store's embedder, if it is one of ours that runs in this process and so costs nothing."""
+        """Return the store's embedder if it runs in this process, and so costs no money.
+
+        Otherwise return None.
+        """
         if not self._given and manifest["embedder"].startswith("openai:"):
             return None
         embedder = self.settle(manifest)
         return embedder if getattr(embedder, "_runs_locally", False) else None
 
     def described(self) -> dict[str, Any]:
-        """What the manifest should say of the embedder that made the latest vectors."""
+        """Return the values to record in the store's manifest about the embedder that made the latest
+        vectors.
+        """
         model, held = self._model, self._manifest
         if model is None:  # They were made before `check` saw a reindex.
             raise StoreError("The store's embedder changed during this write. Try again.")
@@ -78,7 +89,9 @@ class Embedding:
         return {"embedder": model.embedder.model, "dimension": model.dimension, **facts}
 
     async def vectors(self, embedder: Embedder, situations: Sequence[Situation], query: bool) -> list[Vector]:
-        """The vector of each situation: the one to store it under or, with `query`, to search by."""
+        """Return a vector for each situation: the one to store it under or, with `query`, the one to search
+        with.
+        """
         model = self._model
         if model is None or model.embedder is not embedder or not await model.is_unchanged():
             held = self._manifest
@@ -125,17 +138,23 @@ class Embedding:
 
 
 def has_outdated_vectors(manifest: Mapping[str, Any]) -> bool:
-    """Whether release 0.1.0 embedded the store. It had another recipe, and recorded no prefix."""
+    """Whether release 0.1.0 made the store's vectors.
+
+    It combined texts otherwise, so they should be made again.
+    """
     return "embedder" in manifest and "prefix" not in manifest
 
 
 def index_name(manifest: Mapping[str, Any]) -> str:
-    """The name of a store's first index. Two writers who begin with the same embedder come to the same."""
+    """Return the name for a store's first vector index.
+
+    It depends only on the embedder, so two writers agree on it.
+    """
     return digest(manifest["embedder"], str(manifest["dimension"]))[:8]
 
 
 async def identity_of(embedder: Embedder) -> dict[str, Any]:
-    """What the manifest of a new store says of its embedder."""
+    """Return what a new store's manifest records of its embedder, such as its name and dimension."""
     model = _Model(embedder, None)
     await model.measure(lambda: None)
     await model.embed(SIGNED[:1])
@@ -143,7 +162,10 @@ async def identity_of(embedder: Embedder) -> dict[str, Any]:
 
 
 class _Model:
-    """An embedder as its replies show it. With no `prefix` it gets the one that its name calls for."""
+    """An embedder with what has been measured of it, and a cache.
+
+    `prefix` is put before every text; None means the one that the model's makers prescribe.
+    """
 
     def __init__(self, embedder: Embedder, prefix: str | None) -> None:
         needed = (text for name, text in _PREFIXES.items() if re.search(name, embedder.model.lower()))
@@ -189,7 +211,7 @@ class _Model:
         }
 
     def differs(self, manifest: Mapping[str, Any]) -> str | None:
-        """How the model that made a store's vectors differed from this one, if it did."""
+        """Describe how this model differs from the one that made the store's vectors. None if it does not."""
         if self.dimension not in (None, manifest["dimension"]):
             return f"at {manifest['dimension']} dimensions, and it now gives {self.dimension}"
         if self.signature and not same_model(self.signature, manifest.get("signature") or self.signature):
@@ -197,7 +219,10 @@ class _Model:
         return None
 
     async def _ask(self, texts: Sequence[str]) -> Vector:
-        """Unit vectors. A reply that cannot be right fails this call, and leaves no trace."""
+        """Embed the texts as unit vectors.
+
+        Raises ModelError if the reply has the wrong shape or is not finite.
+        """
         name, inputs = self.embedder.model, [self.prefix + text for text in texts]
         try:
             matrix = np.asarray(await self.embedder.embed(inputs), dtype=np.float32)
@@ -223,5 +248,8 @@ class _Model:
 
 
 def _settings(embedder: Embedder) -> dict[str, Any]:
-    """The settings of our own embedders. The name is private, since a user's `settings` may hold keys."""
+    """Return the settings that a store may record of one of our embedders.
+
+    A user's own may hold keys, so it has none.
+    """
     return dict(getattr(embedder, "_stored_settings", {}))

@@ -15,14 +15,14 @@ from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Vector
 
 EXACT_RECORDS = 8000
-"""A larger scope is left to the index."""
+"""A scope with more records than this is searched through Chroma's index, and not in memory."""
 _SCOPE_BYTES = 128 << 20
 _SMALL_BYTES = 256 << 10
 _IDLE_SECONDS = 120
 
 
 class ScopeVectors:
-    """The vectors of a scope's records or, while the index serves it, of those that the index lacks."""
+    """The vectors of one scope's records. For a large scope, only those that are not in Chroma's index."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -54,7 +54,7 @@ class ScopeVectors:
                 self._order[at], self._places[last], self._matrix[at] = last, at, self._matrix[len(self)]
 
     def nearest(self, vector: Vector, limit: int) -> list[tuple[float, str]]:
-        """Negated similarities with ids, best first; equal ones in the order of their ids."""
+        """Return the `limit` nearest as pairs of negated inner product and id, best first."""
         if not self._order:
             return []
         if (dimensions := self._matrix.shape[1]) != len(vector):
@@ -67,9 +67,10 @@ class ScopeVectors:
 
 
 class KeptScopes:
-    """The scopes that were searched last, as many as fit, by the kind of record and the scope's key.
+    """A cache of the `ScopeVectors` that were searched last, limited in bytes.
 
-    A small one is quick to read again, so it goes once it is idle: users come and go, and would pile up.
+    A small scope is quick to load again, so it is dropped once idle. Otherwise the scopes of past users would
+    pile up.
     """
 
     def __init__(self) -> None:
@@ -96,7 +97,7 @@ class KeptScopes:
             return scope
 
     def note(self, kind: str, key: str, record_id: str) -> None:
-        """Have the next search of a scope read this record's new vector."""
+        """Tell a cached scope that a record has changed, so that its next search loads the new vector."""
         with self._mutex:
             if (scope := self._kept.get((kind, key))) is not None:
                 scope.unread.append(record_id)

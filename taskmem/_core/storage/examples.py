@@ -1,4 +1,6 @@
-"""What stored runs show without an LLM: a judged step, an error with its repair, or a whole judged run."""
+"""Finds in stored runs the examples that can be quoted: a judged step, a repaired error, or a whole judged
+run.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +26,7 @@ _COMPARED_CHARS = 2000
 
 @dataclass(frozen=True)
 class Example:
-    """Something that a block can quote. It is served under the id of `step`."""
+    """A piece of a past run that a block can quote. It is served under the id of `step`."""
 
     kind: Kind
     step: StoredStep
@@ -33,14 +35,14 @@ class Example:
     episode: StoredEpisode
     verdict: Verdict | None
     at: float
-    """When it was judged."""
+    """The time at which it was judged, or at which the error was repaired."""
     error: str = ""
     relevance: float = 0.0
     score: float = 0.0
     alike: int = 1
-    """How many near runs say the same."""
+    """How many of the similar runs give the same advice."""
     record: tuple[int, int] = (0, 0)
-    """How many authors' runs succeeded with its action, and of how many, if they disagree."""
+    """Where users disagree on its action: for how many it worked, and how many tried it."""
 
     @property
     def comment(self) -> str:
@@ -56,7 +58,10 @@ class Example:
 
     @cached_property
     def deed(self) -> str:
-        """The words of what was done, without the ids and amounts that it copied from its situation."""
+        """The words of the example's actions, for telling whether two did the same.
+
+        Ids and amounts from the request are left out.
+        """
         situation = self.step.situation
         given = {w for w in words(f"{situation.request} {situation.observation}") if not w.isalpha()}
         done = (word for step in self.shown for word in words(action_of(step)[:_COMPARED_CHARS]))
@@ -64,7 +69,9 @@ class Example:
 
     @cached_property
     def advice(self) -> str:
-        """Equal for two examples that say the same: one correction, one repair, or one action that worked."""
+        """A hash that is equal for two examples with the same correction, the same repair or the same good
+        action.
+        """
         if self.kind == "repair":
             return advice_hash(f"{self.error} {' '.join(sorted(self.new_names))}")
         actions = " ".join(map(action_of, self.shown))
@@ -72,7 +79,9 @@ class Example:
 
     @cached_property
     def broken_names(self) -> frozenset[str]:
-        """The words that a repair took out of the call and that its error names, as after a rename."""
+        """For a repair, the names that the error mentions and the repaired call no longer uses, such as a
+        renamed column.
+        """
         return (names_used(self.shown[0]) - names_used(self.shown[-1])).intersection(words(self.error))
 
     @cached_property
@@ -81,7 +90,11 @@ class Example:
 
 
 def judged_step(step: StoredStep, episode: StoredEpisode, read_result: ResultReader) -> Example | None:
-    """The step with its verdict. The outcome of a run of one step counts, unless the result explains it."""
+    """Return a step and its verdict as an example, or None if it has no verdict that says anything.
+
+    The outcome of a one-step run counts as its verdict, except for a win whose call failed, or an uncommented
+    loss in an outage.
+    """
     if (verdict := judgement_of(step)) is None:
         return None
     is_right = succeeded(verdict)
@@ -96,7 +109,10 @@ def judged_step(step: StoredStep, episode: StoredEpisode, read_result: ResultRea
 
 
 def repaired_error(run: Run, at: int) -> Example | None:
-    """The step's failed call with its repair; None if it has none, or if the same call has worked since."""
+    """Return the failed call of step number `at` with its repair.
+
+    None if there is none, or the call has worked since.
+    """
     if not (pair := run.repair(at)) or not (result := pair[0].result):
         return None
     step = run.steps[at]
@@ -107,10 +123,11 @@ def repaired_error(run: Run, at: int) -> Example | None:
 
 
 def whole_run(run: Run, start: int) -> Example | None:
-    """What a judged run did from a step on: its calls or, if it made none, its replies.
+    """Return a judged run as an example, from step number `start` on: its calls or, if it made none, its
+    replies.
 
-    A won run shows only what worked. It ends where a person refused a call, since what follows may be a way
-    round the refusal. A run that was lost in an outage shows nothing, unless someone commented on it.
+    A won run shows only the calls that worked. It ends where a person refused a call, since what follows may
+    be a way round the refusal. A run that was lost in an outage gives None, unless someone commented on it.
     """
     outcome, calls = run.episode.outcome, list(run.calls_from(start))
     if outcome is None or (won := succeeded(outcome)) is None or len(run.steps) == 1:
@@ -135,7 +152,7 @@ def whole_run(run: Run, start: int) -> Example | None:
 
 
 def example_of(tx: Transaction, step: StoredStep, read_result: ResultReader) -> Example | None:
-    """The example that a block serves under this step's id, for a person to read or review."""
+    """Return the example that a block would serve under this step's id, for a person to read or review."""
     episodes = tx.get(StoredEpisode, episode_rows(step)).values()
     for run in runs_of(tx, (each for each in episodes if step.id in each.steps), read_result):
         at = [each.id for each in run.steps].index(step.id)
@@ -146,14 +163,14 @@ def example_of(tx: Transaction, step: StoredStep, read_result: ResultReader) -> 
 
 
 def episode_rows(step: StoredStep) -> list[str]:
-    """The rows of the latest episodes that are known to have taken a step, the latest judged one first."""
+    """Return the record ids of a few recent runs that took a step, the last to judge it first."""
     judged = [name for one in step.verdicts[-1:] for name in one.episodes[-1:]]
     names = (*judged, *[*step.outcomes][:-3:-1], *step.episodes[-1:], step.episode_id)
     return [episode_row(step.scope, name) for name in dict.fromkeys(names)]
 
 
 def action_of(step: StoredStep) -> str:
-    """What a step did: its calls if it made any, else its words."""
+    """Return what a step did as text: its tool calls if it made any, or else its reply."""
     calls = calls_of(step.action)
     return " ".join(f"{call.name}({call.arguments})" for call in calls) or render(step.action)
 
@@ -165,12 +182,15 @@ def names_used(step: StoredStep) -> frozenset[str]:
 
 @lru_cache(maxsize=256)
 def advice_hash(text: str) -> str:
-    """Equal for two texts that say the same. A review keeps it, and so knows an exact repeat."""
+    """Return a hash of a text that ignores trivial differences.
+
+    Reviews store it, to recognise a repeat of rejected advice.
+    """
     return digest(statement(text[:_COMPARED_CHARS]))[:12]
 
 
 def _with_calls(step: StoredStep, calls: Sequence[Call]) -> StoredStep:
-    """The step with only these of its calls, where it made several."""
+    """Return a copy of the step that has only these of its tool calls."""
     if len(calls) == len(calls_of(step.action)):
         return step
     return replace(step, action=AssistantMessage(step.action.content, tuple(each.call for each in calls)))

@@ -1,8 +1,8 @@
-"""Splits a record into facts, and derives the record from any set of them.
+"""Splits a record into facts, and puts the record together again from any set of them.
 
-A fact is a name and a value, such as a step's result or one of its verdicts. Its stamp is a number, one above
-the highest that its writer had read for the record, and then the writer's clock. Of two facts with one name
-the higher stamp wins, so facts can be joined in any order and any number of times.
+A fact is a name and a value, such as a step's result or one of its verdicts. Each fact has a stamp: a version
+number, one above the highest that its writer had read for the record, and then the writer's clock. Of two
+facts with the same name the higher stamp wins, so facts can arrive in any order and any number of times.
 """
 
 import json
@@ -16,25 +16,29 @@ from typing import Any, NamedTuple, TypeAlias
 from taskmem._core.storage.schema import ALL_KINDS, S, Stored, adapter
 
 BODY = "body"
-"""The fact that holds every field which its kind does not name otherwise. A record exists once it has one."""
+"""The name of the fact that holds all of a record's fields except its `groups` and `lists`.
+
+A record without this fact does not exist.
+"""
 VECTOR = "vector "
-"""With the name of an index, the fact that holds a record's vector for it."""
+"""The prefix of the name of a fact that holds a record's vector. The name of the index follows it."""
 
 Stamp: TypeAlias = tuple[int, int]
-"""A number, and a time in microseconds."""
+"""A fact's version number, and the time of writing in microseconds."""
 
 
 class Fact(NamedTuple):
     stamp: Stamp
     value: Any
-    """As JSON. For an item of a list it is its place and the item, and None once the item has left."""
+    """The value as JSON. For an item of a list it is `[position, item]`, or None once the item was removed.
+    """
 
 
 Facts: TypeAlias = Mapping[str, Fact]
 
 
 def joined(parts: Iterable[Facts]) -> dict[str, Fact]:
-    """The winning facts. Of two with the same stamp, the later part's wins."""
+    """Merge several sets of facts, keeping for each name the fact with the highest stamp."""
     facts: dict[str, Fact] = {}
     for part in parts:
         for name, fact in part.items():
@@ -44,7 +48,10 @@ def joined(parts: Iterable[Facts]) -> dict[str, Fact]:
 
 
 def derived(kind: type[S], facts: Facts) -> S | None:
-    """The record that these facts describe. Raises ValueError if they describe no valid one."""
+    """Build the record that these facts describe.
+
+    Returns None without a body; raises ValueError if invalid.
+    """
     if BODY not in facts:
         return None
     values: dict[str, Any] = {}
@@ -62,7 +69,7 @@ def derived(kind: type[S], facts: Facts) -> S | None:
 
 
 def _given_once(judgements: Iterable[Any]) -> list[Any]:
-    """Two writers who gave the same verdict at once gave it once, in the episodes of both."""
+    """Merge equal verdicts that two writers stored at the same time into one, which names both their runs."""
     found: dict[tuple[int, str], Any] = {}
     for place, item in judgements:
         if twin := found.get(key := (place, str(item["verdict"]))):
@@ -75,7 +82,10 @@ def _given_once(judgements: Iterable[Any]) -> list[Any]:
 
 
 def differences(record: Stored, before: Stored | None, known: Facts) -> dict[str, Any]:
-    """The values of the facts that turn `before`, which has the `known` facts, into `record`."""
+    """Return, by name, the values of the facts that must be written to change `before` into `record`.
+
+    `known` are the facts from which `before` was built.
+    """
     kind = type(record)
 
     def differs(names: Iterable[str]) -> bool:
@@ -96,7 +106,11 @@ def differences(record: Stored, before: Stored | None, known: Facts) -> dict[str
 
 
 def _list_differences(field: str, items: Any, known: Facts) -> dict[str, Any]:
-    """Items that stay in their order keep their facts. From the first that doesn't, all take new places."""
+    """Return the facts to write so that the list in `field` comes to hold `items`.
+
+    Items keep their facts while they are in their old order. From the first that is not, each gets a new
+    position.
+    """
     was, now = _listed(field, known), dict(_named(field, items))
     changed: dict[str, Any] = {name: None for name in was if name not in now}
     place = known[was[-1]].value[0] if was else 0
@@ -111,14 +125,17 @@ def _list_differences(field: str, items: Any, known: Facts) -> dict[str, Any]:
 
 
 def _listed(field: str, facts: Facts) -> list[str]:
-    """The names of a list's items, in order."""
+    """Return the names of the facts that hold the items of the list in `field`, in the list's order."""
     start = f"{field} "
     names = [name for name, fact in facts.items() if name.startswith(start) and fact.value is not None]
     return sorted(names, key=lambda name: (facts[name].value[0], facts[name].stamp, name))
 
 
 def _named(field: str, items: Any) -> Iterator[tuple[str, Any]]:
-    """Each item with its fact's name. That is a hash, so it holds no text once the item has left."""
+    """Yield each item of a list with the name of its fact.
+
+    The name is a hash, so it gives away no removed text.
+    """
     is_mapping, seen = isinstance(items, dict), Counter[bytes]()
     for item in map(list, items.items()) if is_mapping else items:
         text = json.dumps(item[0] if is_mapping else item).encode()
@@ -128,7 +145,7 @@ def _named(field: str, items: Any) -> Iterator[tuple[str, Any]]:
 
 @cache
 def _groups(label: str) -> dict[str, tuple[str, ...]]:
-    """By the name of each fact that is not a list's item, the fields that it holds."""
+    """Map the names of a kind's facts to the fields that each holds. The items of lists are left out."""
     kind = ALL_KINDS[label]
     named = {*kind.lists, *kind.derived, *(field for group in kind.groups for field in group)}
     body = tuple(each.name for each in fields(kind) if each.name not in named)

@@ -1,4 +1,6 @@
-"""Measures an embedder on samples: what its cosines mean, which languages it reads, and who it is."""
+"""Measures an embedder on sample sentences: the scale of its cosines, the languages it reads, and a
+fingerprint.
+"""
 
 import base64
 import hashlib
@@ -24,14 +26,14 @@ _SIGNATURE_BYTES = 96
 _SAME_MODEL = 0.9
 
 SIGNED = ENGLISH[:4]
-"""The texts whose embeddings make a signature."""
+"""The sample texts whose embeddings make up a model's `signature`."""
 
 
 class Gauge:
-    """What is known of one embedder.
+    """The measurements of one embedder.
 
-    `english` has its vectors for the English samples, unless it is the default.
-    `readable` is the embedder's own estimate, and `tell` is called for a request that it cannot read.
+    `english` holds its vectors for the English samples, or None for the default embedder. `readable` is its
+    own estimate of how much of a text it can read. `tell` warns the user of a request that it cannot read.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class Gauge:
         self._abroad: Vector | None = None
 
     async def trust(self, text: str, embedding: Vector) -> float:
-        """How much the embedding says of the text: 1 if the model reads it, and 0 if it cannot."""
+        """Return how well the embedder reads this text's language, from 0 (not at all) to 1."""
         script, share = foreign_script(text)
         unread = 0.0
         if share or may_be_foreign(text):
@@ -68,7 +70,11 @@ class Gauge:
         return min(1.0, max(0.0, (_UNREADABLE - unread) / (_UNREADABLE - _READABLE)))
 
     def common(self, texts: Iterable[str]) -> Vector | None:
-        """Orthogonal unit rows for what all texts, and all in the scripts of these, have in common."""
+        """Return the directions that the embedder gives to all texts, and to all in the same script as these.
+
+        They are orthogonal unit rows, which a query subtracts. None for the default embedder, which needs no
+        correction.
+        """
         if self._english is None:
             return None
         rows = [self._english]
@@ -82,7 +88,9 @@ class Gauge:
         return np.array(rows)
 
     async def _measured(self, script: str) -> tuple[bool, Vector]:
-        """Whether the model reads any language in a script, and the direction of its vectors there."""
+        """Return whether the embedder reads a script such as Cyrillic, and the mean direction of its vectors
+        for that.
+        """
         if script not in self._scripts:
             languages = languages_in(script)
             vectors = await self._embed([text for texts in languages for text in texts])
@@ -91,7 +99,7 @@ class Gauge:
         return self._scripts[script]
 
     async def _looks_foreign(self, embedding: Vector, foreign: Vector) -> bool:
-        """For a phrase whose words don't show its language: the model's own view of it."""
+        """Whether a short text in Latin letters is embedded nearer to other languages than to English."""
         if self._abroad is None:
             self._abroad = await self._embed(ABOUT_ABROAD)
         rows = np.vstack([embedding, foreign, self._abroad])
@@ -103,7 +111,10 @@ class Gauge:
 
 
 def signature(signed: Vector) -> str:
-    """A short sketch of the embeddings of `SIGNED`, which changes as much as they do."""
+    """Return a short fingerprint of a model, made from its embeddings of `SIGNED`.
+
+    Similar models get similar ones.
+    """
     own = (signed - signed.mean(axis=0)).ravel()
     sketch = signs(list(map(str, range(_SIGNATURE_BYTES))), len(own)) @ own
     scaled = 127 * sketch / max(float(np.abs(sketch).max()), 1e-12)
@@ -119,7 +130,9 @@ def same_model(one: str, other: str) -> bool:
 
 
 def signs(terms: Collection[str], dimension: int) -> Vector:
-    """For each term a fixed row of random signs."""
+    """Return for each term a row of `dimension` numbers, each 1 or -1, which look random but depend only on
+    the term.
+    """
     size = -(-dimension // 8)
     data = b"".join(hashlib.shake_128(term.encode("utf-8", "surrogatepass")).digest(size) for term in terms)
     bits = np.unpackbits(np.frombuffer(data, np.uint8)).reshape(len(terms), -1)[:, :dimension]
@@ -127,7 +140,9 @@ def signs(terms: Collection[str], dimension: int) -> Vector:
 
 
 def _contrast(samples: Vector) -> float:
-    """How far rewordings are from unrelated texts (0) towards identical ones (1)."""
+    """Return how well an embedder tells rewordings from unrelated texts, from 0 to 1. The samples come in
+    pairs.
+    """
     cosines = samples[::2] @ samples[1::2].T
     unrelated = float(cosines[~np.eye(len(cosines), dtype=bool)].mean())
     return (float(cosines.diagonal().mean()) - unrelated) / max(1 - unrelated, 1e-3)

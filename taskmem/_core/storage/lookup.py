@@ -23,7 +23,7 @@ _BY_PREFIX: dict[str, type[Credited]] = {"s": StoredStep, "n": StoredNote, "r": 
 
 
 def may_change(scope: Scope, item: Credited) -> bool:
-    """A view's own records, and its user's preferences, which it stores a level up."""
+    """Whether a scope may change an item: it owns the item, or the item is its user's preference."""
     preference = isinstance(item, StoredNote) and item.kind == "preference"
     return scope.owns(item.scope) or (
         preference and scope.user is not None and item.scope == Scope(scope.user)
@@ -31,13 +31,13 @@ def may_change(scope: Scope, item: Credited) -> bool:
 
 
 def find_item(tx: Transaction, scope: Scope, item_id: str) -> Credited | None:
-    """The step, note or rule with this id, if the view lists it."""
+    """Return the step, note or rule with this id, or None if it does not exist or the scope cannot see it."""
     item = tx.one(_BY_PREFIX[item_id[0]], item_id) if re.fullmatch(ID_PATTERN, item_id) else None
     return item if item and scope.sees(item.scope) else None
 
 
 def records_of(tx: Transaction, ids: Iterable[str]) -> dict[str, Credited]:
-    """The steps, notes and rules among these that are still stored."""
+    """Return, by id, the steps, notes and rules with these ids that are still stored."""
     wanted = list(ids)
     return {
         name: record
@@ -47,13 +47,15 @@ def records_of(tx: Transaction, ids: Iterable[str]) -> dict[str, Credited]:
 
 
 def commented_steps(tx: Transaction, where: Where) -> list[str]:
-    """The ids of the steps with a comment: in a verdict, or in the outcome of a run of that one step."""
+    """Return the ids of the steps that have a comment, in a verdict or in the outcome of a run of that one
+    step.
+    """
     asked = {**where, "commented": ["1"]}
     return [*dict.fromkeys((*tx.ids(StoredStep, asked), *(e.steps[0] for e in tx.all(StoredEpisode, asked))))]
 
 
 def find_episode(tx: Transaction, scope: Scope, name: str) -> StoredEpisode | None:
-    """The episode with this id or response id, among those that the view lists."""
+    """Return the run that has this episode id or provider's response id, or None if the scope sees none."""
     shared = [scope.shared] if scope.user and scope.project else []
     scopes = list(dict.fromkeys((scope, *shared, *scope.wider)))
     for episode in tx.get(StoredEpisode, [episode_row(each, name) for each in scopes]).values():
@@ -72,7 +74,7 @@ def find_episode(tx: Transaction, scope: Scope, name: str) -> StoredEpisode | No
 
 
 def own_episode(tx: Transaction, scope: Scope, name: str) -> StoredEpisode:
-    """An episode that the view may change."""
+    """Like `find_episode`, but raises NotFoundError unless the scope owns the run."""
     episode = find_episode(tx, scope, name)
     if episode is None or not scope.owns(episode.scope):
         raise NotFoundError(

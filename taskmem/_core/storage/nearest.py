@@ -1,7 +1,7 @@
-"""Finds the records nearest to a vector: exactly in a small scope, and through the index in a large one.
+"""Finds the records nearest to a vector: by comparing all of a small scope, or through Chroma's index.
 
-A record's vector is one of its facts. The index is filled from those in batches, by any writer, and until
-then the rows are tagged as waiting and searched exactly.
+Vectors are stored in the records' rows, and copied to the index in batches. Until then a row is tagged as
+waiting, and is compared directly.
 """
 
 import zlib
@@ -18,7 +18,10 @@ from taskmem._core.storage.schema import SEARCHED, Stored
 from taskmem._core.storage.view import UNINDEXED, Held, View
 
 READ_AT_ONCE = 1000
-"""The most vectors that one search reads. Until a scope is read whole, the index serves it."""
+"""The most vectors that one search loads into memory.
+
+Until a scope is fully loaded, the index is used too.
+"""
 _INDEXED_TOGETHER = 32
 # The index's vectors are nudged, so it is asked for a few more than are wanted.
 _SPARE = 8
@@ -48,7 +51,7 @@ def index_id(record: Stored, version: str) -> str:
 
 
 def index_entries(held: Iterable[Held]) -> dict[str, dict[str, Vector]]:
-    """By the name of an index, what it should hold for these records."""
+    """Return the ids and vectors that each index should hold for these records, by the index's name."""
     entries: dict[str, dict[str, Vector]] = defaultdict(dict)
     for each in held:
         for index, (version, halves) in each.vectors.items():
@@ -58,7 +61,11 @@ def index_entries(held: Iterable[Held]) -> dict[str, dict[str, Vector]]:
 
 
 def is_indexing_due(rows: Sequence[Row]) -> bool:
-    """True for about one new vector in 32, by its hash: no counter has to outlive a short process."""
+    """Whether the write of these rows should also index the waiting vectors.
+
+    It is True for about one new vector in 32, chosen by hash, so that short-lived processes need no shared
+    counter.
+    """
     new = [row.id for row in rows if UNINDEXED in row.tags]
     return len(new) >= _INDEXED_TOGETHER or any(zlib.crc32(n.encode()) % _INDEXED_TOGETHER == 0 for n in new)
 
@@ -79,7 +86,11 @@ def unpacked(halves: bytes) -> Vector:
 
 
 def _list_records(view: View, kind: type[Stored], scopes: Mapping[str, ScopeVectors]) -> None:
-    """Note which vectors to read. A first search reads only a small scope, which suits a short process."""
+    """List the records of these scopes whose vectors are to be loaded into memory.
+
+    At a scope's first search that is done only if the scope is small, since the process may never search
+    again.
+    """
     if not scopes:
         return
     store, where, few = view.store, {"scope": [*scopes]}, min(view.store.page, READ_AT_ONCE)
@@ -107,7 +118,7 @@ def _list_records(view: View, kind: type[Stored], scopes: Mapping[str, ScopeVect
 
 
 def _read(view: View, index: str, key: str, scope: ScopeVectors, names: Sequence[str]) -> None:
-    """Hold the vectors that these records have now."""
+    """Load the present vectors of the named records into the scope's matrix, and drop those that are gone."""
     try:
         found = view.held(names) if names else {}
     except BaseException:
@@ -121,7 +132,10 @@ def _read(view: View, index: str, key: str, scope: ScopeVectors, names: Sequence
 
 
 def _exact(view: View, scopes: Mapping[str, ScopeVectors], vector: Vector, limit: int) -> dict[str, float]:
-    """A record that has gone is dropped from its scope when a search meets it."""
+    """Search the vectors in memory.
+
+    A hit whose record has been deleted is dropped, and the search repeated.
+    """
     while True:
         hits = []
         for key, scope in scopes.items():
@@ -140,7 +154,10 @@ def _exact(view: View, scopes: Mapping[str, ScopeVectors], vector: Vector, limit
 def _approximate(
     view: View, index: str, kind: type[Stored], keys: Sequence[str], vector: Vector, limit: int
 ) -> dict[str, float]:
-    """Without a filter the index costs about the same at any size, so that is tried first."""
+    """Search Chroma's index.
+
+    A search of all scopes is tried first, since one with a filter is much slower.
+    """
     groups, wanted = [f"{kind.label} {key}" for key in keys], limit + _SPARE
     searched = view.store.index(index)
     for count in (2 * wanted, 16 * wanted):

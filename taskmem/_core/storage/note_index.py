@@ -1,4 +1,4 @@
-"""Finds notes without their vectors: by exact keyword, and those that are always served."""
+"""Finds notes without a vector search: by an exact keyword such as an order number, or as pinned or open."""
 
 import re
 from collections import Counter
@@ -12,7 +12,10 @@ from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import digest
 
 _STANDING = ""
-"""The keyword of pinned notes and open threads. Its record also shows that a scope has notes at all."""
+"""The keyword under which pinned notes and open threads are listed.
+
+Its record exists in any scope that has notes.
+"""
 _TOKEN = re.compile(r"[A-Za-z0-9]+(?:[-_./][A-Za-z0-9]+)*")
 _CODE_LIKE = re.compile(r"\d|_|\w\w[./]\w\w|[a-z][A-Z]|[A-Z]{4}")
 _PARTS = [re.compile(pattern) for pattern in (r"[^/]+", r"[^/.]+", r"\d{4,}")]
@@ -21,7 +24,7 @@ _NOTES_A_KEYWORD = 50
 
 
 def index_note(tx: Transaction, note: StoredNote, *, present: bool) -> None:
-    """Enter a note under its exact keywords, or take it out."""
+    """List a note under its exact keywords or, if it is no longer `present`, remove it from those lists."""
     standing = _keyword_row(note.scope.key, _STANDING)
     rows = [standing, *(_keyword_row(note.scope.key, word) for word in exact_keywords(note.text))]
     known = tx.get(StoredKeyword, rows)
@@ -38,7 +41,7 @@ def index_note(tx: Transaction, note: StoredNote, *, present: bool) -> None:
 
 
 def exact_keywords(text: str) -> list[str]:
-    """Order numbers, paths and names from code, then their parts: what an embedder blurs."""
+    """Return the words in a text that must match exactly, such as order numbers and paths."""
     tokens = [token for token in _TOKEN.findall(normalize("NFKC", text)) if _CODE_LIKE.search(token)]
     parts = (part for token in tokens for pattern in _PARTS for part in pattern.findall(token))
     found = (word.casefold() for word in (*tokens, *parts) if len(word) > 3 and _CODE_LIKE.search(word))
@@ -46,7 +49,10 @@ def exact_keywords(text: str) -> list[str]:
 
 
 def exact_matches(tx: Transaction, scope: Scope, text: str) -> list[tuple[StoredNote, float]]:
-    """Notes that share keywords with the text. Each keyword counts one, split among its notes."""
+    """Return the notes that share an exact keyword with the text, each with a score.
+
+    A keyword is worth 1, divided among the notes that have it.
+    """
     words = exact_keywords(text)
     shared = [
         (note, set(exact_keywords(note.text)).intersection(words)) for note in _indexed(tx, scope, words)
@@ -56,12 +62,12 @@ def exact_matches(tx: Transaction, scope: Scope, text: str) -> list[tuple[Stored
 
 
 def standing_notes(tx: Transaction, scope: Scope) -> list[StoredNote]:
-    """Pinned notes and the latest open threads."""
+    """Return the scope's pinned notes and latest open threads, which are served whatever the request."""
     return [note for note in _indexed(tx, scope, [_STANDING]) if not note.replaced_by]
 
 
 def pinned_beside(tx: Transaction, scope: Scope) -> list[StoredNote]:
-    """The pinned notes that some view is served together with those of this scope."""
+    """Return the pinned notes that could appear in the same block as a note of this scope."""
     owners = {"owner": [owner_tag(scope.user), owner_tag(None)]} if scope.user else {}
     return [
         note
@@ -84,7 +90,7 @@ def _indexed(tx: Transaction, scope: Scope, words: Sequence[str]) -> Iterable[St
 
 
 def _without_old_threads(tx: Transaction, names: Sequence[str]) -> tuple[str, ...]:
-    """Only the newest thread is served, and every recall reads this list, so it keeps a few."""
+    """Drop all but the four newest open threads from a list of note ids that every recall reads."""
     notes = tx.get(StoredNote, names)
     stale = set([name for name, note in notes.items() if not note.pinned][:-4])
     return tuple(name for name in notes if name not in stale)

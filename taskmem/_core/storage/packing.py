@@ -15,38 +15,44 @@ from taskmem._core.storage.rows import Row, record_of
 from taskmem._core.storage.schema import DICTIONARY, Stored
 
 MARK = "mark"
-"""The kind of a row that says that something was removed, or that a write of several calls has ended."""
+"""The kind of a row with no data, which says either "everything under this key is removed" or "this write of
+several requests is complete".
+"""
 JOINT = "&"
-"""Begins those keys of a statement that remove it only together, such as the episodes that share a step."""
+"""A prefix for removal keys that take effect only once all of them are marked.
+
+A step that three runs share has three such keys, and so stays until the last run is forgotten.
+"""
 _ROW_BYTES = 48_000
 
 
 class Statement(NamedTuple):
-    """What one write said about a record. It is one row, or several if it is very long."""
+    """The facts that one write stored about one record. They take one row, or several if very long."""
 
     rows: tuple[str, ...]
     facts: Facts | None
-    """None if its rows are damaged."""
+    """The facts, or None if the rows fail their checksum."""
     seen: Mapping[str, int] = {}
-    """For each key under which it can be removed, the stamp of the last removal that its writer knew of."""
+    """For each key that can remove the statement, the time of that key's latest mark when it was written."""
     batch: str = ""
 
     def mark_keys(self) -> list[str]:
-        """The keys of the marks that decide whether it counts."""
+        """Return the keys whose marks a reader must look up to tell whether the statement is in force."""
         return [key.removeprefix(JOINT) for key in (*self.seen, self.batch) if key]
 
     def is_removed(self, marks: Mapping[str, int]) -> bool:
-        """Whether a removal that its writer did not know of covers it."""
+        """Whether the statement is removed: one of its keys has a newer mark than its writer had seen."""
         newer = {key: marks.get(key.removeprefix(JOINT), 0) > stamp for key, stamp in self.seen.items()}
         joint = [newer.pop(key) for key in self.seen if key.startswith(JOINT)]
         return any(newer.values()) or (bool(joint) and all(joint))
 
 
 def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, bytes]:
-    """The data of a statement's rows, by their ids. An id also says when the record was made.
+    """Compress facts into the data of one or more rows, and return that by the rows' ids.
 
-    No two writes use the same id, so a request to delete a row can arrive late without harm. Only a
-    migration's facts, whose number is 0, give the same ids each time, so that repeating it adds no rows.
+    No two writes use the same id, so a request to delete a row can arrive late without harm. The exception is
+    a migration's facts, whose version number is 0: they get the same ids each time, so repeating it adds no
+    rows.
     """
     by_stamp: dict[Stamp, dict[str, object]] = defaultdict(dict)
     for name, fact in sorted(facts.items()):
@@ -62,7 +68,7 @@ def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, b
 
 
 def statements(rows: Iterable[Row]) -> Iterator[Statement]:
-    """The statements in a record's rows, in the order of their ids. One that lacks a row has no facts."""
+    """Unpack a record's rows into statements. One whose rows have not all arrived has empty facts."""
     parts: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         parts["/".join(row.id.split("/")[:3])].append(row)
@@ -80,7 +86,7 @@ def statements(rows: Iterable[Row]) -> Iterator[Statement]:
 
 
 def oldest_first(row_ids: Iterable[str]) -> list[str]:
-    """The ids of the records that have these rows, in the order in which the records were made."""
+    """Return the ids of the records that these rows belong to, the oldest record first."""
     made = {name: (len(at), at) for name, at, *_ in (f"{each}/".split("/") for each in sorted(row_ids))}
     return sorted(made, key=lambda name: (made[name], name))
 
@@ -94,7 +100,7 @@ def is_mark(row_id: str) -> bool:
 
 
 def read_mark(row_id: str) -> tuple[str, int]:
-    """A mark's key and its stamp."""
+    """Split the row id of a mark into the key that it marks and its time in microseconds."""
     return record_of(row_id)[1:], int(row_id.rpartition("/")[2])
 
 

@@ -31,7 +31,7 @@ _COMMENT_BYTES = 4000
 
 @dataclass
 class Write:
-    """New rows, and the rows and index entries that are garbage once the new ones are stored."""
+    """The rows that a commit adds, and the old rows and index entries that it can delete afterwards."""
 
     rows: list[Row] = field(default_factory=list)
     garbage: list[str] = field(default_factory=list)
@@ -39,6 +39,8 @@ class Write:
 
 
 class Planner:
+    """Works out the `Write` for one transaction."""
+
     def __init__(self, tx: Transaction) -> None:
         self._tx, self._view, self._write = tx, tx.view, Write()
         self._held = tx.held(tx.changed)
@@ -63,7 +65,7 @@ class Planner:
         return self._write
 
     def _is_covered(self, held: Held) -> bool:
-        """Whether a record is gone without a mark of its own."""
+        """Whether a deleted record needs no removal mark of its own, because its run or scope has one."""
         if held.record and held.record.id in self._tx.unshared and held.record.sharers():
             return True  # Its episodes have their marks, also those that another client has just removed.
         return held.is_damaged or all(each.is_removed(self._marks) for each in held.statements())
@@ -75,7 +77,9 @@ class Planner:
             self._write.garbage += [mark_row(key, earlier).id] if earlier else []
 
     def _state(self, put: Put, held: Held) -> None:
-        """Add the rows that say what is new about a record."""
+        """Add the rows for one changed record: only its new facts, or now and then all of them in place of
+        its old rows.
+        """
         record, before, known = put.record, held.record, held.facts()
         if isinstance(record, Credited) and before is None and not put.vectors:
             raise StoreError(f"The new {record.label} {record.id} has no vector.")
@@ -131,7 +135,10 @@ class Planner:
 
 
 def original_rows(put: Put) -> list[Row]:
-    """A record's rows as they are before any write or removal. Its body comes last."""
+    """Return the rows that store a record with version 0, so that any later write or removal overrides them.
+
+    The row with the record's body comes last.
+    """
     record, rows = put.record, list[Row]()
     vectors = {VECTOR + index: _vector_text(vector) for index, vector in put.vectors.items()}
     stamp, tags = (0, max(round(record.created * 1e6), 0)), tags_of(record)
@@ -145,9 +152,10 @@ def original_rows(put: Put) -> list[Row]:
 def _groups(
     record: Stored, facts: Facts, sharers: Collection[str], *, apart: bool
 ) -> list[tuple[Facts, Collection[str]]]:
-    """The facts of each statement, and the keys that remove it jointly.
+    """Split a record's facts into statements. Return each with the keys of the runs that it exists for.
 
-    A statement holds at most one verdict, so that Chroma's client can filter by it. With `apart`, only that.
+    A statement holds at most one verdict, so that Chroma's client can filter by it. With `apart`, a verdict
+    shares its statement with no other fact.
     """
     alone = _verdicts_in(record, facts)[0 if apart else 1 :]
     rest = {name: fact for name, fact in facts.items() if name not in alone}
@@ -175,7 +183,7 @@ def _all_keys(record: Stored) -> list[str]:
 
 
 def _verdict_keys(record: Stored, episodes: Sequence[str]) -> list[str]:
-    """A step's verdict goes with the last of the episodes that gave it."""
+    """Return the removal keys for a verdict that these runs gave. It is removed with the last of them."""
     return [verdicts_key(episode_row(record.scope, name)) for name in episodes]
 
 
@@ -205,7 +213,10 @@ def _whose(tags: Tags) -> dict[str, str | Sequence[str]]:
 
 
 def _gained(name: str, tags: Tags, others: Tags) -> str | Sequence[str]:
-    """What `tags` has under this name and `others` lacks."""
+    """Return the value of a tag in `tags` if `others` has a different one.
+
+    For a list, return its new items.
+    """
     if isinstance(value := tags[name], str):
         return "" if value == others.get(name) else value
     known = set(others.get(name, ()))

@@ -1,4 +1,4 @@
-"""Builds the records that callers read from the stored ones."""
+"""Converts stored records into the `Step`, `Rule`, `Note` and `Episode` objects that callers get."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ _UNCOUNTED = Counts()
 
 
 def public_records(tx: Transaction, records: Sequence[Stored]) -> list[Any]:
-    """Each record as callers read it, with its trials and wins counted."""
+    """Convert stored records of any kind for a caller, with their trials and wins counted."""
     episodes = [record for record in records if isinstance(record, StoredEpisode)]
     steps = tx.get(StoredStep, (name for episode in episodes for name in episode.steps)).values()
     counts = counts_of(tx, [record for record in (*records, *steps) if isinstance(record, Credited)])
@@ -112,7 +112,7 @@ def public_episode(tx: Transaction, episode: StoredEpisode, counts: Counts = _UN
 
 
 def messages_through(tx: Transaction, step: StoredStep) -> list[StateMessage]:
-    """The history of a step, up to and including its results."""
+    """Return the messages of a step's run, up to and including that step's tool results."""
     episode = tx.one(StoredEpisode, episode_row(step.scope, step.episode_id))
     if episode is None or step.id not in episode.steps:
         return [*step.lead, step.action, *step.results]
@@ -121,7 +121,10 @@ def messages_through(tx: Transaction, step: StoredStep) -> list[StateMessage]:
 
 
 def results_in(tx: Transaction, episode: StoredEpisode, step: StoredStep) -> tuple[StateMessage, ...]:
-    """The results that one of its steps got in this episode."""
+    """Return the tool results that a step got in this run.
+
+    Another run that shares the step may have got others.
+    """
     at = episode.steps.index(step.id) + 1
     following = (*step.results[: episode.tail_results], *episode.tail)
     if at < len(episode.steps):
@@ -140,7 +143,10 @@ def _conversation(tx: Transaction, episode: StoredEpisode, steps: Sequence[Store
 
 
 def _result(step: StoredStep, following: Sequence[StateMessage]) -> str:
-    """The results in the order of their calls, named where there are several calls."""
+    """Return a step's tool results as one text, in the order of the calls.
+
+    With several calls, each has its tool's name.
+    """
     calls = calls_of(step.action)
     results = [message for message in following if isinstance(message, ToolMessage)]
     if len(calls) < 2:

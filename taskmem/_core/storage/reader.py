@@ -1,4 +1,4 @@
-"""Keeps a process's view of a store up to date, with one request that asks what has been written lately."""
+"""Keeps a process's cache of the store up to date, by asking which rows have been written lately."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -12,16 +12,18 @@ from taskmem._core.storage.rows import ROWS_A_CALL, Row, Store, record_of
 from taskmem._core.storage.view import BATCH, View
 
 IN_TIME_SECONDS = 1.0
-"""A row that took longer than this to reach a server is announced again by its writer."""
+"""If a row takes longer than this to reach a server, its writer renews its time of writing, so that readers
+notice it.
+"""
 UNDER_WAY_SECONDS = 3600
-"""How long a request that has failed is expected to arrive after all."""
+"""For how long a write that raised an error is watched for, in case it reaches the server after all."""
 # A reader asks this far back before its last look: the time that a row may take, and what clocks differ by.
 _OVERLAP_SECONDS = IN_TIME_SECONDS + 2.0
 _MOST_NEW_ROWS = 3000
 
 
 class Reader:
-    """One for each open store. Every method needs the store's lock."""
+    """Owns the cache of one open store. Hold the store's lock to call any method."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -38,7 +40,10 @@ class Reader:
         return self._time
 
     def view(self, *, fresh: bool = True) -> View:
-        """The store with every acknowledged write. Without `fresh`, a server is taken as it was last seen."""
+        """Return the cache, updated with every acknowledged write.
+
+        Without `fresh`, a server is not asked for news.
+        """
         state, view = self.store.state(), self._view
         if view and state == self._state and (state[1] is not None or not fresh):
             return view
@@ -46,7 +51,7 @@ class Reader:
         return current
 
     def put(self, view: View, rows: Sequence[Row]) -> None:
-        """Store rows, and take them into the view, so that this process need not ask for them."""
+        """Store rows, and add them to the cache so that they need not be fetched."""
         try:
             self.store.put(rows)
         except BaseException:
@@ -58,19 +63,22 @@ class Reader:
         view.recent.update(row.id for row in rows)
 
     def announce_late_rows(self) -> None:
-        """A failed write may have arrived since, too late for others to notice. Its repeat adds no row."""
+        """If rows of a failed write have reached the server after all, make other clients notice them."""
         if arrived := [row.id for row in self.store.get([*self._unconfirmed])]:
             self.store.announce(arrived)
         for name in arrived:
             self._unconfirmed.pop(name, None)
 
     def note_own_writes(self, view: View) -> None:
-        """Call at the end of a write: nobody else can have written to a folder meanwhile."""
+        """Record that the cache is current after a write to a folder, whose lock kept other writers out."""
         if view is self._view and self._state[0] and not self.store.shared:
             self._state, self._looked = self.store.state(), self.store.clock()
 
     def distrust(self) -> None:
-        """A write that raised may have been stored anyway, so nothing that is known can be relied on."""
+        """Throw the cache away.
+
+        Call it when a write has raised an error, since its rows may be stored anyway.
+        """
         self._view = None
 
     def _look(self, asked: Sequence[tuple[None, "Future[Any]"]]) -> None:
@@ -88,7 +96,11 @@ class Reader:
 
 
 def _catch_up(view: View, ids: Sequence[str]) -> bool:
-    """Bring a view up to date with the rows written lately. False if a batch, with older rows, has ended."""
+    """Update the cache with these recently written rows, and return True.
+
+    Return False if a write of several requests has just ended: its first rows may be older, so the cache must
+    be rebuilt.
+    """
     new = [name for name in ids if name not in view.recent]
     if any(read_mark(name)[0].startswith(BATCH) for name in filter(is_mark, new)):
         return False

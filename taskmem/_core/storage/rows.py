@@ -1,4 +1,4 @@
-"""What the core needs of a store: rows that never change, and an index that can be made again from them."""
+"""The interface that the core needs of a database: immutable rows, and a vector index built from them."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,25 +9,34 @@ from taskmem._core.model.protocols import Vector, Where
 
 Tags: TypeAlias = Mapping[str, str | Sequence[str]]
 USES = "uses"
-"""The one tag that holds a list: the ids that a record depends on. A filter matches any one of them."""
+"""The name of the one tag whose value is a list: the ids of the records that a record refers to.
+
+A filter on this tag matches a row whose list holds any of the wanted ids.
+"""
 ANY = "*"
-"""Stands in USES for a list that is too long to store. Every filter on USES matches it."""
+"""Stored as the USES list of a row whose real list is too long. Every filter on USES matches such a row."""
 ROWS_A_CALL = 300
-"""The most rows that one `put` stores together. It is distributed Chroma's quota."""
+"""The most rows that one `Store.put` may store. Distributed Chroma allows no more in one write."""
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """Some facts about one record. The id is the record's, a slash, and a name that holds a checksum."""
+    """One row in Chroma, which holds some fields of one record, such as a step's new result.
+
+    Its id has the form `RECORD_ID/CREATION_TIME/CHECKSUM`.
+    """
 
     id: str
     kind: str
     data: bytes = b""
     tags: Tags = field(default_factory=dict)
     batch: str = ""
-    """For a write that took several calls, its name. The row counts only once that write has ended."""
+    """If the row belongs to a write of several requests, that write's name.
+
+    Readers ignore the row until the write's last request has arrived.
+    """
     plain: Mapping[str, str | float | bool] = field(default_factory=dict)
-    """A copy of its verdict for those who read the store with Chroma's own client. It is not read back."""
+    """The verdict's fields as plain metadata, for people who use Chroma's own client. We never read them."""
 
 
 def record_of(row_id: str) -> str:
@@ -35,24 +44,30 @@ def record_of(row_id: str) -> str:
 
 
 class Index(Protocol):
-    """An approximate index of vectors. An id begins with the name of its group and a slash."""
+    """An approximate nearest-neighbour index.
+
+    Its ids have the form `GROUP/RECORD_ID/VERSION`, where a group is one kind of record in one scope.
+    """
 
     def put(self, vectors: Mapping[str, Vector]) -> None:
-        """Add the vectors that it does not hold yet."""
+        """Add these vectors under their ids, skipping ids that the index has already."""
 
     def delete(self, ids: Sequence[str]) -> None: ...
 
     def nearest(self, vector: Vector, limit: int, groups: Sequence[str] = ()) -> list[str]:
-        """The ids of the nearest vectors, best first: in these groups or, much faster, in all."""
+        """Return the ids of the nearest vectors, best first.
+
+        Naming `groups` filters them, and is much slower.
+        """
 
     def missed(self, vectors: Mapping[str, Vector]) -> list[str]:
-        """Those of the ids that a search for their own vector does not find."""
+        """Return the ids that the index has lost: a search for their own vector does not find them."""
 
     def drop(self) -> None: ...
 
 
 class Store(Protocol):
-    """Calls come from worker threads, and only inside `lock`. Rows come back in any order."""
+    """A database of rows. Call it from worker threads, inside `lock`. It returns rows in any order."""
 
     @property
     def shared(self) -> bool:
@@ -63,22 +78,32 @@ class Store(Protocol):
         """The most rows that one call returns."""
 
     def lock(self, *, write: bool) -> AbstractContextManager[object]:
-        """Open the store. In a folder, `write` shuts out all other readers and writers meanwhile."""
+        """Open the store for the length of a `with` block.
+
+        In a folder, `write` keeps all other readers and writers out meanwhile.
+        """
 
     def state(self) -> tuple[str, object]:
-        """A name that changes when the store is replaced, and a value that changes with every write.
+        """Return the store's identity, and a value that changes with every write.
 
-        The value is None where the store cannot know of others' writes.
+        The identity changes when the store is replaced, as by a backup. The value is None for a server, where
+        others can write unnoticed.
         """
 
     def has_earlier_format(self) -> bool:
-        """Whether an earlier release wrote it, and its migration has not ended."""
+        """Whether an earlier release wrote the store, and it has not been fully migrated yet."""
 
     def clock(self) -> float:
-        """The time by which `written_since` goes. Clients agree on it to a second. It needs no lock."""
+        """Return the store's time, which `written_since` compares with.
+
+        All clients agree on it to a second.
+        """
 
     def find(self, kinds: Sequence[str], where: Where, most: int | None = None) -> list[Row]:
-        """The rows of these kinds that have one of the given values for each tag, or any `most` of them."""
+        """Return the rows of these kinds whose tags match `where`, or any `most` of them.
+
+        For example, `{"scope": ["a", "b"], "pinned": ["1"]}` matches the pinned rows of two scopes.
+        """
 
     def ids(self, kinds: Sequence[str], where: Where, most: int | None = None) -> list[str]:
         """The ids of the rows that `find` would return."""
@@ -93,16 +118,19 @@ class Store(Protocol):
         """The rows that exist among these."""
 
     def written_since(self, time: float, most: int) -> list[str]:
-        """The ids of the rows that were put after this time, or of any `most` of them."""
+        """Return the ids of the rows stored after `time`. If there are more than `most`, any that many."""
 
     def put(self, rows: Sequence[Row]) -> None:
         """Store up to ROWS_A_CALL rows durably, all or none. Storing a row again changes nothing."""
 
     def announce(self, ids: Sequence[str]) -> None:
-        """Have `written_since` return those of these rows that exist, as if they had just been put."""
+        """Set these rows' time of writing to now, so that `written_since` shows them to other clients."""
 
     def retag(self, rows: Sequence[Row], tag: str, value: str | None) -> None:
-        """Set or remove a tag that only helps to find rows, and says nothing about their record."""
+        """Set a tag on stored rows, or remove it with None.
+
+        It is for bookkeeping, such as "not indexed yet".
+        """
 
     def delete(self, ids: Sequence[str], *, is_private: bool = False) -> None:
         """Remove rows. With `is_private`, their text must also leave the files at the next `wipe`."""

@@ -1,4 +1,4 @@
-"""Reads a stored episode back as a run: its steps in order, each with what followed it in that episode."""
+"""Reads a stored run back: its steps in order, each with its tool calls and their results."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from taskmem._core.storage.transaction import Transaction
 
 @dataclass(frozen=True)
 class Call:
-    """One tool call of a run. `kind` is None if no result came."""
+    """One tool call of a run, with its result. `kind` says how it went, and is None if no result came."""
 
     step: StoredStep
     call: ToolCall
@@ -31,12 +31,12 @@ class Run:
 
     @property
     def is_right(self) -> bool | None:
-        """Whether its outcome and its steps' verdicts all say so. None if none of them decides anything."""
+        """Whether the run's outcome and all its steps' verdicts are good. None if nothing was judged."""
         said = {succeeded(each) for each in (self.episode.outcome, *map(verdict_of, self.steps))} - {None}
         return all(said) if said else None
 
     def after(self, at: int) -> Sequence[StateMessage]:
-        """What followed a step. A step that runs share stores only the first run's result itself."""
+        """Return the messages that followed step number `at` in this run, such as its tool results."""
         if at + 1 < len(self.steps):
             return self.steps[at + 1].lead
         return (*self.steps[at].results[: self.episode.tail_results], *self.episode.tail)
@@ -56,7 +56,9 @@ class Run:
         return (call for at in range(start, len(self.steps)) for call in self.calls(at))
 
     def repair(self, at: int) -> tuple[Call, Call] | None:
-        """A call of this step that was at fault, and the later call that repaired it."""
+        """Return a call of step number `at` that failed by its own fault, and the later call that repaired
+        it.
+        """
         for failed in self.calls(at):
             if failed.result is None or failed.kind != "faulty":
                 continue
@@ -74,7 +76,7 @@ class Run:
 
 
 def runs_of(tx: Transaction, episodes: Iterable[StoredEpisode], read_result: ResultReader) -> list[Run]:
-    """The episodes that still have steps, as runs. All their steps are read in one call."""
+    """Load the steps of these episodes with one read, and return those that have any as runs."""
     episodes = list(episodes)
     steps = tx.get(StoredStep, (name for episode in episodes for name in episode.steps))
     runs = (Run(e, [steps[name] for name in e.steps if name in steps], read_result) for e in episodes)
@@ -82,5 +84,6 @@ def runs_of(tx: Transaction, episodes: Iterable[StoredEpisode], read_result: Res
 
 
 def voice_of(episode: StoredEpisode, *, is_critic: bool = False) -> Voice:
+    """Return who gave a run's judgement, for counting each author once."""
     author = episode.scope.owner
     return Voice(None if author == ANONYMOUS else author, episode.instructions, is_critic)

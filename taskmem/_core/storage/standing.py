@@ -1,4 +1,4 @@
-"""How a step was judged: the one answer for every stage and edge."""
+"""Says whether a stored step was judged right or wrong, from its verdicts and its runs' outcomes."""
 
 from taskmem._core.model.policy import Policy
 from taskmem._core.model.verdict import Verdict, succeeded
@@ -6,12 +6,17 @@ from taskmem._core.storage.schema import StoredStep
 
 
 def verdict_of(step: StoredStep) -> Verdict | None:
-    """The step's newest verdict, unless the call has had another kind of result since."""
+    """Return the step's newest verdict, or None if its call has since turned from failing to working, or
+    back.
+    """
     return step.verdicts[-1].verdict if step.verdicts and step.verdicts[-1].at >= step.changed else None
 
 
 def outcome_of(step: StoredStep) -> Verdict | None:
-    """Episodes that shared a step and ended differently say nothing about it, unless it was all of each."""
+    """Return how the runs that took this step ended, or None if some succeeded and others failed.
+
+    If the step was the only one in each run, the newest outcome decides.
+    """
     outcomes = list(step.outcomes.values())
     if step.concluded:
         outcomes = outcomes[-1:]
@@ -19,7 +24,7 @@ def outcome_of(step: StoredStep) -> Verdict | None:
 
 
 def judgement_of(step: StoredStep) -> Verdict | None:
-    """The step's own verdict, or else the outcome of a run that had no other step."""
+    """Return the step's own verdict, or else the outcome of a run that had no other step."""
     return verdict_of(step) or (outcome_of(step) if step.concluded else None)
 
 
@@ -28,13 +33,16 @@ def judged_at(step: StoredStep) -> float:
 
 
 def went_well(step: StoredStep) -> bool | None:
-    """What the step's verdict says, or else the outcome of its runs."""
+    """Whether the step was right, by its verdict or else its runs' outcome. None if neither decides."""
     own = succeeded(verdict_of(step))
     return succeeded(outcome_of(step)) if own is None else own
 
 
 def is_admitted(step: StoredStep, policy: Policy) -> bool:
-    """Every step is stored, since its verdict may come later. Only the admitted ones are recalled."""
+    """Whether the policy's `store.admit` lets the step be recalled.
+
+    All steps are stored, as a verdict may come later.
+    """
     if policy.store.admit == "judged":
         return bool(step.verdicts or step.outcomes)
     return policy.store.admit == "all" or went_well(step) is True

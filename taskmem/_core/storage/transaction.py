@@ -1,4 +1,4 @@
-"""Typed access to a view of the store. Changes wait in memory until they are committed together."""
+"""Reads and changes whole records. The changes wait in memory until `commit` stores them together."""
 
 import time
 from collections import ChainMap
@@ -35,20 +35,24 @@ MOST_DIMENSIONS = 4096
 _MOST_CHECKED = 2000
 _WATCHED = frozenset({"rejected_in", "first_in", "stale_in", "failed_in"})
 OWN_INDEX = ""
-"""Stands for the name of the store's index, which a new store gets only with its first vectors."""
+"""A placeholder for the name of the store's vector index, which is not known until the first vector is
+stored.
+"""
 
 
 @dataclass(frozen=True)
 class Put:
+    """A record that a transaction will store. It is void if a key in `needs` is removed before it arrives."""
+
     record: Stored
     vectors: Mapping[str, Vector | None] = field(default_factory=dict)
-    """By the name of an index. None removes a vector."""
+    """The record's new vectors, by the name of their index. None removes the vector."""
     needs: Sequence[str] = ()
     is_forced: bool = False
 
 
 class Transaction:
-    """Every read but `search` sees the changes made so far, also by earlier work in the same commit."""
+    """One piece of work on the store. Every read except `search` sees the changes made so far."""
 
     def __init__(self, view: View, parent: "Transaction | None" = None) -> None:
         self.view, self._parent = view, parent
@@ -62,7 +66,9 @@ class Transaction:
         self.is_removal = False
 
     def now(self) -> float:
-        """The time, but later than every write that has been read: a clock can step back, or lag."""
+        """Return the present time, made later than every write that was read, since a clock can lag or step
+        back.
+        """
         self.view.time = now = max(time.time(), self.view.time + 1e-6)
         return now
 
@@ -79,12 +85,15 @@ class Transaction:
             self.put(StoredManifest(id=MANIFEST, values=merged))
 
     def get(self, kind: type[S], ids: Iterable[str]) -> dict[str, S]:
-        """The records that exist, by id, in the order asked for. A damaged one is named and left out."""
+        """Return those of these records that exist, by id, in the order given.
+
+        A damaged one is warned of and skipped.
+        """
         found = {name: record for name in self.held(ids) if isinstance(record := self._current(name), kind)}
         return self._with_runs(found) if kind is StoredStep else found
 
     def held(self, ids: Iterable[str]) -> dict[str, Held]:
-        """These records as they were first read. Other threads bring the view up to date meanwhile."""
+        """Return these records with their rows, as they were when this transaction first read them."""
         wanted = list(ids)
         if unread := [name for name in wanted if name not in self._read]:
             self._read |= self.view.held(unread)
@@ -94,7 +103,7 @@ class Transaction:
         return self.get(kind, [record_id]).get(record_id)
 
     def ids(self, kind: type[Stored], where: Where) -> list[str]:
-        """The ids of matching records, oldest first."""
+        """Return the ids of the records of this kind whose tags match `where`, oldest first."""
         names = self._candidates(kind, where)
         doubtful = set(names)
         if len(names) > _MOST_CHECKED and where.keys() <= {"scope", "owner"}:
@@ -104,15 +113,21 @@ class Transaction:
         return [name for name in names if name in fitting or name not in doubtful]
 
     def all(self, kind: type[S], where: Where) -> Iterator[S]:
-        """Every matching record, oldest first, a page in memory at a time."""
+        """Yield every record of this kind whose tags match `where`, oldest first.
+
+        They are read a page at a time.
+        """
         return self._matching(kind, where, self._candidates(kind, where))
 
     def latest(self, kind: type[S], where: Where, count: int) -> list[S]:
-        """The newest `count` of the matching records, oldest first. Older ones are not read."""
+        """Return the newest `count` records that match `where`, oldest first. Older ones are not read."""
         return self._first(kind, where, self._candidates(kind, where)[::-1], count)[::-1]
 
     def some(self, kind: type[S], where: Where, count: int) -> list[S]:
-        """Any `count` of the matching records. It costs the same however many there are."""
+        """Return any `count` records that match `where`.
+
+        The cost does not grow with the number that match.
+        """
         rows = self.view.store.ids([kind.label], where, PAGE)
         found = self._first(kind, where, [*dict.fromkeys((*oldest_first(rows), *self._changes()))], count)
         return self.latest(kind, where, count) if len(found) < count and len(rows) == PAGE else found
@@ -120,7 +135,9 @@ class Transaction:
     def search(
         self, kind: type[S], vector: Vector, scopes: Sequence[str], limit: int
     ) -> list[tuple[S, float]]:
-        """The nearest records of these scopes with their inner products, best first."""
+        """Return the records of these scopes that are nearest to `vector`, best first, each with its inner
+        product.
+        """
         hits = nearest(self.view, kind, vector, scopes, limit)
         found = self.get(kind, hits)
         return [(found[name], nearness) for name, nearness in hits.items() if name in found]
@@ -154,7 +171,7 @@ class Transaction:
         self.changed[record.id] = replace(earlier, vectors={**earlier.vectors, index: vector})
 
     def rewrite(self, record: Stored) -> None:
-        """Store all of a record's facts again in place of its rows, even if it is unchanged."""
+        """Replace all of a record's rows with new ones, even if the record has not changed."""
         self.put(record)
         self.changed[record.id] = replace(cast(Put, self.changed[record.id]), is_forced=True)
 
@@ -164,24 +181,26 @@ class Transaction:
         self.changed.update(dict.fromkeys(ids))
 
     def remove(self, keys: Iterable[str] = ()) -> None:
-        """Make this a removal: what it deletes or replaces leaves the files, whatever is interrupted.
+        """Mark this transaction as a removal, so that the text it deletes or replaces is also wiped from the
+        files.
 
-        Every row under one of the `keys` is void from then on, unless its writer knew of this removal.
+        Each of `keys` names a record, run, scope or user. All rows under it become void, also those of writes
+        that began earlier and arrive later.
         """
         self.is_removal = True
         self.removed_keys += keys
 
     def removed_since(self, keys: Iterable[str], time: float) -> bool:
-        """Whether a removal under one of these keys came after a time by the store's clock."""
+        """Whether anything under one of these keys was removed after `time`, by the store's clock."""
         soon = self.view.store.clock() + 5  # A mark from a clock that is far ahead says nothing.
         return any(time < stamp / 1e6 < soon for stamp in self.view.marks(keys).values())
 
     def nested(self) -> "Transaction":
-        """A transaction whose changes reach this one only through `keep`."""
+        """Return a child transaction. Its changes are dropped unless it is passed to `keep`."""
         return Transaction(self.view, self)
 
     def at_start(self) -> "Transaction":
-        """The store without this transaction's own changes."""
+        """Return a transaction that shows the store without this one's changes."""
         return self._parent or Transaction(self.view)
 
     def keep(self, part: "Transaction") -> None:
@@ -191,7 +210,7 @@ class Transaction:
         self.is_removal |= part.is_removal
 
     def _delete_sent(self, ids: Sequence[str]) -> None:
-        """Advice that was sent holds the text of its record, so it goes when that goes or loses text."""
+        """Delete the saved copies of advice that quote these steps, rules or notes."""
         for page in batches(ids, PAGE):
             self.delete(StoredState, self.ids(StoredState, {"about": page}))
 
@@ -228,7 +247,10 @@ class Transaction:
         return found[:count]
 
     def _with_runs(self, steps: Mapping[str, Any]) -> dict[str, Any]:
-        """Each step with what its episodes say of it. The result is kept while they stay the same."""
+        """Fill in each step's outcomes and tags from the runs that took it.
+
+        The result is cached until they change.
+        """
         episodes = self.get(StoredEpisode, {row for step in steps.values() for row in step.episode_rows})
         found = {}
         for name, step in steps.items():

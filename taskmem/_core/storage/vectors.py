@@ -16,7 +16,7 @@ from taskmem._core.storage.gauge import Gauge, signs
 from taskmem._core.text.keywords import fragments, keywords
 
 Embed = Callable[[Sequence[str]], Awaitable[Mapping[str, Vector]]]
-"""Unit vectors by text, from a cache where they are known."""
+"""A function from texts to their unit-length embeddings, by text."""
 
 TRAIL_DIMENSIONS = 64
 _TRAIL_SHARE = 0.15
@@ -42,9 +42,11 @@ _COURTESIES = keywords(
 async def vectorise(
     situations: Sequence[Situation], embed: Embed, gauge: Gauge | None, query: bool = False
 ) -> list[Vector]:
-    """A vector for each situation, `TRAIL_DIMENSIONS` longer than the embedder's.
+    """Return a vector for each situation: its embedding, followed by `TRAIL_DIMENSIONS` numbers for the tools
+    called.
 
-    A stored one has length 1. A query is scaled so that its inner products are like the default model's.
+    A vector to store has length 1. With `query` it is scaled so that its inner products match the default
+    model's.
     """
     parts = [weighted_texts(situation) for situation in situations]
     embedded = await embed([text for weights in parts for text in weights])
@@ -67,7 +69,7 @@ async def vectorise(
 
 
 def weighted_texts(situation: Situation) -> dict[str, float]:
-    """The distinct texts that are embedded, the observation first, with their weights in the sum."""
+    """Return the texts to embed for a situation (observation, request and task), each with its weight."""
     observation = situation.observation
     if situation.after_tool:
         observation = start_and_end(observation, _RESULT_CHARS)
@@ -82,19 +84,25 @@ def weighted_texts(situation: Situation) -> dict[str, float]:
 
 
 def content_cosine(nearness: float, one: tuple[str, ...], other: tuple[str, ...]) -> float:
-    """The inner product of two vectors with the part that their trails contribute taken out."""
+    """Return how alike the texts of two situations are, from the inner product of their vectors.
+
+    `one` and `other` are the tools that each had called. Their share of the inner product is taken out.
+    """
     return (nearness - _TRAIL_SHARE * float(_trail_vector(one) @ _trail_vector(other))) / (1 - _TRAIL_SHARE)
 
 
 def substance(text: str) -> float:
-    """A bare "yes, thanks" or "ok" turns up in every conversation, so it must not make two alike."""
+    """Return how much a text says, from 0.1 to 1. "Yes, thanks" gets 0.1, as any conversation may hold it."""
     if len(text) > _COURTESY_CHARS:
         return 1.0
     return min(1.0, max(0.1, len(keywords(text) - _COURTESIES) / 2))
 
 
 def _content(rows: Vector, weights: Vector, common: Vector | None, query: bool) -> Vector:
-    """The weighted sum of embeddings. A query leaves out `common`, the directions that all texts share."""
+    """Return the weighted sum of embeddings.
+
+    For a query, first remove `common`, the directions that all texts share.
+    """
     if common is not None:
         shared = rows @ common.T @ common
         own = min(1.0, float(weights @ np.linalg.norm(rows - shared, axis=1)))
@@ -106,7 +114,10 @@ def _content(rows: Vector, weights: Vector, common: Vector | None, query: bool) 
 
 
 def _legible(text: str, embedding: Vector, trust: float) -> Vector:
-    """A model gives all texts that it cannot read much the same vector; hashed words tell them apart."""
+    """Mix a hash of the text's words into its embedding, as far as the model cannot read its language.
+
+    A model gives all unreadable texts much the same vector, and the hash tells them apart.
+    """
     if trust == 1 or not (pieces := fragments(text)):
         return embedding
     return _unit(trust * embedding + (1 - trust) * _hashed(pieces, len(embedding)))
@@ -125,7 +136,7 @@ def _feature(*terms: str) -> Vector:
 
 
 def _hashed(terms: Mapping[str, float], dimension: int) -> Vector:
-    """A weighted sum of the terms' signs, so that two sums have about the cosine of the two sets."""
+    """Return a unit vector for a weighted set of terms. Two such vectors are as alike as their sets."""
     return _unit(np.array(list(terms.values()), np.float32) @ signs(terms, dimension))
 
 

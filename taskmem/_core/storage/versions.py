@@ -1,4 +1,4 @@
-"""Writes the versions of a playbook, works out its earlier states, and takes removed text out of them."""
+"""Records the versions of a playbook, works out its earlier states, and removes forgotten text from them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -26,7 +26,10 @@ def note_version(
     runs: Sequence[str] = (),
     taken_back: Sequence[str] = (),
 ) -> None:
-    """Add a version to each playbook whose rules this write has changed. `changes` give the reasons."""
+    """Record a new version of each playbook whose rules this transaction has changed.
+
+    `changes` give the reasons.
+    """
     names = [name for name in tx.changed if name[0] == "r"]
     old, new = tx.at_start().get(StoredRule, names), tx.get(StoredRule, names)
     whys = {each.id: each.why for each in changes if each.change != "refused"}
@@ -60,7 +63,10 @@ def note_version(
 
 
 def change_between(before: StoredRule | None, after: StoredRule | None) -> Change | None:
-    """The word for what happened to a rule. None if an agent or a reviewer would see no difference."""
+    """Name the change between two states of a rule, such as "reworded".
+
+    None if a reader would see no difference.
+    """
     if after is None:
         return "dropped" if before else None
     if before is None:
@@ -71,9 +77,9 @@ def change_between(before: StoredRule | None, after: StoredRule | None) -> Chang
 
 
 def undone(versions: Iterable[StoredVersion]) -> dict[str, StoredRule | None]:
-    """By id, what each rule was before these versions; None if it did not exist yet.
+    """Return, by id, each rule as it was before these versions, or None if they added it.
 
-    A rule whose earlier wordings have all been emptied is left out.
+    A rule is left out if all its earlier wordings have been blanked.
     """
     rules: dict[str, StoredRule | None] = {}
     for version in sorted(versions, key=lambda each: -each.created):
@@ -84,7 +90,9 @@ def undone(versions: Iterable[StoredVersion]) -> dict[str, StoredRule | None]:
 
 
 def forget_in_versions(tx: Transaction, episodes: Collection[StoredEpisode]) -> None:
-    """Empty the wordings that may have been drawn from these runs, which are about to be removed."""
+    """Blank the old wordings of rules that may have been drawn from these runs, which are about to be
+    forgotten.
+    """
     since: dict[str, float] = {}
     for episode in sorted(episodes, key=lambda each: -each.created):
         since |= dict.fromkeys((*episode.supports, *episode.contradicts, *episode.steps), episode.created)
@@ -95,7 +103,10 @@ def forget_in_versions(tx: Transaction, episodes: Collection[StoredEpisode]) -> 
 def _empty(
     tx: Transaction, scopes: Sequence[str], since: Mapping[str, float], runs: Collection[str] = ()
 ) -> None:
-    """`since` has, by the id of a rule or of a step behind one, the time from which its wordings go."""
+    """Blank the wordings of some rules in the history of these scopes' playbooks.
+
+    `since` maps the id of a rule, or of a step behind one, to a time. Wordings from that time on are blanked.
+    """
     since = dict(since)
     versions = [*tx.all(StoredVersion, {"scope": scopes})] if scopes else []
     named = {edit.id for version in versions for edit in version.edits}

@@ -1,4 +1,7 @@
-"""The records of a store as this process knows them, derived from rows and kept until a new row comes."""
+"""This process's cache of the store.
+
+Records are built from their rows, and kept until another row arrives.
+"""
 
 import base64
 import threading
@@ -23,25 +26,27 @@ from taskmem._core.storage.schema import (
 )
 
 UNINDEXED = "unindexed"
-"""The tag of a row whose vector is "waiting" to be indexed, or is "missed" by the index."""
+"""The tag of a row whose vector is not in the index: "waiting" if it is still to be added, "missed" if the
+index lost it.
+"""
 BATCH = "batch-"
-"""How the name of a batch begins."""
+"""The prefix of the name of a write that takes several requests."""
 _KEPT_BYTES = 192 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class Held:
-    """What a record's rows amount to. `record` is None if it is absent, removed or damaged."""
+    """A record together with its stored rows. `record` is None if it is absent, removed or damaged."""
 
     record: Stored | None = None
     rows: Sequence[Row] = ()
     live: Sequence[Sequence[str]] = ()
-    """The ids of the rows of each statement that counts."""
+    """The row ids of each statement that is in force."""
     dead: Sequence[str] = ()
-    """The ids of the rows that a removal covers."""
+    """The ids of the rows that have been removed, but not deleted yet."""
     is_damaged: bool = False
     vectors: Mapping[str, tuple[str, bytes]] = field(default_factory=dict)
-    """By the name of an index, a name for this version of the vector, and its 16-bit floats."""
+    """By the name of an index, the version of the record's vector and its bytes as 16-bit floats."""
 
     def statements(self) -> list[Statement]:
         live = {name for ids in self.live for name in ids}
@@ -56,7 +61,10 @@ ABSENT = Held()
 
 @dataclass(slots=True)
 class _Entry:
-    """It exists before its rows are asked for, so that a row which arrives meanwhile is not missed."""
+    """The cached rows of one record.
+
+    It is made before they are fetched, so that a row which arrives meanwhile is kept.
+    """
 
     rows: dict[str, Row] = field(default_factory=dict)
     is_whole: bool = False
@@ -70,7 +78,7 @@ class _Entry:
 
 
 class View:
-    """Rows never change, so adding a row to what is known is always safe. Threads share a view."""
+    """The cache, shared by all threads. Rows never change, so adding one to it is always safe."""
 
     def __init__(self, store: Store, time: float = 0.0) -> None:
         self.store = store
@@ -101,11 +109,11 @@ class View:
 
     @property
     def marks_seen(self) -> int:
-        """How many marks have come since this view began."""
+        """How many new removal marks have come. A record that was built before the last is built again."""
         return len(self._replaced_marks)
 
     def take(self, rows: Iterable[Row]) -> None:
-        """Learn of new rows."""
+        """Add rows that were just written or fetched to the cache."""
         with self._mutex:
             for row in rows:
                 if row.kind == MARK:
@@ -121,7 +129,7 @@ class View:
                 self.scopes.note(row.kind, str(row.tags.get("scope")), name)
 
     def refresh(self, row_ids: Sequence[str]) -> None:
-        """Learn of others' rows. Their records are read anew, since the rows known so far may be replaced."""
+        """Fetch anew the records to which other processes have added these rows."""
         entries = {record_of(name): _Entry() for name in row_ids if not is_mark(name)}
         with self._mutex:
             for name, entry in entries.items():
@@ -138,7 +146,7 @@ class View:
                     entry.held = None
 
     def held(self, ids: Iterable[str]) -> dict[str, Held]:
-        """What the store holds of each of these records. Only unknown ones are asked for."""
+        """Return these records with their rows, by id. Only those that are not cached are fetched."""
         with self._mutex:
             entries = {name: self._entry(name) for name in ids}
             seen = self.marks_seen
@@ -160,12 +168,18 @@ class View:
         return {name: known[name] for name in entries}
 
     def expect(self, ids: Iterable[str]) -> None:
-        """Have these records come with the next that are asked for, which saves a request."""
+        """Fetch these records along with the next fetch, since they will be needed soon.
+
+        That saves a request.
+        """
         with self._mutex:
             self._expected.update(name for name in ids if not self._entry(name).is_whole)
 
     def marks(self, keys: Iterable[str], seen: int | None = None) -> dict[str, int]:
-        """For each key, the stamp of its latest mark, or 0: now, or when `marks_seen` was `seen`."""
+        """Return for each key the time of its latest removal mark, or 0 if it has none.
+
+        With `seen`, an earlier value of `marks_seen`, the marks that have come since are ignored.
+        """
         keys = [*keys]
         if not self._has_all_marks and (unknown := [key for key in keys if key not in self._marks]):
             # A forget marks an episode and its verdicts together. If the second mark were read later than
@@ -180,11 +194,17 @@ class View:
             return {key: earlier.get(key, self._marks.get(key, 0)) for key in keys}
 
     def candidates(self, kind: type[Stored], where: Where) -> list[str]:
-        """Oldest first, the records that have a row which matches. Some may have changed or gone since."""
+        """Return the ids of the records with a row that matches `where`, oldest first.
+
+        The caller must check each, since a newer row may have changed its tags.
+        """
         return oldest_first(self.store.ids([kind.label], where)) if all(where.values()) else []
 
     def watched(self, kind: type[Stored], tag: str, values: Sequence[str]) -> list[str]:
-        """The `candidates` for one tag that every recall asks about. They are asked for only once."""
+        """Like `candidates`, for a filter on one tag that every recall uses.
+
+        The store is asked once, and the cached answer then follows new rows.
+        """
         with self._mutex:
             keys = {value: (kind.label, tag, value) for value in values}
             entries = {v: self._filters.get(k) or self._filters.put(k, _Entry()) for v, k in keys.items()}
@@ -209,7 +229,10 @@ class View:
         return self._entries.get(name) or self._keep(name, _Entry())
 
     def _keep(self, name: str, entry: _Entry) -> _Entry:
-        """Call again whenever an entry gains rows, so that the cache stays within its size."""
+        """Cache an entry at its present size.
+
+        Call it whenever the entry gains rows, so that the size limit holds.
+        """
         return self._entries.put(name, entry, entry.size)
 
     def _fetch(self, entries: Mapping[str, _Entry]) -> list[Row]:
@@ -263,7 +286,7 @@ class View:
 
 
 def vectors_in_rows(rows: Iterable[Row], index: str) -> dict[str, bytes]:
-    """By record, the 16-bit floats that its rows hold for an index, whether or not it has been removed."""
+    """Return, by record id, the vector bytes that these rows hold for an index. Removal marks are ignored."""
     parts: dict[str, list[Facts]] = {}
     for each in statements(rows):
         parts.setdefault(record_of(each.rows[0]), []).append(each.facts or {})

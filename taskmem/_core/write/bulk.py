@@ -1,4 +1,7 @@
-"""Adds many finished runs in one write, in their order, so that the same files give the same store."""
+"""Stores many finished runs in one write, for an import.
+
+They keep their order, so the same files give the same store.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +26,10 @@ _EMBEDDED_AT_ONCE = 256
 
 @dataclass(frozen=True, slots=True)
 class Finished:
-    """A whole run. Without an id it is named after its content, so a second import finds it again."""
+    """A complete run to import.
+
+    Without an id it is named after its content, so a second import adds no copy.
+    """
 
     history: History
     episode_id: str | None
@@ -35,7 +41,10 @@ class Finished:
 
 @dataclass(frozen=True, slots=True)
 class Landed:
-    """Where a run went, and its steps that were new. `changed` is False if the store knew all of it."""
+    """The result of importing one run: its id, and its new steps.
+
+    `changed` is False if all of it was stored already.
+    """
 
     episode_id: str
     changed: bool

@@ -1,4 +1,7 @@
-"""Counts memory's own LLM calls. The counts wait in this process for `save`, so a recall writes none."""
+"""Counts the tokens of memory's own LLM calls.
+
+Counts wait in the process until `save`, so that a recall need not write.
+"""
 
 import secrets
 import threading
@@ -29,12 +32,12 @@ class Costs:
         self._lock = threading.Lock()
 
     def metered(self, chat: ChatClient, purpose: Purpose, scope: Scope) -> ChatClient:
-        """The chat client, with each answered call counted for this purpose and scope."""
+        """Wrap a chat client so that the tokens of its calls are counted under this purpose and scope."""
         return _Metered(chat, self, purpose, scope)
 
     @contextmanager
     def judging(self, scope: Scope) -> Iterator[None]:
-        """Inside, the calls that a critic makes through `as_critic` are counted for this scope."""
+        """Within this block, count for this scope the LLM calls that a critic makes through `as_critic`."""
         token = _judging.set((self, scope))
         try:
             yield
@@ -67,7 +70,9 @@ class Costs:
 
 
 def as_critic(chat: ChatClient) -> ChatClient:
-    """A critic's chat client, metered for the memory that has called the critic, if one has."""
+    """Wrap a critic's chat client so that its calls count as costs of the memory that is running the critic,
+    if any.
+    """
     caller = _judging.get()
     return caller[0].metered(chat, "critic", caller[1]) if caller else chat
 

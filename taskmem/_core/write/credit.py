@@ -1,4 +1,4 @@
-"""Which items an episode was served, and which it cited."""
+"""Tracks which advice a run was served or cited, so that the run's outcome can be credited to it."""
 
 import re
 import time
@@ -18,7 +18,9 @@ MAX_SERVED = 10_000
 
 
 class Served(NamedTuple):
-    """The items that a run was shown, and the steps behind its rules, which share their credit."""
+    """The advice that a run was given: the `ids` shown to it, and the steps (`sources`) behind those that are
+    rules.
+    """
 
     ids: Sequence[str] = ()
     sources: Sequence[str] = ()
@@ -29,7 +31,7 @@ class Served(NamedTuple):
 
 
 class RecentRecalls:
-    """What this process served for which history, so that recall itself need not write."""
+    """Remembers in this process what each recall served, so that the next add can store it with the run."""
 
     def __init__(self) -> None:
         self._served: Memo[tuple[str, str | None], Served] = Memo(10_000)
@@ -39,7 +41,7 @@ class RecentRecalls:
         self._served.put(key, served_of(recall)._replace(held_out=held_out, at=time.monotonic()))
 
     def served_to(self, history: History, episode_id: str | None) -> Served:
-        """Everything recalled ahead of one of the history's steps."""
+        """Return all the advice that this process recalled in the last hour for any step of this history."""
         oldest = time.monotonic() - _RECENT_SECONDS
         before = map(history.before, range(len(history.actions)))
         found = (self._served.get((key, episode_id)) or self._served.get((key, None)) for key in before)
@@ -54,7 +56,7 @@ class RecentRecalls:
 
 
 def served_of(served: Served | Recall | Iterable[str]) -> Served:
-    """What a recall's block held, or the ids that a caller names."""
+    """Convert the `served` argument of `add_messages`, a `Recall` or a list of ids, into a `Served`."""
     if isinstance(served, Recall):
         shown = [item.id for item in (*served.rules, *served.notes)]
         sources = [step for rule in served.rules for step in rule.source_ids]
@@ -63,7 +65,10 @@ def served_of(served: Served | Recall | Iterable[str]) -> Served:
 
 
 def ids_of(served: Iterable[str], argument: str = "served") -> list[str]:
-    """The given ids, once checked."""
+    """Return a caller's record ids as a list.
+
+    Raises InputError, naming `argument`, if they are not ids or are too many.
+    """
     ids = (
         [served]
         if isinstance(served, str) or not isinstance(served, Iterable)
@@ -79,5 +84,5 @@ def ids_of(served: Iterable[str], argument: str = "served") -> list[str]:
 
 
 def cited_in(text: str) -> list[str]:
-    """Words shaped like ids. Those that name no record are not stored."""
+    """Return the words in a text that look like record ids."""
     return _ID.findall(text)

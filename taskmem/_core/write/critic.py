@@ -4,8 +4,9 @@ import functools
 import inspect
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +32,7 @@ _AT_ONCE = 4
 # Seconds that a new step's write waits for its verdict: enough for a critic that needs no LLM.
 _QUICK_CRITIC_SECONDS = 0.005
 _Verdicts = dict[str, Verdict | None]
+_Histories = Mapping[str, list[StateMessage]]
 _MOST_HUNG = 32
 _hung: Counter[int] = Counter()
 """For each critic that is a plain function, the calls that still run although nobody waits for them."""
@@ -38,7 +40,10 @@ _counting = threading.Lock()
 
 
 async def call_critic(critic: Critic, messages: list[StateMessage]) -> Verdict | None:
-    """A critic's answer as a verdict. A plain function runs in a thread, off the event loop."""
+    """Call the critic and return its answer as a verdict.
+
+    A plain function runs in a thread, off the event loop.
+    """
     if inspect.iscoroutinefunction(critic) or inspect.iscoroutinefunction(type(critic).__call__):
         answer = critic(messages)
     else:
@@ -71,7 +76,10 @@ async def _call_in_thread(critic: Critic, messages: list[StateMessage]) -> Any:
 
 
 class Judge:
-    """Steps are stored without waiting for a slow critic, and stay marked as pending until it answers."""
+    """Runs a memory's critic.
+
+    A step is stored at once, and stays marked as pending until the critic answers.
+    """
 
     def __init__(self, db: Database, critic: Critic, timeout: float) -> None:
         self._db = db
@@ -81,43 +89,38 @@ class Judge:
         self._claiming = threading.Lock()
 
     async def judge(self, history: History, added: Added) -> None:
-        await self._judge_all({step_id: history.through(n) for step_id, n in added.due.items()}, added=added)
+        """Ask the critic about the steps that an add left due, and store its verdicts."""
+        await self._judge_all({name: history.through(n) for name, n in added.due.items()}, added.episode_id)
 
     async def judge_while_storing(
         self, history: History, due: Mapping[str, int], write: Callable[[Verdict | None], Awaitable[Added]]
     ) -> Added:
-        """Judge one step while `write` stores it. A verdict that comes at once needs no write of its own."""
-        answered, stored = anyio.Event(), anyio.Event()
-        answers: _Verdicts = {}
-        early: Verdict | None = None
-        landed = Added()
+        """Ask the critic about a new step while `write` stores that step.
 
-        async def offer(verdicts: _Verdicts) -> bool:
-            answers.update(verdicts)
+        A verdict that arrives within a few milliseconds is passed to `write`, which saves a second write.
+        """
+        asked, verdicts, faults = self._db.time, _Verdicts(), list[Exception]()
+        answered = anyio.Event()
+
+        async def ask(histories: _Histories) -> None:
+            await self._ask_all(histories, verdicts, faults)
             answered.set()
-            await stored.wait()
-            return early is not None
 
-        try:
-            async with anyio.create_task_group() as group:
-                group.start_soon(
-                    self._judge_all, {key: history.through(n) for key, n in due.items()}, offer, landed
-                )
-                with anyio.CancelScope(shield=True):  # A step that the critic has seen is not given up.
-                    with anyio.move_on_after(_QUICK_CRITIC_SECONDS):
-                        await answered.wait()
-                    early = next(iter(answers.values()), None)
-                    added = await write(early)
-                landed.episode_id = added.episode_id
-                stored.set()
-        except ExceptionGroup as errors:
-            error = errors.exceptions[0]
-        else:
-            return replace(added, due={key: n for key, n in added.due.items() if key not in due})
-        raise error
+        with self._unclaimed({name: history.through(n) for name, n in due.items()}) as histories:
+            try:
+                async with anyio.create_task_group() as group:
+                    group.start_soon(ask, histories)
+                    with anyio.CancelScope(shield=True):  # A step that the critic has seen is not given up.
+                        with anyio.move_on_after(_QUICK_CRITIC_SECONDS):
+                            await answered.wait()
+                        added = await write(early := next(iter(verdicts.values()), None))
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from errors.exceptions[0].__cause__
+            await self._store(verdicts if early is None else {}, faults, asked, added.episode_id)
+        return replace(added, due={name: n for name, n in added.due.items() if name not in due})
 
     async def resume(self, scope: Scope) -> int:
-        """Judge the steps whose critic was cut short, and count them."""
+        """Judge the steps that a crash or a cancellation left pending, and return how many there were."""
 
         def load(tx: Transaction, step_id: str) -> dict[str, list[StateMessage]]:
             step = tx.one(StoredStep, step_id)
@@ -129,54 +132,57 @@ class Judge:
             judged += await self._judge_all(await self._db.read(functools.partial(load, step_id=step_id)))
         return judged
 
-    async def _ask(self, step_id: str, messages: list[StateMessage]) -> Verdict | None:
-        with traced("judge", step=step_id) as span:
-            span.judged(verdict := await call_critic(self._critic, messages))
-        return verdict
+    async def _judge_all(self, histories: _Histories, episode_id: str | None = None) -> int:
+        asked, verdicts, faults = self._db.time, _Verdicts(), list[Exception]()
+        with self._unclaimed(histories) as own:
+            await self._ask_all(own, verdicts, faults)
+            await self._store(verdicts, faults, asked, episode_id)
+        return len(own)
 
-    async def _judge_all(
-        self,
-        histories: Mapping[str, list[StateMessage]],
-        offer: Callable[[_Verdicts], Awaitable[bool]] | None = None,
-        added: Added | None = None,
-    ) -> int:
-        """`offer` sees the verdicts first, and says whether it has stored them. `added` has their run."""
-        with self._claiming:  # The same history added twice at once is judged once.
-            claimed = {(step_id, len(messages)) for step_id, messages in histories.items()} - self._busy
+    @contextmanager
+    def _unclaimed(self, histories: _Histories) -> Iterator[_Histories]:
+        """Yield the histories that no other task is judging, so that one added twice is judged once."""
+        with self._claiming:
+            claimed = {(name, len(messages)) for name, messages in histories.items()} - self._busy
             self._busy |= claimed
-        asked = self._db.time  # By the order of the writes that were read, which no clock can upset.
-        verdicts: _Verdicts = {}
-        faults: list[Exception] = []
-        limiter = anyio.CapacityLimiter(_AT_ONCE)
-
-        async def ask(step_id: str) -> None:
-            async with limiter:
-                verdicts[step_id] = None
-                try:
-                    with anyio.move_on_after(self._timeout) as deadline, own_work():
-                        verdicts[step_id] = await self._ask(step_id, histories[step_id])
-                    if deadline.cancelled_caught:
-                        raise TimeoutError(f"no verdict within encode.critic_timeout, {self._timeout:g} s")
-                except Exception as error:  # noqa: BLE001 - a critic is the user's code
-                    faults.append(error)
-
-        def store(tx: Transaction) -> None:
-            for step in tx.get(StoredStep, verdicts).values():
-                verdict = verdicts[step.id]
-                imported = step.verdicts and step.verdicts[-1].at > tx.now()  # From a clock that was ahead.
-                name = added.episode_id if added else step.episode_id
-                tx.put((with_verdict if imported else with_late_verdict)(step, verdict, asked, name))
-                note_verdict(tx, step, name, verdict)
-
         try:
-            async with anyio.create_task_group() as group:
-                for step_id, _ in claimed:
-                    group.start_soon(ask, step_id)
-            if not (offer and await offer(verdicts)) and verdicts:
-                await self._db.write(store)
+            yield {name: histories[name] for name, _ in claimed}
         finally:
             with self._claiming:
                 self._busy -= claimed
+
+    async def _ask_all(self, histories: _Histories, verdicts: _Verdicts, faults: list[Exception]) -> None:
+        """Fill `verdicts` with the critic's answers, and `faults` with its errors and timeouts."""
+        limiter = anyio.CapacityLimiter(_AT_ONCE)
+
+        async def ask(name: str) -> None:
+            async with limiter:
+                verdicts[name] = None
+                try:
+                    with anyio.move_on_after(self._timeout), own_work(), traced("judge", step=name) as span:
+                        verdicts[name] = await call_critic(self._critic, histories[name])
+                        return span.judged(verdicts[name])
+                    raise TimeoutError(f"no verdict within encode.critic_timeout, {self._timeout:g} s")
+                except Exception as error:  # noqa: BLE001 - a critic is the user's code
+                    faults.append(error)
+
+        async with anyio.create_task_group() as group:
+            for name in histories:
+                group.start_soon(ask, name)
+
+    async def _store(
+        self, verdicts: _Verdicts, faults: list[Exception], asked: float, episode_id: str | None
+    ) -> None:
+        """Store the critic's verdicts as given at the time `asked`, and warn of its faults."""
+
+        def store(tx: Transaction) -> None:
+            for step in tx.get(StoredStep, verdicts).values():
+                imported = step.verdicts and step.verdicts[-1].at > tx.now()  # From a clock that was ahead.
+                verdict, name = verdicts[step.id], episode_id or step.episode_id
+                tx.put((with_verdict if imported else with_late_verdict)(step, verdict, asked, name))
+                note_verdict(tx, step, name, verdict)
+
+        if verdicts:
+            await self._db.write(store)
         for fault in faults:
             warn("The critic failed, so the step is stored unjudged.", fault)
-        return len(claimed)

@@ -1,4 +1,4 @@
-"""Finds the episode that a history or an id belongs to."""
+"""Finds the stored run that a history continues, or starts a new one."""
 
 import hashlib
 import re
@@ -24,7 +24,7 @@ _OWN_ID = re.compile(r"e([a-z2-7]{6})[a-z2-7]{12}")
 
 
 def is_held_out(share: float, history: History, episode_id: str | None) -> bool | None:
-    """Whether the episode falls in the share that gets no memory; None if no holdout is running."""
+    """Whether the run falls in the `share` of runs that get no advice. None if no holdout is running."""
     if not share:
         return None
     own = _OWN_ID.fullmatch(episode_id or "")
@@ -38,9 +38,10 @@ def is_held_out(share: float, history: History, episode_id: str | None) -> bool 
 def episode_for(
     tx: Transaction, scope: Scope, history: History, episode_id: str | None, now: float, *, tidy: bool = False
 ) -> StoredEpisode:
-    """The episode that an add goes to, which is new and not stored yet if there is none.
+    """Return the run that an add belongs to: a stored one, or a new one that is not stored yet.
 
-    With `tidy`, a run that was resent turn by turn gives up the episode that stood for it meanwhile.
+    A caller who sends an old conversation again, turn by turn, makes a temporary run until it has caught up.
+    With `tidy`, that run is then deleted.
     """
     if episode_id is None:
         if continued := _continued(tx, scope, history, tidy):
@@ -56,7 +57,9 @@ def episode_for(
 
 
 def is_new_attempt(episode: StoredEpisode, history: History, outcome: Verdict | None) -> bool:
-    """Whether a history starts the task again, under the id of a run that has had its outcome."""
+    """Whether the history is a retry: it uses the id of a run that has an outcome, but does not continue that
+    run.
+    """
     if (
         not episode.outcome
         or not episode.steps
@@ -68,26 +71,36 @@ def is_new_attempt(episode: StoredEpisode, history: History, outcome: Verdict | 
 
 
 def is_same_run(stored: Sequence[str], given: Sequence[str]) -> bool:
-    """Whether one's steps extend the other's. A log that was read while it grew may end in half a turn."""
+    """Whether one list of step ids contains the other.
+
+    The last stored step may differ, as a log that was still being written may end in half a turn.
+    """
     settled = stored[:-1] if len(stored) > 2 and len(given) > len(stored) else stored
     return set(settled) <= set(given) or set(given) <= set(stored)
 
 
 def next_attempt(tx: Transaction, episode: StoredEpisode) -> StoredEpisode:
-    """An empty episode under the same id. The finished attempt stays, as `id~1`, `id~2` and so on."""
+    """Rename a finished run to `id~1`, `id~2` and so on, and return an empty run under its old id for the
+    retry.
+    """
     names = (f"{episode.episode_id[:500]}~{number}" for number in count(1))
     _rename(tx, episode, next(n for n in names if not tx.one(StoredEpisode, episode_row(episode.scope, n))))
     return StoredEpisode(id=episode.id, scope=episode.scope, episode_id=episode.episode_id, created=tx.now())
 
 
 def note_overlap(before: StoredEpisode, after: StoredEpisode) -> StoredEpisode:
-    """Remember where an add without an id brought nothing new: a second run may have got this id."""
+    """Record on the run that its history was added again without an id.
+
+    A second, identical run may now hold its id.
+    """
     repeats = before.updated and before.digest == after.digest and not before.outcomes
     return replace(after, repeated=after.digest) if repeats else after
 
 
 def aligned(tx: Transaction, episode: StoredEpisode, history: History) -> History:
-    """The history with the stored ids for its first steps, if it is a window that overlaps the episode."""
+    """Return the history with its first steps' ids replaced by stored ones, if it is a sliding window on the
+    run.
+    """
     if not history.step_ids or not set(episode.steps[:2]).isdisjoint(history.step_ids[:2]):
         return history
     latest = list(tx.get(StoredStep, episode.steps[-len(history.step_ids) :]).values())
@@ -105,9 +118,10 @@ def aligned(tx: Transaction, episode: StoredEpisode, history: History) -> Histor
 
 
 def _separate(tx: Transaction, scope: Scope, history: History) -> None:
-    """A history that leaves an episode where its id was given out twice shows that two runs hold that id.
+    """Split two runs that were given one id because they began alike, once this history shows that they
+    differ.
 
-    The stored run goes on under a new id, and the old one takes no outcome any more.
+    The stored run gets a new id, and the old id refuses outcomes from then on.
     """
     names = [name for step in tx.get(StoredStep, history.step_ids[-3:]).values() for name in step.episodes]
     for episode in tx.get(StoredEpisode, [episode_row(scope, name) for name in names]).values():
@@ -118,7 +132,7 @@ def _separate(tx: Transaction, scope: Scope, history: History) -> None:
 
 
 def rename_in_steps(tx: Transaction, steps: Iterable[str], old: str, name: str) -> None:
-    """Have these steps call an episode by its new id."""
+    """Replace the episode id `old` with `name` wherever these steps mention it."""
 
     def new(each: str) -> str:
         return name if each == old else each
@@ -146,7 +160,7 @@ def _own_id(history: History, salt: str) -> str:
 
 
 def _continued(tx: Transaction, scope: Scope, history: History, tidy: bool) -> StoredEpisode | None:
-    """The longest episode whose whole stored history this one extends."""
+    """Return the longest stored run whose messages are the beginning of this history, if there is one."""
     lengths = {value: length for length, value in enumerate(history.digests)}
     step_ids = set(history.step_ids)
     # An id follows from the history that began the episode. That finds those that no step points at.
@@ -170,7 +184,7 @@ def _continued(tx: Transaction, scope: Scope, history: History, tidy: bool) -> S
 
 
 def _is_echo(episode: StoredEpisode, steps: dict[str, StoredStep]) -> bool:
-    """Whether the episode only stood for a run that was being resent turn by turn, and has now caught up."""
+    """Whether a run is only a partial resend of another, with no step, outcome or id of its own."""
     last = steps.get(episode.steps[-1]) if episode.steps else None
     borrowed = last is not None and last.episode_id != episode.episode_id
     kept = (

@@ -30,7 +30,10 @@ def new_note(
     provenance: Provenance | None = None,
     older: Sequence[StoredNote] = (),
 ) -> StoredNote:
-    """Check a note. What it leaves open, it takes from the `older` notes that it replaces."""
+    """Check a caller's arguments, and return the note to store.
+
+    Options left as None come from the `older` notes that it replaces.
+    """
     if not isinstance(text, str) or not text.strip() or len(text) > MAX_NOTE_CHARS:
         raise InputError(f"A note must be text of 1 to {MAX_NOTE_CHARS:,} characters. Split a longer one.")
     kind = (older[0].kind if older else "fact") if kind is None else kind
@@ -64,9 +67,9 @@ def new_note(
 
 
 def as_repeat(tx: Transaction, note: StoredNote, vector: Vector) -> StoredNote:
-    """The note under the id of a stored one that states the same, and never under that of one that differs.
+    """Give a new note the id of a stored note that says the same, so that the two are merged.
 
-    Ids are opaque: a stored note keeps its own, even if `statement` has changed since it was made.
+    If its own id is taken by a note that says something else, it gets another.
     """
     known, stated = tx.one(StoredNote, note.id), statement(note.text)
     if note.kind == "open_thread" or (known and statement(known.text) == stated):

@@ -1,4 +1,4 @@
-"""Attaches verdicts to steps, and outcomes to episodes."""
+"""Attaches verdicts to steps, and outcomes to runs."""
 
 from dataclasses import replace
 
@@ -20,13 +20,19 @@ _COMMENT_CHARS = 20_000
 
 
 def with_verdict(step: StoredStep, verdict: Verdict | None, now: float, episode_id: str) -> StoredStep:
-    """The step once it has been judged, even if the critic said nothing."""
+    """Return the step with a new verdict from this run, and no longer pending.
+
+    `verdict` is None if the critic gave none.
+    """
     now = max(now, step.changed, *(judgement.at for judgement in step.verdicts[-1:]))
     return with_late_verdict(step, verdict, now, episode_id)
 
 
 def with_late_verdict(step: StoredStep, verdict: Verdict | None, asked: float, episode_id: str) -> StoredStep:
-    """The step with a critic's answer, which goes before any verdict that was given since it was `asked`."""
+    """Return the step with a critic's verdict, dated to when the critic was `asked`.
+
+    Verdicts given since then stay newer.
+    """
     asked = max(asked, step.created)
     later = tuple(judgement for judgement in step.verdicts if judgement.at > asked)
     verdicts = step.verdicts[: len(step.verdicts) - len(later)]
@@ -42,7 +48,7 @@ def with_late_verdict(step: StoredStep, verdict: Verdict | None, asked: float, e
 def with_outcome(
     tx: Transaction, episode: StoredEpisode, outcome: Verdict | None, now: float
 ) -> StoredEpisode:
-    """The episode with one more outcome."""
+    """Return the run with one more outcome, and make sure that its steps list the run."""
     before = episode.outcome
     episode = replace(episode, outcomes=_appended(episode.outcomes, outcome, now))
     if before != (newest := episode.outcome):
@@ -55,7 +61,10 @@ def with_outcome(
 
 
 def taken_by(step: StoredStep, *names: str) -> StoredStep:
-    """The step with these episodes among its own. It keeps the latest with an outcome, and of the others."""
+    """Return the step with these runs added to those that took it.
+
+    It lists only the latest judged and unjudged runs.
+    """
     every = [*dict.fromkeys((*step.episodes, *names))]
     ended = [*step.outcomes][-EPISODES_A_STEP:]
     others = [name for name in every if name not in step.outcomes][-EPISODES_A_STEP:]
@@ -63,7 +72,7 @@ def taken_by(step: StoredStep, *names: str) -> StoredStep:
 
 
 def note_verdict(tx: Transaction, step: StoredStep, episode_id: str, verdict: Verdict | None) -> None:
-    """Have the distiller read an episode again, since one of its steps has got another verdict."""
+    """If a step's new verdict differs from its last, mark the run for the distiller to read again."""
     episode = tx.one(StoredEpisode, episode_row(step.scope, episode_id))
     if episode and is_news(step, verdict):
         tx.put(episode.revised(verdict))

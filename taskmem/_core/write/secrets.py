@@ -1,4 +1,4 @@
-"""Takes a secret out of a run's earlier steps, which were stored before any label showed it to be one."""
+"""Redacts a secret from a run's earlier steps, stored before a later message revealed it as one."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,10 @@ from taskmem._core.text.redact import redacted, without_secrets
 def redact_run(
     tx: Transaction, episode: StoredEpisode, secrets: frozenset[str], *verdicts: Verdict | None
 ) -> StoredEpisode:
-    """The episode without these secrets, or those in the verdicts' comments. Its steps are stored anew."""
+    """Return the run without these secrets, or any in the verdicts' comments.
+
+    Its steps are stored again without them.
+    """
     secrets = secrets.union(*(redacted(each.comment)[1] for each in verdicts if each and each.comment))
     if not secrets:
         return episode

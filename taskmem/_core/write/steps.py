@@ -1,4 +1,4 @@
-"""Writes what an add or a feedback brings: steps, their episode, verdicts and outcomes."""
+"""Stores one call of `add_messages` or `feedback`: the new steps, their run, and any verdict or outcome."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,10 @@ from taskmem._core.write.secrets import redact_run
 
 @dataclass(frozen=True, kw_only=True)
 class Add:
-    """One call of `add_messages`. `judge` says which steps are due to the critic: none, last or each."""
+    """The checked arguments of `add_messages`.
+
+    `judge` says which steps go to the critic: "none", "last" or "each".
+    """
 
     scope: Scope
     history: History
@@ -48,7 +51,10 @@ class Add:
 
 @dataclass
 class Added:
-    """What an add stored. `due` has the steps that await the critic, with their numbers in the history."""
+    """The result of an add.
+
+    `due` maps the ids of the steps that await the critic to their numbers in the history.
+    """
 
     episode_id: str = ""
     new_ids: list[str] = field(default_factory=list)
@@ -57,14 +63,17 @@ class Added:
 
 @dataclass(frozen=True)
 class Plan:
-    """What an add would do to the store as it is. Steps are given by their number in the history."""
+    """What an add needs to write, given what is stored already.
+
+    Steps are named by their number in the history.
+    """
 
     episode: StoredEpisode
     history: History
     joining: dict[int, str]
-    """The steps that the episode does not list yet."""
+    """The ids of the history's steps that the stored run does not list yet."""
     touched: dict[int, StoredStep | None]
-    """The steps to write, each as it is stored now."""
+    """The steps that may need writing, each as it is stored now, or None if it is new."""
     due: dict[str, int]
     """The last step, if it is new and the critic is to judge it."""
 
@@ -81,7 +90,7 @@ class MissingVectors(Exception):
 
 
 def plan_add(tx: Transaction, add: Add) -> Plan:
-    """Find the add's episode, and the steps that are new or may change."""
+    """Find the run that an add belongs to, and which of its steps are new or may change."""
     # An add that only brings a judgement is no resent run catching up.
     episode = episode_for(tx, add.scope, add.history, add.episode_id, tx.now(), tidy=not add.outcome)
     history = aligned(tx, episode, add.history)
@@ -100,7 +109,10 @@ def plan_add(tx: Transaction, add: Add) -> Plan:
 
 
 def apply_add(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added:
-    """Write the add's steps and its episode. It plans afresh, since others may have written meanwhile."""
+    """Write an add's steps and its run.
+
+    It makes the plan again, since others may have written since the first.
+    """
     plan, now = plan_add(tx, add), tx.now()
     if missing := [n for n in plan.new_steps if n not in vectors]:
         raise MissingVectors(missing)
@@ -146,7 +158,7 @@ def apply_add(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added
 
 
 def attach_outcome(tx: Transaction, scope: Scope, name: str, outcome: Verdict) -> None:
-    """Judge the episode with this id or response id."""
+    """Store an outcome for the run that has this episode id or response id."""
     episode = own_episode(tx, scope, name)
     if episode.ambiguous:
         raise InputError(
@@ -157,7 +169,7 @@ def attach_outcome(tx: Transaction, scope: Scope, name: str, outcome: Verdict) -
 
 
 def _joining(episode: StoredEpisode, history: History) -> dict[int, str]:
-    """The steps of the history that the episode does not list yet."""
+    """Return, by their numbers, the ids of the history's steps that the stored run does not list yet."""
     listed = set(episode.steps)
     # The id of a greeting depends on the system prompt, whose clock may have moved since it was listed.
     first = history.greetings if listed else 0
@@ -179,6 +191,7 @@ def _new_step(add: Add, episode: StoredEpisode, n: int, now: float) -> StoredSte
 
 
 def _extended(tx: Transaction, episode: StoredEpisode, add: Add, joining: Mapping[int, str]) -> StoredEpisode:
+    """Return the run's record with the add's new steps, system prompt and served advice."""
     history = add.history
     if episode.steps and not history.step_ids and any(message.role == "tool" for message in history.tail):
         raise InputError("These tool results come without their call. Pass the whole history at each add.")

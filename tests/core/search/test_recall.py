@@ -158,3 +158,11 @@ async def test_no_mix_of_rules_quotes_and_notes_exceeds_any_budget(make_memory, 
             assert all(f"[{item.id}]" in recall.text for item in items)
             kinds |= {item.id[0] for item in items}
         assert kinds == set("rsn")
+
+
+async def test_failures_without_a_comment_leave_room_for_a_correction(memory):
+    ann = memory.scoped("ann")
+    await ann.add_messages(exchange(f"{PRINTER} today", "Buy a new one."), verdict=(False, 0, ADVICE))
+    for reply in ("Restart it.", "Update the driver.", "Call the maker.", "Shake the toner."):
+        await ann.add_messages(exchange(PRINTER, reply), verdict=False)
+    assert ADVICE in (await ann.recall(PRINTER)).text

@@ -68,23 +68,25 @@ StoredVerdict = Annotated[Verdict, PlainSerializer(_dump_verdict)]
 
 @dataclass(frozen=True)
 class Judgement:
+    """A verdict or an outcome, with the time at which it was given."""
+
     at: float
     verdict: StoredVerdict
     episodes: tuple[str, ...] = ()
-    """For a step's verdict, the latest episodes in which it was given. It goes with the last of them."""
+    """For a step's verdict, the ids of the latest runs that gave it. It is removed with the last of them."""
 
 
 EVERYTHING = "*"
-"""The key under which every record of every scope is removed."""
+"""The removal key that covers every record in the store."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stored:
-    """A record. The class variables say how its fields are split into facts; the rest are one fact."""
+    """The base of all stored records. Its class variables say how a record's fields are split into facts."""
 
     label: ClassVar[str]
     cache: ClassVar[bool] = False
-    """It is working state, which an export leaves out."""
+    """True for working state, which an export leaves out."""
     groups: ClassVar[tuple[tuple[str, ...], ...]] = ()
     """Fields that change together. Of two writes to one group at once, one wins."""
     lists: ClassVar[tuple[str, ...]] = ()
@@ -92,7 +94,7 @@ class Stored:
     mappings: ClassVar[tuple[str, ...]] = ()
     """Those of the `lists` that are dicts."""
     judgements: ClassVar[str] = "-"
-    """The one of the `lists` that holds verdicts."""
+    """The name of the list field that holds the record's verdicts, if it has one."""
     derived: ClassVar[tuple[str, ...]] = ()
     """Fields that are never stored, since they are read from other records."""
 
@@ -101,25 +103,36 @@ class Stored:
     created: float = 0.0
 
     def tags(self) -> Tags:
-        """What it can be found by, beside its scope and owner. An empty value is no tag."""
+        """Return the tags that queries can find the record by, beside its scope and owner.
+
+        Empty values are not stored.
+        """
         return {}
 
     def own_keys(self) -> tuple[str, ...]:
-        """The keys that deleting this record removes. Its next write goes under the last."""
+        """Return the keys to mark as removed when this record is deleted.
+
+        New rows are stored under the last of them.
+        """
         return (self.id,)
 
     def removal_keys(self) -> tuple[str, ...]:
-        """The keys under which it can be removed: its own, and those of all that it belongs to."""
+        """Return the keys whose removal also removes this record: its own, its scope's, its user's and the
+        whole store's.
+        """
         scope = self.scope
         owner = [owner_tag(scope.owner)] if scope.owner else []
         return tuple(dict.fromkeys((EVERYTHING, scope.key, scope.namespace, *owner, self.own_keys()[-1])))
 
     def sharers(self) -> tuple[str, ...]:
-        """The rows of the episodes that it exists for. It goes with the last of them."""
+        """Return the record ids of the runs that share this record. It is removed once all of them are."""
         return ()
 
     def lead_over(self, before: "Stored | None") -> int:
-        """How far the number of this write is above the highest that its writer read."""
+        """Return by how much this write raises the record's version number.
+
+        A larger step wins over concurrent writes.
+        """
         return 1
 
     def is_one_fact(self) -> bool:
@@ -130,12 +143,15 @@ S = TypeVar("S", bound=Stored)
 
 
 def episode_row(scope: Scope, episode_id: str) -> str:
-    """Users choose episode ids, so two scopes may use the same one."""
+    """Return the record id of a run.
+
+    It depends on the scope, since two users may choose the same episode id.
+    """
     return "e" + digest(scope.namespace, episode_id)
 
 
 def verdicts_key(episode_row: str) -> str:
-    """The key under which an episode's verdicts on steps are removed."""
+    """Return the removal key that covers the verdicts which a run gave to steps."""
     return f"{episode_row}.verdicts"
 
 

@@ -1,4 +1,4 @@
-"""What turns records into JSON, and what their compression starts from."""
+"""Converts records to and from JSON, and holds the dictionary with which they are compressed."""
 
 import functools
 from typing import Any
@@ -19,5 +19,5 @@ _cached_adapter = functools.cache(TypeAdapter[Any])
 
 
 def adapter(kind: Any) -> TypeAdapter[Any]:
-    """Writes and validates one kind of record as JSON."""
+    """Return the pydantic adapter that writes one kind of record as JSON, and validates it when read."""
     return _cached_adapter(kind)

@@ -10,7 +10,10 @@ Purpose: TypeAlias = Literal["distiller", "check", "pick", "critic", "notes", "c
 
 @dataclass(frozen=True, kw_only=True)
 class StoredCost(Stored):
-    """Answered calls of one purpose. It is written once, and holds no text."""
+    """The tokens used by some of memory's own LLM calls with one purpose.
+
+    It holds no text, and never changes.
+    """
 
     label = "cost"
 

@@ -1,4 +1,4 @@
-"""The records that have no vector: episodes, and what is kept about them."""
+"""The stored records that are not searched by vector: runs, system prompts, and bookkeeping."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -12,13 +12,13 @@ from taskmem._core.text.strings import digest
 
 MANIFEST = "manifest"
 READ_AGAIN = -1
-"""An episode's `read` while a rebuild of the playbook waits to read it once more."""
+"""The value of `StoredEpisode.read` for a run that a rebuild of the playbook has yet to read again."""
 _MOST_NAMES = 200
 
 
 @dataclass(frozen=True, kw_only=True)
 class OfEpisode(Stored):
-    """A record that belongs to an episode and goes with it."""
+    """A record that belongs to one run, and is removed when that run is."""
 
     episode_id: str
 
@@ -31,6 +31,10 @@ class OfEpisode(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredEpisode(OfEpisode):
+    """One run: the ids of its steps, its outcomes, the advice it was served, and what the distiller made of
+    it.
+    """
+
     label = "episode"
     groups = (
         ("updated",),
@@ -53,7 +57,7 @@ class StoredEpisode(OfEpisode):
     updated: float = 0.0
     steps: tuple[str, ...] = ()
     digest: str = ""
-    """Identifies the whole stored history."""
+    """A hash of all the run's stored messages."""
     prompt: str = ""
     instructions: str = ""
     """The `instructions_id` of its system prompt."""
@@ -63,38 +67,39 @@ class StoredEpisode(OfEpisode):
     outcomes: tuple[Judgement, ...] = ()
     served: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
-    """The steps behind the rules that it was served. They share the credit, but were not shown."""
+    """The steps from which its served rules were learned. They share the credit for its outcome."""
     cited: tuple[str, ...] = ()
     advice_tokens: int = 0
-    """The most advice that one of its requests held. 0 if there was none, or only ids were given."""
+    """The tokens in the largest block that the run was served. 0 if there was none, or its size is not known.
+    """
     versions: tuple[str, ...] = ()
     """The playbook versions that it was served."""
     labels: dict[str, str] = field(default_factory=dict)
     """The caller's tags."""
     held_out: bool | None = None
-    """None when no holdout was running."""
+    """Whether the run was in the holdout, which gets no advice. None if no holdout was running."""
     opening: str = ""
-    """While a holdout runs, a hash of the task: episodes assigned by it are not independent."""
+    """While a holdout runs, a hash of the run's first request. Runs that open alike fall on the same side."""
     has_responses: bool = False
     repeated: str = ""
-    """The `digest` at which the same history came a second time without an id: a resend, or another run."""
+    """The `digest` of a history that was added twice without an episode id. It may have been a second run."""
     ambiguous: bool = False
     """Two runs were given this id and then went different ways, so it takes no outcome."""
     personal: dict[str, str] | None = None
-    """In a run that others read, its personal values with their kinds, so that recall need not look."""
+    """For a run that other users may be shown, its personal values and the kind of each, such as "email"."""
 
     revision: int = 1
-    """Goes up with each new step, verdict and outcome."""
+    """A counter that goes up with each new step, verdict and outcome of the run."""
     corrected: int = 0
     """The latest revision that brought a failure or a correction."""
     taken_back: int = 0
-    """The revision at which a rollback undid what it had taught."""
+    """The revision at which a rollback of the playbook undid what the run had taught, or 0."""
     read: int = 0
     """The revision that the distiller last read. The fields from here on are its findings."""
     supports: tuple[str, ...] = ()
-    """The rules that it is evidence for, among them those in `broke`."""
+    """The ids of the rules that the run is evidence for, including those in `broke`."""
     broke: tuple[str, ...] = ()
-    """The rules that it failed by not following."""
+    """The ids of the rules that the run failed because it did not follow them."""
     contradicts: tuple[str, ...] = ()
     covered: bool = False
     """The playbook holds what the run teaches, so the run is not quoted beside it."""
@@ -115,7 +120,10 @@ class StoredEpisode(OfEpisode):
 
     @property
     def is_taken_back(self) -> bool:
-        """After a rollback it is neither quoted nor learned from, until it gets a new correction."""
+        """Whether a rollback has set the run aside.
+
+        It is then not quoted or learned from, until it is corrected again.
+        """
         return self.taken_back > 0 and self.taken_back >= self.corrected
 
     @property
@@ -124,18 +132,21 @@ class StoredEpisode(OfEpisode):
 
     @property
     def is_urgent(self) -> bool:
-        """Whether it has failed or been corrected since the distiller read it."""
+        """Whether the run has failed or been corrected since the distiller last read it."""
         return self.is_unread and max(self.read, 0) < self.corrected
 
     def revised(self, verdict: Verdict | None = None) -> "StoredEpisode":
-        """The episode once it has something new for the distiller, such as this verdict."""
+        """Return the run with a higher revision, so that the distiller reads it again.
+
+        A bad `verdict` makes that urgent.
+        """
         revision = self.revision + 1
         is_correction = verdict and (succeeded(verdict) is False or _is_remark(verdict))
         return replace(self, revision=revision, corrected=revision if is_correction else self.corrected)
 
     @property
     def outcome(self) -> Verdict | None:
-        """How the run ended. A later remark that decides nothing is added to the last outcome that did."""
+        """The run's latest outcome. Later comments without a grade are appended to its comment."""
         verdicts = [judgement.verdict for judgement in self.outcomes]
         at = max((n for n, each in enumerate(verdicts) if not _is_remark(each)), default=0)
         if len(verdicts) <= at + 1:
@@ -149,13 +160,17 @@ def _is_remark(verdict: Verdict) -> bool:
 
 
 def about(item_id: str, *, read: bool = False) -> str:
-    """How an episode's tags name advice that it is about; with `read`, a rule that it is evidence on."""
+    """Return the tag that links a run to advice it was served or, with `read`, to a rule that it is evidence
+    on.
+    """
     return ("+" if read else "~") + item_id
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredPlaybook(Stored):
-    """What the distiller knows of a scope, beside its rules."""
+    """The state of one scope's playbook apart from its rules: its version, and which agents it was learned
+    from.
+    """
 
     label = "playbook"
     groups = (("version_id",),)
@@ -167,16 +182,19 @@ class StoredPlaybook(Stored):
     version_id: str = ""
     """The id of the newest version."""
     instructions: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """By `instructions_id`, when the first and the last of the runs that it has read under them began."""
+    """For each system prompt's `instructions_id`, the start times of the first and last run that was read
+    with it.
+    """
     tools: tuple[str, ...] = ()
     """The tools that those runs called."""
     overturned: tuple[str, ...] = ()
     """The rules that newer evidence has replaced. The runs behind them are no longer quoted."""
 
     def are_both_in_use(self, old: Iterable[str], new: Iterable[str]) -> bool:
-        """Whether two sets of instructions are two agents, rather than one that has changed.
+        """Whether the `old` and `new` system prompts belong to two agents that both still run.
 
-        During a rollout both appear. The old have stopped once they have been absent for twice that long.
+        Otherwise one agent's prompt has changed. During a rollout both appear for a while, so the old one
+        counts as gone only once it has been absent for twice that while.
         """
         olds, news = ([self.instructions[n] for n in names if n in self.instructions] for names in (old, new))
         if not (olds and news):
@@ -186,7 +204,9 @@ class StoredPlaybook(Stored):
         return overlap > 0 and max(last for _, last in news) - last_old < 2 * overlap
 
     def having_read(self, episodes: Iterable[StoredEpisode], tools: Iterable[str]) -> "StoredPlaybook":
-        """The record once these episodes, which called these tools, have been read."""
+        """Return the record, updated with the system prompts and `tools` of runs that the distiller has just
+        read.
+        """
         used = dict(self.instructions)
         for episode in (each for each in episodes if each.instructions):
             first, last = used.get(episode.instructions, (episode.created, episode.created))
@@ -213,7 +233,7 @@ class StoredPrompt(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredResponse(OfEpisode):
-    """Leads from a provider's response id to its episode."""
+    """Maps the id of a provider's response to the run that it belongs to."""
 
     label = "response"
 
@@ -227,7 +247,10 @@ class StoredResponse(OfEpisode):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredKeyword(Stored):
-    """Leads from the hash of an exact keyword to the notes that hold it."""
+    """Lists the notes that contain one exact keyword, such as an order number.
+
+    Its id is the keyword's hash.
+    """
 
     label = "keyword"
     lists = ("notes",)
@@ -237,14 +260,14 @@ class StoredKeyword(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredState(OfEpisode):
-    """Working state that an edge keeps about an episode, such as the condenser's summary."""
+    """Working state that an integration saves about a run, such as the condenser's summary."""
 
     label = "state"
     cache = True
 
     value: str
     about: str = ""
-    """The step, note or rule whose text it holds, and with which it goes."""
+    """The id of the step, note or rule that the state quotes. The state is deleted when that record is."""
 
     def tags(self) -> Tags:
         return {**super().tags(), "about": self.about}
@@ -252,7 +275,7 @@ class StoredState(OfEpisode):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredManifest(Stored):
-    """What the store records about itself. No removal covers it."""
+    """Facts about the store itself, such as its format and embedder. It survives `clear`."""
 
     label = "manifest"
     lists = mappings = ("values",)
@@ -265,7 +288,10 @@ class StoredManifest(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredSweep(Stored):
-    """Rows that are still to be deleted. It is deleted after them, so that anyone can finish the work."""
+    """A list of rows to delete.
+
+    It is itself deleted last, so any process can finish an interrupted removal.
+    """
 
     label = "sweep"
 
@@ -273,4 +299,7 @@ class StoredSweep(Stored):
     vectors: tuple[tuple[str, str], ...] = ()
     """The entries to delete from the index, each with the name of its index."""
     batch: str = ""
-    """The rows are those of this write of several calls, and go only if it never ends."""
+    """The name of a write of several requests.
+
+    If set, the rows are deleted only if that write never completes.
+    """

@@ -19,14 +19,22 @@ VERDICTS_A_STEP = 16
 
 @dataclass(frozen=True, kw_only=True)
 class Credited(Stored):
-    """A record that can be served, and so credited or blamed."""
+    """A step, note or rule: a record that is served as advice, and gets credit for how the run ends."""
 
     scrubbed: float = 0.0
-    """When forgotten text was last taken out of it. Earlier quotes of it may hold that text."""
+    """When forgotten or secret text was last removed from the record.
+
+    Quotes made before then must not be reused.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredStep(Credited):
+    """One action of an agent, with what led up to it and its tool results.
+
+    Runs that begin alike share steps.
+    """
+
     label = "step"
     groups = (("results", "latest", "changed", "failed"), ("pending",))
     lists = ("verdicts", "episodes")
@@ -43,19 +51,22 @@ class StoredStep(Credited):
     latest: tuple[Message, ...] = ()
     """The newest results, once the call has turned from failing to working or back."""
     changed: float = 0.0
-    """When it last turned. Verdicts from before then were about another result."""
+    """When the call last turned from failing to working, or back. Older verdicts no longer apply."""
     failed: bool = False
     """Whether its newest result is the call's own fault."""
     verdicts: tuple[Judgement, ...] = ()
     pending: bool = False
     """The critic was due, and has not answered yet."""
     episodes: tuple[str, ...] = ()
-    """The latest episodes that took it, and the latest of those with an outcome."""
+    """The ids of the latest runs that took the step, and of the latest such runs with an outcome."""
 
     outcomes: dict[str, StoredVerdict] = field(default_factory=dict)
-    """By episode, how those ended, the newest last. The fields from here on are read from the episodes."""
+    """The outcomes of those runs by their ids, the newest last.
+
+    This field and the next two are read from the runs.
+    """
     concluded: float = 0.0
-    """When the newest of `outcomes` came, if the step was the whole of each of those episodes."""
+    """When the newest of `outcomes` came, if this was the only step of each of those runs. Otherwise 0."""
     labels: tuple[str, ...] = ()
     """Hashes of its episodes' tags."""
 
@@ -65,7 +76,9 @@ class StoredStep(Credited):
         return {"pending": "1" * self.pending, "failed_in": failed_in, "commented": "1" * is_commented}
 
     def sharers(self) -> tuple[str, ...]:
-        """Where very many have taken it, it does not know them all."""
+        """Return the record ids of the runs that took the step, or none if too many did for it to list them
+        all.
+        """
         names = (
             dict.fromkeys((self.episode_id, *self.episodes)) if len(self.episodes) < EPISODES_A_STEP else ()
         )
@@ -73,13 +86,13 @@ class StoredStep(Credited):
 
     @functools.cached_property
     def episode_rows(self) -> tuple[str, ...]:
-        """The rows of the episodes that it names."""
+        """The record ids of all the runs that the step names."""
         judges = (name for each in self.verdicts for name in each.episodes[-1:])
         names = dict.fromkeys((self.episode_id, *self.episodes, *judges))
         return tuple(episode_row(self.scope, name) for name in names)
 
     def in_runs(self, episodes: Sequence[StoredEpisode]) -> "StoredStep":
-        """The step with what these of its episodes say of it."""
+        """Return the step with its outcomes and tags filled in from these runs."""
         own = [each for each in episodes if self.id in each.steps]
         ended = sorted((each for each in own if each.outcomes), key=lambda each: each.outcomes[-1].at)
         is_whole = bool(ended) and all(len(each.steps) == 1 for each in ended)
@@ -116,7 +129,7 @@ class StoredNote(Credited):
 
     @property
     def is_extracted(self) -> bool:
-        """Whether a model took it from the conversation that is its source."""
+        """Whether an LLM took the note from a conversation, as opposed to a caller of `remember`."""
         return (self.provenance.rules_version or "").startswith("extract")
 
     @functools.cached_property
@@ -130,20 +143,20 @@ class StoredRule(Credited):
 
     text: str
     source_ids: tuple[str, ...]
-    """The steps that it rests on, in the latest of the runs for it."""
+    """The ids of the steps that the rule was learned from, in the latest runs that support it."""
     status: Status = "learned"
     episode_id: str = ""
     """Only in format 2: the run that a lesson was drawn from. The migration reads it, and clears it."""
     updated: float = 0.0
     """When the distiller last changed it."""
     merged: tuple[str, ...] = ()
-    """The ids of the rules that were merged into it. The runs for them are runs for it."""
+    """The ids of the rules that were merged into this one. Their evidence counts for it."""
     judged: bool = True
     tentative: bool = False
     general: bool = False
     """It holds for every kind of task, so it is served first where the playbook does not fit."""
     stale: bool = False
-    """A run behind it has been removed, so the distiller's next call words it anew."""
+    """A run behind the rule has been forgotten, so the distiller's next call rewords the rule."""
     flagged: bool = False
     check: CheckResult = "unchecked"
     run_labels: tuple[str, ...] = ()
@@ -151,23 +164,23 @@ class StoredRule(Credited):
     tools: tuple[str, ...] = ()
     """The tools that it tells the agent to call."""
     masked: bool = False
-    """Its distiller saw no personal value that is hidden from its readers."""
+    """The distiller saw only masked runs when it wrote the rule, so the rule can hold no personal value."""
     reviewed: float = 0.0
     """When a person last decided on it. The fields from here on are set by a review."""
     imported: bool = False
-    """The decision came from a playbook, so another playbook may change it."""
+    """The review came from an imported playbook file, so a later import may change it."""
     quoted: bool = False
-    """It stands for the quote of its first source."""
+    """The rule is a person's review of a quote, that of the step `source_ids[0]`."""
     reworded: bool = False
-    """Its text is a person's own."""
+    """A person wrote the rule's text."""
     earlier: tuple[str, ...] = ()
     """Other wordings of the same advice."""
     advice: str = ""
-    """For a quote, the hash by which the same advice from another run is known."""
+    """For a reviewed quote, the `Example.advice` hash, which recognises the same advice from another run."""
     labels: dict[str, str] = field(default_factory=dict)
-    """The tags of its run."""
+    """For a reviewed quote, the tags of its run."""
     reach: str = ""
-    """The key of the scope in which a rejection holds, which is its reviewer's."""
+    """For a rejected rule, the key of the reviewer's scope. The rejection applies throughout that scope."""
 
     def tags(self) -> Tags:
         is_first = self.status == "approved" or (self.general and self.status == "learned")
@@ -175,16 +188,18 @@ class StoredRule(Credited):
         return {"rejected_in": self.reach, "first_in": first, "stale_in": stale, USES: self.source_ids}
 
     def own_keys(self) -> tuple[str, ...]:
-        """A distiller that drops a learned rule must not take a review with it that it has not seen."""
+        """A reviewed rule has a second key, so that a distiller which drops the rule at the same time does
+        not remove the review.
+        """
         return (self.id, f"{self.id}.reviewed") if self.reviewed else (self.id,)
 
     def lead_over(self, before: Stored | None) -> int:
-        """A review wins over all that the distiller writes meanwhile."""
+        """A review raises the version far more than a distiller's edit, so it wins if both come at once."""
         return 1000 if isinstance(before, StoredRule) and self.reviewed != before.reviewed else 1
 
     @property
     def ids(self) -> tuple[str, ...]:
-        """Every id by which an episode may name it."""
+        """The rule's id, and the ids of the rules merged into it. A stored run may cite any of them."""
         return (self.id, *self.merged)
 
     @functools.cached_property
@@ -193,7 +208,10 @@ class StoredRule(Credited):
 
 
 def week_of(scope_key: str, at: float) -> str:
-    """Errors are tagged by week, so that finding the latest does not read them all."""
+    """Return a tag for a scope and the week of the time `at`.
+
+    Failed steps carry it, so that recent errors are quick to find.
+    """
     return f"{scope_key} {at // (7 * 86_400):.0f}"
 
 

@@ -9,7 +9,10 @@ from taskmem._core.storage.schema.served import StoredRule
 
 @dataclass(frozen=True)
 class StoredEdit:
-    """What one version did to one rule. Its texts are emptied if they may tell of a run that was removed."""
+    """One version's change to one rule.
+
+    Its texts are blanked if they may reveal a run that has been forgotten.
+    """
 
     id: str
     change: Change
@@ -25,6 +28,6 @@ class StoredVersion(Stored):
     cause: Cause
     edits: tuple[StoredEdit, ...] = ()
     runs: tuple[str, ...] = ()
-    """The rows of the runs that began to teach with this version."""
+    """The record ids of the runs from which this version was learned."""
     taken_back: tuple[str, ...] = ()
-    """For a rollback, the rows of the runs that no longer teach."""
+    """For a rollback, the record ids of the runs that it set aside."""
