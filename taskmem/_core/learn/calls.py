@@ -1,4 +1,4 @@
-"""The distiller's calls in flight. One that nobody waits for any more runs on, until the memory closes."""
+"""Allows each scope one call of the distiller at a time, and pauses all calls after a failure."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -23,7 +23,7 @@ _FIRST_REST, _LONGEST_REST = 30.0, 3600.0
 
 
 class Calls:
-    """A scope has at most one call under way, and `key` names the scope."""
+    """The calls under way, each under its scope's `key`. A late one runs on until the memory closes."""
 
     def __init__(self, backlog: Backlog, timeout: float) -> None:
         self._backlog, self._timeout = backlog, timeout
@@ -36,7 +36,7 @@ class Calls:
         return time.monotonic() < self._rests_until
 
     async def start(self, key: str, work: Callable[[], Awaitable[object]], *, wait: bool) -> bool:
-        """Do `work` unless the scope has a call under way. With `wait`, say if it ended in time."""
+        """Start `work` unless the scope has a call under way. With `wait`, return if it ended in time."""
         if self.is_resting or (not wait and len(self._running) >= _MOST_AT_ONCE):
             return False
         done: Future[None] = Future()
@@ -47,10 +47,7 @@ class Calls:
             try:
                 await self.watched(work)
             except Exception as error:  # noqa: BLE001 - memory never takes the agent down
-                warn(
-                    f"The distiller failed, so runs are quoted. It is not asked for {self._rest:g} s.",
-                    error,
-                )
+                warn(f"The distiller failed, so runs are quoted. It pauses for {self._rest:g} s.", error)
             finally:
                 self._end(key, done)
 
@@ -79,7 +76,7 @@ class Calls:
             self._end(key, done)
 
     async def watched(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Do `work`, which calls the LLM. After an error the LLM is left to rest."""
+        """Do `work`, which calls the LLM. After an error, `is_resting` is True for a while."""
         try:
             with anyio.fail_after(max(self._timeout, GIVE_UP_SECONDS)):
                 result = await work()
@@ -93,9 +90,9 @@ class Calls:
         return result
 
     def _claim(self, key: str, done: Future[None]) -> Future[None]:
-        """The call that is under way for `key`, else `done`. One on a loop that has stopped will not end."""
+        """Return the call that is under way for `key`, or else register and return `done`."""
         for name, (loop, stranded) in self._running.copy().items():
-            if is_stopped(loop):
+            if is_stopped(loop):  # Its call will never end.
                 self._end(name, stranded)
         return self._running.setdefault(key, (current_loop(), done))[1]
 

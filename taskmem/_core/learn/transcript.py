@@ -1,16 +1,19 @@
-"""A run as the distiller reads it: masked, on lines that stored text cannot forge, and cut to its room."""
+"""Writes a stored run as text for a model: masked, one line to a message, and cut to a number of tokens."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from taskmem._core.model.messages import StateMessage, ToolMessage
 from taskmem._core.model.verdict import Verdict, succeeded
 from taskmem._core.personal.values import Values, masked
+from taskmem._core.storage.masking import Masker, values_in_run
 from taskmem._core.storage.runs import Run
+from taskmem._core.storage.schema import StoredPrompt
 from taskmem._core.storage.standing import verdict_of
+from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.phrases import long_excerpt, phrase
 from taskmem._core.text.strings import clip
 from taskmem._core.text.tokens import estimate_tokens
@@ -21,27 +24,28 @@ _CLIPS = (20_000, 6000, 3000, 1500, 800, 400, 200)
 _RESULT, _ACTION, _USER, _VERDICT = 1, 2, 6, 10
 _PLAIN_STRING = re.compile(r'(?<=[{\[,:])"([^"\\,:{}\[\]]{1,80})"(?=[}\],:])')
 _LEAST_REPEATED = 3
-_VERDICT_WORDS = {True: "right", False: "wrong", None: "undecided"}
 
 
-class Placeholders:
-    """Numbers the personal values of one request, so that `<card_1>` and `<card_2>` are different cards."""
+class Case(NamedTuple):
+    """A run to show to a model, with its system prompt and the personal values to hide."""
 
-    def __init__(self) -> None:
-        self._labels: dict[str, str] = {}
-        self._used = Counter[str]()
+    run: Run
+    instructions: str
+    values: Values
 
-    def label(self, value: str, kind: str) -> str:
-        if value not in self._labels:
-            self._used[kind] += 1
-            self._labels[value] = f"{kind}_{self._used[kind]}"
-        return self._labels[value]
+    @property
+    def step(self) -> int:
+        """The index of the step that a replay decides again: the first judged wrong, or else the last."""
+        verdicts = [succeeded(verdict_of(step)) for step in self.run.steps]
+        return verdicts.index(False) if False in verdicts else len(verdicts) - 1
 
-    def unnumbered(self, text: str) -> str:
-        """The text with `<card>` for `<card_2>`, since the number means nothing outside the request."""
-        return re.sub(
-            r"<(\w{1,60})_\d+>", lambda found: f"<{found[1]}>" if found[1] in self._used else found[0], text
-        )
+
+def cases_of(tx: Transaction, runs: Sequence[Run], masker: Masker) -> list[Case]:
+    """Load each run's system prompt, and the personal values that `masker` hides from its reader."""
+    prompts = tx.get(StoredPrompt, (run.episode.prompt for run in runs if run.episode.prompt))
+    texts = {name: "\n".join(each.content for each in prompt.messages) for name, prompt in prompts.items()}
+    hidden = (values_in_run(tx, run.episode) if masker.hides(run.episode.scope) else {} for run in runs)
+    return [Case(run, texts.get(run.episode.prompt, ""), next(hidden)) for run in runs]
 
 
 class _Line(NamedTuple):
@@ -49,99 +53,108 @@ class _Line(NamedTuple):
     text: str
     weight: int
     step: int
-    """The number of the step that it belongs to."""
     is_json: bool = False
 
 
-def transcript(
-    run: Run, values: Values, placeholders: Placeholders, tokens: int, zh: bool, until: int | None = None
-) -> str:
-    """The run in about `tokens` tokens. Results are clipped first, and then ordinary steps are left out.
+class Transcriber:
+    """Writes the runs of one request. It numbers personal values: `<card_1>` and `<card_2>` differ."""
 
-    With `until`, it ends before the step of that index, and shows no verdict.
-    """
-    lines = [
-        line._replace(text=masked(clip(line.text, _CLIPS[0]), values, label=placeholders.label))
-        for line in _lines(run, zh)
-        if until is None or (line.step <= until and line.weight != _VERDICT)
-    ]
+    def __init__(self, zh: bool) -> None:
+        self._zh = zh
+        self._labels: dict[str, str] = {}
+        self._used = Counter[str]()
 
-    def shown(line: _Line, limit: int) -> str:
+    def masked(self, text: str, case: Case) -> str:
+        return masked(text, case.values, label=self._label)
+
+    def unnumbered(self, text: str) -> str:
+        """Return the text with `<card>` for `<card_2>`: the number means nothing outside the request."""
+        return re.sub(
+            r"<(\w{1,60})_\d+>", lambda tag: f"<{tag[1]}>" if tag[1] in self._used else tag[0], text
+        )
+
+    def run(self, case: Case, tokens: int, until: int | None = None) -> str:
+        """Return the run in about `tokens` tokens. Results are clipped first, and then steps are left out.
+
+        With `until`, the text ends before the step of that index, and shows no verdict.
+        """
+        lines = [
+            line._replace(text=self.masked(clip(line.text, _CLIPS[0]), case))
+            for line in _lines(case.run, self._zh)
+            if until is None or (line.step <= until and line.weight != _VERDICT)
+        ]
+        for limit in _CLIPS:
+            if sum(min(len(line.text), limit * line.weight) for line in lines) <= 4 * tokens:
+                text = "\n".join(self._clipped(line, limit) for line in lines)
+                if estimate_tokens(text) <= tokens:
+                    return text
+        texts = [self._clipped(line, _CLIPS[-1]) for line in lines]
+        kept = set[int]()
+        for at in sorted(range(len(lines)), key=lambda at: _priority(lines[at])):
+            if (size := estimate_tokens(texts[at])) <= tokens or not kept or at == len(lines) - 1:
+                kept.add(at)
+                tokens -= size
+        gap = phrase("run_gap", self._zh)
+        return "\n".join(text if at in kept else gap for at, text in enumerate(texts) if {at, at - 1} & kept)
+
+    def _clipped(self, line: _Line, limit: int) -> str:
         text = _PLAIN_STRING.sub(r"\1", line.text) if line.is_json else line.text
-        return phrase(line.phrase, zh, text=long_excerpt(text, limit * line.weight)).rstrip()
+        return phrase(line.phrase, self._zh, text=long_excerpt(text, limit * line.weight)).rstrip()
 
-    for limit in _CLIPS:
-        size = sum(min(len(line.text), limit * line.weight) for line in lines)
-        if (
-            size <= 4 * tokens
-            and estimate_tokens(text := "\n".join(shown(e, limit) for e in lines)) <= tokens
-        ):
-            return text
-    texts = [shown(line, _CLIPS[-1]) for line in lines]
-    kept, left = set[int](), tokens
-    for at in sorted(range(len(lines)), key=lambda at: _priority(lines[at], len(run.steps))):
-        if (size := estimate_tokens(texts[at])) <= left or not kept or at == len(lines) - 1:
-            kept.add(at)
-            left -= size
-    gap = phrase("run_gap", zh)
-    return "\n".join(text if at in kept else gap for at, text in enumerate(texts) if {at, at - 1} & kept)
+    def _label(self, value: str, kind: str) -> str:
+        if value not in self._labels:
+            self._used[kind] += 1
+            self._labels[value] = f"{kind}_{self._used[kind]}"
+        return self._labels[value]
 
 
-def verdict_line(verdict: Verdict | None, of: str) -> tuple[str, str]:
-    """The name of the phrase for a verdict on a "step" or a "run", and its text."""
-    if verdict is None:
-        return "run_unjudged", ""
-    out_of = f"/{verdict.out_of:g}" if verdict.out_of else ""
-    score = (
-        f"({verdict.score:g}{out_of}) " if verdict.score is not None and verdict.correctness is None else ""
-    )
-    return f"{of}_{_VERDICT_WORDS[succeeded(verdict)]}", score + (verdict.comment or "")
-
-
-def _priority(line: _Line, steps: int) -> tuple[int, int]:
-    """The task, then verdicts, what the user said and errors, then the other lines from the end backwards."""
+def _priority(line: _Line) -> tuple[bool, bool, int]:
+    """Sort the task first, then verdicts, user messages and errors, then the rest; later lines first."""
     is_task = line.phrase == "run_user" and line.step == 0
-    matters = line.weight > _ACTION or line.phrase == "result_faulty"
-    return (0 if is_task else 1 if matters else 2), steps - line.step
+    return not is_task, line.weight <= _ACTION and line.phrase != "result_faulty", -line.step
 
 
 def _lines(run: Run, zh: bool) -> Iterator[_Line]:
     records: list[dict[str, Any]] = []
 
-    def heard(message: StateMessage, step: int) -> Iterator[_Line]:
-        if isinstance(message, ToolMessage):
-            text, is_json = _compact(message.content, records, zh), _parsed(message.content) is not None
-            yield _Line(f"result_{run.read_result(message)}", text, _RESULT, step, is_json)
-        elif message.content:
-            yield _Line(f"run_{message.role}", message.content, _USER, step)
+    def received(messages: Sequence[StateMessage], step: int) -> Iterator[_Line]:
+        for message in messages:
+            if isinstance(message, ToolMessage):
+                text, is_json = _compact(message.content, records, zh), _parsed(message.content) is not None
+                yield _Line(f"result_{run.read_result(message)}", text, _RESULT, step, is_json)
+            elif message.content:
+                yield _Line(f"run_{message.role}", message.content, _USER, step)
 
-    for message in run.steps[0].lead:
-        yield from heard(message, 0)
+    yield from received(run.steps[0].lead, 0)
     for at, step in enumerate(run.steps):
         calls = (f"{each.call.name}({_minified(each.call.arguments)})" for each in run.calls(at))
-        weight = _USER if succeeded(verdict_of(step)) is False else _ACTION
+        weight = _USER if succeeded(verdict := verdict_of(step)) is False else _ACTION
         yield _Line("run_agent", " ".join([step.action.content, *calls]).strip(), weight, at + 1)
-        after = run.after(at)
-        for message in (each for each in after if each.role == "tool"):
-            yield from heard(message, at + 1)
-        if verdict := verdict_of(step):
-            yield _Line(*verdict_line(verdict, "step"), _VERDICT, at + 1)
-        for message in (each for each in after if each.role != "tool"):
-            yield from heard(message, at + 1)
-    yield _Line(*verdict_line(run.episode.outcome, "run"), _VERDICT, len(run.steps) + 1)
+        yield from received([each for each in run.after(at) if each.role == "tool"], at + 1)
+        if verdict:
+            yield _verdict_line(verdict, "step", at + 1)
+        yield from received([each for each in run.after(at) if each.role != "tool"], at + 1)
+    yield _verdict_line(run.episode.outcome, "run", len(run.steps) + 1)
+
+
+def _verdict_line(verdict: Verdict | None, of: str, step: int) -> _Line:
+    if verdict is None:
+        return _Line("run_unjudged", "", _VERDICT, step)
+    word = {True: "right", False: "wrong", None: "undecided"}[succeeded(verdict)]
+    out_of = f"/{verdict.out_of:g}" if verdict.out_of else ""
+    score = (
+        "" if verdict.score is None or verdict.correctness is not None else f"({verdict.score:g}{out_of}) "
+    )
+    return _Line(f"{of}_{word}", score + (verdict.comment or ""), _VERDICT, step)
 
 
 def _compact(result: str, records: list[dict[str, Any]], zh: bool) -> str:
-    """A JSON result without spaces. A record that mostly repeats an earlier one shows what differs."""
+    """Return JSON without spaces. Of an object that mostly repeats one of `records`, only what differs."""
     if not isinstance(data := _parsed(result), dict):
         return _minified(result)
-    differences = [
-        {name: value for name, value in data.items() if earlier.get(name) != value}
-        for earlier in records
-        if earlier.keys() <= data.keys()
-    ]
+    alike = (earlier for earlier in records[-20:] if earlier.keys() <= data.keys())
+    differences = [{key: value for key, value in data.items() if each.get(key) != value} for each in alike]
     records.append(data)
-    del records[:-20]
     changed = min(differences, key=len, default=data)
     if len(data) - len(changed) < max(_LEAST_REPEATED, len(changed)):
         return _dumped(data)

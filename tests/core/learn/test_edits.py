@@ -129,14 +129,15 @@ async def test_dissent_adds_up_over_calls_and_only_an_authors_newest_counts(memo
     assert [*await playbook(memory)] == [OLD if has_come_round else NEW]
 
 
+@pytest.mark.parametrize("users", [[None] * 3, ["ann", "bob", "cy"]])
 @pytest.mark.parametrize("change", [REPLACE, edit("drop", rules=[OLD], runs=[])])
-async def test_two_agents_in_one_scope_do_not_undo_each_others_rules(memory, teach, change):
+async def test_two_agents_in_one_scope_do_not_undo_each_others_rules(memory, teach, change, users):
     shop, outlet = "You serve the shop's customers.", "You serve the outlet's customers."
-    await teach(edit("add", OLD), prompt=shop)
-    await teach(None, prompt=outlet)
+    await teach(edit("add", OLD), users[0], prompt=shop)
+    await teach(None, users[2], prompt=outlet)
     for _ in range(3):
-        await teach(None, prompt=shop)
-        assert "other instructions" in (await teach(change, prompt=outlet)).changes[0].why
+        await teach(None, users[1], prompt=shop)
+        assert "other instructions" in (await teach(change, users[2], prompt=outlet)).changes[0].why
     assert [*await playbook(memory)] == [OLD]
 
 
@@ -350,3 +351,16 @@ async def test_any_reply_leaves_a_sound_playbook(make_memory):
         assert all(rule.text.encode().strip() for rule in rules)
         assert all(rule.runs_for and rule.source_ids for rule in rules if rule.status == "learned")
         assert (await memory.recall(ASK)).text.count("</experience>") == 1
+
+
+@pytest.mark.parametrize(("dissenters", "left"), [(["cy", "dee"], NEW), (["cy"], OLD)])
+async def test_a_system_prompt_for_each_user_is_neither_a_change_nor_another_agent(
+    memory, distiller, teach, dissenters, left
+):
+    for name, change in (("cy", None), ("ann", edit("add", OLD)), ("bob", edit("confirm", rules=[OLD]))):
+        await teach(change, name, prompt=f"You are helping {name}.", outcome=True)
+    for name in dissenters:
+        await store_run(memory.scoped(name), prompt=f"You are helping {name}.", share=True)
+    distiller.will(REPLACE)
+    await memory.learn()
+    assert [*await playbook(memory)] == [left]
