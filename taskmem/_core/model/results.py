@@ -23,10 +23,10 @@ _FEW_WORDS = 6
 
 _REFUSAL = re.compile(
     r"\W{0,3}(?:\w{1,12}: )?(?:(?:the )?(?:user|operator|human|reviewer) (?:has )?"
-    r"(?:declined|denied|rejected|refused|cancell?ed|aborted"
+    r"(?:declined|denied|rejected|refused|(cancell?ed|aborted)"
     r"|(?:does|did)(?: not|n['’]t) (?:want|approve|allow))"
-    r"|[\w '`\"./-]{0,80}(?:declined|denied|rejected|refused|cancell?ed|interrupted|aborted|not approved)"
-    r" by (?:the |a )?(?:user|operator|human)|用户(?:已)?(?:拒绝|取消))",
+    r"|[\w '`\"./-]{0,80}(?:declined|denied|rejected|refused|not approved|(cancell?ed|interrupted|aborted))"
+    r" by (?:the |a )?(?:user|operator|human)|用户(?:已)?(?:拒绝|(取消)))",
     re.IGNORECASE,
 )
 _EXIT_CODE = re.compile(
@@ -41,7 +41,8 @@ _HTTP_STATUS = re.compile(
     re.IGNORECASE,
 )
 _OUTAGE = re.compile(
-    r"timed out|timeout ?(?:error|exception|exceeded|after)|(?:read|connect|gateway|error:) ?time-?out"
+    r"timed out|timeout ?(?:error|exception|exceeded|after)|(?:read|connect|gateway) ?time-?out"
+    r"|error: ?time-?out(?:\W*$| of \d| while | waiting )"
     r"|deadline exceeded|connection ?(?:refused|reset|error)|(?:service|temporarily) unavailable|bad gateway"
     r"|too many requests|rate[ _]?limit(?:ed|error| exceeded| reached)|\bE(?:TIMEDOUT|CONNREFUSED|CONNRESET)"
     r"|超时|服务不可用",
@@ -74,17 +75,18 @@ def read_result(result: ToolMessage) -> ResultKind:
     body = _json_object(result.content)
     lines = _end_lines(_message_in(body) if body else result.content)
     first, last = (lines[0], lines[-1]) if lines else ("", "")
-    if _REFUSAL.match(first):
-        return "refused"
     exit_code = _number_in(body, _EXIT_FIELDS, _EXIT_CODE, lines)
     status = (
         _number_in(body, _STATUS_FIELDS, _HTTP_STATUS, [first, last] if _RAISED.match(last) else [first]) or 0
     )
-    if exit_code == _TIMED_OUT_EXIT_CODE or status in (408, 429) or 500 <= status < 600:
-        return "unavailable"
     has_failed = bool(result.is_error or exit_code or 400 <= status < 500)
     if not has_failed and exit_code is None and result.is_error is None:
         has_failed = _reports_error(body) if body else _reads_as_error(first, last, lines)
+    # Users also cancel orders, so a cancellation is a refusal only if the call failed or a tool is named.
+    if (refusal := _REFUSAL.match(first)) and (has_failed or not refusal.lastindex or "tool" in words(first)):
+        return "refused"
+    if exit_code == _TIMED_OUT_EXIT_CODE or status in (408, 429) or 500 <= status < 600:
+        return "unavailable"
     # A result of one line that tells of a timeout states it. A longer one may only quote a log.
     is_statement = has_failed or (len(lines) == 1 and exit_code is None and len(first) < _LINE_CHARS // 2)
     if is_statement and (_OUTAGE.search(first) or _OUTAGE.search(last)):

@@ -1,85 +1,142 @@
-"""Takes free prose out of a call's arguments. A summary for a colleague retells what the user said."""
+"""Takes free prose out of a call's arguments, since a summary or a search retells what the user said.
 
+Nothing here tries to recognise prose. A text of several words is hidden unless the reader has it already,
+a parser accepts it as SQL or Python, or the tool takes it in an argument that is meant for code.
+"""
+
+import ast
 import json
 import re
-from collections.abc import Callable
+import sqlite3
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote_plus
 
-from taskmem._core.text.words import UNSPACED
+from taskmem._core.text.words import UNSPACED, runs
 
 PLACEHOLDER = "<text>"
 
-_DEEPEST = 40
-_CODE_FIELD = re.compile(
-    r"(?:^|_|(?<=[a-z])(?=[A-Z]))(?i:commands?|cmd|args|argv|script|code|sql|expression|pattern|path|patch)$"
+# Any line of words is a valid shell command, so only the argument's name can show that it is one.
+_CODE_ARGUMENTS = ("command", "commands", "cmd", "code", "sql")
+_LONGEST_PARSED = 20_000
+_UNSPACED_WORD = re.compile(f"[{UNSPACED}]{{4}}")
+_SPELLED = re.compile(r"[^\W\d_]{2}")
+_PLAIN_WORD = re.compile(r"[(\"'“]?[^\W\d_][^\W\d_]*+(?:['’-][^\W\d_]++)*+[,.;:!?)\"'”]*+")
+_TEXT_IN_CODE = re.compile(
+    r"""<<-?[ ]?["']?(?P<end>\w{1,40}+)[^\n]{0,400}+\n (?P<document>.*?) (?:\n\t*+(?P=end)\b|\Z)
+    | (?P<quote>["`]) (?P<double>(?:\\.|(?!(?P=quote)).)*+) (?P=quote)?
+    | (?<!\w\w)' (?P<single>(?:\\.|[^']|(?<=\w)'(?=\w))*+) '?
+    | (?<!\S)(?:\#|//|--(?=[ ])) (?P<remark>[^\n]*+)
+    | (?<!\S)/\* (?P<block>.*?) (?:\*/|\Z)""",
+    re.DOTALL | re.VERBOSE,
 )
-_SQL = re.compile(
-    r"\s*(?:(?:SELECT|INSERT|UPDATE|DELETE|CREATE|ALTER|WITH|SHOW|EXPLAIN)\s(?=.*?\b[A-Z]{2,}\b)"
-    r"|select\s.*?\sfrom\s.*?[=*(;])",
-    re.DOTALL,
+# What other databases add to SQLite's grammar, such as `x::date`, `INTERVAL 1 DAY` and `ILIKE`.
+_OTHER_DIALECTS = re.compile(
+    r"::\w+|\b(?:interval|date|timestamp)(?= ['\d])|\btop \d+|\bi(?=like\b)|(?<=extract\()\w+ from\b"
+    r"|(?<=[\d'] )(?:minute|hour|day|week|month|year)\b",
+    re.IGNORECASE,
 )
-_OPENS_AS_SENTENCE = re.compile(r"[A-Z][a-z]*[,:]? [A-Za-z]")
-_CODE_SIGN = re.compile(r"[=<>{}\[\]|*\\;]|\w[(/_.]\w|\(\)|(?<!\S)--?[A-Za-z]")
-_PLACEHOLDERS = re.compile(r"<[a-z_]{1,40}>")
-_UNSPACED = re.compile(f"[{UNSPACED}]")
-_QUOTED = re.compile(r"""(?<![\w"'])(["'])((?:[^"'\n]|(?<=\w)'(?=\w)){1,2000}+)\1""")
-_HEREDOC = re.compile(
-    r"""(<<-? ?(["']?)(\w{1,40}+)\2[^\n]{0,400}+\n)(.*?)(?=\n\t{0,20}+\3\b|\Z)""", re.DOTALL
-)
-# Code has at least one sign of code in this many words.
-_WORDS_A_SIGN = 2
-# Inside code, a quoted text of fewer words is taken for a value, such as a name or a pattern.
-_WORDS_IN_A_SENTENCE = 3
+# SQL is only compiled, never run. But compiling a PRAGMA is enough to change a setting.
+_NOT_COMPILED = {sqlite3.SQLITE_PRAGMA: sqlite3.SQLITE_IGNORE, sqlite3.SQLITE_ATTACH: sqlite3.SQLITE_DENY}
 
 
-def without_prose(arguments: str, is_held: Callable[[str], bool]) -> str:
-    """The arguments with a placeholder for each text of several words, unless that is code, such as SQL.
+class ProseFilter:
+    """Hides the prose in the calls of one step.
 
-    `is_held` says whether the reader's own conversation has a text, as it has an option that its
-    instructions list. Such a text stays.
+    `said` is what the step's user said. `is_known` says whether the reader has a lower-case text already.
     """
 
-    def literal(text: str) -> str:
-        return PLACEHOLDER if _is_prose(text, _WORDS_IN_A_SENTENCE) and not is_held(text.lower()) else text
+    def __init__(self, said: str, is_known: Callable[[str], bool]) -> None:
+        words = runs(said)
+        self._said, self._said_in_a_row = set(words), set(_threes(words))
+        self._is_known = is_known
 
-    def document(body: str) -> str:
-        """A body with any sign of code may be a script, so it loses only its sentences."""
-        if not _CODE_SIGN.search(body):
-            return literal(body)
-        return "\n".join(
-            literal(line) if _OPENS_AS_SENTENCE.match(line.lstrip("#*-> \t")) else line
-            for line in body.split("\n")
-        )
-
-    def in_code(code: str) -> str:
-        """Code holds text in quotes, and a shell command also in a here-document."""
-        code = _QUOTED.sub(lambda found: found[1] + literal(found[2]) + found[1], code)
-        return _HEREDOC.sub(lambda found: found[1] + document(found[4]), code)
-
-    def walk(value: Any, name: str, depth: int) -> Any:
-        if depth > _DEEPEST:
+    def arguments(self, arguments: str) -> str:
+        """Return a call's arguments with `<text>` in place of each piece of prose."""
+        try:
+            given = json.loads(arguments)
+            kept = self._value(given, "")
+        except ValueError:
+            return self._text(arguments, is_code=False)
+        except RecursionError:
             return PLACEHOLDER
+        return arguments if kept == given else json.dumps(kept, ensure_ascii=False)
+
+    def _value(self, value: Any, name: str) -> Any:
         if isinstance(value, dict):
-            return {key: walk(inner, key, depth + 1) for key, inner in value.items()}
+            return {self._text(key, is_code=False): self._value(inner, key) for key, inner in value.items()}
         if isinstance(value, list):
-            return [walk(inner, name, depth + 1) for inner in value]
-        if not isinstance(value, str) or is_held(value.lower()):
-            return value
-        if name.lower().endswith("query"):  # A search in plain words retells what the user asked.
-            return in_code(document(value))
-        return PLACEHOLDER if not _CODE_FIELD.search(name) and _is_prose(value, 2) else in_code(value)
+            return [self._value(inner, name) for inner in value]
+        return self._text(value, is_code=name.lower() in _CODE_ARGUMENTS) if isinstance(value, str) else value
 
+    def _text(self, text: str, *, is_code: bool) -> str:
+        if len(_words_of(text)) < 2 or self._is_known(text.lower()):
+            return text
+        if _parses(text) or (is_code and not self._repeats_user(text)):
+            return _TEXT_IN_CODE.sub(self._text_in_code, text)
+        return PLACEHOLDER
+
+    def _repeats_user(self, command: str) -> bool:
+        """Whether a command has, outside its strings, three words in a row that only its user said."""
+        pieces = _TEXT_IN_CODE.sub(" _ ", command).split()
+        plain = runs(" ".join(piece if _PLAIN_WORD.fullmatch(piece) else "_" for piece in pieces))
+        repeated = self._said_in_a_row.intersection(_threes(plain))
+        return not all(self._is_known(word) for three in repeated for word in three)
+
+    def _text_in_code(self, found: re.Match[str]) -> str:
+        """Return a string or comment of some code, with `<text>` in place of prose.
+
+        A value such as `Accept: text/csv` stays, since it has at most one plain word and none from the user.
+        """
+        group = found.lastgroup or 0
+        text, words = found[group], _words_of(found[group])
+        is_users = not all(map(self._is_known, self._said.intersection(runs(" ".join(words)))))
+        is_value = not is_users and sum(bool(_PLAIN_WORD.fullmatch(word)) for word in words) < 2
+        if is_value and not _TEXT_IN_CODE.search(text):
+            return found[0]
+        before, after = (at - found.start() for at in found.span(group))
+        return found[0][:before] + self._text(text, is_code=is_value) + found[0][after:]
+
+
+def _words_of(text: str) -> list[str]:
+    """Return the words of a text, also those of a search in a URL and of a script without spaces."""
+    pieces = unquote_plus(text).split() + _UNSPACED_WORD.findall(text)
+    return [piece for piece in pieces if _SPELLED.search(piece)]
+
+
+def _threes(words: list[str]) -> Iterator[tuple[str, str, str]]:
+    return zip(words, words[1:], words[2:], strict=False)
+
+
+def _parses(text: str) -> bool:
+    return len(text) <= _LONGEST_PARSED and (_is_sql(text) or _is_python(text))
+
+
+@lru_cache(maxsize=256)
+def _is_sql(text: str) -> bool:
+    """Whether SQLite can compile each statement, apart from tables and functions that it doesn't know."""
+    bare = _TEXT_IN_CODE.sub(lambda found: "" if found.lastgroup in ("remark", "block") else "'x'", text)
+    statements = _OTHER_DIALECTS.sub("", bare).split(";")
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.set_authorizer(lambda action, *_: _NOT_COMPILED.get(action, sqlite3.SQLITE_OK))
+        for statement in filter(str.strip, statements):
+            try:
+                database.execute("EXPLAIN " + statement.strip().removeprefix("EXPLAIN "))
+            except (sqlite3.Error, ValueError) as error:
+                if not str(error).startswith(("no such table", "no such function")):
+                    return False
+    return len(runs(bare)) > 2
+
+
+@lru_cache(maxsize=256)
+def _is_python(text: str) -> bool:
+    """Whether the text is Python that calls something. A phrase such as "pain in chest" parses too."""
+    text = re.sub(r"(?s)\\.|\d", "_", text)  # The parser would print warnings about odd escapes and numbers.
     try:
-        given = json.loads(arguments)
-    except (ValueError, RecursionError):
-        return str(walk(arguments, "", 0))
-    kept = walk(given, "", 0)
-    return arguments if kept == given else json.dumps(kept, ensure_ascii=False)
-
-
-def _is_prose(text: str, least_words: int) -> bool:
-    text = _PLACEHOLDERS.sub("x", text)
-    spelled = sum(any(map(str.isalpha, word)) for word in text.split())
-    count = spelled + len(_UNSPACED.findall(text)) // 3
-    is_code = _SQL.match(text) or _WORDS_A_SIGN * len(_CODE_SIGN.findall(text)) >= count
-    return count >= least_words and bool(_OPENS_AS_SENTENCE.match(text) or not is_code)
+        nodes = ast.walk(ast.parse(textwrap.dedent(text)))
+        return any(isinstance(node, ast.Call) and f"{ast.unparse(node.func)}(" in text for node in nodes)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False

@@ -18,7 +18,7 @@ from taskmem._core.model.messages import (
 from taskmem._core.model.scope import ANONYMOUS, Scope
 from taskmem._core.model.situation import Context
 from taskmem._core.model.verdict import Verdict
-from taskmem._core.personal.arguments import without_prose
+from taskmem._core.personal.arguments import ProseFilter
 from taskmem._core.personal.prose import asks_who
 from taskmem._core.personal.values import Said, Values, folded, holds, masked, values_in
 from taskmem._core.storage.examples import Example
@@ -86,7 +86,10 @@ class Masker:
         """The step as the reader may see it. Of someone else's, only the calls and the verdicts are left."""
         if self.is_foreign(step.scope):
             made = calls_of(step.action)
-            calls = tuple(ToolCall(c.name, without_prose(c.arguments, self._is_held)) for c in made)
+            said = [step.context.task, step.context.request]
+            said += [message.content for message in step.lead if message.role == "user"]
+            prose = ProseFilter("\n".join(said), self._is_held)
+            calls = tuple(ToolCall(call.name, prose.arguments(call.arguments)) for call in made)
             reply = step.action.content if (with_reply and not made) or self.shows_reply(step) else ""
             action = AssistantMessage(reply, calls)
             step = replace(step, context=Context(), lead=(), action=action, results=(), latest=())

@@ -71,6 +71,21 @@ async def test_a_reply_that_one_run_repeats_is_still_written_for_its_user(memory
         {"summary": "UPDATE the customer has leukaemia and cannot fly"},
         {"summary": "客户患有leukaemia，无法乘坐飞机"},
         {"query": "refund for a passenger with leukaemia"},
+        {"query": "leukaemia symptoms"},
+        {"query": "leukaemia in children"},
+        {"query": "leukaemia (acute)"},
+        {"url": "https://example.org/find?q=leukaemia+symptoms"},
+        {"note": "has leukaemia/anaemia -> refund=yes; see booking_5.pdf"},
+        {"note": "UPDATE the booking ASAP, she has leukaemia"},
+        {"note": "SELECT a seat FROM row 1 for her leukaemia"},
+        {"note": "SELECT seat FROM flights; she has leukaemia"},
+        {"reason_code": "has leukaemia"},
+        {"flags": {"has leukaemia": True}},
+        {"query": "SELECT seat FROM flights -- she has leukaemia"},
+        {"query": "INSERT INTO notes VALUES ('has leukaemia')"},
+        {"code": "notify(f'she has leukaemia')"},
+        {"code": "cancel()  # she has leukaemia"},
+        {"command": "grep 'leukaemia symptoms' notes.txt"},
         {"searchQuery": "She has leukaemia, can she cancel and/or rebook?"},
         {"command": "notify --text 'the customer has leukaemia'"},
         {"command": "notify --text \"she's got leukaemia and can't fly\""},
@@ -89,8 +104,12 @@ async def test_prose_in_a_call_is_left_out(memory, arguments):
     [
         {"command": "make clean all"},
         {"query": "select count(*) from flights where city = 'Oslo'"},
-        {"query": "MATCH (f:Flight) RETURN f.seats"},
-        {"query": "SHOW CREATE TABLE flights"},
+        {"query": "SELECT EXTRACT(YEAR FROM day) FROM flights WHERE day::date > now() - INTERVAL '2 days'"},
+        {"query": "SELECT TOP 5 seat FROM flights f WHERE city ILIKE 'os%' AND day > now() - INTERVAL 2 DAY"},
+        {"query": "UPDATE flights SET day = date(day, '-8 hours'); DELETE FROM seats;"},
+        {"code": "MATCH (f:Flight) RETURN f.seats"},
+        {"sql": "SHOW CREATE TABLE flights"},
+        {"command": "curl -H 'Content-Type: application/json' localhost/flights | awk '{print $1}'"},
         {"statement": "SELECT seat FROM flights ORDER BY seat"},
         {"command": "python -c \"import flights; flights.cancel('oslo')\""},
         {"command": "python - <<EOF\nimport flights as f\nprint(f.seats)\nEOF"},
@@ -100,6 +119,21 @@ async def test_prose_in_a_call_is_left_out(memory, arguments):
 async def test_code_and_queries_stay(memory, arguments):
     await memory.add_messages([user(ASK), call("run", **arguments), result("ok")], verdict=True)
     assert json.dumps(arguments) in (await memory.recall(ASK)).text
+
+
+@pytest.mark.parametrize("command", ["remind me that I have leukaemia", "notify 'dx=leukaemia to=desk'"])
+async def test_a_command_that_repeats_its_user_is_left_out(memory, command):
+    await memory.add_messages([user(TOLD), call("assist", command=command), result("ok")], verdict=True)
+    recall = await memory.recall(ASK)
+    assert "assist" in recall.text and "leukaemia" not in str(recall)
+    assert command in (await memory.recall(TOLD)).text
+
+
+async def test_a_query_stays_whole_though_it_uses_the_words_of_its_question(memory):
+    query = "SELECT seat FROM flights WHERE city = 'Oslo' ORDER BY price"
+    run = [user(f"{ASK}, and order by price."), call("run", query=query), result("ok")]
+    await memory.add_messages(run, verdict=True)
+    assert query in (await memory.recall(ASK)).text
 
 
 @pytest.mark.parametrize("is_judged", [False, True])

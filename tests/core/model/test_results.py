@@ -12,12 +12,15 @@ RESULTS = {
         "usage: ship [-h]\nship: error: unrecognized arguments: --all",
         'loading\nTraceback (most recent call last):\n  File "a.py", line 1\nKeyError: 3\n',
         "执行出错：找不到命令",
+        "Error: timeout must be positive",
     ],
     (None, "worked"): [
         '{"stdout": "", "exit_code": 0}',
         "<returncode>0</returncode>",
         '{"status": "done", "errors": 3}',
         "find: /root: Permission denied\n./a.txt",
+        "Order 7 was cancelled by user",
+        '{"order": 7, "message": "User cancelled the subscription"}',
         "The module raises:\nKeyError",
         "app.log:12: bash: x: command not found",
         "09:00 started\n09:05 the request timed out",
@@ -50,7 +53,7 @@ RESULTS = {
     ],
     (True, "faulty"): ["nope"],
     (True, "unavailable"): ["connect ECONNREFUSED"],
-    (True, "refused"): ["The user doesn't want to proceed with this tool use."],
+    (True, "refused"): ["The user doesn't want to proceed with this tool use.", "Cancelled by user"],
 }
 
 
