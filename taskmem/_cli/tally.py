@@ -1,75 +1,71 @@
-"""What an import did, as text and as data."""
+"""Counts what an import did, and reports it as text or as data."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from taskmem._cli.common import counted
 from taskmem._core.model.messages import ToolMessage, calls_of, render
 from taskmem._core.model.verdict import Verdict, succeeded
-from taskmem._core.text.redact import safe
+from taskmem._core.text.redact import redact, safe
 from taskmem._core.text.strings import clip
-from taskmem._transcripts.found import Run
+from taskmem._transcripts.found import Run, Skipped
 
-LISTED = 1000
-"""How many skipped items are named one by one. All are counted."""
-_PLACES = 6
+_LISTED = 1000
+"""How many skipped items and reasons are listed. All of them are counted."""
+_RUN_COUNTS = ("read", "with_outcome", "failed", "with_tool_calls", "graded_replies")
+_PLACE_IN_REASON = re.compile(r"^(?:(?:item|trace|call) \S+: )*(?:messages\[\d+\]: )?| at column \d+")
 
 
 @dataclass
 class Tally:
-    """Episodes and notes are `stored` or `known`. `problems` names what was skipped, by file and line."""
+    """The counts of an import. `stored` and `known` count new and already stored records, by kind."""
 
+    dry: bool
     stored: Counter[str] = field(default_factory=Counter)
     known: Counter[str] = field(default_factory=Counter)
+    runs: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)
+    problems: list[dict[str, Any]] = field(default_factory=list)
     places: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """For each reason, the first few items that were skipped for it."""
-    problems: list[dict[str, Any]] = field(default_factory=list)
+    example: list[str] = field(default_factory=list)
+    """For a dry run, the lines that show how the first run was read."""
     renamed: int = 0
-    bad: int = 0
-    runs: int = 0
-    with_calls: int = 0
-    outcomes: int = 0
-    failures: int = 0
-    replies: int = 0
-    """How many replies have a grade of their own."""
-    notes: Counter[str] = field(default_factory=Counter)
-    dry: bool = False
-    example: tuple[str, Run] | None = None
-    """For a dry run, the first run and its place."""
+    has_fault: bool = False
 
     @property
     def failed(self) -> bool:
-        return bool(self.bad) or not (self.runs or self.stored or self.known)
+        return self.has_fault or not (self.runs or self.stored or self.known)
 
     def count(self, place: str, run: Run) -> None:
-        """Count what a run was found to have."""
-        self.runs += 1
-        self.with_calls += any(map(calls_of, run.messages))
+        outcome = run.outcome or Verdict()
+        self.runs["read"] += 1
+        self.runs["with_outcome"] += (outcome.correctness, outcome.score) != (None, None)
+        self.runs["failed"] += succeeded(outcome) is False
+        self.runs["with_tool_calls"] += any(map(calls_of, run.messages))
+        self.runs["graded_replies"] += len(run.verdicts)
         self.notes.update(map(safe, run.notes))
-        if (outcome := run.outcome) and (outcome.correctness, outcome.score) != (None, None):
-            self.outcomes += 1
-        self.failures += succeeded(outcome) is False
-        self.replies += len(run.verdicts)
-        if self.dry and self.example is None:
-            self.example = (place, run)
+        if self.dry and not self.example:
+            shown = (f"  {label:<11}{clip(' '.join(text.split()), 300)}" for label, text in _described(run))
+            self.example = [f"{place} is read as:", *shown]
 
-    def skip(self, file: str, line: int, reason: str, *, bad: bool) -> None:
-        """Count a skipped item."""
-        cause = re.sub(r"^(?:(?:item|trace|call) \S+: )*(?:messages\[\d+\]: )?| at column \d+", "", reason)
-        problem = {"file": file, "line": line, "reason": reason, "bad": bad}
-        self.bad += bad
+    def skip(self, file: str, line: int, item: Skipped) -> None:
+        reason = redact(item.reason)
+        problem = {"file": file, "line": line, "reason": reason, "bad": item.bad}
+        cause = _PLACE_IN_REASON.sub("", reason)
+        self.has_fault |= item.bad
         self.reasons[cause] += 1
-        if len(self.problems) < LISTED:
+        if len(self.problems) < _LISTED:
             self.problems.append(problem)
-        if self.reasons[cause] <= _PLACES and len(self.reasons) <= LISTED:
+        if self.reasons[cause] <= 6 and len(self.reasons) <= _LISTED:
             self.places.setdefault(cause, []).append(problem)
 
     def refusals(self) -> Iterator[str]:
-        """Each reason once, with the first places that it applies to."""
+        """Yield lines that give each reason for skipping once, with the first places where it applied."""
         for cause, problems in self.places.items():
             place, *others = (f"{one['file']}:{one['line']}".removesuffix(":0") for one in problems)
             yield f"{place}: {problems[0]['reason']}"
@@ -77,84 +73,55 @@ class Tally:
                 yield f"  The same for {more:,} more: {', '.join(others)}{', ...' * (more > len(others))}"
 
     def as_data(self) -> dict[str, Any]:
-        def counts(kind: str) -> dict[str, int]:
-            return {"stored": self.stored[kind], "known": self.known[kind]}
-
+        kinds = ("episode", "step", "note")
         return {
             "stored": self.stored["episode"] + self.stored["note"],
             "known": self.known["episode"] + self.known["note"],
             "skipped": self.reasons.total(),
-            **{f"{kind}s": counts(kind) for kind in ("episode", "step", "note")},
-            "runs": {
-                "read": self.runs,
-                "with_outcome": self.outcomes,
-                "failed": self.failures,
-                "with_tool_calls": self.with_calls,
-                "graded_replies": self.replies,
-            },
+            **{f"{kind}s": {"stored": self.stored[kind], "known": self.known[kind]} for kind in kinds},
+            "runs": {name: self.runs[name] for name in _RUN_COUNTS},
             "renamed": self.renamed,
-            "remarks": dict(self.notes.most_common(LISTED)),
-            **({"example": _shown(*self.example)} if self.example else {}),
-            "reasons": dict(self.reasons.most_common(LISTED)),
+            "remarks": dict(self.notes.most_common(_LISTED)),
+            **({"example": self.example} if self.example else {}),
+            "reasons": dict(self.reasons.most_common(_LISTED)),
             "problems": self.problems,
         }
 
     def as_text(self) -> str:
         lines = [f"Stored: {_amount(self.stored)}", f"Already known: {_amount(self.known)}"]
         if self.dry:
-            lines = [*(_as_lines(_shown(*self.example)) if self.example else ()), "Stored: nothing (dry run)"]
-            lines += [f"Exported records: {_amount(self.stored)}"] * bool(self.stored)
+            lines = [*self.example, "Stored: nothing (dry run)"]
+            lines += [f"Exported records: {_amount(self.stored)}"] if self.stored else []
         if self.renamed:
             lines.append(f"Renamed: {self.renamed:,} whose id belongs to another conversation, as ID~SUFFIX")
         lines.append(f"Skipped: {self.reasons.total():,}")
         if self.runs:
+            read, outcomes, failures, with_calls, replies = (self.runs[name] for name in _RUN_COUNTS)
             lines.append(
-                f"Read: {counted(self.runs, 'run')}, {self.outcomes:,} with an outcome, "
-                f"{self.failures:,} with a failure, {self.with_calls:,} with tool calls"
-                + f"; replies with a grade: {self.replies:,}"
-                * bool(self.replies)
+                f"Read: {counted(read, 'run')}, {outcomes:,} with an outcome, {failures:,} with a failure, "
+                f"{with_calls:,} with tool calls{f'; replies with a grade: {replies:,}' if replies else ''}"
             )
             lines += (f"  {count:,}: {note}" for note, count in self.notes.most_common(20))
         return "\n".join(lines)
 
 
-def _shown(place: str, run: Run) -> dict[str, Any]:
-    steps = (at for at, message in enumerate(run.messages) if message.role == "assistant")
-    verdicts = {at: run.verdicts.get(step) for step, at in enumerate(steps)}
-    messages = [
-        {
-            "role": message.role,
-            "text": render(message),
-            "is_error": isinstance(message, ToolMessage) and message.is_error,
-            "verdict": _as_data(verdicts.get(at)),
-        }
-        for at, message in enumerate(run.messages)
-    ]
-    return {
-        "place": place,
-        "id": run.id,
-        "user": run.user,
-        "outcome": _as_data(run.outcome),
-        "messages": messages,
-    }
+def _described(run: Run) -> Iterator[tuple[str, str]]:
+    """Yield a label and a text for a run's id, outcome and user, and for each message and verdict."""
+    yield "id", run.id or "from its content"
+    yield "outcome", _spelled(run.outcome) if run.outcome else "none"
+    if run.user:
+        yield "scope", f"user {run.user}"
+    step = 0
+    for message in run.messages:
+        is_error = isinstance(message, ToolMessage) and message.is_error
+        yield "tool error" if is_error else message.role, render(message)
+        if message.role == "assistant" and step in run.verdicts:
+            yield "verdict", _spelled(run.verdicts[step])
+        step += message.role == "assistant"
 
 
-def _as_data(verdict: Verdict | None) -> dict[str, Any] | None:
-    return asdict(replace(verdict, comment=safe(verdict.comment or ""))) if verdict else None
-
-
-def _as_lines(shown: dict[str, Any]) -> Iterator[str]:
-    def spelled(verdict: dict[str, Any] | None) -> str:
-        return ", ".join(f"{name} {value}" for name, value in (verdict or {}).items() if value is not None)
-
-    yield f"{shown['place']} is read as:"
-    fields = [("id", shown["id"] or "from its content"), ("outcome", spelled(shown["outcome"]) or "none")]
-    fields += [("scope", f"user {shown['user']}")] * bool(shown["user"])
-    for message in shown["messages"]:
-        fields.append(("tool error" if message["is_error"] else message["role"], message["text"]))
-        fields += [("verdict", spelled(message["verdict"]))] * bool(message["verdict"])
-    for label, text in fields:
-        yield f"  {label:<11}{clip(' '.join(text.split()), 300)}"
+def _spelled(verdict: Verdict) -> str:
+    return safe(", ".join(f"{name} {value}" for name, value in asdict(verdict).items() if value is not None))
 
 
 def _amount(counts: Counter[str]) -> str:

@@ -1,19 +1,28 @@
-"""Rows that hold one run: a list of messages, a request with its response, or a graded example."""
+"""Reads rows that each hold a run: messages, a request with its response, ATIF, or an Inspect sample."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from taskmem._core.errors import InputError
+from taskmem._core.history.parse import parse
 from taskmem._core.history.values import as_json, first, items_in
 from taskmem._core.model.messages import StateMessage, render
-from taskmem._transcripts import bodies
-from taskmem._transcripts.bodies import LISTS, is_message, messages_of
 from taskmem._transcripts.fields import decoded, field, headed, heading, id_of, listed, mapping, word
 from taskmem._transcripts.finish import finished
 from taskmem._transcripts.found import Options, Run
+from taskmem._transcripts.grades import Score
+from taskmem._transcripts.messages import (
+    LISTS,
+    answered,
+    as_message,
+    asked,
+    is_message,
+    messages_of,
+    system_of,
+)
 
-_BODIES = ("request", "request_body", "body")
 _TASKS = ("task", "problem")
 _REQUESTS = (
     *("request", "prompt", "question", "instruction", "input", "query", "user_message", "user_input"),
@@ -28,52 +37,66 @@ _REPLIES = (
     ),
     *("prediction", "pred", "generation", "completion", "output"),
 )
+# These columns hold what was said only as a pair. Alone, one of them holds a name.
 _SIDES = (("user", "human", "customer"), ("assistant", "ai", "agent", "bot"))
-"""These hold what was said only as a pair. Alone, one of them holds a name."""
 _ENVELOPES = ("messages", "contents", "choices", "candidates", "generations")
+_INSPECT_GRADES = {"C": True, "I": False, "N": False, "P": 0.5}
+_INSPECT_ATTACHMENT = re.compile(r"(?:attachment|tc)://(\w+)")
 _USUAL = Options()
 
 
 def recognises(row: Mapping[str, Any], options: Options = _USUAL) -> bool:
-    """Whether a row, with headings for keys, holds a run."""
+    """Return whether a row, whose keys are headings, holds a run."""
+    if is_atif(row):
+        return True
     if options.messages:
         return field(row, options.messages) is not None
     return bool(_columns(row, options) or _listing(row) or any(name in row for name in LISTS))
 
 
 def read(given: Mapping[str, Any], options: Options = _USUAL) -> Iterator[Run]:
-    """A row's conversation. Nothing else of the row is stored but its id, its user and its grades."""
-    row, task = headed(given), None
+    """Yield the runs in a row. Only their messages, ids, users and grades are kept."""
+    row = headed(given)
+    if is_atif(row):
+        yield from _atif(row, options)
+    elif {"epoch", "target", "messages"} <= row.keys():
+        yield _inspect_sample(row, options)
+    else:
+        yield _conversation(row, given, options)
+
+
+def _conversation(row: Mapping[str, Any], given: Mapping[str, Any], options: Options) -> Run:
+    """Join a row's list of messages, its request and its reply, of which it may have any."""
     columns = None if options.messages else _columns(row, options)
     unlisted = (row, "" if columns else "messages")
     request, name = (row, options.messages) if options.messages else _listing(row) or unlisted
-    items = _items(field(request, name), name)
-    messages = messages_of(items, options.agent)
+    items = field(request, name)
+    is_one_text = name in ("input", "contents") and isinstance(decoded(items), str)
+    items = [{"role": "user", "content": items}] if is_one_text else listed(items, name)
     # Beside a request and its reply, a `history` lists the turns before them. Other lists are the whole run.
     follows = name in ("history", "chat_history") and columns and columns[0] not in _TASKS
-    asked, replied = columns if columns and (follows or not items) else (options.request, options.reply)
-    named = (("user", asked), ("assistant", replied))
-    question, reply = (_column(row, role, column, options) if column else [] for role, column in named)
-    messages = _joined(messages, _joined(question, reply))
-    if not (replied or options.messages):
+    question, reply = columns if columns and (follows or not items) else (options.request, options.reply)
+    last_turn = _joined(_column(row, "user", question, options), _column(row, "assistant", reply, options))
+    messages = _joined(messages_of(items, options.agent), last_turn)
+    if not (reply or options.messages):
         is_open = bool(messages) and messages[-1].role != "assistant"
         messages = _joined(messages, messages_of(_reply(row, is_open), options.agent))
+    task = None
     with suppress(InputError):  # Only evolution reads a task's id, so a bad one does not cost the row.
         task = id_of(row.get("task_id"))
-    own = None if options.id and field(row, options.id) else id_of(row.get("id", row.get("episode_id")))
-    run = Run([*messages_of(bodies.system_of(request)), *messages], own, task=task)
-    yield finished(run, given, options, items=items)
+    own_id = None if field(row, options.id) else id_of(row.get("id", row.get("episode_id")))
+    run = Run([*messages_of(system_of(request)), *messages], own_id, task=task)
+    return finished(run, given, options, items=items)
 
 
 def _listing(row: Mapping[str, Any]) -> tuple[Mapping[str, Any], str] | None:
-    """The row or the request's body that lists the messages, and the name of that list."""
-    for request in (row, *(_body(row.get(name)) for name in _BODIES)):
+    """Return the object that lists the messages, which is the row or its request, and the list's name."""
+    for request in (row, *(_body(row.get(name)) for name in ("request", "request_body", "body"))):
         for name in (*LISTS, "input"):
             value = decoded(request.get(name))
-            is_text = isinstance(value, str) and (
-                name == "contents" or (name == "input" and request is not row)
-            )
-            if is_text or (isinstance(value, list) and (name != "input" or any(map(is_message, value)))):
+            may_be_text = name == "contents" or (name == "input" and request is not row)
+            is_list = isinstance(value, list) and (name != "input" or any(map(is_message, value)))
+            if is_list or (may_be_text and isinstance(value, str)):
                 return request, name
     if is_message(row) or not row.keys().isdisjoint(("input", "output", "choices", "prompt", "completion")):
         return None
@@ -81,32 +104,21 @@ def _listing(row: Mapping[str, Any]) -> tuple[Mapping[str, Any], str] | None:
     return (row, others[0]) if len(others) == 1 else None
 
 
-def _items(given: Any, name: str) -> list[Any]:
-    """A list of messages. Gemini and the Responses API also take one text, and Alpaca lists pairs."""
-    if name in ("input", "contents") and isinstance(decoded(given), str):
-        return [{"role": "user", "content": given}]
-    turns: list[Any] = []
-    for item in listed(given, name):
-        is_pair = [type(one) for one in items_in(item)] == [str, str] and not is_message(item)
-        turns += zip(("user", "assistant"), item, strict=True) if is_pair else [item]
-    return turns
-
-
 def _columns(row: Mapping[str, Any], options: Options) -> tuple[str, str] | None:
-    """The fields of an example's request and reply. Beside another reply, `answer` is the expected one."""
+    """Return the names of a row's request and reply. Beside another reply, `answer` is the expected one."""
     for requests, replies in ((_REQUESTS, (*_REPLIES, "answer")), _SIDES):
         request = options.request or next((name for name in requests if name in row), None)
         reply = options.reply or next((name for name in replies if name in row), None)
         if request and reply:
-            there = (
-                heading(name) in row or heading(name.partition(".")[0]) in row for name in (request, reply)
-            )
-            return (request, reply) if all(there) else None
+            found = (heading(one) in row or heading(one.partition(".")[0]) in row for one in (request, reply))
+            return (request, reply) if all(found) else None
     return None
 
 
-def _column(row: Mapping[str, Any], role: str, name: str, options: Options) -> list[StateMessage]:
-    """The messages in a field, or else the field as one message."""
+def _column(row: Mapping[str, Any], role: str, name: str | None, options: Options) -> list[StateMessage]:
+    """Return the messages in a row's field, or else the whole field as one message."""
+    if not name:
+        return []
     cell = field(row, name)
     if cell in (None, [], {}) or not str(cell).strip():
         raise InputError(f"its {name} is empty.")
@@ -114,29 +126,27 @@ def _column(row: Mapping[str, Any], role: str, name: str, options: Options) -> l
         cell = f"{cell}\n\n{row['input']}"
     inner = decoded(cell)
     heads = [*items_in(inner)[:1], inner, *items_in(mapping(inner).get("output"))]
-    wraps = any(is_message(one) or not mapping(one).keys().isdisjoint(_ENVELOPES) for one in heads)
-    found = (bodies.asked if role == "user" else bodies.answered)(inner) if wraps else []
+    has_messages = any(is_message(one) or not mapping(one).keys().isdisjoint(_ENVELOPES) for one in heads)
+    found = (asked if role == "user" else answered)(inner) if has_messages else []
     content = cell.strip() if isinstance(cell, str) else as_json(cell)
     return messages_of(found or [{"role": role, "content": content}], options.agent)
 
 
 def _reply(row: Mapping[str, Any], is_open: bool) -> list[Any]:
-    """The reply beside a row's messages. Unless it is a response, it counts only if they await one."""
+    """Return the reply beside a row's messages. Unless it is a response, it counts only if they await one."""
     held = {name: row[name] for name in ("choices", "candidates") if isinstance(row.get(name), list)}
     held |= {"output": row["output"]} if any(map(is_message, items_in(row.get("output")))) else {}
     others = (cell for name in _REPLIES if (cell := row.get(name)) and isinstance(cell, str | list | dict))
-    other = next(others, None) if is_open else None
-    given = first(row, "response", "response_body") or held or other
-    body, items = _body(given), list(items_in(decoded(given)))
-    if body.get("error") or isinstance(first(body, "status", "status_code"), int):
-        return bodies.answered(body)  # A call that failed has no reply.
-    return (
-        items if any(map(is_message, items)) else bodies.answered(body) or bodies.as_said("assistant", given)
-    )
+    given = decoded(first(row, "response", "response_body") or held or (is_open and next(others, None)))
+    if any(map(is_message, items_in(given))):
+        return list(given)
+    body = _body(given)
+    is_http = body.get("error") or isinstance(first(body, "status", "status_code"), int)
+    return answered(body) or ([] if is_http else as_message("assistant", given))
 
 
 def _joined(before: list[StateMessage], after: list[StateMessage]) -> list[StateMessage]:
-    """Both without what the second repeats: all of the first, or its last turn or two."""
+    """Join two lists of messages. If the second repeats the first, or its last one or two, drop the copy."""
 
     def said(messages: list[StateMessage]) -> list[tuple[str, str]]:
         return [(message.role, render(message).strip()) for message in messages]
@@ -146,6 +156,69 @@ def _joined(before: list[StateMessage], after: list[StateMessage]) -> list[State
 
 
 def _body(given: Any) -> Mapping[str, Any]:
-    """Logs of HTTP traffic put the body beside the status and the headers."""
+    """Return the body of a request or a response, which a log of HTTP traffic puts beside the headers."""
     outer = mapping(decoded(given))
     return mapping(decoded(outer.get("body"))) or outer
+
+
+def is_atif(row: Mapping[str, Any]) -> bool:
+    return word(row, "schema_version").upper().startswith("ATIF")
+
+
+def _atif(row: Mapping[str, Any], options: Options) -> Iterator[Run]:
+    """Yield a run in the Agent Trajectory Interchange Format, and then each subagent's run."""
+    if not word(row, "schema_version").upper().startswith("ATIF-V1"):
+        raise InputError("only versions 1.x of ATIF can be read. Export the trajectory in one of those.")
+    waiting = [(row, id_of(row.get("session_id")))]
+    while waiting:
+        trajectory, parent = waiting.pop()
+        # A trajectory's id is unique only among its siblings.
+        name = "/".join(filter(None, (parent, id_of(trajectory.get("trajectory_id")))))
+        steps = map(mapping, listed(trajectory.get("steps"), "steps"))
+        run = Run(parse([item for step in steps for item in _atif_messages(step)]), id_of(name))
+        # A subagent works for the same user, but its parent's outcome is not its own.
+        user = {} if trajectory is row or not options.user else {options.user: field(row, options.user)}
+        yield finished(run, {**trajectory, **user}, options)
+        children = listed(trajectory.get("subagent_trajectories"), "subagent_trajectories")
+        waiting += [(mapping(child), name) for child in reversed(children)]
+
+
+def _atif_messages(step: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    if (source := step.get("source")) not in ("system", "user", "agent"):
+        raise InputError("an ATIF step needs a source of system, user or agent.")
+    calls = listed(step.get("tool_calls"), "tool_calls") if source == "agent" else []
+    yield {"role": source, "content": step.get("message"), "tool_calls": calls}
+    for result in map(mapping, listed(mapping(step.get("observation")).get("results"), "results")):
+        content = result.get("content")
+        if source == "agent":
+            if content is None and result.get("subagent_trajectory_ref"):
+                content = "[handed to a subagent]"
+            yield {"role": "tool", "content": content, "tool_call_id": result.get("source_call_id")}
+        elif content:
+            yield {"role": source, "content": content}
+
+
+def _inspect_sample(row: Mapping[str, Any], options: Options) -> Run:
+    """Return the run in a sample of an Inspect log, graded by its first scorer. Its target is not stored."""
+    attachments = mapping(row.get("attachments"))
+
+    def resolved(value: Any, depth: int = 6) -> Any:
+        if isinstance(value, str) and (found := _INSPECT_ATTACHMENT.fullmatch(value)):
+            return attachments.get(found[1], value)
+        if isinstance(value, dict) and depth:
+            return {name: resolved(inner, depth - 1) for name, inner in value.items()}
+        return [resolved(inner, depth - 1) for inner in value] if isinstance(value, list) and depth else value
+
+    messages = parse(resolved(listed(row["messages"], "messages")))
+    reply = next((message.content for message in reversed(messages) if message.role == "assistant"), "")
+    scores = []
+    for scorer, score in (mapping(row.get("scores")) or {"score": row.get("score")}).items():
+        value, why = mapping(score).get("value"), word(score, "explanation")
+        # Scorers that match text give the reply as their explanation.
+        why = "" if why.strip().lower() in (reply.strip().lower(), word(score, "answer").lower()) else why
+        for name, one in (value if isinstance(value, dict) else {scorer: value}).items():
+            letter = _INSPECT_GRADES.get(one) if isinstance(one, str) else None
+            trusted = letter is not None or not isinstance(value, dict)
+            scores += [] if one is None else [Score(name, one if letter is None else letter, why, trusted)]
+    name = id_of(row.get("uuid")) or f"{id_of(row.get('id'))}/{row['epoch']}"
+    return finished(Run(messages, name), row, options, scores)

@@ -1,4 +1,4 @@
-"""Claude Code's transcripts and its `stream-json` output: one entry a line."""
+"""Reads Claude Code's transcripts and its `stream-json` output, which have one entry a line."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 from taskmem._core.errors import InputError
 from taskmem._core.history.harness import own_words
 from taskmem._core.history.parse import parse_item, role_of
+from taskmem._core.history.values import first
 from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolMessage, UserMessage
 from taskmem._transcripts.fields import mapping, word
 from taskmem._transcripts.found import Run
@@ -15,25 +16,15 @@ _MARKS = ("sessionId", "session_id", "parentUuid", "leafUuid", "messageId", "isS
 _NOT_SPOKEN = ("isMeta", "isCompactSummary", "isVisibleInTranscriptOnly", "isApiErrorMessage", "isSynthetic")
 
 
-def recognises(entry: Mapping[str, Any]) -> bool:
-    if entry.get("type") in ("user", "assistant") and isinstance(entry.get("message"), dict):
-        return True
-    listing = any(name in entry for name in ("role", "messages", "steps"))
-    # Its own turns keep their words under `message`, so this is another program's.
-    is_turn = word(entry, "type") not in ("system", "") and role_of({"type": entry["type"]}) is not None
-    is_foreign = listing or (is_turn and not entry.keys().isdisjoint(("content", "text", "data")))
-    return bool(word(entry, "type")) and not is_foreign and any(name in entry for name in _MARKS)
-
-
 def sidechain_of(entry: Mapping[str, Any]) -> str:
-    """The subagent that an entry belongs to; empty for the main conversation."""
+    """Return the id of the subagent that an entry belongs to, or "" for the main conversation."""
     if _flag(entry, "isSidechain"):
         return word(entry, "agentId") or "sidechain"
     return word(entry, "parent_tool_use_id")
 
 
 def is_scripted(entry: Mapping[str, Any]) -> bool:
-    """Whether a program wrote this user turn, as with `claude -p`, the Agent SDK or a scheduled task.
+    """Return whether a program wrote a user's turn, as with `claude -p`, the Agent SDK or a scheduled task.
 
     Each version of Claude Code writes some of these fields, so the most direct one that is present decides.
     """
@@ -67,8 +58,8 @@ class Conversation:
         for found in parse_item({**message, "role": _role(entry)}):
             if isinstance(found, AssistantMessage):
                 self._add_reply(word(message, "id"), found)
-            elif isinstance(found, ToolMessage) and _failed_behind_pipe(entry):
-                self.messages.append(replace(found, is_error=True))
+            elif isinstance(found, ToolMessage) and first(entry.get("toolUseResult"), "hiddenRunFailure"):
+                self.messages.append(replace(found, is_error=True))  # As in `make lint | tail`.
             elif not isinstance(found, UserMessage):
                 self.messages.append(found)
             elif words := own_words(found.content):
@@ -84,9 +75,7 @@ class Conversation:
         last_id, position = self._reply
         if reply_id and reply_id == last_id and isinstance(turn := self.messages[position], AssistantMessage):
             words = "\n".join(filter(None, (turn.content, part.content)))
-            self.messages[position] = replace(
-                turn, content=words, tool_calls=(*turn.tool_calls, *part.tool_calls)
-            )
+            self.messages[position] = AssistantMessage(words, (*turn.tool_calls, *part.tool_calls), turn.name)
         else:
             self._reply = (reply_id, len(self.messages))
             self.messages.append(part)
@@ -99,11 +88,15 @@ class Log:
         self._conversations: dict[tuple[str, str], tuple[int, Conversation]] = {}
         self._session = ""
 
-    def feed(self, line: int, entry: Mapping[str, Any]) -> None:
+    def take(self, line: int, entry: Mapping[str, Any]) -> bool:
+        """Add an entry to its conversation. Return False if the entry is not Claude Code's."""
+        if not _is_entry(entry):
+            return False
         if _spoken(_as_turn(entry)):
             self._session = word(entry, "sessionId") or word(entry, "session_id") or self._session
             key = (self._session, sidechain_of(entry))
             self._conversations.setdefault(key, (line, Conversation()))[1].feed(entry)
+        return True
 
     def runs(self) -> Iterator[tuple[int, Run]]:
         for (session, agent), (line, conversation) in self._conversations.items():
@@ -111,8 +104,18 @@ class Log:
             yield line, Run(conversation.messages, name if session else None)
 
 
+def _is_entry(entry: Mapping[str, Any]) -> bool:
+    kind = word(entry, "type")
+    if kind in ("user", "assistant") and isinstance(entry.get("message"), dict):
+        return True
+    # Claude Code keeps a turn's words under `message`, so a turn that has them elsewhere is not its own.
+    is_turn = kind != "system" and role_of({"type": kind}) is not None
+    foreign = ("role", "messages", "steps", *(("content", "text", "data") if is_turn else ()))
+    return bool(kind) and entry.keys().isdisjoint(foreign) and not entry.keys().isdisjoint(_MARKS)
+
+
 def _as_turn(entry: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What a user types while the agent works is logged as an attachment."""
+    """Return the entry, as a user's turn if it is an attachment that they typed while the agent worked."""
     queued = mapping(entry.get("attachment"))
     if queued.get("type") != "queued_command" or queued.get("commandMode", "prompt") != "prompt":
         return entry
@@ -120,13 +123,8 @@ def _as_turn(entry: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**entry, **marks, "type": "user", "message": {"content": queued.get("prompt")}}
 
 
-def _failed_behind_pipe(entry: Mapping[str, Any]) -> bool:
-    """Whether a command failed although its exit status was 0, as in `make lint | tail`."""
-    return bool(mapping(entry.get("toolUseResult")).get("hiddenRunFailure"))
-
-
 def _spoken(entry: Mapping[str, Any]) -> bool:
-    """Whether the user, the model or a tool wrote this, rather than the program around them."""
+    """Return whether the user, the model or a tool wrote an entry, and not Claude Code itself."""
     injected = word(entry.get("origin"), "kind") not in ("", "human", "user")
     made_up = word(entry.get("message"), "model") == "<synthetic>"
     hidden = injected or made_up or any(_flag(entry, name) for name in _NOT_SPOKEN)

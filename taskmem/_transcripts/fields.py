@@ -1,9 +1,10 @@
-"""Reads the fields that several formats share, as people and spreadsheets spell them."""
+"""Reads the fields of a log's rows, however people and spreadsheets spell their names and values."""
 
 import functools
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,20 +15,18 @@ from taskmem._core.model.scope import check_name
 
 @functools.lru_cache(maxsize=4096)
 def heading(name: str) -> str:
-    """`Is Correct?`, `isCorrect` and `IS_CORRECT` as `is_correct`. A remark in brackets is left out."""
+    """Return a field's name in one spelling: `Is Correct?` and `isCorrect (y/n)` give `is_correct`."""
     return re.sub(r"[\s_]+", "_", snake(re.sub(r"\([^()]*\)|[?:*\ufeff]", "", name[:200]))).strip("_")
 
 
-def headed(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row with each key as a `heading`."""
-    return {heading(key): value for key, value in row.items() if isinstance(key, str)}
+def headed(row: Any) -> dict[str, Any]:
+    """Return a row with each key respelled by `heading`, or an empty dict if the row is no dict."""
+    return {heading(key): value for key, value in mapping(row).items() if isinstance(key, str)}
 
 
-def field(row: Any, path: str) -> Any:
-    """The field that a user has named, or None. Dots lead into objects."""
-    if not path:
-        return None
-    fields, names = headed(mapping(decoded(row))), path.split(".")
+def field(row: Any, path: str | None) -> Any:
+    """Return the field that an option names, or None. A dot leads into an object: `metadata.user_id`."""
+    fields, names = headed(decoded(row)), path.split(".") if path else []
     for cut in range(len(names), 0, -1):
         if (name := heading(".".join(names[:cut]))) in fields:
             return field(fields[name], ".".join(names[cut:])) if names[cut:] else fields[name]
@@ -35,7 +34,7 @@ def field(row: Any, path: str) -> Any:
 
 
 def id_of(given: Any, label: str = "id") -> str | None:
-    """An episode id from text or a number; None if it is blank. Spreadsheets may save 7 as `7.0`."""
+    """Return a text or a number as an id, or None if it is blank. A spreadsheet's `7.0` gives `7`."""
     if isinstance(given, int | float | str):
         given = re.sub(r"^(\d+)\.0$", r"\1", str(given).strip())
     if given is None or given == "":
@@ -45,7 +44,7 @@ def id_of(given: Any, label: str = "id") -> str | None:
 
 
 def listed(given: Any, name: str) -> list[Any]:
-    """A field that holds a list. Data set exports often keep it as JSON in a string."""
+    """Return a field's list, which may be JSON in a string. Raise InputError for any other value but None."""
     given = decoded(given)
     if given is not None and not isinstance(given, list):
         raise InputError(f"{name} must be a list, not {type(given).__name__}.")
@@ -53,12 +52,10 @@ def listed(given: Any, name: str) -> list[Any]:
 
 
 def decoded(given: Any) -> Any:
-    """The object or array that a string spells; anything else as it is."""
+    """Parse a string that holds a JSON object or array. Return any other value as it is."""
     if isinstance(given, str) and given.lstrip()[:1] in ("{", "["):
-        try:
+        with suppress(ValueError, RecursionError):
             return json.loads(given)
-        except (ValueError, RecursionError):
-            pass
     return given
 
 
@@ -67,18 +64,16 @@ def mapping(given: Any) -> Mapping[str, Any]:
 
 
 def word(row: Any, name: str) -> str:
-    """A field that should be text; empty if it is anything else."""
+    """Return a field of a dict if it is a string, and otherwise an empty string."""
     given = mapping(row).get(name)
     return given if isinstance(given, str) else ""
 
 
 def time_of(given: Any) -> float:
-    """A number that orders the records of one file; 0 if it is no number and no ISO date."""
-    try:
+    """Return a number or an ISO date as a float to sort by, or 0 for anything else."""
+    with suppress(TypeError, ValueError, OverflowError):
         return float(given)
-    except (TypeError, ValueError, OverflowError):
-        try:
-            moment = datetime.fromisoformat(str(given).strip())
-        except ValueError:
-            return 0.0
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(str(given).strip())
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return 0.0

@@ -14,17 +14,17 @@ from typing import IO, cast
 from taskmem._core.errors import InputError
 
 UNDECODED = "\udfff"
-"""Stands for bytes that the encoding does not allow. No decoder gives this character otherwise."""
+"""Replaces bytes that are not valid in a file's encoding. No valid text holds this character."""
 
 _CHUNK = 1 << 16
 _SUFFIXES = {".json", ".jsonl", ".ndjson", ".traj", ".eval"}
-_PACKED = {b"BZh": "bzip2", b"\xfd7zX": "xz", b"(\xb5/\xfd": "zstd", b"PAR1": "Parquet"}
+_PACKED = (b"BZh", b"\xfd7zX", b"(\xb5/\xfd", b"PAR1")
 
 codecs.register_error("taskmem", lambda error: (UNDECODED, getattr(error, "end", 0)))
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    """The files in a folder and below it, in a fixed order, without hidden ones."""
+    """Yield the files in a folder and its subfolders, in a fixed order and without hidden ones."""
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
@@ -36,7 +36,7 @@ def named_like_json(path: Path) -> bool:
 
 
 def text_in(path: Path) -> Iterator[str]:
-    """The text of a file, as `text_of` gives it. A file that cannot be opened is an error at once."""
+    """Open a file and return its text in pieces. Raise InputError at once if it cannot be opened."""
     try:
         return text_of(path.open("rb"))
     except OSError as error:
@@ -44,36 +44,30 @@ def text_in(path: Path) -> Iterator[str]:
 
 
 def text_of(stream: IO[bytes], encoding: str | None = None) -> Iterator[str]:
-    """The text in pieces, with `\\n` for every kind of line end. The stream is closed after them."""
-    source = io.BufferedReader(cast(io.RawIOBase, stream), _CHUNK)
+    """Yield a stream's text in pieces, with `\\n` for every kind of line end, and then close the stream."""
     try:
-        if source.peek(4)[:4] == b"PK\3\4":
-            yield from _samples(stream)
-            return
-        data = gzip.GzipFile(fileobj=source) if source.peek(2)[:2] == b"\x1f\x8b" else source
-        piece = data.read(4)
-        for magic, name in _PACKED.items():
-            if piece.startswith(magic):
-                raise InputError(f"this is a {name} file. Unpack it to JSON or JSON Lines first.")
-        marked = json.detect_encoding(piece)
-        decoder = codecs.getincrementaldecoder(encoding if encoding and marked == "utf-8" else marked)(
-            "taskmem"
-        )
-        lines = io.IncrementalNewlineDecoder(decoder, translate=True)
-        while piece:
-            yield lines.decode(piece)
-            piece = data.read1(_CHUNK)  # Unlike read, this hands over all that precedes a break in a gzip.
-        yield lines.decode(b"", final=True)
+        with io.BufferedReader(cast(io.RawIOBase, stream), _CHUNK) as source:
+            if source.peek(4).startswith(b"PK\3\4"):
+                yield from _inspect_samples(stream)
+                return
+            data = gzip.GzipFile(fileobj=source) if source.peek(2).startswith(b"\x1f\x8b") else source
+            if (piece := data.read(4)).startswith(_PACKED):
+                raise InputError("this is a bzip2, xz, zstd or Parquet file. Unpack it to JSON Lines first.")
+            marked = json.detect_encoding(piece)
+            decoder = codecs.getincrementaldecoder(encoding if encoding and marked == "utf-8" else marked)
+            lines = io.IncrementalNewlineDecoder(decoder("taskmem"), translate=True)
+            while piece:
+                yield lines.decode(piece)
+                piece = data.read1(_CHUNK)  # Unlike read, this returns all that precedes damage in a gzip.
+            yield lines.decode(b"", final=True)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise InputError("the gzip data is cut off or damaged here. Copy the file again.") from None
     except OSError as error:
         raise InputError(f"it cannot be read: {error.strerror or error}.") from None
-    finally:
-        source.close()
 
 
-def _samples(stream: IO[bytes]) -> Iterator[str]:
-    """The samples in Inspect's `.eval` archive, one after another."""
+def _inspect_samples(stream: IO[bytes]) -> Iterator[str]:
+    """Yield the text of the samples in one of Inspect's `.eval` archives."""
     if sys.version_info >= (3, 14):
         import zipfile
 
@@ -94,5 +88,5 @@ def _samples(stream: IO[bytes]) -> Iterator[str]:
                     while piece := sample.read(_CHUNK):
                         yield piece
                 yield "\n"
-    except (zipfile.BadZipFile, zstd.ZstdError, zlib.error, EOFError, NotImplementedError, RuntimeError):
+    except (zipfile.BadZipFile, zstd.ZstdError, zlib.error, EOFError, RuntimeError):
         raise InputError("the zip data is cut off, damaged or locked. Copy the file again.") from None

@@ -1,16 +1,20 @@
-"""The last step of every reader: checks a run's messages, and adds its outcome, id and user."""
+"""The last step of every reader: checks a run's messages, and adds its grades, its id and its user."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._transcripts.fields import field, id_of
+from taskmem._core.history.parse import parse
+from taskmem._core.model.messages import StateMessage, calls_of, speaker_of
+from taskmem._core.model.verdict import Verdict
+from taskmem._transcripts.fields import field, heading, id_of, mapping
 from taskmem._transcripts.found import Options, Run
-from taskmem._transcripts.grades import Score, outcome_of, scored
-from taskmem._transcripts.ratings import reply_verdicts
+from taskmem._transcripts.grades import Score, grade_fields, outcome_of, scored
+from taskmem._transcripts.messages import messages_of, party_of
 from taskmem._transcripts.results import with_results
-from taskmem._transcripts.speakers import as_agent
+
+_OF_A_RUN = ("success", "is_success", "resolved", "is_resolved", "solved", "outcome", "reward")
 
 
 def finished(
@@ -20,22 +24,72 @@ def finished(
     scores: Sequence[Score] | None = None,
     items: Sequence[Any] = (),
 ) -> Run:
-    """The run, graded by its row or by named `scores`. `items` are its messages as the file has them."""
-    messages = as_agent(run.messages, options.agent) if options.agent else run.messages
+    """Return the run with its outcome from `row` or from named `scores`, and with the options applied.
+
+    `items` are the run's messages as the file has them. A grade on one of them judges only that step.
+    """
+    messages = run.messages
+    if options.agent:
+        messages = parse([_as_seen_by(options.agent, message) for message in messages])
     messages, notes = with_results(messages, as_is=options.as_is)
-    run = replace(run, messages=messages, verdicts=reply_verdicts(items, messages, options))
-    if scores is None or (options.outcome and field(row, options.outcome.removeprefix("not:")) is not None):
+    run = replace(run, messages=messages, verdicts=_reply_verdicts(items, messages, options))
+    if scores is None or field(row, (options.outcome or "").removeprefix("not:")) is not None:
         outcome = outcome_of(row, options)
     elif (outcome := scored(scores, options)) and outcome.correctness is None and outcome.score is None:
         names = ", ".join(sorted({repr(score.name[:40]) for score in scores})[:5])
-        notes.append(
-            f"the scores {names} are kept as a comment. To grade by one, give --outcome-field [not:]NAME."
-        )
-    # With a file of grades, the field that is named may be that file's alone.
-    own_id = not options.graded or field(row, options.id or "") is not None
-    name = _named(row, options.id, "id") if options.id and own_id else run.id
+        cure = "To grade by one, give --outcome-field [not:]NAME."
+        notes.append(f"the scores {names} are kept as a comment. {cure}")
+    # With --grades, the field that --id-field names may be in the file of grades alone.
+    has_own_id = not options.graded or field(row, options.id) is not None
+    name = _named(row, options.id, "id") if options.id and has_own_id else run.id
     user = _named(row, options.user, "user") if options.user else None
     return replace(run, id=name, user=user, outcome=outcome, notes=(*run.notes, *notes))
+
+
+def shared_fields(items: Sequence[Any], options: Options) -> dict[str, Any]:
+    """Merge the fields of a run's messages into one row, in which a grade of single replies is None.
+
+    A table with a row for each message repeats the run's grade, or gives it once. So a grade is the run's
+    if it has one value, and either stands beside a user's message or has a name like `resolved`.
+    """
+    rows = [mapping(item) for item in items if party_of(item) != "tool"]
+    shared = {name: value for row in rows for name, value in row.items() if value not in (None, "")}
+    graded = grade_fields(options)
+    for name in (name for name in shared if heading(name) in graded):
+        given = [row for row in rows if row.get(name) not in (None, "")]
+        varies, parties = len({str(row[name]) for row in given}) > 1, set(map(party_of, given))
+        if varies and "assistant" not in parties:
+            raise InputError(f"its {name!r} varies between the user's turns. Put each beside its reply.")
+        if varies or (parties == {"assistant"} and heading(name) not in _OF_A_RUN):
+            shared[name] = None
+    return shared
+
+
+def _reply_verdicts(items: Sequence[Any], run: list[StateMessage], options: Options) -> dict[int, Verdict]:
+    """Return the grades on a file's `items`, each under the number of the step that its item became."""
+    names = [name for name, value in shared_fields(items, options).items() if value is None]
+    steps = [one for one in run if one.role == "assistant" and (not one.content.isspace() or calls_of(one))]
+    # Only the starts are compared, since a step has lost the end of its text if that was a call.
+    starts = [(speaker_of(step), step.content[:40].partition("\n")[0]) for step in steps]
+    verdicts, done = {}, 0
+    for item in (item for item in items if names and party_of(item) == "assistant"):
+        verdict = outcome_of({name: item.get(name) for name in names}, replace(options, graded=True))
+        for reply in (one for one in messages_of([item], agent="any") if one.role == "assistant"):
+            for step in range(done, len(steps)):
+                if starts[step][0] == speaker_of(reply) and starts[step][1] in reply.content:
+                    verdicts[step], done = verdict, step + 1
+                    break
+    return {step: verdict for step, verdict in verdicts.items() if verdict}
+
+
+def _as_seen_by(agent: str, message: StateMessage) -> Any:
+    """Return a message as the assistant's if `agent` spoke it, and as a user's if anyone else did."""
+    if message.role not in ("user", "assistant"):
+        return message
+    speaker = speaker_of(message)
+    name = (speaker or message.role).casefold()
+    role = "assistant" if agent.strip().casefold() in (name, name.partition(" (")[0]) else "user"
+    return {"role": role, "content": message.content, "name": speaker, "tool_calls": calls_of(message)}
 
 
 def _named(row: Mapping[str, Any], name: str, label: str) -> str:

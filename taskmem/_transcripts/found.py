@@ -1,4 +1,4 @@
-"""What reading a file gives."""
+"""The options of an import, and the three things that a file may hold: runs, exported lines and faults."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,12 +6,11 @@ from typing import Any, TypeAlias
 
 from taskmem._core.model.messages import StateMessage
 from taskmem._core.model.verdict import Verdict
-from taskmem._transcripts.fields import word
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """The fields that a user has named in place of the usual ones. An `outcome` of "" reads none."""
+    """The options of `taskmem import`. The first seven name fields; an `outcome` of "" is `--no-outcome`."""
 
     messages: str | None = None
     request: str | None = None
@@ -21,13 +20,10 @@ class Options:
     id: str | None = None
     user: str | None = None
     agent: str | None = None
-    """The speaker whose turns are the agent's."""
     out_of: float | None = None
-    """The best possible score, for scores whose file does not state it."""
     as_is: bool = False
-    """Whether to keep runs with calls that have no result, or with text that is a serialised message."""
     graded: bool = False
-    """Whether the grades come in a file of their own, so that no field of a run need be one."""
+    """Whether the grades come from elsewhere, so that a field which looks like a grade stops nothing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,33 +36,26 @@ class Run:
     task: str | None = None
     user: str | None = None
     notes: Sequence[str] = ()
-    """What of its file was not used, for the import's summary."""
+    """Remarks for the import's summary, such as that a part of the run was left out."""
     verdicts: Mapping[int, Verdict] = field(default_factory=dict)
     """The grades of single replies, by the number of their step."""
 
 
 @dataclass(frozen=True, slots=True)
 class Exported:
-    """One line of a file that `taskmem export` wrote."""
+    """The header or one record of a file that `taskmem export` wrote."""
 
     record: Any
-
-    @property
-    def is_header(self) -> bool:
-        return word(self.record, "format") == "taskmem"
-
-    @property
-    def is_end(self) -> bool:
-        return word(self.record, "record") == "end"
+    is_header: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Skipped:
-    """Something that was left out. `bad` marks a fault, as opposed to there being nothing to store."""
+    """A part of a file that was left out. `bad` is True for a fault, and False if it held nothing of use."""
 
     reason: str
     bad: bool = True
 
 
 Found: TypeAlias = tuple[int, Run | Exported | Skipped]
-"""An item of a file with the line where it starts."""
+"""An item of a file, after the number of the line where it starts."""

@@ -1,16 +1,24 @@
-"""Reads a run's outcome from its row, or from the named scores that tracing tools attach."""
+"""Reads a run's outcome from its row, from a trace's named scores, or from a file of grades."""
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from taskmem._core.errors import InputError
+from taskmem._core.history.values import first
 from taskmem._core.model.verdict import Verdict, succeeded
-from taskmem._transcripts.fields import decoded, field, headed, heading, mapping, word
-from taskmem._transcripts.found import Options
+from taskmem._transcripts.fields import decoded, field, headed, heading, id_of, mapping, word
+from taskmem._transcripts.found import Options, Skipped
+from taskmem._transcripts.values import NO_COLUMNS, values
+
+COLLECTIONS = (
+    *("episodes", "simulations", "trajectories", "samples", "data"),
+    *("rows", "results", "items", "traces", "runs"),
+)
+"""The keys under which a JSON document may list its runs or its grades."""
 
 _TRUTHS = ("success", "resolved", "is_correct", "correct", "passed", "pass", "succeeded", "successful")
 _GRADES = (
@@ -19,7 +27,7 @@ _GRADES = (
 )
 _SCALES = ("out_of", "max_score", "max_rating")
 _COMMENTS = ("comment", "comments", "feedback", "critique", "correction")
-# Of a trace's named scores, those on which higher is surely better, the most telling first.
+# The names of a trace's scores on which higher is surely better, the most telling first.
 _GOOD_SCORES = (
     *(*_TRUTHS, *_GRADES, "accuracy", "exact_match", "task_success", "task_completion", "answer_correctness"),
     *("user_feedback", "user_score", "user_rating", "feedback", "thumbs_up", "helpfulness", "quality"),
@@ -28,23 +36,16 @@ _LIKE_A_SCORE = re.compile(
     r"(?:^|_)(?:scores?|rewards?|grade[ds]?|ratings?|stars|success(?:ful)?|(?:in)?correct(?:ed|ness)?|passed"
     r"|failed|failure|wrong|accuracy|quality|thumbs|utility|won|liked|helpful(?:ness)?|csat)(?:_|$)"
 )
-_LIKE_A_TRUTH = re.compile(
-    r"(?:^|_)(?:label|result|status|eval|evaluation|judge?ment|judge|ok|approved|accepted)$"
-)
+_LIKE_A_TRUTH = ("label", "result", "status", "eval", "evaluation", "judgement", "judgment", "judge")
 _NO_GRADES = ("request", "response", "body", "request_body", "response_body", "usage")
-_WORDS = {
-    **dict.fromkeys(("true", "yes", "y", "t", "pass", "passed", "success", "succeeded", "correct"), True),
-    **dict.fromkeys(
-        ("right", "good", "ok", "up", "thumbs_up", "positive", "resolved", "👍", "✓", "✔", "✅"), True
-    ),
-    **dict.fromkeys(("wahr", "vrai", "verdadero", "verdadeiro", "vero", "истина", "是", "对", "正确"), True),
-    **dict.fromkeys(
-        ("false", "no", "n", "f", "fail", "failed", "failure", "incorrect", "wrong", "bad"), False
-    ),
-    **dict.fromkeys(("down", "thumbs_down", "negative", "unresolved", "👎", "✗", "✘", "❌"), False),
-    **dict.fromkeys(("falsch", "faux", "falso", "ложь", "否", "错", "错误"), False),
-}
-_OR_ANOTHER = "or name another field with --outcome-field, or give --no-outcome."
+_YES = re.compile(
+    "true|yes|y|t|pass|passed|success|succeeded|correct|right|good|ok|up|thumbs[ _-]up|positive|resolved"
+    "|[👍✓✔✅是对]|正确|wahr|vrai|verdadero|verdadeiro|vero|истина"
+)
+_NO = re.compile(
+    "false|no|n|f|fail|failed|failure|incorrect|wrong|bad|down|thumbs[ _-]down|negative|unresolved"
+    "|[👎✗✘❌否错]|错误|falsch|faux|falso|ложь"
+)
 _BLANK = {"", "null", "none", "nan", "n/a", "na", "-", "#n/a"}
 # Three digits after a comma may be thousands, so that spelling is refused.
 _NUMBER = re.compile(
@@ -52,14 +53,16 @@ _NUMBER = re.compile(
     r" ?(?:(%)|(stars?)|(?:/|of|out of) ?(\d+))?"
 )
 _SCALE = re.compile(r"\((?:[01] ?(?:[-–]|to)|out of|/) ?([1-9]\d{0,2})\)")
+_IDS = ("trace_id", "run_id", "episode_id", "id", "instance_id", "session_id", "conversation_id")
+_OR_ANOTHER = "or name another field with --outcome-field, or give --no-outcome."
 
 
 class UnclearGradeError(InputError):
-    """A file's rows may be graded by a field that we do not know. None of them should be stored unjudged."""
+    """A file's grades could be misread. The rest of the file is left out until an option settles them."""
 
 
 class Score(NamedTuple):
-    """One of several grades on a run. `trusted` says that higher is better, whatever its name."""
+    """One of several named grades on a run. `trusted` says that higher is better, whatever the name."""
 
     name: str
     value: Any
@@ -67,100 +70,93 @@ class Score(NamedTuple):
     trusted: bool = False
 
 
-class Rating(Verdict):
+class _Rating(Verdict):
     """A score from a field named `rating`, where a 1 by itself may be the best mark or the worst."""
 
 
 def grade_fields(options: Options) -> set[str]:
-    """The headings of the fields that `outcome_of` reads."""
-    if options.outcome == "":
-        return set()
+    """Return the headings of the fields that `outcome_of` reads."""
     grades = [options.outcome.removeprefix("not:")] if options.outcome else (*_TRUTHS, *_GRADES, *_SCALES)
     names = (*grades, *([options.comment] if options.comment else _COMMENTS))
-    return {heading(name.partition(".")[0]) for name in names}
+    return set() if options.outcome == "" else {heading(name.partition(".")[0]) for name in names}
 
 
 def outcome_of(given: Mapping[str, Any], options: Options) -> Verdict | None:
-    """The outcome in the field that the options name, or else in the fields that usually hold one."""
+    """Return the outcome in the field that the options name, or else in the fields that usually hold one."""
     if options.outcome == "":
         return None
     row = headed(given)
-    # "feedback": "good" is a grade, and no comment.
-    feedback = None if options.comment or options.outcome else row.get("feedback")
-    if _is_grade(feedback):
-        row.setdefault("thumbs", row.pop("feedback"))
-    remarks = [field(row, options.comment)] if options.comment else [row.get(name) for name in _COMMENTS]
+    if not (options.comment or options.outcome) and _is_grade(row.get("feedback")):
+        row.setdefault("thumbs", row.pop("feedback"))  # "feedback": "good" is a grade, and no comment.
     if options.outcome:
         name = options.outcome.removeprefix("not:")
-        verdict = _turned(grade(field(row, name), name, _scale(name, given, options)), options)
+        verdict = _turned(_grade(field(row, name), name, _stated_scale(name, given, options)), options)
     else:
         verdict = _by_usual_names(row, given, options)
         if not options.graded and row.keys().isdisjoint((*_TRUTHS, *_GRADES, "reward_info")):
             _refuse_look_alikes(given)
+    remarks = [field(row, options.comment)] if options.comment else [row.get(name) for name in _COMMENTS]
     said = (one.strip() for one in remarks if isinstance(one, str) and one.strip().lower() not in _BLANK)
     verdict = replace(verdict, comment="\n".join(dict.fromkeys(said)) or verdict.comment)
     return None if verdict == Verdict() else verdict
 
 
 def _by_usual_names(row: Mapping[str, Any], given: Mapping[str, Any], options: Options) -> Verdict:
-    """The first truth with the first grade. `success` may only mean "no crash", so any failure counts."""
+    """Combine a row's yes-or-no fields with its first score.
+
+    The run failed if any of them says so, since `success` may only mean that nothing crashed.
+    """
     truths = [truth for name in _TRUTHS if (truth := _truth(name, row.get(name))) is not None]
-    values = {name: field(row, name) if "." in name else row.get(name) for name in _GRADES}
-    # Beside a plain yes or no, another field need not be a grade.
+    cells = {name: field(row, name) if "." in name else row.get(name) for name in _GRADES}
+    # Beside a plain yes or no, a field that is no grade is ignored.
     verdicts = [
-        grade(value, name, _scale(name, given, options))
-        for name, value in values.items()
-        if value is not None and (not truths or name == "reward" or _is_grade(value))
+        _grade(cell, name, _stated_scale(name, given, options))
+        for name, cell in cells.items()
+        if cell is not None and (not truths or name == "reward" or _is_grade(cell))
     ]
     verdict = next((found for found in verdicts if found != Verdict()), Verdict())
     is_poor = bool(truths and verdict.out_of) and succeeded(verdict) is False
-    if is_poor or False in (*truths, *(found.correctness for found in verdicts)):
-        return Verdict(False, verdict.score, verdict.comment, out_of=verdict.out_of)
-    return Verdict(True, verdict.score, verdict.comment, out_of=verdict.out_of) if truths else verdict
+    has_failed = is_poor or False in (*truths, *(found.correctness for found in verdicts))
+    if truths or has_failed:
+        return Verdict(not has_failed, verdict.score, verdict.comment, out_of=verdict.out_of)
+    return verdict
 
 
-def _scale(name: str, row: Mapping[str, Any], options: Options) -> float | None:
-    """The best score by a heading such as `Rating (1-5)`, a field such as `max_score`, or the option."""
+def _stated_scale(name: str, row: Mapping[str, Any], options: Options) -> float | None:
+    """Return the best score by a heading such as `Rating (1-5)`, a field such as `max_score`, or --out-of."""
     headings = (_SCALE.search(str(key)[:200]) for key in row if heading(key) == heading(name))
-    fields = (grade(value, key).score for key, value in row.items() if heading(key) in _SCALES)
+    fields = (_grade(value, key).score for key, value in row.items() if heading(key) in _SCALES)
     return next(filter(None, (*(found and int(found[1]) for found in headings), *fields)), options.out_of)
 
 
 def scored(scores: Sequence[Score], options: Options) -> Verdict | None:
-    """The outcome by the most telling score. If none is known to mean success, all become a comment."""
+    """Return the outcome by the most telling score. If none is known to mean success, all form a comment."""
     if options.outcome == "" or not scores:
         return None
-    names = [heading(score.name) for score in scores]
-    wanted = [heading(options.outcome.removeprefix("not:"))] if options.outcome else _GOOD_SCORES
-    trusted = (
-        name for name, score in zip(names, scores, strict=True) if score.trusted and not options.outcome
-    )
-    for name in (*wanted, *trusted):
-        same = [score for own, score in zip(names, scores, strict=True) if own == name]
-        if given := [grade(score.value, name, options.out_of) for score in same if _is_grade(score.value)]:
+    usual = (*_GOOD_SCORES, *(heading(score.name) for score in scores if score.trusted))
+    for name in [heading(options.outcome.removeprefix("not:"))] if options.outcome else usual:
+        same = [score for score in scores if heading(score.name) == name]
+        if given := [_grade(score.value, name, options.out_of) for score in same if _is_grade(score.value)]:
             comment = " ".join(dict.fromkeys(filter(None, (score.comment for score in same))))
-            numbers = [float(one.correctness if one.score is None else one.score) for one in given]  # type: ignore[arg-type]
-            mean = Verdict(score=fmean(numbers), out_of=given[0].out_of)
-            verdict = given[0] if len(set(given)) == 1 else mean
+            mean = fmean(bool(one.correctness) if one.score is None else one.score for one in given)
+            verdict = given[0] if len(set(given)) == 1 else Verdict(score=mean, out_of=given[0].out_of)
             return replace(_turned(verdict, options), comment=comment)
     said = (f"{score.name} {score.value}: {score.comment}".removesuffix(": ") for score in scores)
     return Verdict(comment="\n".join(said))
 
 
 def score_in(row: Mapping[str, Any]) -> Score | None:
-    """A score of Langfuse, or feedback of LangSmith, from its row with headings for keys."""
+    """Return the score in a row of Langfuse's scores or LangSmith's feedback, or None for another row."""
     name = word(row, "key") or word(row, "name")
     if not name or row.keys().isdisjoint(("value", "score", "string_value")):
         return None
-    kind = word(row, "data_type").upper()
-    names = ("string_value",) * (kind in ("CATEGORICAL", "BOOLEAN")) + ("score", "value")
-    return Score(
-        name, next((row[n] for n in names if row.get(n) not in (None, "")), None), word(row, "comment")
-    )
+    is_word = word(row, "data_type").upper() in ("CATEGORICAL", "BOOLEAN")
+    cells = (row.get("string_value") if is_word else None, row.get("score"), row.get("value"))
+    return Score(name, next((cell for cell in cells if cell not in (None, "")), None), word(row, "comment"))
 
 
-def grade(given: Any, name: str, out_of: float | None = None) -> Verdict:
-    """A word such as `pass` as correctness, or a number as a score. `out_of` is for one that has no scale."""
+def _grade(given: Any, name: str, out_of: float | None = None) -> Verdict:
+    """Read a word such as `pass` as correctness, or a number as a score. `out_of` is the default scale."""
     if isinstance(given := decoded(given), dict):
         inner = {key: value for key, value in headed(given).items() if not isinstance(value, dict)}
         if found := outcome_of({"score": inner.get("value"), **inner}, Options(out_of=out_of, graded=True)):
@@ -169,39 +165,37 @@ def grade(given: Any, name: str, out_of: float | None = None) -> Verdict:
     text = text.replace("\u2212", "-").rstrip("\ufe0f")
     if text in _BLANK:
         return Verdict()
-    if (said := _WORDS.get(text.replace(" ", "_").replace("-", "_"))) is not None:
-        return Verdict(score=float(said)) if name == "reward" else Verdict(said)
-    if number := _NUMBER.fullmatch(text):
-        score = float(number[1].replace(",", "."))
-        best = 100 if number[2] else int(number[4] or 0) or out_of
-        best = best or (5 if number[3] or heading(name) == "stars" else None)
-        if best and score > best:
-            raise InputError(f"{name} is above {best:g}, the best score. Give its true scale with --out-of.")
-        kind = Rating if heading(name).endswith("rating") and not best else Verdict
-        return kind(score=score, out_of=best)
-    raise InputError(
-        f"{name} is not a plain number, nor true or false. Write it like 1.0, or null; {_OR_ANOTHER}"
-    )
+    if (is_good := bool(_YES.fullmatch(text))) or _NO.fullmatch(text):
+        return Verdict(score=float(is_good)) if name == "reward" else Verdict(is_good)
+    if not (number := _NUMBER.fullmatch(text)):
+        cure = f"Write it like 1.0, or null; {_OR_ANOTHER}"
+        raise InputError(f"{name} is not a plain number, nor true or false. {cure}")
+    score = float(number[1].replace(",", "."))
+    best = 100 if number[2] else int(number[4] or 0) or out_of
+    best = best or (5 if number[3] or heading(name) == "stars" else None)
+    if best and score > best:
+        raise InputError(f"{name} is above {best:g}, the best score. Give its true scale with --out-of.")
+    return (_Rating if heading(name).endswith("rating") and not best else Verdict)(score=score, out_of=best)
 
 
 def _truth(name: str, given: Any) -> bool | None:
-    if _is_grade(given) and (verdict := grade(given, name)).score in (None, 0, 1):
-        return verdict.correctness if verdict.score is None else bool(verdict.score)
     if str(given).strip().lower() in _BLANK:
         return None
+    if _is_grade(given) and (verdict := _grade(given, name)).score in (None, 0, 1):
+        return verdict.correctness if verdict.score is None else bool(verdict.score)
     raise InputError(f"{name} is neither true nor false. Write true, false or null; {_OR_ANOTHER}")
 
 
 def _is_grade(given: Any) -> bool:
     try:
-        verdict = grade(given, "")
+        verdict = _grade(given, "")
     except InputError:
         return False
     return verdict.correctness is not None or verdict.score is not None
 
 
 def _turned(verdict: Verdict, options: Options) -> Verdict:
-    """The verdict, or its opposite if the user has said that the field marks failures."""
+    """Return the verdict, or its opposite if `--outcome-field not:NAME` says that higher is worse."""
     if not (options.outcome or "").startswith("not:"):
         return verdict
     if verdict.score is not None and not (verdict.out_of or 0 <= verdict.score <= 1):
@@ -215,15 +209,83 @@ def _turned(verdict: Verdict, options: Options) -> Verdict:
 
 
 def _refuse_look_alikes(row: Mapping[str, Any]) -> None:
-    """Ask about a field such as `toxicity_score` or `eval.passed`, which may be a grade."""
-    objects = {name: one for name, one in row.items() if heading(name) not in _NO_GRADES and mapping(one)}
+    """Raise UnclearGradeError for a field that may be a grade, such as `toxicity_score` or `eval.passed`."""
+    objects = {name: mapping(one) for name, one in row.items() if heading(name) not in _NO_GRADES}
     inner = {f"{name}.{key}": value for name, one in objects.items() for key, value in one.items()}
     for name, value in {**row, **inner}.items():
         words = heading(name).replace(".", "_")
-        is_scored, is_judged = _LIKE_A_SCORE.search(words), _LIKE_A_TRUTH.search(words)
-        is_candidate = (is_scored or is_judged) and not isinstance(value, dict) and _is_grade(value)
-        if is_candidate and (is_scored or grade(value, "").score in (None, 0, 1)):
+        is_scored = _LIKE_A_SCORE.search(words)
+        is_candidate = is_scored or words.rpartition("_")[2] in (*_LIKE_A_TRUTH, "ok", "approved", "accepted")
+        is_candidate = is_candidate and not isinstance(value, dict) and _is_grade(value)
+        if is_candidate and (is_scored or _grade(value, "").score in (None, 0, 1)):
             raise UnclearGradeError(
                 f"{name!r} looks like a grade, so the file is not read further. If true or higher is better, "
                 f"give --outcome-field {name!r}; if worse, --outcome-field 'not:{name}'; else --no-outcome."
             )
+
+
+def is_bare(verdict: Verdict) -> bool:
+    """Return whether a verdict has a score, but neither a scale nor a correctness."""
+    return verdict.score is not None and verdict.correctness is None and not verdict.out_of
+
+
+def scale_of(verdicts: Iterable[Verdict]) -> int | None:
+    """Return the best possible score, 5 or 10, by all the bare scores of a file, or None if it is 1.
+
+    Raise UnclearGradeError if the scores leave it in doubt, as 1 and 3 do.
+    """
+    bare = list(filter(is_bare, verdicts))
+    scores = {verdict.score or 0 for verdict in bare}
+    only_lowest_rating = scores == {1} and any(isinstance(verdict, _Rating) for verdict in bare)
+    if all(0 <= score <= 1 or score == -1 for score in scores) and not only_lowest_rating:
+        return None
+    if max(scores) in (5, 10) and min(scores) >= 1:
+        return int(max(scores))
+    raise UnclearGradeError(
+        f"its scores run from {min(scores):g} to {max(scores):g} on a scale that it does not state, so they "
+        "are not stored. Give the best possible score, as in --out-of 5, or give --no-outcome."
+    )
+
+
+def on_scale(verdict: Verdict, best: int | None) -> Verdict:
+    return Verdict(None, verdict.score, verdict.comment, out_of=best) if is_bare(verdict) else verdict
+
+
+def read_grades(pieces: Iterator[str], options: Options) -> dict[str, Verdict]:
+    """Return the outcomes in a `--grades` file, by the id of their run."""
+    grades: dict[str, Verdict | None] = {}
+    scores: dict[str, list[Score]] = {}
+
+    def id_in(row: dict[str, Any]) -> Any:
+        return first(row, *_IDS) if (named := field(row, options.id)) is None else named
+
+    for line, value in values(pieces, lambda row: len(row) > 1 and id_in(row) is not None):
+        try:
+            if isinstance(value, Skipped) and value.bad:
+                no_ids = "it has no column of ids. Name one with --id-field."
+                raise InputError(no_ids if value == NO_COLUMNS else value.reason)
+            gathered = first(mapping(value), *COLLECTIONS, "grades", "scores")
+            for given in map(mapping, gathered if isinstance(gathered, list) else [value]):
+                if (name := id_of(id_in(row := headed(given)))) is None:
+                    grades.update(_grades_by_key(given, options))
+                elif ("trace_id" in row or "run_id" in row) and (score := score_in(row)):
+                    scores.setdefault(name, []).append(score)
+                else:
+                    grades[name] = outcome_of(given, options)
+        except InputError as error:
+            raise InputError(f"line {line}: {error}") from None
+    grades.update({name: scored(listed, options) for name, listed in scores.items()})
+    best = scale_of(filter(None, grades.values()))
+    return {name: on_scale(verdict, best) for name, verdict in grades.items() if verdict}
+
+
+def _grades_by_key(given: Mapping[str, Any], options: Options) -> Iterator[tuple[str, Verdict | None]]:
+    """Yield the ids and outcomes in SWE-bench's report, or in an object whose keys are ids."""
+    is_report = isinstance(given.get("resolved_ids"), list)
+    for key, value in given.items():
+        if is_report and key in ("resolved_ids", "unresolved_ids") and isinstance(value, list):
+            yield from ((str(name), Verdict(key == "resolved_ids")) for name in value)
+        elif not is_report and isinstance(value, dict):
+            yield key.strip(), outcome_of(value, options)
+        elif not is_report:
+            yield key.strip(), _grade(value, f"the grade of {key!r:.40}", options.out_of)

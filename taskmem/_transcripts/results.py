@@ -1,33 +1,38 @@
-"""Gives each call of a run its result, and refuses a run whose results were not found."""
+"""Gives each tool call of a run its result, and refuses a run whose results were not found."""
 
 import ast
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import ROLES
-from taskmem._core.history.parts import typed
+from taskmem._core.history.parts import call_in, typed
 from taskmem._core.history.values import first
 from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolCall, ToolMessage, pair_results
-from taskmem._transcripts import text_calls
 from taskmem._transcripts.fields import decoded, mapping, word
 
+# The provider runs these tools itself, and may not return their results.
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation")
-"""The provider runs these tools itself, and may return nothing of what they gave."""
 _TOOL_PARTS = ("tool_use", "tool_result", "tool_call", "function_call", "function_response")
-_UNREAD = re.compile(
-    r"^\[(?:\w+_)?tool(?:_(?:call|use|invocation|execution|response|output)\w*)?\]$", re.MULTILINE
+# `parse` leaves a placeholder such as [tool_execution] for a part of a type that it does not know.
+_UNREAD = re.compile(r"(?m)^\[(?:\w+_)?tool(?:_(?:call|use|invocation|execution|response|output)\w*)?\]$")
+_RESULT = r"(?:(?:tool|function|execution)[ _](?:call[ _])?)?(?:result|response|output|observation)s?"
+_CLINE_LABEL = re.compile(r"^\[(\w+)(?: .*)?\] Result:", re.MULTILINE)
+_CLINE_ARGUMENT = re.compile(r"^ *<(\w+)>(.*?)(?:</\1>|\Z)", re.DOTALL | re.MULTILINE)
+_LABELS = (
+    _CLINE_LABEL,
+    re.compile(rf"<({_RESULT})(?: [^<>]{{0,200}})?>", re.IGNORECASE),
+    re.compile(rf"^\[?({_RESULT})\b[^:\]\n]{{0,80}}(?:\]?:|\])", re.IGNORECASE | re.MULTILINE),
 )
-"""Parsing leaves such a placeholder for an item or a part of a type that it does not know."""
 _CURE = "Give each result as a tool message or as its call's `result`, or give --as-is to do without."
-_INTERRUPTED = "a call that the user interrupted is stored without a result."
 
 
 @dataclass
 class Turn:
-    """A reply of the agent, the results of its calls, and what else came before the next reply."""
+    """A reply of the agent, the results of its calls, and the other messages before the next reply."""
 
     reply: AssistantMessage
     results: list[ToolMessage] = field(default_factory=list)
@@ -40,7 +45,10 @@ class Turn:
 
 
 def with_results(messages: Sequence[StateMessage], *, as_is: bool) -> tuple[list[StateMessage], list[str]]:
-    """The messages with each result after its call, and notes for the summary. `as_is` refuses nothing."""
+    """Return the messages with each result after its call, and remarks for the import's summary.
+
+    Unless `as_is` is set, raise InputError if the run seems to have lost a result.
+    """
     turns = turns_of(messages)
     for turn in turns:
         _read_text(turn)
@@ -55,18 +63,17 @@ def with_results(messages: Sequence[StateMessage], *, as_is: bool) -> tuple[list
             )
         if unread := _UNREAD.search(text):
             raise InputError(f"its items of the type {unread[0][:80]} cannot be read. {_CURE}")
-    # The last turn may still be waiting for its results.
-    lacking = [turn for turn in turns_of(whole)[:-1] if turn.unanswered()]
+    lacking = [turn for turn in turns_of(whole)[:-1] if turn.unanswered()]  # The last may still be waiting.
     has_results = any(message.role == "tool" for message in whole)
     for turn in lacking:
         if not (has_results and any(message.role == "user" for message in turn.rest)):
             name = turn.unanswered()[0].name[:64]
             raise InputError(f"call {name}: no result was found, though the run goes on. {_CURE}")
-    return whole, [_INTERRUPTED] * len(lacking)
+    return whole, ["a call that the user interrupted is stored without a result."] * len(lacking)
 
 
 def turns_of(messages: Sequence[StateMessage]) -> list[Turn]:
-    """The first turn only holds what precedes any reply. A result that came late goes back to its call."""
+    """Group messages by reply, with each late result moved back to its call. The first group has no reply."""
     turns = [Turn(AssistantMessage())]
     waiting: dict[str, Turn] = {}
     for message in messages:
@@ -87,24 +94,44 @@ def messages_in(turns: Sequence[Turn]) -> list[StateMessage]:
     return [one for turn in turns for one in (turn.reply, *turn.results, *turn.rest)][1:]
 
 
+def calls_in(text: object) -> list[ToolCall]:
+    """Return the tool calls in the text of a JSON object or array."""
+    calls = found if isinstance(found := decoded(text), list) else [found]
+    return [call_in(call) for call in calls if word(mapping(call).get("function", call), "name")]
+
+
 def _read_text(turn: Turn) -> None:
-    """Find the calls and results of a turn that has them only as text."""
-    answer = next((one for one in turn.rest[:1] if one.role != "system"), None)
+    """Find calls in a reply's text, and results in a next message with a label such as `Observation:`."""
+    answer = next((one.content for one in turn.rest[:1] if one.role != "system"), "")
     if not turn.reply.tool_calls:
-        turn.reply = text_calls.with_calls(turn.reply, answer.content if answer else "")
-    if answer and turn.reply.tool_calls and not turn.results:
-        turn.results = text_calls.results_in(answer.content, turn.reply)
-        del turn.rest[: bool(turn.results)]
+        turn.reply = _with_tagged_calls(turn.reply, answer)
+    calls, answer = turn.reply.tool_calls, answer.partition("<environment_details>")[0].strip()
+    if calls and not turn.results and (label := next((one for one in _LABELS if one.match(answer)), None)):
+        pieces = label.split(answer, maxsplit=len(calls))
+        for call, tag, said in zip(calls, pieces[1::2], pieces[2::2], strict=False):
+            turn.results.append(ToolMessage(said.strip().removesuffix(f"</{tag}>").strip(), call.id))
+        del turn.rest[0]
+
+
+def _with_tagged_calls(reply: AssistantMessage, answer: str) -> AssistantMessage:
+    """Return a reply with the calls in its `<tool_call>` tags, or in the tag that Cline's `answer` names."""
+    words, *tagged = (part.partition("</tool_call>") for part in reply.content.split("<tool_call>"))
+    if tagged and all(groups := [calls_in(part[0]) for part in tagged]):
+        said = "".join([*words, *(part[2] for part in tagged)]).strip()
+        return replace(reply, content=said, tool_calls=tuple(call for group in groups for call in group))
+    if (named := _CLINE_LABEL.match(answer)) and (parts := reply.content.partition(f"<{named[1]}>"))[1]:
+        arguments = {name: value.strip() for name, value in _CLINE_ARGUMENT.findall(parts[2])}
+        call = call_in({"name": named[1], "arguments": arguments})
+        return replace(reply, content=parts[0].strip(), tool_calls=(call,))
+    return reply
 
 
 def _is_serialised(text: str) -> bool:
-    """Whether the whole text spells a message, or a list of messages or their parts, in JSON or Python."""
+    """Return whether a whole text is the JSON or Python form of a message, or of a list of them or parts."""
     value: Any = decoded(text)
     if isinstance(value, str) and text.startswith(("{'", "[{'")) and len(text) < 1_000_000:
-        try:
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             value = ast.literal_eval(text)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return False
     for item in map(mapping, value if isinstance(value, list) else [value]):
         has_role = word(item, "role") in ROLES or word(item, "type") in ("human", "ai")
         is_part = isinstance(value, list) and typed(item)[0] in _TOOL_PARTS

@@ -1,19 +1,27 @@
-"""Reads OpenTelemetry's spans and logs, Langfuse's observations and LangSmith's runs as one kind of span."""
+"""Reads OpenTelemetry's spans and logs, Langfuse's observations and LangSmith's runs as one kind of span.
+
+The first half of the file finds the spans in a file's records. `sent`, `returned` and `tool_use` then read
+what a span says went to a model or a tool, and what came back.
+"""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from taskmem._core.errors import InputError
+from taskmem._core.history.parse import parse, role_of
+from taskmem._core.history.parts import call_in, is_result, text_of, typed
 from taskmem._core.history.values import first, items_in
+from taskmem._core.model.messages import StateMessage, ToolCall, ToolMessage, render
 from taskmem._transcripts.fields import decoded, headed, mapping, time_of, word
 from taskmem._transcripts.grades import Score, score_in
+from taskmem._transcripts.messages import answered, as_message, asked, messages_of, opened
 
 _KINDS = {
-    **dict.fromkeys(
-        ("llm", "generation", "chat", "chat_model", "text_completion", "generate_content"), "model"
-    ),
-    **dict.fromkeys(("completion", "ai.generatetext.dogenerate", "ai.streamtext.dostream"), "model"),
+    **dict.fromkeys(("llm", "generation", "chat", "chat_model", "text_completion", "completion"), "model"),
+    **dict.fromkeys(("generate_content", "ai.generatetext.dogenerate", "ai.streamtext.dostream"), "model"),
     **dict.fromkeys(("tool", "execute_tool", "ai.toolcall"), "tool"),
     **dict.fromkeys(("agent", "invoke_agent"), "agent"),
     **dict.fromkeys(("chain", "embedding", "embeddings", "retriever", "guardrail", "evaluator"), "other"),
@@ -32,12 +40,24 @@ _EVENTS = ("events", "span_events", "logs")
 _CHILDREN = ("child_runs", "observations", "child_spans", "children", "spans")
 _FAILED = ("2", "ERROR", "STATUS_CODE_ERROR")
 _REASONS = ("error", "message", "description", "status_message", "otel.status_description", "error.type")
+_INPUTS = (
+    *("inputs", "input", "gen_ai.input.messages", "input.value", "gcp.vertex.agent.llm_request"),
+    *("ai.prompt.messages", "gen_ai.prompt", "langfuse.observation.input", "traceloop.entity.input"),
+    "llm.prompts",
+)
+_OUTPUTS = (
+    *("outputs", "output", "gen_ai.output.messages", "output.value", "gcp.vertex.agent.llm_response"),
+    *("gen_ai.completion", "langfuse.observation.output", "traceloop.entity.output"),
+)
+_ARGUMENTS = ("gen_ai.tool.call.arguments", "gcp.vertex.agent.tool_call_args", "ai.toolCall.args")
+_RESULTS = ("gen_ai.tool.call.result", "gcp.vertex.agent.tool_response", "ai.toolCall.result")
+_WRAPPERS = ("message", "message_content", "tool_call")
 _DEPTH = 50
 
 
 @dataclass
 class Span:
-    """One piece of work in a trace, or what one record says of it. Without an id it is the trace itself."""
+    """One piece of work in a trace, such as a model call. A span without an id stands for the trace."""
 
     trace: str
     id: str = ""
@@ -51,7 +71,7 @@ class Span:
 
     @cached_property
     def kind(self) -> str:
-        """One of model, tool, agent and other. Ask only once all of its records are in."""
+        """Return "model", "tool", "agent" or "other". It is cached, so ask only after the last `add`."""
         stated = (word(self.attributes, name) for name in _KIND_NAMES)
         if kind := next((_KINDS[name.lower()] for name in stated if name.lower() in _KINDS), None):
             return kind
@@ -61,7 +81,7 @@ class Span:
         return "model" if spoke or any(name.startswith(_OF_A_MODEL) for name in self.attributes) else "other"
 
     def add(self, other: "Span") -> None:
-        """Take in another record of the same span."""
+        """Merge in another record of the same span, such as a log line or a score."""
         self.parent, self.start = other.parent or self.parent, other.start or self.start
         self.error = other.error or self.error
         self.attributes.update(other.attributes)
@@ -70,7 +90,7 @@ class Span:
 
 
 def spans_in(row: Mapping[str, Any]) -> list[Span]:
-    """The spans of a row, with headings for keys, that is itself a span, a trace or a score."""
+    """Return the spans of a row that is itself a span, a trace or a score. Its keys must be headings."""
     if not row.keys().isdisjoint(("messages", "traj", "role")):
         return []
     trace = _context(row, "trace_id")
@@ -81,14 +101,14 @@ def spans_in(row: Mapping[str, Any]) -> list[Span]:
         return list(_tree(row, trace or word(row, "parent_run_id") or word(row, "id") or word(row, "run_id")))
     if (owner := trace or word(row, "run_id")) and (score := score_in(row)):
         return [Span(owner, scores=[score])]
-    whole = {**row, **headed(mapping(row.get("trace")))}
+    whole = {**row, **headed(row.get("trace"))}
     nested = "observations" in row and ("timestamp" in whole or "trace" in row)
     is_langfuse = nested or ("timestamp" in row and first(row, "html_path", "bookmarked") is not None)
     return list(_langfuse(whole, row)) if is_langfuse and word(whole, "id") else []
 
 
 def spans_within(value: Any, depth: int = 8) -> Iterator[Span]:
-    """The spans anywhere in an envelope, such as OTLP's or Jaeger's, with their resource's attributes."""
+    """Yield the spans at any depth of an envelope such as OTLP's, with their resource's attributes."""
     if isinstance(value, dict) and (spans := spans_in(headed(value))):
         yield from spans
     elif isinstance(value, dict | list) and depth:
@@ -100,12 +120,12 @@ def spans_within(value: Any, depth: int = 8) -> Iterator[Span]:
 
 
 def _context(row: Mapping[str, Any], name: str) -> str:
-    context = headed(mapping(first(row, "context", "span_context")))
+    context = headed(first(row, "context", "span_context"))
     return word(row, name) or word(row, f"context.{name}") or word(context, name)
 
 
 def _tree(root: Mapping[str, Any], trace: str) -> Iterator[Span]:
-    """A span and those that are nested in it."""
+    """Yield the span of a row, and the spans that are nested in it."""
     waiting = [(root, "")]
     while waiting:
         row, parent = waiting.pop()
@@ -121,7 +141,7 @@ def _span(row: Mapping[str, Any], trace: str) -> Span:
         start = sum(time_of(part) * unit for part, unit in zip(start, (1, 1e-9), strict=False))
     link = next(iter(items_in(row.get("references"))), first(row, "parent_span_context", "parent"))
     name = _context(row, "span_id") or word(row, "id") or word(row, "run_id")
-    parent = str(first(row, *_PARENTS) or word(headed(mapping(link)), "span_id"))
+    parent = str(first(row, *_PARENTS) or word(headed(link), "span_id"))
     span = Span(trace, name, parent, time_of(start), scores=_scores(row))
     # Phoenix's tables have a column for each attribute, and Langfuse keeps them in its metadata.
     columns = {name.removeprefix("attributes."): row[name] for name in row if name.startswith("attributes.")}
@@ -131,8 +151,8 @@ def _span(row: Mapping[str, Any], trace: str) -> Span:
         return span
     span.attributes = {**mapping(decoded(row.get("extra"))), **attributes, **_own_fields(row)}
     for event in items_in(decoded(first(row, *_EVENTS))):
-        _add_event(span, headed(mapping(event)))
-    status = {**span.attributes, **headed(mapping(row.get("status")))}
+        _add_event(span, headed(event))
+    status = {**span.attributes, **headed(row.get("status"))}
     code = first(status, "code", "status_code", "otel.status_code", "level")
     if str(code).upper() in _FAILED or status.get("error") or status.get("error.type"):
         span.error = next(filter(None, (word(status, name) for name in _REASONS)), "[failed]")
@@ -140,7 +160,7 @@ def _span(row: Mapping[str, Any], trace: str) -> Span:
 
 
 def _add_event(span: Span, event: Mapping[str, Any]) -> None:
-    """A message is kept as an event. Other events of the conventions carry attributes of their span."""
+    """Add an event of the GenAI conventions to its span, as a score, a message or more attributes."""
     fields = _attributes(event)
     name = word(event, "event_name") or word(event, "name") or str(first(fields, "event.name", "event"))
     if name == "gen_ai.evaluation.result":
@@ -148,22 +168,21 @@ def _add_event(span: Span, event: Mapping[str, Any]) -> None:
         about = (word(fields, f"gen_ai.evaluation.{part}") for part in ("name", "explanation"))
         span.scores.append(Score(next(about), value, next(about)))
     elif name.startswith("gen_ai.") and name.endswith((".message", ".choice")):
-        span.events.append(
-            {**mapping(decoded(fields.get("gen_ai.event.content"))), **fields, "event.name": name}
-        )
+        content = mapping(decoded(fields.get("gen_ai.event.content")))
+        span.events.append({**content, **fields, "event.name": name})
     elif name.startswith("gen_ai."):
         span.attributes.update(fields)
 
 
 def _attributes(holder: Any, depth: int = _DEPTH) -> dict[str, Any]:
-    """Attributes from an object, or from a list of keys with values."""
+    """Return a record's attributes, which it may hold as an object or as a list of keys with values."""
     pairs = decoded(first(mapping(holder), *_ATTRIBUTES))
     listed = (pair for pair in items_in(pairs) if word(pair, "key"))
     return {**mapping(pairs), **{pair["key"]: _value(pair.get("value"), depth) for pair in listed}}
 
 
 def _value(given: Any, depth: int = _DEPTH) -> Any:
-    """OTLP's `AnyValue` as the value that it holds. Any other value stays as it is."""
+    """Unwrap OTLP's `AnyValue`, such as `{"stringValue": "a"}`. Return any other value as it is."""
     kind, value = next(iter(mapping(given).items()), ("", None))
     if not kind.lower().endswith("value") or not depth:
         return given
@@ -173,7 +192,7 @@ def _value(given: Any, depth: int = _DEPTH) -> Any:
 
 
 def _dotted(attributes: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Attributes that a viewer has nested, under their dotted names. OpenInference numbers its messages."""
+    """Yield nested attributes under dotted names. OpenInference's lists get numbers, as in `llm.x.0`."""
     for name, value in attributes.items():
         numbered = (path := prefix + name).startswith("llm.") and isinstance(value, list | dict)
         if value is not None and not numbered:
@@ -183,10 +202,10 @@ def _dotted(attributes: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 
 def _scores(row: Mapping[str, Any]) -> list[Score]:
-    """The scores that a row lists, or else LangSmith's summary of its feedback."""
+    """Return the scores that a row lists, or else those in LangSmith's summary of its feedback."""
     listed = items_in(decoded(first(row, "scores", "feedback", "feedbacks")))
     summaries = {key: mapping(one) for key, one in mapping(decoded(row.get("feedback_stats"))).items()}
-    return [score for one in listed if (score := score_in(headed(mapping(one))))] or [
+    return [score for one in listed if (score := score_in(headed(one)))] or [
         Score(key, value, " ".join(str(said) for said in items_in(stats.get("comments")) if said))
         for key, stats in summaries.items()
         for value in (mapping(stats.get("values")) if stats.get("avg") is None else [stats["avg"]])
@@ -207,3 +226,128 @@ def _langfuse(trace: Mapping[str, Any], row: Mapping[str, Any]) -> Iterator[Span
 def _own_fields(row: Mapping[str, Any]) -> dict[str, Any]:
     held = (*_CHILDREN, *_EVENTS, "attributes", "trace")
     return {name: value for name, value in row.items() if name not in held and value not in (None, "")}
+
+
+def sent(span: Span) -> list[StateMessage]:
+    """Return the messages that a span took in, with its system prompt."""
+    events = [_spoken(event) for event in _events(span) if event["event.name"] != "gen_ai.choice"]
+    spelled = [*(_unflattened(span, name) for name in ("llm.input_messages", "gen_ai.prompt")), events]
+    messages = _messages(span, "user", _INPUTS, spelled)
+    system = decoded(span.attributes.get("gen_ai.system_instructions"))
+    system = system or word(decoded(first(span.attributes, *_OUTPUTS)), "instructions")
+    told = parse([{"role": "system", "content": system}]) if system and messages else []
+    return messages if messages and messages[0].role == "system" else [*told, *messages]
+
+
+def returned(span: Span) -> list[StateMessage]:
+    """Return the messages that a span gave back."""
+    events = [_spoken(event) for event in _events(span) if event["event.name"] == "gen_ai.choice"]
+    spelled = [_unflattened(span, name) for name in ("llm.output_messages", "gen_ai.completion")]
+    text, calls = (span.attributes.get(f"ai.response.{name}") for name in ("text", "toolCalls"))
+    own = [{"role": "assistant", "content": text, "tool_calls": decoded(calls)}] if text or calls else []
+    return _messages(span, "assistant", _OUTPUTS, [*spelled, events[:1], own])
+
+
+def tool_use(span: Span) -> tuple[ToolCall, ToolMessage]:
+    """Return the call and the result that a tool's span records."""
+    named = span.attributes
+    name = first(named, "gen_ai.tool.name", "tool.name", "ai.toolCall.name", "name", "operation_name")
+    call_id = str(first(named, "gen_ai.tool.call.id", "tool_call.id", "tool.id", "ai.toolCall.id") or "")
+    # Strands records both as the span's events.
+    said = {event["event.name"]: first(event, "content", "message") for event in span.events}
+    arguments = first(named | said, *_ARGUMENTS, "tool_arguments", *_INPUTS, "gen_ai.tool.message")
+    output = first(named | said, *_RESULTS, "tool_response", *_OUTPUTS, "gen_ai.choice")
+    if mapping(decoded(output)).keys() == {"output"}:  # LangSmith wraps what is no object.
+        output = decoded(output)["output"]
+    message = mapping(decoded(output))
+    result = ToolMessage(text_of(output), call_id, is_error=message.get("isError") is True or None)
+    with suppress(InputError):  # The output may be a tool's whole message, or any data with a `role`.
+        if role_of(message) == "tool" and isinstance(whole := parse([message])[0], ToolMessage):
+            result = whole
+    if span.error:
+        result = replace(result, content=result.content or span.error, is_error=True)
+    return call_in({"name": str(name or "tool"), "arguments": arguments, "id": result.tool_call_id}), result
+
+
+def _messages(
+    span: Span, role: str, raw_names: tuple[str, ...], spelled: list[list[Any]]
+) -> list[StateMessage]:
+    """Return the first readable form of a span's messages: a whole body, a `spelled` list, or plain text.
+
+    If a form is broken and no other holds messages, its InputError is raised and plain text is not tried.
+    """
+    raw = [value for name in raw_names if (value := span.attributes.get(name))]
+    faults: list[InputError] = []
+
+    def in_body(value: Any) -> list[Any]:
+        return [] if isinstance(opened(value), str) else (asked if role == "user" else answered)(value)
+
+    def as_text(value: Any) -> list[Any]:
+        return [] if faults else as_message(role, value)
+
+    forms: Any = ((in_body, raw), (list, spelled), (as_text, raw))
+    for find, value in ((find, value) for find, given in forms for value in given):
+        try:
+            messages = messages_of([mended for item in find(value) for mended in _mended(item)])
+            if any(map(render, messages)):
+                return messages
+        except InputError as error:
+            faults.append(error)
+    if faults:
+        raise faults[0]
+    return []
+
+
+def _mended(item: Any) -> Iterator[Any]:
+    """Yield a message with any calls moved out of its text, or nothing if it only describes a tool."""
+    content = mapping(item).get("content")
+    if word(item, "role") == "tool" and word(content, "type") == "function" and "tool_call_id" not in item:
+        return
+    listed = items_in(decoded(content))
+    are_calls = listed and all(word(one, "type") == "function" and "id" in one for one in listed)
+    yield {"role": "assistant", "tool_calls": listed} if are_calls else item
+
+
+def _unflattened(span: Span, prefix: str) -> list[Any]:
+    """Rebuild the messages that a span spells out in attributes such as `PREFIX.0.tool_calls.1.name`."""
+    tree: dict[str, Any] = {}
+    for key, value in span.attributes.items():
+        if key.startswith(f"{prefix}."):
+            names = [name for name in key[len(prefix) + 1 :].split(".", 12) if name not in _WRAPPERS]
+            node = tree
+            for name in names[:-1]:
+                node = inner if isinstance(inner := node.setdefault(name, {}), dict) else {}
+            node[names[-1] if names else ""] = value
+    role = "user" if prefix.endswith(("prompt", "input_messages")) else "assistant"
+    items = [{"role": role, **mapping(item)} for item in items_in(_with_lists(tree))]
+    for item in items:
+        if tool := item.get("function_call_name"):
+            item["function_call"] = {"name": tool, "arguments": item.get("function_call_arguments_json")}
+        parts = items_in(decoded(item.get("content")))
+        if item["role"] != "tool" and parts and all(word(part, "type") for part in parts):
+            item["content"] = parts
+    return items
+
+
+def _with_lists(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if node and all(name.isascii() and name.isdigit() and len(name) < 9 for name in node):
+        return [_with_lists(node[name]) for name in sorted(node, key=int)]
+    return {name: _with_lists(inner) for name, inner in node.items()}
+
+
+def _events(span: Span) -> list[Mapping[str, Any]]:
+    listed = span.events or items_in(decoded(span.attributes.get("events")))
+    return [event for event in listed if word(event, "event.name")]
+
+
+def _spoken(event: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the message in an event such as `gen_ai.user.message`."""
+    role = event["event.name"].removeprefix("gen_ai.").removesuffix(".message").replace("choice", "assistant")
+    body = mapping(decoded(event.get("message"))) or event
+    content = decoded(given := first(body, "content", "message"))
+    is_parts = role != "tool" or any(is_result(typed(part)[0]) for part in items_in(content))
+    said = content if is_parts and isinstance(content, list) else given
+    turn = {"role": role, "content": said, "tool_calls": decoded(body.get("tool_calls"))}
+    return {**turn, "tool_call_id": body.get("id")} if role == "tool" else turn

@@ -13,11 +13,11 @@ from taskmem._core.errors import InputError
 from taskmem._core.history.parse import as_list
 from taskmem._core.history.values import first
 from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolMessage, calls_of, pair_results
-from taskmem._transcripts import calls, results
+from taskmem._transcripts import results
 from taskmem._transcripts.fields import word
 from taskmem._transcripts.finish import finished
 from taskmem._transcripts.found import Options, Run, Skipped
-from taskmem._transcripts.spans import Span
+from taskmem._transcripts.spans import Span, returned, sent, tool_use
 
 _NO_TEXT = (
     "the trace records no messages. Turn on their capture where it is made, as with "
@@ -32,6 +32,8 @@ _SIDE_CALLS = "model calls beside the conversation, such as a guardrail's or a s
 
 @dataclass(eq=False)
 class _Thread:
+    """A conversation with a model, pieced together from the calls that continue each other."""
+
     messages: list[StateMessage] = field(default_factory=list)
     last_call: int = 0
     last_input: Sequence[tuple[str, ...]] = ()
@@ -39,7 +41,7 @@ class _Thread:
     """Where in the messages the reply to the last input begins."""
 
     def began(self, marks: Sequence[tuple[str, ...]]) -> bool:
-        """Whether an input opens with this thread's last one."""
+        """Return whether a call's input begins with the whole input of this thread's last call."""
         return marks[: len(self.last_input)] == self.last_input
 
     @property
@@ -48,7 +50,7 @@ class _Thread:
 
 
 def read(name: str, spans: Mapping[str, Span], options: Options) -> Iterator[Run | Skipped]:
-    """The run that a trace records."""
+    """Yield the run that a trace records, or a `Skipped` if the trace has no model call."""
     ordered = sorted(spans.values(), key=lambda span: (bool(span.id), span.start))
     above = {span.id: _ancestors(span, spans) for span in ordered}
     own = [span for span in ordered if "tool" not in above[span.id]]
@@ -62,7 +64,7 @@ def read(name: str, spans: Mapping[str, Span], options: Options) -> Iterator[Run
     if asked and (not kept or (tools and not any(thread.acted for thread in kept))):
         # No model call shows the tools' use, so the run is told from the request, the tools and the answer.
         used: list[StateMessage] = []
-        for call, result in map(calls.tool_use, tools):
+        for call, result in map(tool_use, tools):
             used += [AssistantMessage("", (call,)), *[result] * bool(result.content)]
         messages = [*asked, *used, *(answer or (kept[-1].messages[-1:] if kept else []))]
     elif kept:
@@ -80,7 +82,7 @@ def read(name: str, spans: Mapping[str, Span], options: Options) -> Iterator[Run
 
 
 def _ancestors(span: Span, spans: Mapping[str, Span]) -> dict[str, Span]:
-    """A span's nearest ancestor of each kind."""
+    """Return a span's nearest ancestor of each kind."""
     above: dict[str, Span] = {}
     for _ in range(_DEPTH):
         if not span.parent or span.parent not in spans or span.parent == span.id:
@@ -91,19 +93,20 @@ def _ancestors(span: Span, spans: Mapping[str, Span]) -> dict[str, Span]:
 
 
 def _exchanges(models: Sequence[Span], above: Mapping[str, Mapping[str, Span]]) -> Iterator[_Exchange]:
-    """Each model call's input and reply. Where two layers record one call, the inner one counts."""
-    found = [(span, sent, calls.returned(span)) for span in models if (sent := calls.sent(span))]
+    """Yield each model call's input and reply. If two nested spans record one call, the inner counts."""
+    found = [(span, request, returned(span)) for span in models if (request := sent(span))]
     wrappers: set[str] = set()
     for inner in (span.id for span, _, reply in found if reply):
         while "model" in above[inner] and (inner := above[inner]["model"].id) not in wrappers:
             wrappers.add(inner)
     agents = {span.id: _agent(span, above[span.id].get("agent")) for span, *_ in found}
     has_several = len(set(agents.values())) > 1
-    for span, sent, reply in (exchange for exchange in found if exchange[0].id not in wrappers):
+    for span, request, reply in (exchange for exchange in found if exchange[0].id not in wrappers):
         # Some producers give the whole conversation back, and not just the reply.
         reply = reply[max((at + 1 for at, m in enumerate(reply) if m.role == "user"), default=0) :]
         name = agents[span.id] if has_several else ""
-        yield sent, [replace(m, name=name or m.name) if isinstance(m, AssistantMessage) else m for m in reply]
+        reply = [replace(m, name=name or m.name) if isinstance(m, AssistantMessage) else m for m in reply]
+        yield request, reply
 
 
 def _agent(span: Span, agent: Span | None) -> str:
@@ -113,54 +116,57 @@ def _agent(span: Span, agent: Span | None) -> str:
 
 def _threads(exchanges: Iterator[_Exchange]) -> list[_Thread]:
     threads: list[_Thread] = []
-    for number, (sent, reply) in enumerate(exchanges):
-        marks = [_mark(message) for message in sent]
+    for number, (request, reply) in enumerate(exchanges):
+        marks = [_mark(message) for message in request]
         recent = sorted(threads[:-_OPEN_THREADS:-1], key=lambda one: not one.began(marks))
-        going_on = ((one, at) for one in recent if (at := _news_at(one, sent, marks)) is not None)
+        going_on = ((one, at) for one in recent if (at := _news_at(one, request, marks)) is not None)
         thread, start = next(going_on, (_Thread(), 0))
         if not thread.messages:
             threads.append(thread)
-        thread.messages += [message for message in sent[start:] if not start or message.role != "system"]
+        thread.messages += [message for message in request[start:] if not start or message.role != "system"]
         thread.last_call, thread.last_input, thread.reply_at = number, marks, len(thread.messages)
         thread.messages += reply
     return threads
 
 
-def _news_at(thread: _Thread, sent: Sequence[StateMessage], marks: Sequence[tuple[str, ...]]) -> int | None:
-    """Where a call's input goes beyond a thread; None if it does not go on with that thread."""
+def _news_at(
+    thread: _Thread, request: Sequence[StateMessage], marks: Sequence[tuple[str, ...]]
+) -> int | None:
+    """Return the position of a call's first message that a thread lacks, or None if they are unrelated."""
     last, known = thread.messages[-1], len(thread.last_input)
     mark, ids = _mark(last), {call.id for call in calls_of(last) if call.id}
     is_extended = thread.began(marks)
-    for at in range(known, len(sent) - 1) if is_extended else reversed(range(len(sent) - 1)):
-        if marks[at] == mark or any(call.id in ids for call in calls_of(sent[at])):
+    for at in range(known, len(request) - 1) if is_extended else reversed(range(len(request) - 1)):
+        if marks[at] == mark or any(call.id in ids for call in calls_of(request[at])):
             return at + 1
     # A retry replaces the reply, and so does a framework that rewrites a reply before it sends it back.
-    if is_extended and (known == len(sent) or sent[known].role == "assistant"):
+    if is_extended and (known == len(request) or request[known].role == "assistant"):
         del thread.messages[thread.reply_at :]
         return known
     # With a stored conversation, the input is only what is new: the results of the calls before.
-    at, new = next(((at, one) for at, one in enumerate(sent) if one.role != "system"), (0, None))
+    at, new = next(((at, one) for at, one in enumerate(request) if one.role != "system"), (0, None))
     return at if isinstance(new, ToolMessage) and new.tool_call_id in ids else None
 
 
 def _mark(message: StateMessage) -> tuple[str, ...]:
+    """Return what identifies a message when a later call repeats it: its role, text and calls."""
     made = (call.name + call.arguments for call in calls_of(message))
     return (message.role, message.content.strip(), *made)
 
 
 def _ends(outer: Sequence[Span]) -> tuple[list[StateMessage], list[StateMessage]]:
-    """The trace's request and its final answer, where it states them."""
+    """Return the request and the final answer that a trace's outermost spans state, if they do."""
     asked: list[StateMessage] = []
     answer: list[StateMessage] = []
     for span in outer:
         with suppress(InputError):  # An application's own input may be anything.
-            asked = asked or calls.sent(span)
-            answer = answer or [m for m in calls.returned(span) if m.role == "assistant" and m.content][-1:]
+            asked = asked or sent(span)
+            answer = answer or [m for m in returned(span) if m.role == "assistant" and m.content][-1:]
     return asked, answer
 
 
 def _working(threads: Sequence[_Thread], answer: Sequence[StateMessage]) -> list[_Thread]:
-    """The threads that used tools or gave the final answer; if there is none, the one that said the most."""
+    """Return the threads that used tools or gave the final answer, or else the one that said the most."""
     final = [thread for thread in threads if answer and _mark(thread.messages[-1]) == _mark(answer[0])][-1:]
     kept: list[_Thread] = []
     for thread in threads:
@@ -175,10 +181,10 @@ def _working(threads: Sequence[_Thread], answer: Sequence[StateMessage]) -> list
 
 
 def _with_results(messages: Sequence[StateMessage], tools: Sequence[Span]) -> list[StateMessage]:
-    """The messages with what only the tools' spans know: that a call failed, and the last calls' results."""
+    """Add to the messages what only the tools' spans record: failures, and the last calls' results."""
     ids = {call.id for message in messages for call in calls_of(message) if call.id}
     recorded: dict[str, list[ToolMessage]] = {}
-    for call, result in map(calls.tool_use, tools):
+    for call, result in map(tool_use, tools):
         recorded.setdefault(call.id if call.id in ids else call.name, []).append(result)
     turns = results.turns_of(messages)
     for turn in reversed(turns):  # From the end, since earlier calls may be another trace's.

@@ -1,61 +1,113 @@
-"""Streams the JSON values of a text and carries on after a broken one.
+"""Splits a stream of text into JSON values or the rows of a table, and carries on after a broken one."""
 
-The text may be JSON Lines, one document, several in a row, or an array, whose items come one at a time.
-"""
-
+import csv
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from taskmem._core.errors import InputError
+from taskmem._core.history.values import MAX_MESSAGE_CHARS
+from taskmem._transcripts.fields import heading
 from taskmem._transcripts.files import UNDECODED
 from taskmem._transcripts.found import Skipped
 
 MAX_RECORD_CHARS = 64_000_000
 MAX_RECORD_VALUES = 4_000_000
-NOT_UTF8 = "it is not valid UTF-8. Save the file as UTF-8, or give --encoding."
-COLLECTIONS = (
-    *("episodes", "simulations", "trajectories", "samples", "data"),
-    *("rows", "results", "items", "traces", "runs"),
+NO_COLUMNS = Skipped(
+    "no conversation was recognised. For a table, name its columns with --request-field and --reply-field."
 )
-"""The keys under which a file gathers its runs."""
 
-_FIRST_WINDOW = 1 << 13
+_NOT_UTF8 = Skipped("it is not valid UTF-8. Save the file as UTF-8, or give --encoding.")
 # Besides white space: commas, the byte order marks of joined files, and the padding that a crash leaves.
-_BETWEEN = re.compile("[\\s,\ufeff\0\x1a]*")
-_INDENT = re.compile("[ \t]*")
-_KEY = re.compile(r'"([^"\\]*+)"\s*:')
-_STREAMED = (*COLLECTIONS, "resourceSpans", "batches")
+_BETWEEN = re.compile("^[\\s,\ufeff\0\x1a]*")
+_JSON = re.compile(r'[\s\ufeff\0]*(?:\{|\[\s*[\[\]{"]|\Z)')
+_JSON_LINE = re.compile(r"^[ \t]*[\[{]", re.MULTILINE)
+_SEPARATORS = ",;\t|"
 _DECODER = json.JSONDecoder()
 
 
 @dataclass(frozen=True, slots=True)
 class Edge:
-    """The start or the end of a top-level array. `spoilt` marks the end of one that was a bad line."""
+    """Marks the start or the end of a top-level array. `spoilt` ends a one-line array that was broken."""
 
     spoilt: bool = False
 
 
-_TOO_LARGE = object()
+class _Text:
+    """A position in text that arrives in pieces. `fault` says why the text ended early, if it did."""
+
+    def __init__(self, pieces: Iterator[str]) -> None:
+        self._pieces, self._held, self._at = pieces, "", 0
+        self.line, self.column = 1, 0
+        self.fault: str | None = None
+
+    def peek(self, size: int) -> str:
+        missing, more = self._at + size - len(self._held), []
+        try:
+            while missing > 0 and (piece := next(self._pieces, None)) is not None:
+                more.append(piece)
+                missing -= len(piece)
+        except InputError as error:
+            self.fault = str(error)
+        if more:
+            self._held, self._at = "".join([self._held[self._at :], *more]), 0
+        return self._held[self._at : self._at + size]
+
+    def advance(self, count: int) -> None:
+        end = self._at + count
+        breaks = self._held.count("\n", self._at, end)
+        self.column = end - self._held.rfind("\n", self._at, end) - 1 if breaks else self.column + count
+        self.line += breaks
+        self._at = end
+
+    def skip_space(self) -> str:
+        """Move to the next character that can start a value and return it, or return "" at the end."""
+        while ahead := self.peek(256):
+            rest = _BETWEEN.sub("", ahead)
+            self.advance(len(ahead) - len(rest))
+            if rest:
+                return rest[0]
+        return ""
+
+    def read_line(self) -> str:
+        """Move past a line and return it. Of a line past the limit of a message, the end is dropped."""
+        line, parts = self.line, []
+        while line == self.line and (ahead := self.peek(4096)):
+            part = ahead[: ahead.find("\n") + 1 or None]
+            if self.column <= MAX_MESSAGE_CHARS:
+                parts.append(part)
+            self.advance(len(part))
+        return "".join(parts)
 
 
-def values(pieces: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    """Each value, `Edge` or `Skipped` with its line."""
+def values(
+    pieces: Iterator[str], is_header: Callable[[dict[str, Any]], bool] | None = None
+) -> Iterator[tuple[int, Any]]:
+    """Yield each JSON value of a text after its line number, with a `Skipped` in place of a broken one.
+
+    The items of a top-level array come one at a time, between two `Edge`s. If `is_header` accepts one of the
+    first 50 lines as the header of a table, the table's rows are yielded as dicts.
+    """
     text = _Text(pieces)
-    while start := text.skip_space():
-        if start == "[":
-            yield from _items(text)
-        elif (found := _value(text, gathering=start == "{"))[1] is _TOO_LARGE:
-            yield from _gathered(text)
-        else:
-            yield found
+    head = text.peek(1 << 16)
+    may_be_table = is_header is not None and not _JSON.match(head)
+    if is_header and (header := _header_in(head, is_header)):
+        yield from _rows(text, *header)
+    elif may_be_table and any(mark in head for mark in _SEPARATORS) and not _JSON_LINE.search(head):
+        yield 1, NO_COLUMNS
+    else:
+        while start := text.skip_space():
+            yield from _items(text) if start == "[" else [_value(text)]
     if text.fault:
         yield text.line, Skipped(text.fault)
 
 
-def _items(text: "_Text") -> Iterator[tuple[int, Any]]:
+def _items(text: _Text) -> Iterator[tuple[int, Any]]:
+    """Yield an array's items. If the array is one line of JSON Lines, a fault ends it with that line."""
     opened = last = text.line
     yield opened, Edge()
     text.advance(1)
@@ -76,149 +128,108 @@ def _items(text: "_Text") -> Iterator[tuple[int, Any]]:
     yield text.line, Edge()
 
 
-def _gathered(text: "_Text") -> Iterator[tuple[int, Any]]:
-    """The items of the collections in an object that is too large to read at once."""
-    line, column, laid_out, streamed = text.line, text.column, text.peek(2) == "{\n", False
-    text.advance(1)
-    while text.skip_space() == '"' and (key := _KEY.match(text.peek(1024))):
-        text.advance(key.end())
-        if text.skip_space() == "[" and key[1] in _STREAMED:
-            for number, item in _items(text):
-                yield number, item
-                if item == Edge(spoilt=True):
-                    return
-            streamed = True
-        elif (member := _value(text, gathering=True))[1] is _TOO_LARGE:
-            break
-        elif isinstance(member[1], Skipped):
-            yield member
-            return
-    if text.peek(1) == "}" and streamed:
-        text.advance(1)
-    else:
-        yield line, Skipped(_past_limits())
-        text.column = column
-        _pass_value(text, laid_out=laid_out)
-
-
-def _past_limits() -> str:
-    return (
-        f"it is past the limit of {MAX_RECORD_CHARS:,} characters or {MAX_RECORD_VALUES:,} values. Split it."
-    )
-
-
-def _value(text: "_Text", *, gathering: bool = False) -> tuple[int, Any]:
-    """The next value. It is tried in a growing window, so that the work stays linear in its size.
-
-    With `gathering` it may be of any type, and one that is too large is left unread.
-    """
-    line, size = text.line, _FIRST_WINDOW
+def _value(text: _Text) -> tuple[int, Any]:
+    """Read the next value. It is tried in a growing window, so that the work stays linear in its size."""
+    line, size = text.line, 1 << 13
     while True:
-        window = text.peek(size)
-        last = size >= MAX_RECORD_CHARS
-        # A value takes far more memory than its text, so they are counted before any is made.
+        window, is_last_try = text.peek(size), size >= MAX_RECORD_CHARS
+        # A value takes far more memory than its text, so the values are counted before any is made.
         while len(window) > MAX_RECORD_VALUES and sum(map(window.count, ",[{")) > MAX_RECORD_VALUES:
-            window, last = window[: (size := len(window) * 7 // 8)], True
+            size, is_last_try = len(window) * 7 // 8, True
+            window = window[:size]
         try:
             value, end = _DECODER.raw_decode(window)
         except json.JSONDecodeError as error:
             ran_out = error.pos > len(window) - 16 or error.msg.startswith("Unterminated")
             if not ran_out or len(window) < size:
-                return _syntax_fault(text, window, error)
-        except RecursionError:
-            return _passed(text, "it is nested too deeply to read. Flatten it.")
-        except ValueError:
-            return _passed(text, "it holds a number with too many digits. Write it as text.")
+                return _syntax_fault(text, error)
+        except (RecursionError, ValueError):
+            return _refused(text, "it is nested too deeply, or holds a number with too many digits.")
         else:
-            if window.find(UNDECODED, 0, end) >= 0:
-                line += window.count("\n", 0, window.find(UNDECODED))
-                value = Skipped(NOT_UTF8)
-            elif not isinstance(value, dict | list) and not gathering:
-                return _passed(text, "this is not a JSON object or array.")
+            if not isinstance(value, dict | list):
+                return _refused(text, "this is not a JSON object or array.")
             text.advance(end)
-            return line, value
-        if last:
-            return (line, _TOO_LARGE) if gathering else _passed(text, _past_limits())
+            undecoded = window.find(UNDECODED, 0, end)
+            return (line, value) if undecoded < 0 else (line + window.count("\n", 0, undecoded), _NOT_UTF8)
+        if is_last_try:
+            limits = f"{MAX_RECORD_CHARS:,} characters or {MAX_RECORD_VALUES:,} values"
+            cure = "Save its runs one to a line, as `jq -c '.samples[]'` does."
+            return _refused(text, f"it is past the limit of {limits}. {cure}")
         size = min(size * 4, MAX_RECORD_CHARS)
 
 
-def _syntax_fault(text: "_Text", window: str, error: json.JSONDecodeError) -> tuple[int, Skipped]:
-    first, column = text.line, text.column
-    at = first + error.lineno - 1
-    _pass_value(text, laid_out=error.lineno > 1)
-    if error.msg.startswith("Unterminated"):
-        return at, Skipped("the JSON is cut off.")
-    if error.pos == len(window) or (at >= text.line and error.lineno > 1 and text.column == 0):
+def _syntax_fault(text: _Text, error: json.JSONDecodeError) -> tuple[int, Skipped]:
+    """Move past a value with a syntax error, and return the line of the error and its description."""
+    first, column = text.line, error.colno + (text.column if error.lineno == 1 else 0)
+    line = first + error.lineno - 1
+    _pass_value(text, is_indented=error.lineno > 1)
+    # A line that was cut off may show its error only in the next value.
+    is_in_next_value = line >= text.line and error.lineno > 1 and text.column == 0
+    if error.pos == len(error.doc) or is_in_next_value or error.msg.startswith("Unterminated"):
         return max(first, text.line - (text.column == 0)), Skipped("the JSON is cut off.")
-    if window[error.pos] == "\n":
-        return at, Skipped("the JSON is cut off, or has a line break inside a string.")
-    place = error.colno + (column if error.lineno == 1 else 0)
-    return at, Skipped(f"this is not valid JSON: {error.msg.removesuffix(' at')} at column {place}.")
+    if error.doc[error.pos] == "\n":
+        return line, Skipped("the JSON is cut off, or has a line break inside a string.")
+    return line, Skipped(f"this is not valid JSON: {error.msg.removesuffix(' at')} at column {column}.")
 
 
-def _passed(text: "_Text", reason: str) -> tuple[int, Skipped]:
+def _refused(text: _Text, reason: str) -> tuple[int, Skipped]:
     line = text.line
-    _pass_value(text, laid_out=text.peek(2) in ("{\n", "[\n"))
+    _pass_value(text, is_indented=text.peek(2) in ("{\n", "[\n"))
     return line, Skipped(reason)
 
 
-def _pass_value(text: "_Text", *, laid_out: bool) -> None:
-    """Go past a broken value: its line and, if it is laid out on several, those that belong to it."""
+def _pass_value(text: _Text, *, is_indented: bool) -> None:
+    """Move past the line of a broken value and, if it is pretty-printed, past its other lines."""
     depth = text.column
-    text.skip_line()
-    while laid_out and (ahead := text.peek(1024)):
-        indent = _span(_INDENT, ahead)
-        start = ahead[indent : indent + 1]
-        inside = indent > depth or start in '"\n' or (indent == depth and start in "}]")
-        if not inside:
+    text.read_line()
+    while is_indented and (ahead := text.peek(1024)):
+        rest = ahead.lstrip(" \t")
+        indent = len(ahead) - len(rest)
+        if not (indent > depth or rest[:1] in '"\n' or (indent == depth and rest[:1] in "}]")):
             return
-        text.skip_line()
+        text.read_line()
 
 
-def _span(pattern: re.Pattern[str], text: str) -> int:
-    found = pattern.match(text)
-    return found.end() if found else 0
+def _header_in(head: str, is_header: Callable[[dict[str, Any]], bool]) -> tuple[int, str, list[str]] | None:
+    """Return the line number, the separator and the names of a table's header, unless JSON comes first."""
+    for line, text in enumerate([] if _JSON.match(head) else head.split("\n")[:50], 1):
+        if text.strip() and _JSON.match(text):
+            break
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+            if is_header(dict.fromkeys(map(heading, cells), "")):
+                return line, separator, [cell.strip() for cell in cells]
+    return None
 
 
-class _Text:
-    """A position in text that arrives in pieces. `fault` says why the text ended early, if it did."""
-
-    def __init__(self, pieces: Iterator[str]) -> None:
-        self._pieces, self._held, self._at = pieces, "", 0
-        self.line, self.column = 1, 0
-        self.fault: str | None = None
-
-    def peek(self, size: int) -> str:
-        if (missing := self._at + size - len(self._held)) > 0:
-            more: list[str] = []
-            try:
-                while missing > 0 and (piece := next(self._pieces, None)) is not None:
-                    more.append(piece)
-                    missing -= len(piece)
-            except InputError as error:
-                self.fault = str(error)
-            if more:
-                self._held, self._at = "".join([self._held[self._at :], *more]), 0
-        return self._held[self._at : self._at + size]
-
-    def advance(self, count: int) -> None:
-        end = self._at + count
-        breaks = self._held.count("\n", self._at, end)
-        self.column = end - self._held.rfind("\n", self._at, end) - 1 if breaks else self.column + count
-        self.line += breaks
-        self._at = end
-
-    def skip_space(self) -> str:
-        """Move to the next character that matters and return it; empty at the end."""
-        while ahead := self.peek(256):
-            self.advance(gap := _span(_BETWEEN, ahead))
-            if gap < len(ahead):
-                return ahead[gap]
-        return ""
-
-    def skip_line(self) -> None:
-        while ahead := self.peek(4096):
-            end = ahead.find("\n") + 1
-            self.advance(end or len(ahead))
-            if end:
-                return
+def _rows(text: _Text, start: int, separator: str, names: list[str]) -> Iterator[tuple[int, Any]]:
+    """Yield the rows below the header on line `start`. Blank rows and repeated headers are left out."""
+    headings = [heading(name) for name in names]
+    if repeated := [name for name, count in Counter(headings).items() if name and count > 1]:
+        yield start, Skipped(f"two columns are named {repeated[0]!r}. Rename one.")
+        return
+    for _ in range(start):
+        text.read_line()
+    csv.field_size_limit(MAX_MESSAGE_CHARS)
+    reader = csv.reader(iter(text.read_line, ""), delimiter=separator, skipinitialspace=True, strict=True)
+    while text.peek(1):
+        line = text.line
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            end = start + reader.line_num
+            lost = f"the lines from here to {end}" if end > line else "this row"
+            cure = 'Quote a cell that holds ", and double each ".'
+            yield line, Skipped(f"{lost} cannot be read: {error}. {cure}")
+            continue
+        filled = sum(bool(cell.strip()) for cell in cells)
+        if sum(map(len, cells)) + len(cells) > MAX_MESSAGE_CHARS:
+            yield line, Skipped(f"this row is past the limit of {MAX_MESSAGE_CHARS:,} characters. Split it.")
+        elif any(UNDECODED in cell for cell in cells):
+            yield line, _NOT_UTF8
+        elif any(cell.strip() for cell in cells[len(names) :]):
+            yield line, Skipped(f"it has more cells than the header. Quote a cell that holds {separator!r}.")
+        elif filled == 1 and len(names) > 2:
+            yield line, Skipped("the row has only one cell.", bad=False)
+        elif filled and [heading(cell) for cell in cells[: len(names)]] != headings:
+            yield line, {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name}

@@ -1,4 +1,4 @@
-"""Tells what a user typed from what a coding agent's harness put into the user's turn."""
+"""Separates what a user typed from the text that a harness, such as Claude Code, adds to their message."""
 
 import re
 
@@ -32,12 +32,12 @@ _REQUEST = re.compile(r"^## My request(?: for \w+)?:\s*", re.MULTILINE)
 
 
 def own_words(text: str) -> str:
-    """What the user typed, without our block; empty if the harness wrote all of the text."""
+    """Return what the user typed, without a harness's text or our advice block. It may be empty."""
     return without_harness(split_block(text)[0]).strip()
 
 
 def without_harness(text: str) -> str:
-    """One text of a user's turn without what a harness wrote. A block of ours that ends it is kept."""
+    """Return a user's text without what a harness added to it. Our advice block at its end is kept."""
     # A skill's call opens with this tag and is the task. Built-in commands, which open otherwise, are not.
     skill = " ".join(_SKILL.findall(text)) if text.startswith("<command-message>") else ""
     bare = skill + _HARNESS_ELEMENT.sub(_if_quoted, text)
@@ -49,11 +49,12 @@ def without_harness(text: str) -> str:
 
 
 def without_billing_line(prompt: str) -> str:
-    """A system prompt without Claude Code's first line, which differs from one conversation to the next."""
+    """Return a system prompt without Claude Code's billing header, which differs in each conversation."""
     return _BILLING_LINE.sub("", prompt)
 
 
 def _request_in(text: str) -> str:
+    """Return the request after an editor's list of open files, or "" if the text is only a notice."""
     context, opened, query = text.partition("<user_query>")  # Cursor puts the request last, in this tag.
     if opened and "</user_query>" in query and (not context or _ANY_ELEMENT.search(context)):
         return query.rpartition("</user_query>")[0].strip()
@@ -63,6 +64,6 @@ def _request_in(text: str) -> str:
 
 
 def _if_quoted(element: re.Match[str]) -> str:
-    """The element if it stands inside a sentence, where the user is quoting it, and otherwise nothing."""
+    """Return a harness's tag if it stands inside a sentence, where the user quotes it, and otherwise ""."""
     text, (start, end) = element.string, element.span()
     return "" if text[start - 1 : start] in "\n>" or text[end : end + 1] in "\r\n<" else element[0]

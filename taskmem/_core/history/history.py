@@ -1,12 +1,11 @@
 """Turns the caller's messages into a history that is safe to store, and finds its steps."""
 
-import dataclasses
 import functools
 import hashlib
 import json
 from bisect import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from taskmem._core.model.messages import (
@@ -31,8 +30,10 @@ from taskmem._core.text.strings import clean, clip, digest, make_id
 
 
 class _Prepared(NamedTuple):
+    """The result of redacting one message, which is cached since a run is sent again at every step."""
+
     instead: tuple[StateMessage, ...] | None
-    """What is stored in the message's place, if that differs from it: another message, or none."""
+    """None if the message is stored unchanged. Otherwise the message to store instead, or no message."""
     identity: bytes
     served: list[str]
     secrets: frozenset[str] = frozenset()
@@ -41,26 +42,27 @@ class _Prepared(NamedTuple):
 # Keyed by a hash, so that a message which needs no change costs the cache a few bytes, however long it is.
 _PREPARED: Memo[tuple[int, int, int], _Prepared] = Memo(64_000_000)
 _LEAST_COST = 3200  # So it holds at most 20,000 messages.
+_step_id = functools.lru_cache(maxsize=8192)(make_id)
 
 
 @dataclass(frozen=True)
 class History:
-    """Redacted messages without our block. Step `n` is the assistant turn at `actions[n]`."""
+    """A run's redacted messages, without advice. Step `n` is the assistant's message at `actions[n]`."""
 
     messages: list[StateMessage]
     digests: list[str]
-    """`digests[i]` identifies `messages[:i]`, system messages aside."""
+    """`digests[i]` is a hash of `messages[:i]`, in which system messages do not count."""
     actions: list[int]
     step_ids: list[str]
     start: int
     """How many system messages lead the history."""
     first_user: int
     served: list[str]
-    """The ids that our blocks held."""
+    """The ids of the rules, notes and quotes in the advice blocks that were taken out."""
     secrets: frozenset[str] = frozenset()
-    """What was redacted. Steps that were stored earlier may hold it without a label."""
+    """The values that were redacted, so that they can also be removed from the run's stored steps."""
     advice: Sequence[str] = ()
-    """The blocks of ours that were taken out of the messages."""
+    """The text of the advice blocks that were taken out."""
 
     @property
     def prompt(self) -> Sequence[StateMessage]:
@@ -68,7 +70,7 @@ class History:
 
     @property
     def opening(self) -> str:
-        """Identifies the run's task. Once a user has spoken, it stays the same as the run grows."""
+        """A hash of the run's task. Once a user has spoken, it stays the same as the run grows."""
         return digest(self.task(len(self.messages)))
 
     @property
@@ -78,25 +80,25 @@ class History:
 
     @property
     def tail(self) -> Sequence[StateMessage]:
-        """What follows the last step."""
+        """The messages after the last step."""
         return self.messages[self.actions[-1] + 1 if self.actions else self.start :]
 
     @property
     def upcoming(self) -> int:
-        """The step that recall is for: the next one, or the last if nothing has followed it yet."""
+        """The number of the step to advise on: the next one, or the last if no message has followed it."""
         observed = any(message.role != "system" for message in self.tail)
         return len(self.actions) if observed or not self.actions else len(self.actions) - 1
 
     @property
     def request_step(self) -> int:
-        """The step that answers the user's latest request. The steps after it follow tool results."""
+        """The number of the first step after the user's latest message."""
         asked = (n for n in range(self.upcoming, 0, -1) if any(m.role == "user" for m in self.lead(n)))
         return next(asked, 0)
 
     def until(self, step: int) -> "History":
-        """The history as it was before a step."""
+        """Return the history as it was before a step."""
         end = self.position(step)
-        return dataclasses.replace(
+        return replace(
             self,
             messages=self.messages[:end],
             digests=self.digests[: end + 1],
@@ -106,13 +108,13 @@ class History:
         )
 
     def task(self, position: int) -> str:
-        """The first user message, or the system prompt for a turn that no user message precedes."""
+        """Return the first user message, or the system prompt if no user has spoken before `position`."""
         if self.first_user < position:
             return self.messages[self.first_user].content
         return "\n".join(message.content for message in self.prompt)
 
     def before(self, step: int) -> str:
-        """Identifies all that leads to a step. Until a user speaks, that includes the system prompt."""
+        """Return a hash of the messages before a step. The system prompt counts until a user speaks."""
         position = self.position(step)
         known = self.digests[position]
         return known if self.first_user < position else digest(known, self.task(position))
@@ -121,7 +123,7 @@ class History:
         return self.actions[step] if step < len(self.actions) else len(self.messages)
 
     def lead(self, step: int) -> tuple[StateMessage, ...]:
-        """The messages between the previous step and this one."""
+        """Return the messages between the previous step and this one."""
         return tuple(self.messages[self.actions[step - 1] + 1 if step else self.start : self.position(step)])
 
     def results(self, step: int) -> tuple[StateMessage, ...]:
@@ -135,12 +137,15 @@ class History:
         return situation_of(self.context(step), self.lead(step))
 
     def through(self, step: int) -> list[StateMessage]:
-        """What a critic sees: everything before the next step, with tool results named."""
+        """Return what a critic sees of a step: all messages before the next step, with results named."""
         return name_results(self.messages[: self.position(step + 1)])
 
 
 def read_history(parsed: Sequence[StateMessage], scope: Scope, max_chars: int) -> History:
-    """Step ids hash the scope and the history up to the action, so a resent history gives the same ids."""
+    """Redact and clip a run's messages, take our advice out of them, and find the steps.
+
+    A step's id is a hash of the scope and the messages up to that step, so sending them again gives it again.
+    """
     messages: list[StateMessage] = []
     served: list[str] = []
     advice: list[str] = []
@@ -151,9 +156,8 @@ def read_history(parsed: Sequence[StateMessage], scope: Scope, max_chars: int) -
         key = (hash(original), len(original.content), max_chars)
         if (prepared := _PREPARED.get(key)) is None:
             prepared = _prepare(original, max_chars)
-            _PREPARED.put(
-                key, prepared, max(_LEAST_COST, sum(len(render(m)) for m in prepared.instead or ()))
-            )
+            size = sum(len(render(message)) for message in prepared.instead or ())
+            _PREPARED.put(key, prepared, max(_LEAST_COST, size))
         instead, identity, ids, secrets = prepared
         found += secrets
         served += ids
@@ -169,12 +173,12 @@ def read_history(parsed: Sequence[StateMessage], scope: Scope, max_chars: int) -
     start = next((position for position, role in enumerate(roles) if role != "system"), len(roles))
     first_user = roles.index("user") if "user" in roles else len(roles)
     prompt = digest(*(m.content for m in messages[:start])) if actions and actions[0] < first_user else ""
-    step_ids = [_step_id(digests[at + 1], prompt if at < first_user else "") for at in actions]
+    step_ids = [_step_id("s", digests[at + 1], prompt if at < first_user else "") for at in actions]
     return History(messages, digests, actions, step_ids, start, first_user, served, secrets, advice)
 
 
 def name_results(messages: Sequence[StateMessage]) -> list[StateMessage]:
-    """The messages with each tool result bearing the name of the call that it answers."""
+    """Return the messages with each tool result named after the call that it answers."""
     named = list(messages)
     turns: list[tuple[Sequence[ToolCall], dict[int, ToolMessage]]] = [((), {})]
     for position, message in enumerate(messages):
@@ -186,13 +190,8 @@ def name_results(messages: Sequence[StateMessage]) -> list[StateMessage]:
         pairs = pair_results(calls, list(results.values()))
         for (position, result), call in zip(results.items(), pairs, strict=True):
             if call is not None and not result.name:
-                named[position] = dataclasses.replace(result, name=calls[call].name)
+                named[position] = replace(result, name=calls[call].name)
     return named
-
-
-@functools.lru_cache(maxsize=8192)
-def _step_id(chain: str, prompt: str) -> str:
-    return make_id("s", chain, prompt)
 
 
 def _prepare(original: StateMessage, max_chars: int) -> _Prepared:
@@ -211,16 +210,14 @@ def _prepare(original: StateMessage, max_chars: int) -> _Prepared:
     # So is an agent's name, which its framework adds to a reply that we have already stored.
     parts += [speaker_of(original)] if role == "user" and speaker_of(original) else []
     identity = b"" if original.role == "system" else digest(original.role, text.strip(), *parts).encode()
-    message = dataclasses.replace(original, content=clip(text, max_chars))
+    message = replace(original, content=clip(text, max_chars))
     if isinstance(message, UserMessage | AssistantMessage):
-        message = dataclasses.replace(message, name=safe(message.name))
+        message = replace(message, name=safe(message.name))
     if isinstance(message, AssistantMessage):
-        kept = tuple(dataclasses.replace(call, arguments=clip(call.arguments, max_chars)) for call in calls)
-        message = dataclasses.replace(message, tool_calls=kept)
+        kept = tuple(replace(call, arguments=clip(call.arguments, max_chars)) for call in calls)
+        message = replace(message, tool_calls=kept)
     elif isinstance(message, ToolMessage):
-        message = dataclasses.replace(
-            message, tool_call_id=clean(message.tool_call_id), name=safe(message.name)
-        )
+        message = replace(message, tool_call_id=clean(message.tool_call_id), name=safe(message.name))
     return _Prepared(None if message == original else (message,), identity, served, secrets)
 
 

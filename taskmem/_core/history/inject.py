@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parse import CONTENTS, is_plain, parse_item, role_of, unwrap
+from taskmem._core.history.parse import CONTENTS, parse_item, role_of, unwrap
 from taskmem._core.history.parts import is_part, kind_of
 from taskmem._core.history.values import get, items_in
 from taskmem._core.model.messages import StateMessage, SystemMessage, UserMessage
@@ -25,14 +25,14 @@ def check_placement(placement: str) -> None:
 
 
 def in_system_prompt(items: Sequence[Any], text: str) -> list[Any]:
-    """A new list with `text` at the end of its system prompt, or as one."""
+    """Return a new list with `text` after its system prompt, or as the system prompt if it has none."""
     if items and role_of(items[0]) == "system":
         return [append_text(items[0], text), *items[1:]]
     return [new_message("system", text, items), *items]
 
 
 def lacks_system_role(items: Sequence[Any]) -> bool:
-    """Whether the list is in the shape of an API that takes its system prompt apart from the messages.
+    """Return whether the messages are for an API that takes its system prompt as a separate argument.
 
     Anthropic's shape shows in its blocks, and Gemini's and Bedrock's in parts that state no type.
     """
@@ -48,6 +48,7 @@ def lacks_system_role(items: Sequence[Any]) -> bool:
 
 
 def check_editable(items: Sequence[Any]) -> None:
+    """Raise InputError for Pydantic AI's messages, to which we cannot add text."""
     if any(get(item, "kind") in ("request", "response") for item in items):
         raise InputError(
             "Text cannot be added to Pydantic AI's messages here. Give the agent a MemoryCapability, "
@@ -56,7 +57,7 @@ def check_editable(items: Sequence[Any]) -> None:
 
 
 def new_message(role: Literal["system", "user"], text: str, like: Sequence[Any]) -> Any:
-    """A message in the same shape as the list `like`."""
+    """Return a new message in the same shape as the messages in `like`."""
     model = next((item for item in like if role_of(item) == "user"), like[0] if like else None)
     name = "system" if role == "system" else "human"
     class_name = f"{name.title()}Message"
@@ -82,7 +83,7 @@ def new_message(role: Literal["system", "user"], text: str, like: Sequence[Any])
 
 
 def text_part(text: str, like: Sequence[Any]) -> Any:
-    """A part that holds `text`, in the same shape as the parts `like`."""
+    """Return a new part that holds `text`, in the same shape as the parts in `like`."""
     if any(kind_of(part).startswith("input_") for part in like):
         return {"type": "input_text", "text": text}
     if not like or any(map(kind_of, like)):
@@ -93,7 +94,7 @@ def text_part(text: str, like: Sequence[Any]) -> Any:
 
 
 def _like(model: Any, fields: Mapping[str, Any]) -> Any:
-    """A new object of the model's class."""
+    """Return a new object of the same class as `model`, with these fields."""
     try:
         return type(model)(**fields)
     except (TypeError, ValueError):
@@ -102,7 +103,7 @@ def _like(model: Any, fields: Mapping[str, Any]) -> Any:
 
 
 def append_text(item: Any, text: str) -> Any:
-    """A copy of a message with `text` after its content."""
+    """Return a copy of a message with `text` after its content."""
     content = content_of(item)
     if isinstance(content, list | tuple):
         return with_content(item, [*content, text_part(text, content)])
@@ -111,12 +112,12 @@ def append_text(item: Any, text: str) -> Any:
 
 
 def content_of(item: Any) -> Any:
-    """The text or the parts of a message, or the output of a Responses item."""
-    return item.get("content") if is_plain(item) else get(unwrap(item)[0], _content_field(item))
+    """Return the text or the parts of a message, or the output of a Responses item."""
+    return get(unwrap(item)[0], _content_field(item))
 
 
 def with_content(item: Any, content: Any) -> Any:
-    """A copy of a message with other content."""
+    """Return a copy of a message with other content."""
     body, _ = unwrap(item)
     if isinstance(item, tuple):
         return (item[0], content)
@@ -131,7 +132,7 @@ def _content_field(item: Any) -> str:
 
 
 def with_fields(item: Any, changes: Mapping[str, Any]) -> Any:
-    """A copy of a dict or an object with some fields changed."""
+    """Return a copy of a dict or an object with some fields changed."""
     if isinstance(item, Mapping):
         return {**item, **changes}
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
@@ -145,14 +146,14 @@ def with_fields(item: Any, changes: Mapping[str, Any]) -> Any:
 
 
 def signatures_of(item: Any) -> list[str]:
-    """The signatures of a message's thinking blocks, which bind each to all that was sent before it."""
+    """Return the signatures of a message's thinking blocks. Editing an earlier message invalidates them."""
     body, _ = unwrap(item)
     lists = (parts for name in _THINKING_FIELDS if isinstance(parts := get(body, name), list))
     return [signature for parts in lists for part in parts if (signature := _signature(part))]
 
 
 def without_thinking(item: Any) -> Any:
-    """The item, or a copy without its signed thinking blocks; None if it held nothing else."""
+    """Return a message without its signed thinking blocks, or None if it held nothing else."""
     if not signatures_of(item):
         return item
     for name in _THINKING_FIELDS:

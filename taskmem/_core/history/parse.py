@@ -56,14 +56,14 @@ _SHAPES = "Pass taskmem's messages, or those of OpenAI, Anthropic, Gemini, Bedro
 
 
 class _UserActed(UserMessage):
-    """A user's turn with tool calls. `parse` gives their results to the user too."""
+    """A user's message with tool calls. `parse` stores their results as the user's messages too."""
 
 
 def parse(messages: Iterable[Any], *, verbatim: bool = False) -> list[StateMessage]:
-    """A list of messages in any accepted shape, as our classes.
+    """Convert a list of messages in any accepted shape to taskmem's message classes.
 
-    What a harness put into the user's turns is left out, unless the list is wanted `verbatim`, as for
-    sending it to a model, or that text is all that the user's turns hold.
+    Text that a harness such as Claude Code added to a user's message is left out, unless `verbatim` is set
+    or the user's messages hold nothing else.
     """
     items = as_list(messages)
     parsed: list[StateMessage] = []
@@ -92,9 +92,8 @@ def parse(messages: Iterable[Any], *, verbatim: bool = False) -> list[StateMessa
     if not (verbatim or any(m.role == "user" for m in parsed)) and "user" in map(role_of, items):
         return parse(items, verbatim=True)
     if unknown and unknown == len(parsed):
-        raise InputError(
-            f"items of the type {parsed[0].content} are no messages, as they have no role. {_SHAPES}"
-        )
+        kind = parsed[0].content
+        raise InputError(f"items of the type {kind} are no messages, as they have no role. {_SHAPES}")
     for position, calls in joined.items():
         whole = parsed[position]
         assert isinstance(whole, AssistantMessage)
@@ -103,34 +102,30 @@ def parse(messages: Iterable[Any], *, verbatim: bool = False) -> list[StateMessa
 
 
 def as_list(messages: Iterable[Any]) -> list[Any]:
-    """A copy of the caller's list, or an error if it is not a list of a usable length."""
+    """Return a copy of the caller's list. Raise InputError if it is no list, or is too long."""
     single = isinstance(messages, str | bytes | Mapping) or hasattr(messages, "content")
     if single or not isinstance(messages, Iterable):
-        raise InputError(
-            f"messages must be a list, not {type(messages).__name__}. "
-            'For example: [{"role": "user", "content": "..."}].'
-        )
+        example = 'For example: [{"role": "user", "content": "..."}].'
+        raise InputError(f"messages must be a list, not {type(messages).__name__}. {example}")
     items = list(messages)
     if len(items) > MAX_MESSAGES:
-        raise InputError(
-            f"{len(items):,} messages are past the limit of {MAX_MESSAGES:,}. Split the run into episodes."
-        )
+        raise InputError(f"{len(items):,} messages are past the limit of {MAX_MESSAGES:,}. Split the run.")
     return items
 
 
 def continues_turn(item: Any) -> bool:
-    """Whether this is a Responses call item, which belongs to the assistant turn before it."""
+    """Return whether an item is a call of the Responses API, which belongs to the reply before it."""
     kind = kind_of(item)
     return (kind.endswith("_call") or kind == "program") and get(item, "role") is None
 
 
 def parse_item(item: Any) -> list[StateMessage]:
-    """One list item as messages, verbatim: none for reasoning, several for a turn with tool results."""
+    """Convert one list item, with any harness's text. Reasoning gives no message, and results one each."""
     return [_public(message) for message in _read(item, verbatim=True)]
 
 
 def unwrap(item: Any) -> tuple[Any, str]:
-    """The part of an item that holds its fields, and its type. Serialised LangChain messages nest them."""
+    """Return the object with an item's fields, and its type. LangChain's serialised messages nest them."""
     if isinstance(item, dict) and "role" not in item:
         if isinstance(item.get("kwargs"), dict) and items_in(item.get("id")):
             return item["kwargs"], str(item["id"][-1])
@@ -141,20 +136,8 @@ def unwrap(item: Any) -> tuple[Any, str]:
     return item, kind_of(item)
 
 
-def is_plain(item: Any) -> bool:
-    """Whether this is an ordinary message of Chat Completions, which needs no search for its fields."""
-    return (
-        type(item) is dict
-        and item.keys() <= _PLAIN_FIELDS
-        and type(role := item.get("role")) is str
-        and role in ROLES
-    )
-
-
 def role_of(item: Any) -> str | None:
-    """System, user, assistant or tool; None for an item that names no role."""
-    if is_plain(item):
-        return ROLES[item["role"]]
+    """Return "system", "user", "assistant" or "tool", or None for an item that names no role."""
     body, kind = unwrap(item)
     named = None if kind in _UNSPOKEN_ITEMS else get(body, "role")
     if named is None and get(body, "parts") is not None:  # Gemini's default, and Pydantic AI's two kinds.
@@ -172,7 +155,7 @@ def _public(message: StateMessage) -> StateMessage:
 
 
 def _count_parts(item: Any, room: int) -> int:
-    """How many parts and calls an item holds, two levels deep. It stops counting once past `room`."""
+    """Count an item's parts and calls, and the parts inside those unless the count is past `room`."""
     if type(item) is dict and type(item.get("content")) is str:
         return len(items_in(item.get("tool_calls")))
     body, _ = unwrap(item)
@@ -182,7 +165,7 @@ def _count_parts(item: Any, room: int) -> int:
 
 
 def _read(item: Any, verbatim: bool) -> list[StateMessage]:
-    if is_plain(item) and (common := _read_common(item)):
+    if type(item) is dict and item.keys() <= _PLAIN_FIELDS and (common := _read_common(item)):
         return [common]
     body, kind = unwrap(item)
     if kind in _UNSPOKEN_ITEMS or kind.startswith("mcp_approval"):
@@ -193,16 +176,15 @@ def _read(item: Any, verbatim: bool) -> list[StateMessage]:
     if not content:
         if isinstance(inner := get(body, "message"), dict) and not inner.keys().isdisjoint(CONTENTS):
             body = {**body, "message": None, **inner} if isinstance(body, dict) else inner  # Cursor.
-        content = next(
-            (value for name in CONTENTS if isinstance(value := get(body, name), _HELD) and value), content
-        )
+        held = (value for name in CONTENTS if isinstance(value := get(body, name), _HELD) and value)
+        content = next(held, content)
     if role == "tool" and not any(parts.is_result(parts.typed(part)[0]) for part in items_in(content)):
         return [_result(body, content)]
     return _turn(role, body, content, str if verbatim else _WITHOUT_HARNESS.get(role, str))
 
 
 def _read_common(item: dict[str, Any]) -> StateMessage | None:
-    """A short way for Chat Completions' plain messages, since a history is read again at every step."""
+    """Read a plain message of Chat Completions, or return None. This is three times as fast as `_turn`."""
     role, calls, name = item.get("role"), item.get("tool_calls") or [], item.get("name") or ""
     text = "" if item.get("content") is None else item["content"]
     if type(text) is not str or type(calls) is not list or type(name) is not str:
@@ -216,7 +198,7 @@ def _read_common(item: dict[str, Any]) -> StateMessage | None:
 
 
 def _result(body: Any, content: Any) -> ToolMessage:
-    """A tool's message whose content is one result."""
+    """Read a tool's message whose content is one result."""
     if content is not get(body, "content"):
         body = {**fields_of(body), "content": content}
     result = parts.result_in(body)
@@ -226,7 +208,7 @@ def _result(body: Any, content: Any) -> ToolMessage:
 
 
 def _turn(role: str, body: Any, content: Any, spoken: Callable[[str], str]) -> list[StateMessage]:
-    """A message with any results that it carries. `spoken` gives what counts of each of its texts."""
+    """Read a message and any tool results in it. `spoken` removes a harness's words from each text."""
     said: list[str] = []
     calls = _listed_calls(body)
     listed = {call.id for call in calls}
@@ -271,7 +253,7 @@ def _turn(role: str, body: Any, content: Any, spoken: Callable[[str], str]) -> l
 
 
 def _blocks(body: Any, content: Any) -> Sequence[Any]:
-    """Content as a list of parts; empty if it is text, or data that is no list of parts."""
+    """Return a message's content as a list of parts, which is empty if the content is text or data."""
     if content is None or isinstance(content, str):
         return ()
     if isinstance(content, list | tuple):
@@ -291,17 +273,14 @@ def _listed_calls(body: Any) -> list[ToolCall]:
             calls = [single] if single else list(items_in(get(holder, "tool_calls")))
     if not calls and type(body) is dict:
         for name, value in body.items():
-            if (
-                value
-                and isinstance(value, list | dict)
-                and parts.snake(str(name)[:80]).endswith(_CALL_FIELDS)
-            ):
+            is_nested = value and isinstance(value, list | dict)
+            if is_nested and parts.snake(str(name)[:80]).endswith(_CALL_FIELDS):
                 raise InputError(f"its calls under {name!r:.40} cannot be read. List them under tool_calls.")
     return [parts.call_in(call) for call in calls]
 
 
 def _refuse_unread(body: Any) -> None:
-    """Refuse a message whose text is under a name that we don't know, rather than store it as empty."""
+    """Raise InputError if a message that seems empty has its text in a field that we don't know."""
     stated = "content" in fields_of(body)
     for name, value in fields_of(body).items():
         if name in CONTENTS or parts.snake(str(name)[:80]).endswith(_BESIDE) or not isinstance(value, _HELD):
@@ -312,6 +291,7 @@ def _refuse_unread(body: Any) -> None:
 
 
 def _response_item(item: Any, kind: str) -> list[StateMessage]:
+    """Read an item without a role: a call, a result, or an unknown type, which becomes a placeholder."""
     if kind.endswith("_output") or (parts.is_result(kind) and parts.call_id(item)):
         return [parts.result_in(item)]
     if parts.is_call(kind) or kind == "program":
@@ -325,12 +305,12 @@ def _response_item(item: Any, kind: str) -> list[StateMessage]:
 
 
 def _tool_named(kind: str) -> str:
-    """Hosted tools are named by the type of their call."""
+    """Return the name of a provider's own tool by its call's type: `web_search_call` gives `web_search`."""
     return "" if kind in ("tool_call", "tool_use", "function_call") else kind.removesuffix("_call")
 
 
 def _hosted_result(item: Any, call: ToolCall) -> list[StateMessage]:
-    """The provider's own tools answer within the call."""
+    """Return the result inside a call, where a provider's own tools put it, or an empty list."""
     result = parts.result_in(item)
     if not result.content and not result.is_error:
         return []

@@ -14,12 +14,8 @@ UNSPOKEN = {
 }
 _CALLS = ("tool_use", "_call", "executable_code")
 _RESULTS = (
-    "tool_result",
-    "call_response",
-    "function_response",
-    "tool_return",
-    "execution_result",
-    "retry_prompt",
+    *("tool_result", "call_response", "function_response"),
+    *("tool_return", "execution_result", "retry_prompt"),
 )
 _MEDIA = {name: name for name in ("image", "audio", "video", "file", "document")} | {"screenshot": "image"}
 _PAYLOADS = ("image_url", "source", "data", "base64", "url", "file_id", "file_data", "file_url", "format")
@@ -36,18 +32,18 @@ _KEYED = {
 
 @functools.lru_cache(maxsize=1024)
 def snake(name: str) -> str:
-    """`toolUse`, `tool-use` and `TOOL_USE` as `tool_use`."""
+    """Return a name in snake case: `toolUse`, `tool-use` and `TOOL_USE` all give `tool_use`."""
     return re.sub("(?<=[a-z])(?=[A-Z])|[ -]", "_", name.strip()).lower()
 
 
 def kind_of(item: Any) -> str:
-    """The type that an item or a part states; empty if it states none."""
+    """Return the `type` of a message or a part in snake case, or "" if it has none."""
     kind = first(item, "type", "part_kind")
     return snake(kind[:80]) if isinstance(kind, str) else ""
 
 
 def typed(part: Any) -> tuple[str, Any]:
-    """A part's kind, and the object that holds its fields."""
+    """Return a part's kind and the object with its fields: `{"toolUse": x}` gives `("tool_use", x)`."""
     if isinstance(part, str) or not (fields_of(part) or kind_of(part)):
         return "text", part if isinstance(part, str) else as_json(part) if part else ""
     if kind := kind_of(part):
@@ -62,7 +58,7 @@ def typed(part: Any) -> tuple[str, Any]:
 
 
 def is_part(value: Any) -> bool:
-    """Whether this is a part of a message, and not a record of the caller's own data."""
+    """Return whether a value is a part of a message, and not a record of the caller's own data."""
     if isinstance(value, str) or kind_of(value):
         return True
     given = [snake(str(name)[:80]) for name, field in fields_of(value).items() if field is not None]
@@ -79,7 +75,7 @@ def is_result(kind: str) -> bool:
 
 
 def words_in(kind: str, part: Any) -> str | None:
-    """What a part says, or a placeholder for a medium. None for a part that we don't know."""
+    """Return a part's text, a placeholder such as `[image]`, or None if its kind is unknown."""
     if kind in UNSPOKEN:
         return ""
     if kind == "text" and isinstance(part, str):
@@ -102,7 +98,7 @@ def words_in(kind: str, part: Any) -> str | None:
 
 
 def text_of(content: Any) -> str:
-    """A result or a prompt as text. What is neither text nor a medium is data, and is written as JSON."""
+    """Return the content of a result or a prompt as text. Data other than text or media becomes JSON."""
     if isinstance(content, str):
         return sized(content)
     if content is None:
@@ -114,12 +110,13 @@ def text_of(content: Any) -> str:
 
 
 def _flat_words(part: Any) -> str | None:
-    """Parts that hold parts are not followed, so nesting cannot lead on for ever."""
+    """Return what `words_in` does, but None for a part that holds parts, so that nesting cannot recurse."""
     kind, body = typed(part)
     return None if kind.endswith(("_content", "_prompt")) else words_in(kind, body)
 
 
 def call_in(call: Any, default_name: str = "") -> ToolCall:
+    """Read a tool call in any provider's shape. Raise InputError if it has no name."""
     function = first(call, "function", "custom", "functionCall") or call
     name = function if isinstance(function, str) else None
     if name or isinstance(function, list):
@@ -139,7 +136,7 @@ def call_id(item: Any) -> str:
 
 
 def output_of(item: Any) -> Any:
-    """What a result holds, out of the envelopes that Gemini and the AI SDK put around it."""
+    """Return a result's output, unwrapped from the objects that Gemini and the AI SDK put around it."""
     output = first(item, *_OUTPUTS)
     if isinstance(output, dict) and get(item, "content") is None:
         if set(output) == {"type", "value"}:
@@ -150,7 +147,7 @@ def output_of(item: Any) -> Any:
 
 
 def result_in(item: Any) -> ToolMessage:
-    """A tool's result from a message, a block or an item."""
+    """Read a tool's result from a message, a part or a Responses item, and whether it reports an error."""
     output, error = output_of(item), first(item, "error", "errorText")
     text = text_of([output] if kind_of(output).endswith("_screenshot") else output)
     if error and error is not True:
@@ -178,7 +175,7 @@ def _failed(item: Any) -> bool:
 
 
 def _reports_failure(output: Any) -> bool:
-    """Whether a provider's own typed output says so. A tool's data may mention any status."""
+    """Return whether a provider's typed output reports an error. A status in a tool's own data does not."""
     kind = kind_of(output)
     stated = kind.endswith("tool_result_error") or kind in ("error_text", "error_json", "timeout")
     return stated or (kind.endswith(("execution_result", "exit")) and _failed(output))

@@ -1,4 +1,4 @@
-"""A history as rounds of asking and replying, and the place in each round where advice can go."""
+"""Adds the advice block to the end of a message, changes it there, and finds which message can take it."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -20,9 +20,9 @@ _MIX_WITH_TEXT = ("text", "image", "document", "file", "audio", "video")
 
 @dataclass
 class Round:
-    """Positions in a list: the user's words and the tools' results, then the agent's reply to them.
+    """One turn, as positions in a list of messages: what the model was `asked`, and what it `replied`.
 
-    An opening system prompt counts as asking, so that a run with no user has a place for advice too.
+    A leading system prompt counts as asked, so that a run with no user has a place for advice too.
     """
 
     start: int
@@ -31,7 +31,7 @@ class Round:
 
 
 def rounds_of(parsed: Sequence[Sequence[StateMessage]]) -> list[Round]:
-    """The rounds of a list, from the messages that each of its items holds. There is at least one."""
+    """Split a list into turns, given the parsed messages of each item. There is at least one turn."""
     rounds = [Round(0)]
     for position, messages in enumerate(parsed):
         roles = {message.role for message in messages}
@@ -49,7 +49,7 @@ def read_rounds(items: Sequence[Any]) -> list[Round]:
 
 
 def holder_of(items: Sequence[Any], rounds: Sequence[Round], number: int) -> int | None:
-    """The position of the last item in a round that can take advice, if any can."""
+    """Return the position of the last message in turn `number` that can take advice, or None."""
     if number and any(_from_program(items[position]) for position in rounds[number - 1].replied):
         return None
     asked = rounds[number].asked
@@ -58,10 +58,10 @@ def holder_of(items: Sequence[Any], rounds: Sequence[Round], number: int) -> int
 
 
 def attached(item: Any, block: str) -> Any:
-    """A copy of a message with `block` at its very end, inside its last tool result if it ends in one.
+    """Return a copy of a message with the advice `block` at its end, or None if text cannot go there.
 
-    None if text can't go there. Text and a list of one text give the same words, since clients that move
-    a cache marker send first the one and then the other.
+    If the message ends in a tool's result, the block goes inside that. A string and a list of one text part
+    get the same text, since clients that move a cache marker send first the one and then the other.
     """
     role, content = role_of(item), content_of(item)
     if role is None and (_type(item) not in _TEXT_OUTPUTS or _from_program(item)):
@@ -73,9 +73,9 @@ def attached(item: Any, block: str) -> Any:
 
 
 def with_blocks(item: Any, change: Callable[[str], str]) -> Any:
-    """The item with each block of ours put through `change`; None if then nothing is left of it.
+    """Return a message with `change` applied to each advice block in it, or None if nothing is left.
 
-    In a tool's result, only a block in the place where `attached` puts one is ours.
+    In a tool's result, only a block at the very end counts, since the tool may have quoted one.
     """
     role, content = role_of(item), content_of(item)
     changed = content if role == "assistant" else _changed(content, change, result=role in (None, "tool"))
@@ -132,7 +132,7 @@ def _changed_text(text: str, change: Callable[[str], str], result: bool) -> str:
 
 
 def _from_program(item: Any) -> bool:
-    """Whether the model's code made a call. That code reads the result, and text added to it breaks it."""
+    """Return whether code that the model wrote made a call. Advice in the result would break that code."""
     parts = (item, *items_in(content_of(item)))
     return any((caller := get(part, "caller")) and get(caller, "type") != "direct" for part in parts)
 

@@ -1,4 +1,4 @@
-"""Fields and JSON values of the caller's objects, within the limits on size and nesting."""
+"""Reads fields of the caller's dicts and objects, and writes them as JSON within our limits on size."""
 
 import functools
 import json
@@ -16,20 +16,17 @@ _ENCRYPTED = re.compile(f", {_SEALED}|{_SEALED}(?:, )?")
 
 
 def get(item: Any, name: str) -> Any:
-    """A field of a dict or of an object, or None."""
+    """Return a field of a dict or of an object, or None."""
     if type(item) is dict or isinstance(item, Mapping):
         return item.get(name)
     return getattr(item, name, None)
 
 
 def first(item: Any, *names: str) -> Any:
-    """The first of these fields that is not None."""
-    if type(item) is dict:
-        for name in names:
-            if (value := item.get(name)) is not None:
-                return value
-    elif item is not None:
-        return next((value for name in names if (value := get(item, name)) is not None), None)
+    """Return the first of these fields of a dict or an object that is not None."""
+    for name in names:
+        if (value := item.get(name) if type(item) is dict else get(item, name)) is not None:
+            return value
     return None
 
 
@@ -38,16 +35,16 @@ def items_in(value: Any) -> Sequence[Any]:
 
 
 def fields_of(item: Any) -> Mapping[Any, Any]:
-    """The fields of a dict or of an object."""
+    """Return a dict itself, or the attributes of an object."""
     return item if type(item) is dict or isinstance(item, Mapping) else getattr(item, "__dict__", {})
 
 
 def readable(arguments: str) -> str:
-    """One spelling for equal JSON, with non-ASCII text unescaped."""
+    """Return a call's arguments in one JSON spelling, with letters unescaped. Other text stays as it is."""
     return _respell(arguments) if len(arguments) < 4096 else _respell.__wrapped__(arguments)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096)  # A run's calls are read again at every step.
 def _respell(arguments: str) -> str:
     try:
         value = json.loads(arguments or "{}")
@@ -57,7 +54,7 @@ def _respell(arguments: str) -> str:
 
 
 def as_json(value: Any) -> str:
-    """A value as JSON, without what a provider has encrypted for itself."""
+    """Return a value as JSON, without fields such as `encrypted_content` that only a provider can read."""
     _check_depth(value)
     try:
         text = sized(json.dumps(value, ensure_ascii=False, default=_plain))
@@ -74,10 +71,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     # An object without its own text would only give a repr with an address, which differs each run.
-    speaks = any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]) and not isinstance(
-        value, bytes
-    )
-    return str(value) if speaks else f"[{type(value).__name__}]"
+    has_text = any("__str__" in vars(kind) for kind in type(value).__mro__[:-1])
+    return str(value) if has_text and not isinstance(value, bytes) else f"[{type(value).__name__}]"
 
 
 def _check_depth(value: Any) -> None:
@@ -91,8 +86,8 @@ def _check_depth(value: Any) -> None:
 
 
 def sized(text: str) -> str:
+    """Return the text, or raise InputError if it is past the limit of a message."""
     if len(text) > MAX_MESSAGE_CHARS:
-        raise InputError(
-            f"{len(text):,} characters are past the limit of {MAX_MESSAGE_CHARS:,} a message. Shorten it."
-        )
+        limit = f"the limit of {MAX_MESSAGE_CHARS:,} a message"
+        raise InputError(f"{len(text):,} characters are past {limit}. Shorten it.")
     return text

@@ -82,7 +82,7 @@ def test_a_users_own_escapes_stay():
 
 def test_many_long_runs_are_redacted_once(monkeypatch):
     redacted = []
-    monkeypatch.setattr(history, "safe", lambda text: redacted.append(len(text)) or text)
+    monkeypatch.setattr(history, "redacted", lambda text: (redacted.append(len(text)) or text, frozenset()))
     runs = [[user(f"{run} {n} " + "lorem " * 20_000) for n in range(3)] for run in range(40)]
     first = [read(run) for run in runs]
     redacted.clear()
