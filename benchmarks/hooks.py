@@ -5,6 +5,7 @@ The turns in gate_turns/ are model-written and model-labelled. The gate is train
 """
 
 import argparse
+import asyncio
 import json
 import statistics
 import subprocess
@@ -13,12 +14,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from taskmem.integrations._hooks.gate import LEVELS, judge
+from taskmem.integrations._hooks.gate import LEVELS, Gate
 
 PARTS = ("held_out", "held_out_later")
 
 
-def gate() -> None:
+async def gate() -> None:
+    notes = Gate().notes
     print(
         "| Turns (worth keeping of all) | "
         + " | ".join(f"{level}: precision, recall" for level in LEVELS)
@@ -31,7 +33,7 @@ def gate() -> None:
         wanted = sum(turn["keep"] for turn in turns)
         cells = []
         for level in LEVELS:
-            kept = [turn["keep"] for turn in turns if judge(turn["role"], turn["text"], level)]
+            kept = [turn["keep"] for turn in turns if await notes(turn["role"], turn["text"], level)]
             cells.append(f"{sum(kept) / max(len(kept), 1):.2f}, {sum(kept) / wanted:.2f}")
         print(f"| {part} ({wanted} of {len(turns)}) | {' | '.join(cells)} |")
 
@@ -65,5 +67,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=40)
     arguments = parser.parse_args()
-    gate()
+    asyncio.run(gate())
     prompt_hook(arguments.rounds)

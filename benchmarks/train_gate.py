@@ -4,6 +4,7 @@ The sentences are model-written and model-labelled, and include those of the two
 gate_turns/. To correct the gate, add sentences to ROLE_TOPIC.txt, run this, and then benchmarks/hooks.py.
 """
 
+import asyncio
 import random
 from pathlib import Path
 
@@ -11,8 +12,11 @@ import numpy as np
 from scipy.sparse import csr_matrix, hstack
 from sklearn.linear_model import LogisticRegression
 
-from taskmem.integrations._hooks.topics import TOPICS, WEIGHTS, embedded, wording
+from taskmem._backends.sentence_embed import DEFAULT_MODEL, SentenceTransformerEmbed
+from taskmem.integrations._hooks.gate import WEIGHTS, wording
 
+TOPICS = ("noise", "preference", "convention", "decision", "cause")
+"""Noise, and then the gate's `KINDS`, as the files name them."""
 ORDERS = (
     "Add ",
     "Write ",
@@ -57,6 +61,7 @@ if __name__ == "__main__":
     rows = examples()
     labels = [TOPICS.index(topic) for _, topic, _ in rows]
     words = csr_matrix([wording(role, line) for role, _, line in rows])
-    both = hstack([words, csr_matrix(embedded([line for *_, line in rows]))]).tocsr()
+    meanings = asyncio.run(SentenceTransformerEmbed(DEFAULT_MODEL).embed([line for *_, line in rows]))
+    both = hstack([words, csr_matrix(np.divide(meanings, 2))]).tocsr()  # The gate halves them too.
     np.savez_compressed(WEIGHTS, wording=fit(words, labels), both=fit(both, labels))
     print(f"Fitted to {len(rows)} sentences: {WEIGHTS}")

@@ -2,14 +2,20 @@
 
 import json
 
+import anyio
 import pytest
 from paths import ROOT
 
-from taskmem.integrations._hooks.gate import LEVELS, judge
+from taskmem.integrations._hooks.gate import LEVELS, Gate
 from taskmem.integrations._hooks.thread import Thread
 
 FOLDER = ROOT / "benchmarks" / "gate_turns"
 TURNS = [json.loads(line) for line in (FOLDER / "development.jsonl").read_text(encoding="utf-8").splitlines()]
+GATE = Gate()
+
+
+def judge(role, turn, level="balanced", project=""):
+    return anyio.run(GATE.notes, role, turn, level, project)
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -60,7 +66,7 @@ def test_each_level_keeps_what_the_stricter_one_does_and_more():
     ],
 )
 def test_a_note_is_the_sentence_that_matters(role, turn, notes):
-    assert {note.kind: note.text for note in judge(role, turn)} == notes
+    assert judge(role, turn) == notes
 
 
 @pytest.mark.parametrize(
@@ -77,28 +83,33 @@ def test_a_note_is_the_sentence_that_matters(role, turn, notes):
     ],
 )
 def test_only_a_general_preference_follows_the_user(turn, kind):
-    assert [note.kind for note in judge("user", turn, project="/home/ada/shop")] == [kind]
+    assert list(judge("user", turn, project="/home/ada/shop")) == [kind]
 
 
 def test_the_thread_follows_the_agents_tasks():
-    thread = Thread().after_plan({"subject": "Port refunds"}).after_plan({"subject": "Drop old keys"})
-    assert thread.after_plan({"taskId": "1", "status": "completed"}).next_step == "Drop old keys"
-    thread = thread.after_result("Task #7 created successfully: Port refunds")
-    thread = thread.after_result("Task #8 created successfully: Drop old keys")
-    assert thread.after_plan({"taskId": "7", "status": "in_progress"}).next_step == "Port refunds"
-    for name in "78":
-        thread = thread.after_plan({"taskId": name, "status": "completed"})
-    assert thread.next_step == ""
+    thread = Thread()
+    thread.read_result("Task #7 created successfully: Port refunds")
+    thread.read_result("Task #8 created successfully: Drop old keys")
+    for name, status, step in (
+        (7, "in_progress", "Port refunds"),
+        (7, "completed", "Drop old keys"),
+        (8, "deleted", ""),
+    ):
+        thread.read_task_call({"taskId": str(name), "status": status})
+        assert thread.next_step == step
 
 
 def test_the_thread_holds_the_goal_and_the_next_step():
-    thread = Thread().after_user("hi").after_user("Migrate billing to the new API.").after_user("ok thanks")
-    thread = thread.after_assistant("Changed a.py, b.py and c.py.\n\nNext, I'll port the refund webhook.")
+    thread = Thread()
+    for request in "hi", "Migrate billing to the new API.", "ok thanks":
+        thread.read_request([request])
+    thread.read_next_step(["Changed a.py, b.py and c.py.", "Next, I'll port the refund webhook."])
     assert thread.text == "Goal: Migrate billing to the new API. Next step: I'll port the refund webhook."
     todos = [
         {"content": "Port refunds", "status": "completed"},
         {"content": "Drop old keys", "status": "pending"},
     ]
-    assert thread.after_plan({"todos": todos}).next_step == "Drop old keys"
-    later = thread.after_user("Speed up the search page.").text
-    assert later.endswith("API. Last request: Speed up the search page. Next step: none stated.")
+    thread.read_task_call({"todos": todos})
+    assert thread.next_step == "Drop old keys"
+    thread.read_request(["Speed up the search page."])
+    assert thread.text.endswith("API. Last request: Speed up the search page. Next step: none stated.")

@@ -1,143 +1,190 @@
-"""Reads a transcript on from its cursor, and finds what the new turns teach."""
+"""Reads the new part of a transcript, and stores its notes, its repaired commands and its open thread."""
 
-import contextlib
 import json
-import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from taskmem._core.errors import InputError
-from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolMessage
+from taskmem._core.errors import InputError, NotFoundError
+from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolCall, ToolMessage, UserMessage
+from taskmem._core.model.records import NoteKind, Provenance
+from taskmem._core.model.results import error_line, read_result, repair_of
+from taskmem._core.model.verdict import Verdict
 from taskmem._core.text.redact import safe
 from taskmem._core.text.strings import clip, digest
-from taskmem._core.write.credit import cited_in
+from taskmem._memory import TaskMem
 from taskmem._transcripts.claude_code import Conversation, is_scripted, sidechain_of
 from taskmem._transcripts.fields import decoded, mapping, word
-from taskmem.integrations._hooks.gate import Kept, judge, substance
-from taskmem.integrations._hooks.repairs import REMEMBERED, Attempt, repaired_by
-from taskmem.integrations._hooks.session import Progress, Session
+from taskmem.integrations._hooks.block import REPAIR, stored_repairs
+from taskmem.integrations._hooks.gate import VERSION, Gate
+from taskmem.integrations._hooks.prose import sentences, substance
+from taskmem.integrations._hooks.session import Attempt, Progress, Session
 from taskmem.integrations._hooks.thread import Thread
+
+_CALLS_KEPT = 24
+_LONGEST_COMMAND = 400
+"""A longer command is a script written for the occasion, and is not worth a repair."""
 
 
 @dataclass
-class Lessons:
-    """Each note comes with its branch, and each repair and citation with the request that it served."""
+class Capture:
+    """One reading of a transcript. Each write can be repeated, so a reading that was cut short is redone."""
 
-    notes: list[tuple[Kept, str | None]] = field(default_factory=list)
-    repairs: list[tuple[str, Attempt, Attempt]] = field(default_factory=list)
-    """The request, the command that failed, and the one that worked."""
-    citations: list[tuple[str, str]] = field(default_factory=list)
+    view: TaskMem
+    session: Session
+    progress: Progress
+    gate: Gate
     working: set[str] = field(default_factory=set)
-    """The arguments of the commands that worked the last time that they were run."""
+    """The arguments of each command that worked the last time that it was run."""
 
-    def __len__(self) -> int:
-        return len(self.notes) + len(self.repairs) + len(self.citations)
+    async def read(self, file: IO[bytes], copies: Mapping[str, Thread]) -> None:
+        """Advance `progress` to the file's last whole line.
 
-
-def read_on(session: Session, progress: Progress, known: Mapping[str, Thread]) -> Lessons:
-    """Advance `progress` to the last whole line. `known` has the chains of turns that were read before."""
-    lessons = Lessons()
-    if not os.path.isfile(session.transcript):
-        return lessons
-    with open(session.transcript, "rb") as file:
-        if progress.cursor == 0 or _before(file, progress.cursor) != progress.before_cursor:
-            _pass_known(file, progress, known)
-        for end, entry, messages in _turns(file, progress.cursor):
-            progress.cursor = end
-            if messages:
-                progress.chain = _link(progress.chain, entry)
-                progress.branch = safe(word(entry, "gitBranch")) or progress.branch
-            count = len(lessons)
+        A resumed, forked or rewritten transcript opens with messages that were read before. They are skipped
+        if `copies` has their chain, and the thread that it gives for them goes on.
+        """
+        progress = self.progress
+        if not progress.cursor or _hash_before(file, progress.cursor) != progress.before_cursor:
+            progress.cursor, progress.chain = 0, ""
+            for end, chain, _, _ in _entries(file, 0, "") if copies else ():
+                if chain in copies:
+                    progress.cursor, progress.chain, progress.thread = end, chain, copies[chain]
+        for end, chain, entry, messages in _entries(file, progress.cursor, progress.chain):
+            progress.cursor, progress.chain, known = end, chain, len(progress.known)
+            progress.branch = safe(word(entry, "gitBranch")) or progress.branch
             for message in messages:
                 if isinstance(message, ToolMessage):
-                    _learn_from_result(message, entry, progress, lessons)
+                    await self._read_result(message, entry)
                 elif isinstance(message, AssistantMessage):
-                    _learn_from_reply(message, entry, session.level, progress, lessons)
-                elif message.role == "user":
-                    _learn_from_prompt(safe(message.content), entry, session.level, progress, lessons)
-            if len(lessons) > count:
-                progress.taught.append(progress.chain)
-        progress.before_cursor = _before(file, progress.cursor)
-    return lessons
+                    await self._read_reply(message, word(entry.get("message"), "id") or chain)
+                else:
+                    progress.scripted = is_scripted(entry)
+                    await self._read_prompt(safe(message.content))
+            if len(progress.known) > known:
+                progress.taught.append(chain)
+        progress.before_cursor = _hash_before(file, progress.cursor)
+        if self.working:
+            await self._forget_needless_repairs()
+        if progress.thread.text not in ("", progress.saved_thread):
+            await self._remember(progress.thread.text, "open_thread")
+            progress.saved_thread = progress.thread.text
+
+    async def _read_prompt(self, text: str) -> None:
+        if substance(text[:400]) >= 2:
+            self.progress.request = clip(text, 400)
+        if not self.progress.scripted:
+            # The arguments of a slash command hold for that command alone.
+            noted = "" if text.startswith("/") else await self._take_notes("user", text)
+            said = sentences(text, typed=True)
+            self.progress.thread.read_request([sentence for sentence in said if sentence not in noted])
+            self.progress.thread.read_next_step(said)
+
+    async def _read_reply(self, reply: AssistantMessage, reply_id: str) -> None:
+        progress = self.progress
+        progress.calls = [*progress.calls, *(_attempt(call, reply_id) for call in reply.tool_calls)][
+            -_CALLS_KEPT:
+        ]
+        if not progress.scripted:  # Else the reply is a program's output, such as a commit message.
+            await self._take_notes("assistant", text := safe(reply.content))
+            progress.thread.read_next_step(sentences(text, typed=False))
+            for call in reply.tool_calls:
+                if call.name in ("TodoWrite", "TaskUpdate"):
+                    progress.thread.read_task_call(decoded(safe(call.arguments)))
+
+    async def _read_result(self, result: ToolMessage, entry: Mapping[str, Any]) -> None:
+        calls, details = self.progress.calls, mapping(entry.get("toolUseResult"))
+        self.progress.thread.read_result(safe(result.content[:1000]))
+        latest = next((one for one in calls if one.call.id == result.tool_call_id and not one.result), None)
+        if latest is None:
+            return
+        # A call that nobody saw end may have been the repair. As "refused", it stops the search for one.
+        is_unseen = (
+            entry.get("toolDenialKind") or details.get("interrupted") or details.get("backgroundTaskId")
+        )
+        latest.result = "refused" if is_unseen else read_result(result)
+        if latest.command and latest.result == "faulty":
+            latest.error = clip(error_line(ToolMessage(safe(result.content))), 160)
+            self.working.discard(latest.call.arguments)
+        elif latest.command and latest.result == "worked":
+            self.working.add(latest.call.arguments)
+            for at, failed in enumerate(calls):
+                # A call in the same reply was made before the model saw the error.
+                later = (
+                    (one.call, one.result) for one in calls[at:] if one.result and one.reply != failed.reply
+                )
+                is_fault = failed.command and failed.result == "faulty"
+                if is_fault and repair_of(failed.call, failed.error, later) is latest.call:
+                    await self._store_repair(failed, latest)
+
+    async def _take_notes(self, role: str, text: str) -> str:
+        """Store the notes that a message holds, and return their texts, joined."""
+        notes = await self.gate.notes(role, text, self.session.level, self.progress.project)
+        for kind, note in notes.items():
+            await self._remember(note, kind, 0.75 if role == "user" else 0.6)
+        return " ".join(notes.values())
+
+    async def _remember(self, text: str, kind: NoteKind, importance: float | None = None) -> None:
+        origin = Provenance(
+            source=self.session.id, tool="claude-code", branch=self.progress.branch, rules_version=VERSION
+        )
+        note = await self.view.remember(text, kind=kind, importance=importance, provenance=origin)
+        self.progress.known.append(digest(note.text))
+
+    async def _store_repair(self, failed: Attempt, worked: Attempt) -> None:
+        """Store a run of two steps: the failed command, whose verdict is the advice, and its repair."""
+        advice = f"Run `{worked.command}` instead of `{failed.command}`, which fails with: {failed.error}"
+        self.progress.known.append(digest(advice))
+        name = REPAIR + digest(failed.command, worked.command)
+        with suppress(NotFoundError):
+            if len((await self.view.episode(name)).steps) > 1:
+                return
+        history: list[StateMessage] = [UserMessage(self.progress.request or "Work on this project.")]
+        history += [
+            AssistantMessage("", [failed.call]),
+            ToolMessage(failed.error, failed.call.id, is_error=True),
+        ]
+        await self.view.add_messages(history, verdict=Verdict(False, 0.0, advice), episode_id=name, served=())
+        history += [AssistantMessage("", [worked.call]), ToolMessage("Succeeded.", worked.call.id)]
+        await self.view.add_messages(history, verdict=Verdict(True, 1.0), episode_id=name, served=())
+
+    async def _forget_needless_repairs(self) -> None:
+        """Forget each repair of a command that now works, unless someone has reviewed the repair."""
+        async for repair, review in stored_repairs(self.view):
+            replies = (one for one in repair.messages if isinstance(one, AssistantMessage))
+            failed, *others = [call.arguments for reply in replies for call in reply.tool_calls]
+            if failed in self.working and failed not in others and review is None:
+                with suppress(NotFoundError):
+                    await self.view.forget(repair.id)
 
 
-def _pass_known(file: IO[bytes], progress: Progress, known: Mapping[str, Thread]) -> None:
-    """A resumed or forked session starts with a copy of earlier turns, as does a rewritten file."""
-    progress.cursor, progress.chain, chain = 0, "", ""
-    for end, entry, messages in _turns(file, 0) if known else ():
-        if messages and (chain := _link(chain, entry)) in known:
-            progress.cursor, progress.chain, progress.thread = end, chain, known[chain]
+def _attempt(call: ToolCall, reply_id: str) -> Attempt:
+    command = safe(word(decoded(call.arguments), "command")).strip()
+    if call.name in ("Bash", "PowerShell") and 0 < len(command) <= _LONGEST_COMMAND:
+        return Attempt(ToolCall(call.name, json.dumps({"command": command}), call.id), command, reply_id)
+    return Attempt(ToolCall(call.name, clip(safe(call.arguments), _LONGEST_COMMAND), call.id), "", reply_id)
 
 
-def _turns(file: IO[bytes], start: int) -> Iterator[tuple[int, Mapping[str, Any], list[StateMessage]]]:
-    """For each line: where it ends, its entry, and what the user or the main agent said in it."""
-    file.seek(start)
+def _entries(
+    file: IO[bytes], cursor: int, chain: str
+) -> Iterator[tuple[int, str, Mapping[str, Any], list[StateMessage]]]:
+    """Yield each line's end, the chain up to it, its JSON, and the main conversation's messages in it."""
+    file.seek(cursor)
     for line in file:
-        start += len(line)
-        entry = mapping(decoded(line.decode("utf-8-sig", "replace")))
-        if not entry and not line.endswith(b"\n"):
-            return  # It is still being written.
-        conversation = Conversation()
+        cursor += len(line)
+        entry, conversation = mapping(decoded(line.decode("utf-8-sig", "replace"))), Conversation()
+        if not entry and not line.endswith(b"\n"):  # The line is still being written.
+            return
         if not sidechain_of(entry):
-            with contextlib.suppress(InputError):
+            with suppress(InputError):
                 conversation.feed(entry)
-        yield start, entry, conversation.messages
+        if conversation.messages:
+            chain = digest(
+                chain, word(entry, "uuid"), json.dumps(mapping(entry.get("message")).get("content"))
+            )
+        yield cursor, chain, entry, conversation.messages
 
 
-def _learn_from_prompt(
-    text: str, entry: Mapping[str, Any], level: str, progress: Progress, lessons: Lessons
-) -> None:
-    progress.scripted = is_scripted(entry)
-    if substance(text[:400]) >= 2:
-        progress.request = clip(text, 400)
-    if progress.scripted:
-        return
-    # The arguments of a skill hold for that call alone.
-    notes = [] if text.startswith("/") else judge("user", text, level, progress.project)
-    lessons.notes += [(note, progress.branch) for note in notes]
-    progress.thread = progress.thread.after_user(text, " ".join(note.text for note in notes))
-
-
-def _learn_from_reply(
-    reply: AssistantMessage, entry: Mapping[str, Any], level: str, progress: Progress, lessons: Lessons
-) -> None:
-    text = safe(reply.content)
-    name = word(entry.get("message"), "id") or progress.chain
-    progress.calls = [*progress.calls, *(Attempt.of(call, name) for call in reply.tool_calls)][-REMEMBERED:]
-    if citing := [line for line in text.splitlines() if not set(cited_in(line)).isdisjoint(progress.served)]:
-        lessons.citations.append((progress.request, "\n".join(citing)))
-    if progress.scripted:  # The reply is a program's output, such as a commit message.
-        return
-    lessons.notes += [(note, progress.branch) for note in judge("assistant", text, level, progress.project)]
-    progress.thread = progress.thread.after_assistant(text)
-    for call in reply.tool_calls:
-        if call.name in ("TodoWrite", "TaskCreate", "TaskUpdate"):
-            progress.thread = progress.thread.after_plan(mapping(decoded(safe(call.arguments))))
-
-
-def _learn_from_result(
-    result: ToolMessage, entry: Mapping[str, Any], progress: Progress, lessons: Lessons
-) -> None:
-    if not progress.scripted:
-        progress.thread = progress.thread.after_result(safe(result.content[:1000]))
-    latest = next(
-        (one for one in progress.calls if one.call.id == result.tool_call_id and not one.result), None
-    )
-    if latest is None:
-        return
-    latest.finish(result, entry)
-    lessons.repairs += [(progress.request, failed, latest) for failed in repaired_by(latest, progress.calls)]
-    if latest.result == "worked" and latest.command:
-        lessons.working.add(latest.call.arguments)
-    elif latest.result == "faulty":
-        lessons.working.discard(latest.call.arguments)
-
-
-def _link(chain: str, entry: Mapping[str, Any]) -> str:
-    return digest(chain, word(entry, "uuid"), json.dumps(mapping(entry.get("message")).get("content")))
-
-
-def _before(file: IO[bytes], cursor: int) -> str:
+def _hash_before(file: IO[bytes], cursor: int) -> str:
     file.seek(start := max(cursor - 512, 0))
     return digest(file.read(cursor - start).decode("latin-1"))

@@ -22,28 +22,22 @@ EVENTS = ("SessionStart", "UserPromptSubmit", "Stop", "PreCompact", "SessionEnd"
 
 
 def from_arguments(arguments: list[str]) -> None:
+    """Handle the event on standard input. A fault goes to standard error and never fails the agent."""
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    given = {name.lstrip("-"): value for name, value in zip(words[::2], words[1::2], strict=False)}
-    if len(words) % 2 or not given.keys() <= DEFAULTS.keys():
-        _complain("its options are wrong, so nothing was done. See: taskmem hook --help")
-    else:
-        respond(given)
-
-
-def respond(given: dict[str, str]) -> None:
-    """Handle the event on standard input. A fault goes to standard error and never reaches the agent."""
-    defaults = {**DEFAULTS, "store": os.environ.get("TASKMEM_STORE") or DEFAULTS["store"]}
-    options = {name: given.get(name) or default for name, default in defaults.items()}
+    given = {name.lstrip("-"): value for name, value in zip(words[::2], words[1::2], strict=False) if value}
     try:
-        _respond(json.loads(sys.stdin.buffer.read()), options)
+        if len(words) % 2 or not given.keys() <= DEFAULTS.keys():
+            raise ValueError("its options are wrong, so nothing was done. See: taskmem hook --help")
+        store = os.environ.get("TASKMEM_STORE") or DEFAULTS["store"]
+        _respond(json.loads(sys.stdin.buffer.read()), {**DEFAULTS, "store": store, **given})
     except json.JSONDecodeError:
-        _complain("standard input is not a hook event in JSON.")
+        print("taskmem hook: standard input is not a hook event in JSON.", file=sys.stderr)
     except Exception as error:  # noqa: BLE001 - a hook must not fail the agent
-        _complain(f"{type(error).__name__}: {ascii(str(error))[1:-1]:.200}")
+        print(f"taskmem hook: {ascii(str(error))[1:-1]:.400}", file=sys.stderr)
 
 
 def state_folder(store: str) -> str:
-    """Where cursors are kept. Inside a store's folder, they go when the store is deleted."""
+    """Return the folder of the sessions' files. It lies inside a local store, to be deleted with it."""
     if "://" not in store:
         return os.path.join(store, "hooks")
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
@@ -51,6 +45,7 @@ def state_folder(store: str) -> str:
 
 
 def file_stem(session: str) -> str:
+    """Return a session's id, or its hash if the id is no safe file name."""
     plain = session.isascii() and session.replace("-", "").replace("_", "").isalnum() and len(session) < 100
     return session if plain else _hashed(session)
 
@@ -79,7 +74,7 @@ def _respond(event: object, options: dict[str, str]) -> None:
         **{key: options[key] for key in ("user", "project", "level")},
     }
     stem = os.path.join(folder, file_stem(session["id"]))
-    # With this note, a session that is killed before it stops is still read when the next one starts.
+    # With this file, a session that is killed before it stops is still read when the next one starts.
     with replacing(f"{stem}.session") as file:
         file.write(json.dumps(session).encode())
     if name != "UserPromptSubmit":
@@ -87,56 +82,40 @@ def _respond(event: object, options: dict[str, str]) -> None:
         job["compacted"] = event.get("source") == "compact"
         # Claude Code stands still during these two events, and they have nothing to tell it.
         wait = 0 if name in ("PreCompact", "SessionEnd") else float(options["wait"])
-        _hand_over(json.dumps(job), folder, wait)
-    if name in ("SessionStart", "UserPromptSubmit"):
-        _inject(stem, name)
-
-
-def _inject(stem: str, event: str) -> None:
-    """Print the block that a worker has left for the session, once."""
-    try:
+        if problem := _run_worker(json.dumps(job), folder, wait):
+            print(f"taskmem hook: {problem}", file=sys.stderr)
+    if name in ("SessionStart", "UserPromptSubmit") and os.path.exists(f"{stem}.unread"):
         os.unlink(f"{stem}.unread")
-    except FileNotFoundError:
-        return
-    with open(f"{stem}.progress", "rb") as file:
-        block = json.load(file).get("block")
-    if block:
-        print(json.dumps({"hookSpecificOutput": {"hookEventName": event, "additionalContext": block}}))
+        with open(f"{stem}.progress", "rb") as saved:
+            if block := json.load(saved).get("block"):
+                print(json.dumps({"hookSpecificOutput": {"hookEventName": name, "additionalContext": block}}))
 
 
-def _hand_over(job: str, folder: str, wait: float) -> None:
+def _run_worker(job: str, folder: str, wait: float) -> str | None:
+    """Start a worker and wait for it up to `wait` seconds. Return what went wrong, if anything."""
     import subprocess
 
-    # The worker runs outside the project, whose modules and .env file are none of its business.
-    worker = subprocess.Popen(
-        [sys.executable, "-P", "-m", "taskmem.integrations._hooks.worker"],
-        cwd=folder,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        bufsize=0,
-        start_new_session=True,
-        creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
-    )
-    assert worker.stdin and worker.stdout
-    worker.stdin.write(job.encode())
-    worker.stdin.close()
-    if not wait:
-        return
+    log = os.path.join(folder, "faults.log")
+    with open(log, "wb" if os.path.exists(log) and os.path.getsize(log) > 100_000 else "ab") as faults:
+        worker = subprocess.Popen(
+            [sys.executable, "-P", "-m", "taskmem.integrations._hooks.worker"],
+            cwd=folder,  # The project's own modules and .env file must not be loaded.
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=faults,
+            start_new_session=True,
+            creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
+        )
+    assert worker.stdin
+    with worker.stdin:
+        worker.stdin.write(job.encode())
     try:
-        worker.wait(wait)
+        return f"its work failed. The cause is in {log}" if wait and worker.wait(wait) else None
     except subprocess.TimeoutExpired:
-        _complain(f"not done after {wait:g} s, so the rest goes on in the background.")
-    else:
-        for fault in json.loads(worker.stdout.read() or '["its worker ended without an answer."]'):
-            _complain(fault)
+        return f"not done after {wait:g} s, so the rest goes on in the background."
 
 
 def _hashed(text: str) -> str:
     from taskmem._core.text.strings import digest
 
     return digest(text)
-
-
-def _complain(text: str) -> None:
-    print(f"taskmem hook: {text}", file=sys.stderr)

@@ -1,104 +1,123 @@
-"""Judges whether a turn holds something to remember. It calls no LLM."""
+"""Decides which sentences of a message become notes, by a logistic regression. It calls no LLM.
+
+`benchmarks/train_gate.py` fits the weights in `topics.npz`. Raise `VERSION` with them: each note records it.
+"""
 
 import re
-from dataclasses import dataclass
+import zlib
+from itertools import pairwise
+from pathlib import Path
 
+import numpy as np
+
+from taskmem._backends.sentence_embed import DEFAULT_MODEL, SentenceTransformerEmbed
+from taskmem._core.errors import TaskMemError
+from taskmem._core.model.protocols import Vector
 from taskmem._core.model.records import NoteKind
 from taskmem._core.text.strings import clip
-from taskmem._core.text.words import runs
-from taskmem.integrations._hooks.prose import FILE, sentences
-from taskmem.integrations._hooks.topics import topic_of
+from taskmem._core.text.words import runs, words
+from taskmem.integrations._hooks.prose import sentences, substance
 
+VERSION = "2"
+WEIGHTS = Path(__file__).with_name("topics.npz")
+KINDS: tuple[NoteKind, ...] = ("preference", "convention", "fact", "insight")
+"""The regression's classes, after the first, which is noise."""
 LEVELS = {"conservative": 0.85, "balanced": 0.6, "eager": 0.4}
-"""How likely a sentence must be to be worth keeping."""
+"""The least probability of not being noise at which a sentence is kept. The agent's need 0.12 more."""
 
-_AGENTS_MARGIN = 0.12
-"""An agent writes many times more than its user, and less of it lasts."""
-_KINDS: dict[str, NoteKind] = {
-    "preference": "preference",
-    "convention": "convention",
-    "decision": "fact",
-    "cause": "insight",
-}
-_LONGEST = 400
-_WORD = re.compile(r"[\u3400-\u9fff]{1,2}|[^\W\u3400-\u9fff][\w'./-]*")
-_AGREEING = """a an and as at but do for go going great i i'd i'll in is it it's just let's lets like no now
-of ok okay on one option please prefer rather second first so sounds good sure thanks that that's the then
-this to we we'll with yeah yep yes you your always never idea approach plan way other latter former ahead
-agreed decided suggestion proposal version thank looks lgtm perfect nice cool continue keep"""
-_EMPTY_WORDS = frozenset(_AGREEING.split())
-_ECHO = re.compile(
-    r"(?:understood|got it(?![:—])|noted|will do|sure|ok(?:ay)?|agreed|sounds good)\b|好的|明白", re.I
+_BUCKETS = 16_384
+_LONGEST_NOTE = 400
+_ACKNOWLEDGES = re.compile(
+    r"(?i)(?:understood|got it(?![:—])|noted|will do|sure|ok(?:ay)?|agreed)\b|好的|明白"
 )
-_LEANS_BACK = re.compile(
-    r"^(?:\w{1,20},? )?(?:it|this|that|these|those|they)\b|\b(?:do|use|using) (?:that|this|it)\b", re.I
+_QUOTATION = re.compile(r'"[^"]{12,}"|“[^“”]{12,}”|`[^`]{40,}`')
+_REFERS_BACK = re.compile(
+    r"(?i)^(?:\w+,? )?(?:it|this|that|these|those|they)\b|\b(?:do|use) (?:that|this|it)\b"
 )
-_CARRIES_ON = re.compile(r"(?:it|they|this|that|so|because|otherwise|no|not|only|use|instead)\b", re.I)
-_SETTING = re.compile(
+_CARRIES_ON = re.compile(r"(?i)(?:it|they|this|that|so|because|otherwise|no|not|only|use|instead)\b")
+# Words that tie an order to one project: "this repo", "for Acme", "acme-prod-7", a path or a file.
+_NAMES_PROJECT = re.compile(
     r"(?i:\b(?:this|that|our|the|their)(?: [\w-]{1,30})? (?:files?|repo|repository|project|codebase|client"
     r"|customer|team|app|service|package|folder|directory|module|cluster|server|branch|database)\b"
     r"|\b(?:our|staging|production|prod)\b|\bhere\W{0,3}$"
     r"|^for (?!me\b|(?:the )?future|all\b|any)[\w -]{1,40}[,:]|项目|仓库|客户)"
     r"|\b(?i:for|at|on|to|in|with|of|the|from|into) (?!(?:Python|Java|Type[Ss]|Go\b|Rust|SQL"
     r"|English|German|French|Spanish|Chinese|PRs?\b|Markdown|I\b))[A-Z]|[a-z] [A-Z]\w{1,30}'s\b"
+    r"|[a-z][-_]\d|[a-z][-_][a-z]+[-_][a-z]|\w/|`(?:make|just|npm run|\./)|Dockerfile|Makefile"
+    r"|\.(?:py|[cm]?[jt]sx?|json|ya?ml|toml|md|txt|go|rs|rb|java|kt|php|cs|cpp|[ch]|css|html|sql|sh|\w+rc)\b"
 )
-_OWN_NAME = re.compile(r"[a-z][-_]\d|[a-z][-_][a-z]{1,30}[-_][a-z]|\w/|`(?:make|just|npm run|\./)")
 
 
-@dataclass(frozen=True, slots=True)
-class Kept:
-    """A note to be."""
+class Gate:
+    """Takes notes from messages. It uses the default embedder, to which its weights were fitted."""
 
-    text: str
-    kind: NoteKind
-    importance: float
+    def __init__(self) -> None:
+        with np.load(WEIGHTS) as stored:
+            self._weights = {name: stored[name].astype(np.float32) for name in stored}
+        self._embedder: SentenceTransformerEmbed | None = SentenceTransformerEmbed(DEFAULT_MODEL)
+
+    async def notes(self, role: str, message: str, level: str, project: str = "") -> dict[NoteKind, str]:
+        """Return at most one note of each kind, in the message's own words.
+
+        A preference that may concern only this project becomes a convention, which other projects don't get.
+        """
+        typed = role == "user"
+        said = sentences(message, typed=typed)
+        if not typed and 0 < len(said) <= 3 and _ACKNOWLEDGES.match(said[0]):
+            return {}
+        hits: list[tuple[float, int, NoteKind]] = []
+        for at, sentence in enumerate(said):
+            if not typed and len(sentence.split()) <= 3 and sentence.isascii():  # Such as "Found it."
+                sentence = " ".join(said[at : at + 2])
+            kind, chance = await self._classify(role, _QUOTATION.sub("`…`", sentence))
+            if chance >= LEVELS[level] + 0.12 * (not typed) and (typed or kind != "preference"):
+                is_local = kind == "preference" and _names_project(said[: at + 1][-2:], project)
+                hits.append((chance, at, "convention" if is_local else kind))
+        chosen: dict[NoteKind, set[int]] = {}
+        for _, at, kind in sorted(hits, reverse=True):
+            wanted = {*chosen.get(kind, ()), at, *_neighbours(said, at) - {hit[1] for hit in hits}}
+            if kind not in chosen or sum(len(said[n]) + 1 for n in wanted) <= _LONGEST_NOTE:
+                chosen[kind] = wanted
+        texts = {kind: " ".join(said[at] for at in sorted(places)) for kind, places in chosen.items()}
+        return {
+            kind: clip(text, _LONGEST_NOTE) for kind, text in texts.items() if substance(text) > (not typed)
+        }
+
+    async def _classify(self, role: str, sentence: str) -> tuple[NoteKind, float]:
+        """Return the likeliest kind of note, and the probability that the sentence is not noise.
+
+        The wording decides alone if it is plainly noise, or if the embedder cannot be loaded.
+        """
+        features = wording(role, sentence)
+        odds = np.exp(features @ self._weights["wording"])
+        if self._embedder and odds[0] < 0.97 * odds.sum():
+            try:
+                (meaning,) = await self._embedder.embed([sentence])
+                odds = np.exp(np.concatenate([features, np.divide(meaning, 2)]) @ self._weights["both"])
+            except TaskMemError:
+                self._embedder = None
+        return KINDS[odds[1:].argmax()], float(odds[1:].sum() / odds.sum())
 
 
-def judge(role: str, turn: str, level: str = "balanced", project: str = "") -> list[Kept]:
-    """At most one note of each kind, in the turn's own words. `project` is the repository's name."""
-    typed = role == "user"
-    said = sentences(turn, typed=typed)
-    if role not in ("user", "assistant") or (not typed and 0 < len(said) <= 3 and _ECHO.match(said[0])):
-        return []
-    hits: dict[int, tuple[NoteKind, float]] = {}
-    for at, sentence in enumerate(said):
-        if len(sentence.split()) <= 3 and sentence.isascii() and not typed:  # A lead, such as "Found it."
-            sentence = " ".join(said[at : at + 2])
-        # What is quoted is someone else's wording.
-        topic, chance = topic_of(role, re.sub(r'"[^"]{12,}"|“[^“”]{12,}”|`[^`]{40,}`', "`…`", sentence))
-        if chance >= LEVELS[level] + _AGENTS_MARGIN * (not typed) and (typed or topic != "preference"):
-            local = topic == "preference" and _is_local(said[: at + 1], project)
-            hits[at] = ("convention" if local else _KINDS[topic], chance)
-    notes = []
-    for kind in dict.fromkeys(kind for kind, _ in hits.values()):
-        chosen: set[int] = set()
-        for at in sorted((at for at in hits if hits[at][0] == kind), key=lambda at: -hits[at][1]):
-            wanted = chosen | {at} | (_context(said, at) - hits.keys())
-            if not chosen or sum(len(said[n]) + 1 for n in wanted) <= _LONGEST:
-                chosen = wanted
-        if substance(text := " ".join(said[at] for at in sorted(chosen))) >= 1 + (not typed):
-            notes.append(Kept(clip(text, _LONGEST), kind, 0.75 if typed else 0.6))
-    return notes
+def wording(role: str, sentence: str) -> Vector:
+    """Return a unit vector of the sentence's hashed words, word pairs, stems and opening."""
+    said = ["^", *words(sentence), "?" if sentence.endswith(("?", "？")) else "$"]
+    stems = (*(f"{word[:4]}-" for word in said), *(f"-{word[-2:]}" for word in said[1:3] if len(word) > 3))
+    names = {*said, *map(" ".join, pairwise(said)), " ".join(said[:3]), *stems}
+    vector = np.zeros(_BUCKETS, np.float32)
+    vector[[zlib.crc32(f"{who} {name}".encode()) % _BUCKETS for name in names for who in ("", role)]] = 1
+    vector /= np.linalg.norm(vector)
+    return vector
 
 
-def substance(text: str) -> int:
-    """How many words say something beyond agreeing."""
-    return sum(word.lower().rstrip(".") not in _EMPTY_WORDS for word in _WORD.findall(text))
+def _names_project(said: list[str], project: str) -> bool:
+    """Whether one of the sentences names a part of some project, or the folder of this one."""
+    return any(map(_NAMES_PROJECT.search, said)) or bool({*runs(project)[-1:]} & {*runs(" ".join(said))})
 
 
-def _is_local(said: list[str], project: str) -> bool:
-    """Whether the last sentence, or the one that leads to it, ties an order to one piece of work.
-
-    In doubt it does: a preference that stays in its project harms no other.
-    """
-    named = _OWN_NAME.search(said[-1]) or FILE.search(said[-1])
-    ours = set(runs(project)[-1:]) & set(runs(" ".join(said[-2:])))
-    return bool(named or ours or any(map(_SETTING.search, said[-2:])))
-
-
-def _context(said: list[str], at: int) -> set[int]:
-    """The neighbours without which a sentence would say too little."""
-    around = {at - 1} if at and _LEANS_BACK.search(said[at]) and substance(said[at - 1]) >= 3 else set()
+def _neighbours(said: list[str], at: int) -> set[int]:
+    """Return the positions of the sentences that one needs beside it, as "Never do that again." does."""
+    needed = {at - 1} if at and _REFERS_BACK.search(said[at]) and substance(said[at - 1]) >= 3 else set()
     if at + 1 < len(said) and (substance(said[at]) < 3 or _CARRIES_ON.match(said[at + 1])):
-        around.add(at + 1)
-    return around
+        needed.add(at + 1)
+    return needed

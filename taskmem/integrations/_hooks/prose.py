@@ -1,101 +1,74 @@
-"""Picks the sentences out of a turn: no code, logs, quotations, pasted documents or lists of files."""
+"""Picks the sentences out of a message, leaving out code, logs, pasted documents and lists of files."""
 
 import re
 
-FILE = re.compile(
-    r"(?<![\w./-])(?:[\w.~-]{0,60}/){0,12}(?:[\w-]{1,60}(?:\.[\w-]{1,30}){0,3}\.(?:py|pyi"
-    r"|[cm]?[jt]sx?|json|ya?ml|toml"
-    r"|md|rst|txt|go|rs|rb|java|kt|swift|php|cs|cpp|cc|[ch]|s?css|html|vue|sql|sh|cfg|ini|lock|xml|proto|tf)"
-    r"|\.[a-z]{2,20}rc|Dockerfile|Makefile)(?![\w/])"
-)
-
-_MOST = 40_000
+_MOST_CHARS = 40_000
 _MOST_SENTENCES = 200
 _LONGEST_SENTENCE = 600
+
+_FENCED = re.compile(r'(```|~~~|""").*?(?:\1|\Z)', re.DOTALL)
 _BULLET = re.compile(r"^\s*+(?:[-*+•✅✓]|\d{1,3}[.)])\s+")
 _HEADING = re.compile(r"#{1,6} ")
-_MACHINE = re.compile(
-    r"(?:\t| {4})\s*(?![\s*•-]|\d+\. )|\s*(?:[>|<{}\[\"$@]|//|/\*|--|\+\+\+|#\S|\d+(?:→|\t| ?\|)"
-    r"|\d{4}-\d\d-\d\d[T ]\d"
-    r"|(?:import|from) [\w.]+(?: import .*| as \w+|;)?$|(?:def|class|fn|func|function) \w+[(:<]"
-    r"|(?:const|let|var) \w+ ="
-    r"|[\w.\[\]]+ [-+:]?= |diff --git|Traceback \(|Caused by: |npm (?:ERR|WARN|error)|(?:SELECT"
-    r"|INSERT|UPDATE|CREATE) "
-    r"|(?:[\w.]*(?:Error|Exception|Warning)|error|warning|fatal|hint|note|panic)(?:\[\w+\])?: "
-    r"|(?:ERROR|WARN|WARNING|INFO|DEBUG|FAILED|FAIL|PASSED|E)\b[ :]|(?:[MADR]|\?\?) +\S+$|[a-z_]+:(?: \S+)?$)"
+# A line that is indented, starts with a symbol or a log level, assigns a value, or ends as code does.
+_CODE_OR_LOG = re.compile(
+    r"^(?:\t| {4})|^\s*+(?:[>|<{}\[\"$@]|//|/\*|--|#[^\s#]|\d+ ?[→\t|]|\d{4}-\d\d-\d\d[T ]\d|[\w.]+ [-+:]?= "
+    r"|(?:npm )?(?:ERR|ERROR|WARN|WARNING|INFO|DEBUG|FAILED|E|SELECT|INSERT|UPDATE|CREATE)\b|Traceback |Caused by: "
+    r"|(?:[\w.]*(?:Error|Exception|Warning)|error|warning|fatal|hint|note|panic)(?:\[\w+\])?: )|[{};]\s*$"
 )
-_CODE_END = re.compile(r"(?:[{}]|\);|\w;)$")
+# An entry in a list of files, such as "Added `src/app.py`: the new route".
+_FILE_ENTRY = re.compile(r"(?:\S+ +)?`?[\w./~-]*\.[a-z]{1,9}`?(?: *$|:| +[-–—(])")
+# A line that announces a paste, such as "Here is the README:" or "The ticket says:".
 _PASTE_LEAD = re.compile(
-    r"(?:\b(?:here(?:'s| is| are)|this is|below is|pasting|pasted|attached|contents? of|from (?:the"
-    r"|our|my))\b.{0,60}"
-    r"(?:\b(?:file|readme|docs?|log|logs|output|config|guide|spec|e-?mail|ticket|contents?|trace"
-    r"|page)\b|\.\w{2,4}\b)"
-    r".{0,40}|\b(?:says|reads|wrote|prints|shows):)$",
+    r"(?:\b(?:here(?:'s| is| are)|this is|below is|past(?:ing|ed)|attached|contents? of|from (?:the|our|my))"
+    r"\b.{0,60}(?:\b(?:file|readme|docs?|logs?|output|config|guide|spec|e-?mail|ticket|contents?|trace|page)"
+    r"|\.\w{2,4})\b.{0,40}|\b(?:says|reads|wrote|prints|shows):)$",
     re.IGNORECASE,
 )
-_BREAK = re.compile(r"(?<!\be\.g\.)(?<!\bi\.e\.)(?<!\bvs\.)(?<=[.!?])\s+|(?<=[。！？])")
+_SENTENCE_END = re.compile(r"(?<!\be\.g\.)(?<!\bi\.e\.)(?<!\bvs\.)(?<=[.!?])\s+|(?<=[。！？])")
+_WORD = re.compile(r"[\u3400-\u9fff]{1,2}|[^\W\u3400-\u9fff][\w'./-]*")
+_AGREEING = """a an and as at but do for go going great i i'd i'll in is it it's just let's lets like no now
+of ok okay on one option please prefer rather second first so sounds good sure thanks that that's the then
+this to we we'll with yeah yep yes you your always never idea approach plan way other latter former ahead
+agreed decided suggestion proposal version thank looks lgtm perfect nice cool continue keep"""
+_AGREEING_WORDS = frozenset(_AGREEING.split())
 
 
-def sentences(turn: str, *, typed: bool) -> list[str]:
-    """The sentences of a turn. With `typed`, a person wrote it and may have pasted something in."""
-    text = turn if len(turn) <= _MOST else turn[: _MOST // 2]
-    lines = _outside_fences(text.replace("’", "'").splitlines())
-    if typed:
-        lines = _without_paste(lines)
+def sentences(message: str, *, typed: bool) -> list[str]:
+    """Return the sentences of a message. `typed` means that a person wrote it, and may have pasted text in.
+
+    A heading is put before the text under it, as in "Root cause: The pool had no timeout."
+    """
+    text = message[:_MOST_CHARS].replace("’", "'")
+    lines = _FENCED.sub(lambda code: "" if "\n" in code[0] else code[0], text).splitlines()
     found: list[str] = []
     label = ""
-    for line in lines:
-        plain = _BULLET.sub("", line, count=1) if _BULLET.match(line) else line
-        plain = plain.replace("**", "").strip()
+    for line in _without_paste(lines) if typed else lines:
+        plain = _BULLET.sub("", line).replace("**", "").strip()
         if _HEADING.match(plain) or (plain.endswith(":") and len(plain.split()) <= 4):
-            label = plain.strip("#: ")  # "Root cause" above a paragraph says what the paragraph is.
-        elif plain and not _machine_made(line) and not _lists_files(line, plain):
-            said = f"{label}: {plain}" if label else plain
-            found += [" ".join(part.split()) for part in _BREAK.split(said) if part.strip()]
-            label = label if _BULLET.match(line) and typed else ""
+            label = plain.strip("#: ")
+        elif plain and not _is_code_or_log(line) and not _FILE_ENTRY.match(plain):
+            parts = _SENTENCE_END.split(f"{label}: {plain}" if label else plain)
+            found += [" ".join(part.split()) for part in parts if part.strip()]
+            label = label if typed and _BULLET.match(line) else ""
     return [sentence for sentence in found if len(sentence) <= _LONGEST_SENTENCE][:_MOST_SENTENCES]
 
 
-def _outside_fences(lines: list[str]) -> list[str]:
-    kept: list[str] = []
-    inside = False
-    for line in lines:
-        if line.count("```") % 2 or line.lstrip().startswith(("~~~", '"""')):
-            kept.append("" if inside else re.split('```|~~~|"""', line)[0])
-            inside = not inside
-        elif not inside:
-            kept.append(line[:4000])
-    return kept
+def substance(text: str) -> int:
+    """Count the words that say more than "ok, sounds good"."""
+    return sum(word.lower().rstrip(".") not in _AGREEING_WORDS for word in _WORD.findall(text))
 
 
 def _without_paste(lines: list[str]) -> list[str]:
-    """What a person wrote around a paste that has no fence."""
-    for position, line in enumerate(lines[:-1]):
-        document = _HEADING.match(line) and len(lines) - position > 3
-        if document or (line.strip() and _PASTE_LEAD.search(line.strip()[-160:])):
-            return lines[: position + (not document)]
-    made = [position for position, line in enumerate(lines) if _machine_made(line) or _HEADING.match(line)]
-    if len(made) < 2:
+    """Return the lines that a person wrote around a pasted document or log that has no code fence."""
+    for at, line in enumerate(lines[:-1]):
+        if (_HEADING.match(line) and len(lines) - at > 3) or _PASTE_LEAD.search(line.strip()[-160:]):
+            return lines[: at + 1]
+    pasted = [at for at, line in enumerate(lines) if _is_code_or_log(line) or _HEADING.match(line)]
+    if len(pasted) < 2:
         return lines
-    # A person's own words go on only after an empty line.
-    resumes = next((at for at in range(made[-1], len(lines)) if not lines[at].strip()), len(lines))
-    return [*lines[: made[0]], *lines[resumes:]]
+    end = next((at for at in range(pasted[-1], len(lines)) if not lines[at].strip()), len(lines))
+    return lines[: pasted[0]] + lines[end:]
 
 
-def _machine_made(line: str) -> bool:
-    return bool(line.strip()) and bool(_MACHINE.match(line) or _CODE_END.search(line.rstrip()[-3:]))
-
-
-def _lists_files(line: str, plain: str) -> bool:
-    """Whether the line is an entry in a list of files, with or without a remark."""
-    start = re.sub(
-        r"^(?:(?:added|created|updated|modified|changed|edited|deleted|removed|new)\b:? )?`?",
-        "",
-        plain,
-        flags=re.I,
-    )
-    named = FILE.match(start)
-    if not named:
-        return False
-    rest = start[named.end() :].lstrip("` ")
-    return bool(_BULLET.match(line) and start != plain.lstrip("`")) or not rest or rest[0] in "-–—:(,|"
+def _is_code_or_log(line: str) -> bool:
+    return bool(line.strip() and not _BULLET.match(line) and _CODE_OR_LOG.search(line))
