@@ -1,122 +1,201 @@
-"""Decides where to cut a history, and builds the list that fits."""
+"""Decides which groups of a history stay and which go into the summary, and builds the list that fits."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import dropwhile, pairwise
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import dropwhile, pairwise, takewhile
+from typing import Any, TypeAlias
 
-from taskmem._condense.progress import Progress
-from taskmem._condense.shorten import FEWEST_CHARS, largest, shorten
-from taskmem._condense.summary import Summariser
-from taskmem._condense.turns import MESSAGE_TOKENS, Scales, Turn
+from taskmem._condense.groups import Group
+from taskmem._condense.shorten import largest, shorten
+from taskmem._condense.summary import MOST_CHARS_A_TOKEN, Summariser
+from taskmem._core.errors import InputError
 from taskmem._core.history.inject import new_message, without_thinking
 from taskmem._core.history.parse import role_of
+from taskmem._core.model.messages import calls_of
+from taskmem._core.text.keywords import keywords
 
-_TOKENS_A_WORD = 3
-"""Generous, since a good summary is full of ids and paths."""
+Pinned: TypeAlias = Iterable[Any] | Callable[[Any], bool] | None
+
+_FEWEST_CHARS = 130
+"""The shortest clipped text that has room for its mark."""
 
 
 @dataclass(frozen=True)
-class Layout:
-    """One call's history and limits. `limit` and `near` are what is left of them for the messages."""
+class Progress:
+    """How far a history is condensed. The groups before `cut` are in the summary, except two kinds.
 
-    turns: Sequence[Turn]
+    Those `kept` stay whole. Those `owed` were dropped when the summariser failed, and are tried again.
+    `chain` is that of the group before the cut, and `seen` is how many groups the history had then.
+    """
+
+    cut: int = 1
+    chain: str = ""
+    summary: str = ""
+    kept: Sequence[int] = ()
+    owed: Sequence[int] = ()
+    seen: int = 0
+
+    def is_for(self, groups: Sequence[Group]) -> bool:
+        return self.seen <= len(groups) and groups[self.cut - 1].chain == self.chain
+
+
+@dataclass
+class Layout:
+    """A history, and the numbers of its groups that must stay. Above `threshold` tokens it is condensed."""
+
+    groups: Sequence[Group]
     protected: set[int]
     limit: int
-    near: int
-    scales: Scales
+    threshold: int
     summariser: Summariser
 
     @property
     def free(self) -> int:
-        """The tokens that the protected turns leave."""
-        return self.limit - self._tokens(sorted(self.protected))
+        """The tokens that the protected groups leave."""
+        return self.limit - self.tokens(self.protected)
 
     @property
     def summary_room(self) -> int:
-        frame = self._summary_tokens(Progress(), 999)
-        wanted = min(frame + _TOKENS_A_WORD * self.summariser.words, self.free // 3)
-        return max(wanted, min(frame + 40, self.free // 2))
+        frame = self.summariser.tokens("", 999)
+        wanted = frame + 3 * self.summariser.words  # A good summary is full of ids and paths.
+        return max(min(wanted, self.free // 3), min(frame + 40, self.free // 2))
+
+    def tokens(self, numbers: Iterable[int]) -> int:
+        return sum(self.groups[n].tokens for n in numbers)
+
+    def item_count(self, numbers: Iterable[int]) -> int:
+        return sum(len(self.groups[n].items) for n in numbers)
 
     def size(self, progress: Progress) -> int:
-        shown = [*self._head(progress), *range(progress.cut, len(self.turns))]
-        summary = self._summary_tokens(progress, self._lost(progress))
-        return self._tokens(shown) + (summary if progress.summary or progress.owed else 0)
+        """Return the tokens of the list that `progress` would give, before any clipping."""
+        summary = self.summariser.tokens(progress.summary, self.item_count(progress.owed))
+        shown = [*self._head(progress), *range(progress.cut, len(self.groups))]
+        return self.tokens(shown) + (summary if progress.summary or progress.owed else 0)
 
     def next_cut(self, progress: Progress, fraction: float) -> tuple[int, list[int]]:
-        """The new cut and the turns to condense; none if that would cost a call and gain little."""
-        turns, last = self.turns, len(self.turns) - 1
-        loose = [n for n in (*progress.kept, *range(progress.cut, len(turns))) if n not in self.protected]
+        """Return the new cut and the groups that go; none if the list fits and little would be gained."""
+        groups, last, room = self.groups, len(self.groups) - 1, self.free - self.summary_room
+        loose = [n for n in (*progress.kept, *range(progress.cut, last + 1)) if n not in self.protected]
         # In a history many times the limit, a quarter of it would fill the window again at once.
-        keep = (1 - fraction) * min(self._tokens(loose), self.free)
-        keep = min(keep, self.free - (self.limit - self.near) - self.summary_room)
-        cut = max(last, progress.cut)
-        if turns[last].summary is not None:
-            cut = last + 1
-        elif loose[-1:] == [last] and turns[last].tokens > (room := self.free - self.summary_room):
-            cut += self.scales.items(shorten(turns[last].items, FEWEST_CHARS)) > room
-        keep -= self._tokens([n for n in loose if n >= cut])
-        while cut > progress.cut and turns[cut - 1].summary is None:
-            keep -= 0 if cut - 1 in self.protected else turns[cut - 1].tokens
-            if keep < 0:
+        keep = min((1 - fraction) * min(self.tokens(loose), self.free), room - self.limit + self.threshold)
+        # The newest group stays, unless it is an old summary or too long even when clipped.
+        shortest = self.summariser.scales.items(shorten(groups[last].items, _FEWEST_CHARS))
+        last_goes = groups[last].summary is not None or (last in loose and shortest > room)
+        cut = max(last + last_goes, progress.cut)
+        keep -= self.tokens(n for n in loose if n >= cut)
+        while cut > progress.cut and groups[cut - 1].summary is None:
+            if (keep := keep - self.tokens({cut - 1} - self.protected)) < 0:
                 break
             cut -= 1
-        while progress.cut < cut < last and turns[cut].is_system:  # It goes with the turn that it follows.
+        while progress.cut < cut < last and groups[cut].is_system:  # It goes with the group that it follows.
             cut += 1
         gone = [n for n in loose if n < cut]
-        gain = self._tokens([n for n in gone if turns[n].summary is None])
-        if gain < self.summary_room and self.size(progress) <= self.limit:
-            return progress.cut, []
-        return cut, gone
+        gain = self.tokens(n for n in gone if groups[n].summary is None)
+        return cut, [] if gain < self.summary_room and self.size(progress) <= self.limit else gone
 
-    def build(self, progress: Progress, like: Sequence[Any]) -> tuple[list[Any], bool]:
-        """The list to send, and whether its last turn had to be clipped."""
-        head = self._head(progress)
-        recent = range(progress.cut, len(self.turns))
+    def sparing(self, due: Sequence[int]) -> "Layout":
+        """Return a layout that also protects some of the groups `due` to go, in a third of the free room.
+
+        These are the user's, newest first, then opaque ones, then short replies that the user answered.
+        Such a reply holds the question that a "yes" answers, or says that an earlier order was carried out.
+        """
+        groups, room, going = self.groups, self.free // 3, set(due)
+        said = [n for n in reversed(due) if groups[n].user_words]
+        opaque = [n for n in reversed(due) if groups[n].is_opaque]
+        replies = [n for n in reversed(due) if _is_short_reply(groups[n])]
+        for n in dict.fromkeys([*said, *opaque, *replies]):
+            is_answered = n + 1 not in going and any(after.user_words for after in groups[n + 1 : n + 2])
+            if groups[n].tokens <= room and (groups[n].user_words or is_answered or groups[n].is_opaque):
+                going.remove(n)
+                room -= groups[n].tokens
+        return replace(self, protected=self.protected | (set(due) - going))
+
+    def build(self, progress: Progress, original: Sequence[Any]) -> tuple[list[Any], bool]:
+        """Return the list to send, and whether its last group had to be clipped."""
+        summariser, scales = self.summariser, self.summariser.scales
+        head, recent = self._head(progress), range(progress.cut, len(self.groups))
         items = [item for n in head for item in self._items(n, progress)]
-        taken = self._tokens([*head, *recent])
+        left = self.limit - self.tokens([*head, *recent])
         if progress.summary or progress.owed:
-            lost, room = self._lost(progress), max(self.summary_room, self.limit - taken)
-            text = self.summariser.framed(self.summariser.within(progress.summary, lost, room), lost)
-            if (tokens := self.scales.items([message := new_message("user", text, like)])) <= room:
+            lost, room = self.item_count(progress.owed), max(self.summary_room, left)
+            text = summariser.framed(summariser.trimmed(progress.summary, lost, room), lost)
+            if (tokens := scales.items([message := new_message("user", text, original)])) <= room:
                 items.append(message)
-                taken += tokens
+                left -= tokens
         items += [item for n in recent for item in self._items(n, progress)]
-        if taken <= self.limit:
-            return _with_system_turns_in_place(items, like), False
-        last = self.turns[-1]
-        room = self.limit - taken + last.tokens
-        # Stop short of the limit, as the count is an estimate and the model needs room to answer.
-        room -= min(self.limit - self.near, room // 4)
-        ending = self._items(len(self.turns) - 1, progress)
-        chars = largest(FEWEST_CHARS, 12 * room, lambda n: self.scales.items(shorten(ending, n)) <= room)
-        items[len(items) - len(ending) :] = shorten(ending, chars)
-        return _with_system_turns_in_place(items, like), True
-
-    def _items(self, number: int, progress: Progress) -> list[Any]:
-        """A thinking block is signed together with all that came before it, which condensing changed."""
-        items = self.turns[number].items
-        if number >= progress.seen:
-            return items
-        return [item for item in map(without_thinking, items) if item is not None]
+        if left < 0:
+            ending, room = self._items(len(self.groups) - 1, progress), left + self.groups[-1].tokens
+            room -= min(self.limit - self.threshold, room // 4)  # The count is only an estimate.
+            longest = MOST_CHARS_A_TOKEN * room
+            chars = largest(_FEWEST_CHARS, longest, lambda n: scales.items(shorten(ending, n)) <= room)
+            items[len(items) - len(ending) :] = shorten(ending, chars)
+        return _with_system_messages_in_place(items, original), left < 0
 
     def _head(self, progress: Progress) -> list[int]:
         return sorted({*progress.kept, *(n for n in self.protected if n < progress.cut)})
 
-    def _lost(self, progress: Progress) -> int:
-        return sum(len(self.turns[n].items) for n in progress.owed)
-
-    def _summary_tokens(self, progress: Progress, lost: int) -> int:
-        return self.scales.count(self.summariser.framed(progress.summary, lost)) + MESSAGE_TOKENS
-
-    def _tokens(self, numbers: Sequence[int]) -> int:
-        return sum(self.turns[n].tokens for n in numbers)
+    def _items(self, number: int, progress: Progress) -> list[Any]:
+        """Return a group's items. Thinking older than the summary goes, as its signature is now invalid."""
+        items = self.groups[number].items
+        return items if number >= progress.seen else list(filter(None, map(without_thinking, items)))
 
 
-def _with_system_turns_in_place(items: Sequence[Any], original: Sequence[Any]) -> list[Any]:
-    """Anthropic takes a system turn inside the list only before an assistant turn or at the end.
+def pinned_groups(groups: Sequence[Group], items: Sequence[Any], pinned: Pinned) -> set[int]:
+    """Return the groups that the caller pinned, and those that the provider needs.
 
-    Where condensing has put user turns behind such a turn, the summary among them, it moves past them.
+    It needs the system messages before the agent's first reply, changed settings and its last compaction.
+    """
+    if callable(pinned):
+        pinned = [position for position, item in enumerate(items) if pinned(item)]
+    if isinstance(pinned, str | Mapping) or not isinstance(pinned, Iterable | None):
+        raise InputError("pinned must be a list of messages or positions, or a function of one message.")
+    found = {0} | {locate("pinned", named, groups, items) for named in pinned or ()}
+    opening = takewhile(lambda n: n in found or "assistant" not in groups[n].roles, range(len(groups)))
+    found |= {n for n in opening if groups[n].is_system}
+    found.update([n for n, group in enumerate(groups) if group.has_compaction][-1:])
+    return found.union(n for n, group in enumerate(groups) if group.changes_settings)
+
+
+def task_groups(groups: Sequence[Group], pinned: set[int], room: int) -> list[int]:
+    """Return the user's first request, and the latest one that fits well in the rest of `room`.
+
+    A greeting is no request. A long first request makes way for a later long one, as both could not stay.
+    """
+    said = [n for n, group in enumerate(groups) if n not in pinned and group.user_words]
+    fitting = [n for n in said if n == said[0] or groups[n].tokens <= room * 3 // 4]
+    if not (requests := [n for n in fitting if len(keywords(groups[n].user_words[:500])) >= 3]):
+        return said[:1]
+    long = [n for n in requests if groups[n].tokens > room // 2]
+    task = long[-1] if requests[0] in long else requests[0]
+    later = [n for n in requests if n > task and groups[n].tokens <= (room - groups[task].tokens) * 3 // 4]
+    return [task, *later[-1:]]
+
+
+def locate(argument: str, named: Any, groups: Sequence[Group], items: Sequence[Any]) -> int:
+    """Return the group of a message that is named by its position, by its text or by itself."""
+    if isinstance(named, str):
+        texts = [(one.start, said.content) for one in groups for said in one.messages if said.role == "user"]
+        positions = [start for start, text in texts if text == named]
+        positions += [start for start, text in texts if named.strip() and named in text]
+    elif type(named) is int:
+        positions = [named % len(items)] if -len(items) <= named < len(items) else []
+    else:
+        positions = [at for at, item in enumerate(items) if item is named]
+        positions = positions or [at for at, item in enumerate(items) if item == named]
+    if not positions:
+        raise InputError(f"{argument} is not in the list. Give a message, its position, or a user's text.")
+    return bisect_right(groups, positions[0], key=lambda group: group.start) - 1
+
+
+def _is_short_reply(group: Group) -> bool:
+    return group.tokens <= 100 and group.roles[-1:] == ["assistant"] and not calls_of(group.messages[-1])
+
+
+def _with_system_messages_in_place(items: Sequence[Any], original: Sequence[Any]) -> list[Any]:
+    """Move a system message past the user messages that condensing has put behind it.
+
+    Anthropic takes a system message inside the list only before an assistant message or at the end.
     """
     spoken = list(dropwhile(lambda item: role_of(item) == "system", original))
     movable = {id(item) for item, after in pairwise([*spoken, None]) if role_of(after) != "user"}

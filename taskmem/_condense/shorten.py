@@ -2,7 +2,8 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from taskmem._core.history.inject import with_fields
@@ -10,74 +11,49 @@ from taskmem._core.history.parse import get
 from taskmem._core.text.frame import OPEN
 from taskmem._core.text.strings import clip
 
-FEWEST_CHARS = 130
-"""The least that leaves room for a mark."""
-
-_TEXTS = ("content", "text", "output")
 _ARGUMENTS = ("arguments", "args", "input", "response")
-_NESTED = (
-    *("tool_calls", "function", "function_call", "custom", "kwargs", "data"),
-    *("parts", "function_response", "functionCall", "functionResponse"),
+_FIELDS = (
+    *("content", "text", "output", "parts", "kwargs", "data", "tool_calls", "function", "custom"),
+    *("function_call", "function_response", "functionCall", "functionResponse", *_ARGUMENTS),
 )
 
 
 def largest(low: int, high: int, fits: Callable[[int], bool]) -> int:
-    """A large number in the range that fits, or `low` if none does."""
+    """Return the largest number in the range that fits, or `low` if none does."""
     return low + bisect_left(range(low + 1, high + 1), True, key=lambda number: not fits(number))
 
 
-def shorten(items: Sequence[Any], chars: int) -> list[Any]:
-    """The items with no text longer than `chars`. Those that need no change are the caller's own."""
-    return [_item(item, chars) for item in items]
-
-
-def _item(item: Any, chars: int) -> Any:
-    if isinstance(item, tuple):
-        return (item[0], _text(item[1], chars))
-    changes = {}
-    for names, change in ((_TEXTS, _text), (_ARGUMENTS, _arguments), (_NESTED, _nested)):
-        for name in names:
-            # LangChain's `text` is a property that is computed from the content.
-            value = None if isinstance(getattr(type(item), name, None), property) else get(item, name)
-            if value and (changed := change(value, chars)) != value:
-                changes[name] = changed
-    return with_fields(item, changes) if changes else item
-
-
-def _nested(value: Any, chars: int) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(_item(part, chars) for part in value)
-    return value if isinstance(value, str | bytes) else _item(value, chars)
-
-
-def _text(value: Any, chars: int) -> Any:
+def shorten(value: Any, chars: int) -> Any:
+    """Return a message, a part or a list of them with no text longer than `chars`. The original stays."""
     if isinstance(value, str):
         words, tag, block = value.partition(OPEN)
         # A block of ours has its own budget; a tool's output that merely quotes the tag has none.
         return clip(words, chars) + tag + block if len(block) < 20_000 else clip(value, chars)
-    if isinstance(value, list | tuple) and all(isinstance(part, str) or get(part, "type") for part in value):
-        return type(value)(_text(p, chars) if isinstance(p, str) else _item(p, chars) for p in value)
-    if isinstance(value, list | dict) and not get(value, "type") and len(text := _json(value)) > chars:
-        return clip(text, chars)
-    return value
+    if isinstance(value, list | tuple):
+        return type(value)(shorten(part, chars) for part in value)
+    changes = {}
+    for name in _FIELDS:
+        # LangChain's `text` is a property that is computed from the content.
+        old = None if isinstance(getattr(type(value), name, None), property) else get(value, name)
+        if old and (new := _shorten_field(name, old, chars)) != old:
+            changes[name] = new
+    return with_fields(value, changes) if changes else value
 
 
-def _arguments(value: Any, chars: int) -> Any:
-    if isinstance(value, str):
-        try:
-            loaded = json.loads(value) if len(value) > chars else None
-        except (ValueError, RecursionError):
-            loaded = None
-        return _json(_arguments(loaded, chars)) if isinstance(loaded, dict) else clip(value, chars)
-    if not isinstance(value, dict):
-        return value
-    return {
-        name: field
-        if len(text := field if isinstance(field, str) else _json(field)) <= chars
-        else clip(text, chars)
-        for name, field in value.items()
-    }
+def _shorten_field(name: str, value: Any, chars: int) -> Any:
+    if name in _ARGUMENTS and isinstance(value, str) and len(value) > chars:
+        with suppress(ValueError, RecursionError):
+            return json.dumps(_shorten_field(name, json.loads(value), chars), ensure_ascii=False)
+    if name in _ARGUMENTS and isinstance(value, dict):
+        return {key: _clipped_data(field, chars) for key, field in value.items()}
+    parts = value if isinstance(value, list) else [value]
+    if name in ("content", "output") and not all(isinstance(one, str) or get(one, "type") for one in parts):
+        return _clipped_data(value, chars)
+    is_encoded_file = name == "data" and isinstance(value, str)
+    return value if is_encoded_file else shorten(value, chars)
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=lambda other: f"[{type(other).__name__}]")
+def _clipped_data(value: Any, chars: int) -> Any:
+    """Return a tool's own data as it is, or as clipped JSON text if that is longer than `chars`."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return value if len(text) <= chars else clip(text, chars)

@@ -1,27 +1,19 @@
-"""Has an LLM fold turns into the summary, in pieces that fit it."""
+"""Has an LLM merge messages into the summary, in pieces that fit its window."""
 
 import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
 import anyio
 from anyio import to_thread
 
+from taskmem._condense.groups import MESSAGE_TOKENS, SUMMARY_CLOSE, SUMMARY_OPEN, Group, Scales
 from taskmem._condense.shorten import largest
-from taskmem._condense.turns import MESSAGE_TOKENS, SUMMARY_CLOSE, SUMMARY_OPEN
 from taskmem._core.errors import ModelError
 from taskmem._core.history.history import name_results
-from taskmem._core.model.messages import (
-    AssistantMessage,
-    StateMessage,
-    SystemMessage,
-    ToolMessage,
-    UserMessage,
-    render,
-)
-from taskmem._core.model.protocols import ChatClient, TokenCounter
+from taskmem._core.model.messages import AssistantMessage, StateMessage, SystemMessage, UserMessage, render
+from taskmem._core.model.protocols import ChatClient
 from taskmem._core.runtime.log import warn
 from taskmem._core.runtime.loops import own_work
 from taskmem._core.text.defuse import defuse
@@ -33,143 +25,110 @@ from taskmem._core.text.redact import safe
 from taskmem._core.text.strings import clip
 from taskmem.prompts import _fill
 
-_HAN = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_HAN}]|[^\s{_HAN}]+")
-_OUR_TAGS = re.compile(r"<[\s/]{0,8}(?:summary|log|earlier)\b[^<>]{0,40}>?", re.IGNORECASE)
-_MOST_CHARS_A_TOKEN = 12
-_REPLY_CHARS = 50_000
-
 SMALLEST_WINDOW = 500
 """Less would not hold the summariser's instruction, a summary and a message."""
+MOST_CHARS_A_TOKEN = 12
 
-
-@dataclass(frozen=True)
-class Written:
-    """A summary, the LLM calls that it took, and how many of the turns it covers."""
-
-    text: str
-    calls: int
-    covered: int
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")
+_OUR_TAGS = re.compile(r"<[\s/]{0,8}(?:summary|log|earlier)\b[^<>]{0,40}>?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Summariser:
     chat: ChatClient
-    count: TokenCounter
+    scales: Scales
     words: int
     timeout: float
     zh: bool
 
-    def framed(self, text: str, lost: int = 0) -> str:
-        """The content of the summary's message. `lost` messages went without being summarised."""
+    def framed(self, summary: str, lost: int) -> str:
+        """Return the text of the summary's message. `lost` messages were dropped without being summarised."""
         mark = phrase("summary_lost", self.zh, count=lost) if lost else ""
-        return "\n".join(
-            filter(None, [SUMMARY_OPEN, phrase("summary_frame", self.zh), text, mark, SUMMARY_CLOSE])
-        )
+        lines = [SUMMARY_OPEN, phrase("summary_frame", self.zh), summary, mark, SUMMARY_CLOSE]
+        return "\n".join(filter(None, lines))
 
-    def within(self, text: str, lost: int, room: int) -> str:
-        """The text cut to the word limit, and further until its message takes at most `room` tokens."""
+    def tokens(self, summary: str, lost: int) -> int:
+        return self.scales.count(self.framed(summary, lost)) + MESSAGE_TOKENS
 
-        def fits(words: int) -> bool:
-            return self.count(self.framed(_trim(text, words), lost)) + MESSAGE_TOKENS <= room
+    def trimmed(self, summary: str, lost: int, room: int) -> str:
+        """Cut a summary to the word limit, and further until its message takes at most `room` tokens."""
+        return _trim(summary, largest(0, self.words, lambda n: self.tokens(_trim(summary, n), lost) <= room))
 
-        return _trim(text, self.words if fits(self.words) else largest(0, self.words, fits))
+    async def merge(
+        self, summary: str, task: str, groups: Sequence[Group], window: int, room: int
+    ) -> tuple[str, int, int]:
+        """Return the new summary, the number of LLM calls, and how many groups it covers.
 
-    async def fold(
-        self, summary: str, task: str, turns: Sequence[Sequence[StateMessage]], *, window: int, room: int
-    ) -> Written:
-        """Fold turns into a summary of `room` tokens. A failure leaves the later turns uncovered.
-
-        If the summariser finds a piece too long, the rest goes in pieces of half that size.
+        If the LLM finds a piece too long, the pieces are halved. Another failure leaves the rest uncovered.
         """
-        waiting = deque(await to_thread.run_sync(self._lines, turns, window))
-        calls = 0
+        waiting, calls = deque(await to_thread.run_sync(self._lines, groups, window)), 0
         while waiting:
             room = min(room, window // 4)
-            opening = self._opening(max(min(self.words, room // 2), min(self.words, 20)), window)
-            heading = self._clipped(_one_line(task), window // 10)
-            request, taken = self._request(opening, heading, summary, waiting, window - room)
+            request, taken = self._request(summary, task, waiting, window, room)
             calls += 1
             try:
-                summary = self.within(await self._ask(request), 0, room)
+                summary = self.trimmed(await self._ask(request), 0, room)
             except Exception as error:  # noqa: BLE001 - the agent goes on with a truncated history
                 if window <= SMALLEST_WINDOW or share_that_fits(str(error)) is None:
                     warn("The summariser failed, so older messages were dropped with a mark instead.", error)
-                    return Written(summary, calls, waiting[0][0])
-                window = max(min(window, self._tokens(request) + room) // 2, SMALLEST_WINDOW)
-                continue
-            for _ in range(taken):
-                waiting.popleft()
-        return Written(summary, calls, len(turns))
+                    return summary, calls, waiting[0][0]
+                window = max(min(window, self.scales.items(request) + room) // 2, SMALLEST_WINDOW)
+            else:
+                for _ in range(taken):
+                    waiting.popleft()
+        return summary, calls, len(groups)
 
     async def _ask(self, request: list[StateMessage]) -> str:
         with anyio.fail_after(self.timeout), own_work():
             response = await self.chat.create(request)
-        reply = safe(without_reasoning(response.content)[:_REPLY_CHARS])
-        # Small models loop, and a repeated line says nothing new.
-        lines = dict.fromkeys(_one_line(line) for line in reply.splitlines())
-        if not (text := "\n".join(filter(None, lines))):
+        reply = safe(without_reasoning(response.content)[:50_000])
+        lines = dict.fromkeys(filter(None, map(_one_line, reply.splitlines())))  # Small models repeat lines.
+        if not lines:
             raise ModelError("its answer was empty")
-        return text
-
-    def _opening(self, words: int, window: int) -> list[StateMessage]:
-        """The instruction and, where there is room, a worked example: small models need one."""
-        instruction = SystemMessage(_fill("condense", self.zh, words=words))
-        log, answer = _fill("condense_example", self.zh).split("\n=>\n")
-        example = [UserMessage(_fill("condense_case", self.zh, log=log)), AssistantMessage(answer)]
-        return [instruction, *example] if 8 * self._tokens(example) <= window else [instruction]
-
-    def _tokens(self, messages: Sequence[StateMessage]) -> int:
-        return sum(self.count(message.content) + MESSAGE_TOKENS for message in messages)
+        return "\n".join(lines)
 
     def _request(
-        self,
-        opening: Sequence[StateMessage],
-        task: str,
-        summary: str,
-        waiting: deque[tuple[int, str, int]],
-        size: int,
+        self, summary: str, task: str, waiting: deque[tuple[int, str]], window: int, room: int
     ) -> tuple[list[StateMessage], int]:
-        """The next piece, and how many waiting lines it has: those that fit, or else the first clipped."""
-
-        def case(log: str) -> str:
-            earlier = _fill("condense_earlier", self.zh, summary=summary) + "\n\n" if summary else ""
-            heading = phrase("summary_task", self.zh, text=task) + "\n\n" if task else ""
-            return heading + earlier + _fill("condense_case", self.zh, log=log)
-
-        taken = self._tokens([*opening, UserMessage(case(""))])
-        left = max(size - taken, size // 8)
-        _, first, tokens = waiting[0]
-        lines = [first if tokens <= left else self._clipped(first, left)]
-        for _, line, more in islice(waiting, 1, None):
-            if (tokens := tokens + more) > left:
+        """Return the next request, and how many waiting lines it holds. A first line too long is clipped."""
+        zh, words = self.zh, min(self.words, max(room // 2, 20))
+        request: list[StateMessage] = [SystemMessage(_fill("condense", zh, words=words))]
+        log, answer = _fill("condense_example", zh).split("\n=>\n")
+        example = [UserMessage(_fill("condense_case", zh, log=log)), AssistantMessage(answer)]
+        if 8 * self.scales.items(example) <= window:  # Small models need an example.
+            request += example
+        task = task and phrase("summary_task", zh, text=self._clipped(_one_line(task), window // 10)) + "\n\n"
+        head = task + (summary and _fill("condense_earlier", zh, summary=summary) + "\n\n")
+        empty = [*request, UserMessage(head + _fill("condense_case", zh, log=""))]
+        left = max(window - room - self.scales.items(empty), window // 10)
+        lines: list[str] = []
+        for _, line in waiting:
+            if (tokens := self.scales.count(line) + 1) > left:
+                lines = lines or [self._clipped(line, left)]
                 break
             lines.append(line)
-        return [*opening, UserMessage(case("\n".join(lines)))], len(lines)
+            left -= tokens
+        return [*request, UserMessage(head + _fill("condense_case", zh, log="\n".join(lines)))], len(lines)
 
-    def _lines(self, turns: Sequence[Sequence[StateMessage]], window: int) -> list[tuple[int, str, int]]:
-        """Each message as one line, so that it cannot pose as another, with its turn and its tokens."""
+    def _lines(self, groups: Sequence[Group], window: int) -> list[tuple[int, str]]:
+        """Return each message with its group's number. It is one line, so it cannot pose as several."""
         lines = []
-        for number, turn in enumerate(turns):
-            for message in name_results(turn):
-                if text := _one_line(clip(safe(spoken(message)), _MOST_CHARS_A_TOKEN * window)):
-                    line = f"{self._label(message)} {text}"
-                    lines.append((number, line, self.count(line) + 1))
+        for number, group in enumerate(groups):
+            for message in name_results(group.messages):
+                result = "error" if getattr(message, "is_error", None) else "result"
+                tool = _one_line(safe(getattr(message, "name", "")))[:80] or "tool"
+                label = phrase(f"summary_{message.role.replace('tool', result)}", self.zh, name=tool)
+                if text := _one_line(clip(safe(spoken(message)), MOST_CHARS_A_TOKEN * window)):
+                    lines.append((number, f"{label} {text}"))
         return lines
 
-    def _label(self, message: StateMessage) -> str:
-        if isinstance(message, ToolMessage):
-            kind = "summary_error" if message.is_error else "summary_result"
-            return phrase(kind, self.zh, name=_one_line(safe(message.name))[:80] or "tool")
-        return phrase(f"summary_{message.role}", self.zh)
-
     def _clipped(self, text: str, tokens: int) -> str:
-        longest = min(len(text), _MOST_CHARS_A_TOKEN * tokens)
-        return clip(text, largest(0, longest, lambda chars: self.count(clip(text, chars)) < tokens))
+        longest = min(len(text), MOST_CHARS_A_TOKEN * tokens)
+        return clip(text, largest(0, longest, lambda chars: self.scales.count(clip(text, chars)) < tokens))
 
 
 def spoken(message: StateMessage) -> str:
-    """A message as text, without our block or the model's reasoning."""
+    """Return a message as text, without our block or the model's reasoning."""
     if message.role == "assistant":
         return render(replace(message, content=without_reasoning(message.content)))
     return split_block(message.content)[0]
@@ -180,7 +139,7 @@ def _one_line(text: str) -> str:
 
 
 def _trim(text: str, words: int) -> str:
-    """At most `words` words. Long lines give way first, so the last line, on what remains, survives."""
+    """Cut a text to `words` words. Long lines are cut first, so that the last, on what remains, survives."""
     lines = [(line, [word.end() for word in _WORD.finditer(line)]) for line in text.splitlines()]
     if sum(len(ends) for _, ends in lines) <= words:
         return text

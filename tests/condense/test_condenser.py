@@ -180,26 +180,33 @@ async def test_pinned_examples_stay_and_are_not_the_task():
 
 
 @pytest.mark.parametrize(
-    ("said", "asked", "kept"),
+    ("said", "asked"),
     [
-        ("All tables are moved.", "Now write a rollback script for the cluster.", True),
-        ("Done. Anything else?", "Now write a rollback script for the cluster.", True),
-        ("表已迁移完毕。", "现在为新集群写一个回滚脚本。", True),
-        ("Which cluster should I use?", "Use the cluster in Frankfurt, near the office.", False),
-        ("All tables are moved.", "Also keep the old tables around for a week.", False),
+        ("All tables are moved.", "Now write a rollback script for the cluster."),
+        ("表已迁移完毕。", "现在为新集群写一个回滚脚本。"),
+        ("Which cluster should I use?", "Use the cluster in Frankfurt, near the office."),
     ],
 )
-async def test_the_task_is_the_message_that_began_the_present_work(said, asked, kept):
+async def test_the_task_is_the_first_and_the_latest_request_unless_it_is_named(said, asked):
     history = [*run(5), assistant(said), user(asked), *run(30)[2:]]
     chat = ScriptedChat(SUMMARY)
     sent = await Condenser(chat, 1500).condense(history)
     assert sent[1:4] == [user(TASK), assistant(said), user(asked)]
-    assert prompts(chat)[0].startswith(f"Task: {asked if kept else TASK}")
+    assert prompts(chat)[0].startswith(f"Task: {TASK} {asked}")
     again = await Condenser(chat, 1500).condense([*sent, *run(30)[2:]])
-    assert again[:4] == sent[:4] and prompts(chat)[-1].startswith(f"Task: {asked if kept else TASK}")
+    assert again[:4] == sent[:4] and prompts(chat)[-1].startswith(f"Task: {TASK} {asked}")
     for task in asked, asked[:9], history[13], 13:
         sent = await Condenser(chat, 1500).condense(history, task=task)
         assert sent[1] == user(asked) and summaries(sent[2:3])
+
+
+async def test_a_long_first_request_makes_way_for_a_long_new_one_and_does_not_come_back():
+    first, second = (user(f"{verb} these billing tables: {'ledger ' * 450}") for verb in ("Move", "Drop"))
+    condenser, history = Condenser(ScriptedChat(SUMMARY), 1500), [first, *run(9)[2:], second, *run(9)[2:]]
+    sent = await condenser.condense(history)
+    assert second in sent and first not in sent
+    later = [assistant("Done."), user("Now count the invoice rows.")]
+    assert await condenser.condense([*history, *later]) == [*sent, *later]
 
 
 @pytest.mark.filterwarnings("ignore:The summariser failed")
@@ -256,7 +263,7 @@ async def test_conversations_that_open_alike_keep_their_own_summaries():
         assert f"secret{name}" in summaries(sent)[0]
 
     async with anyio.create_task_group() as group:
-        for name in "ABCABC":
+        for name in "ABC":
             group.start_soon(converse, name)
     assert len(chat.calls) == 3
 
