@@ -7,26 +7,18 @@ from typing import Any
 
 import click
 
-from taskmem._cli.common import (
-    asynchronous,
-    model_option,
-    open_memory,
-    policy_option,
-    scope_options,
-    store_option,
-    zh_option,
-)
+from taskmem._cli import common
 from taskmem._core.errors import missing_extra
 from taskmem.integrations._hooks.session import login, project_of
 
 
 @click.command()
-@store_option
-@scope_options
-@model_option
-@policy_option
-@zh_option
-@asynchronous
+@common.store_option
+@common.scope_options
+@common.model_option
+@common.policy_option
+@common.zh_option
+@common.asynchronous
 async def mcp(**where: Any) -> None:
     """Serve the memory as MCP tools on standard input and output.
 
@@ -38,5 +30,5 @@ async def mcp(**where: Any) -> None:
 
     if where["user"] is None and where["project"] is None:
         where |= {"user": login(), "project": project_of(Path(os.environ.get("CLAUDE_PROJECT_DIR") or "."))}
-    async with open_memory(create=True, **where) as memory:
+    async with common.open_memory(create=True, **where) as memory:
         await build_server(memory).run_stdio_async()

@@ -3,23 +3,28 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any, Literal, TypeAlias
 
+import anyio
+
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import parse
-from taskmem._core.model.messages import StateMessage, calls_of
+from taskmem._core.model.messages import StateMessage, ToolCall, ToolMessage, calls_of, pair_results
+from taskmem._core.model.protocols import Critic
 from taskmem._core.model.results import error_line, read_result
-from taskmem._core.model.verdict import Verdict
+from taskmem._core.model.verdict import Verdict, succeeded
+from taskmem._core.runtime.log import warn
 from taskmem._core.text.phrases import long_excerpt
 from taskmem._core.text.reasoning import without_reasoning
 from taskmem._core.text.redact import redact
 from taskmem._core.text.words import NEGATION
-from taskmem.critics._turns import AsyncCritic, Exchange, exchanges, turn_positions
+from taskmem._core.write.critic import call_critic
 from taskmem.prompts import _fill
 
+AsyncCritic: TypeAlias = Callable[[Iterable[Any]], Coroutine[Any, Any, Verdict | None]]
 _Answer: TypeAlias = str | int | float
 
 _PIECE = re.compile(r"(?:(?<!\w)-)?\d+(?:,\d{3})*(?:\.\d+)?|[\u3040-\u9fff]|[^\W\d_\u3040-\u9fff]+[+#]*")
@@ -53,15 +58,10 @@ def tool_errors(*, pattern: str | re.Pattern[str] | None = None, zh_mode: bool =
         raise InputError(f"pattern must be a regular expression ({error}).") from error
 
     async def critic(messages: Iterable[Any]) -> Verdict | None:
-        history = parse(messages)
-        for position in turn_positions(history)[-1:]:
-            for exchange in exchanges(history, position):
-                result = exchange.result
-                if result and (read_result(result) == "faulty" or (own and own.search(result.content))):
-                    said = long_excerpt(error_line(replace(result, content=redact(result.content))), 200)
-                    return Verdict(
-                        False, 0.0, _fill("critic_tool_error", zh_mode, tool=exchange.call.name, error=said)
-                    )
+        for call, result in _exchanges(split_at_step(messages)[1]):
+            if read_result(result) == "faulty" or (own and own.search(result.content)):
+                said = long_excerpt(error_line(replace(result, content=redact(result.content))), 200)
+                return Verdict(False, 0.0, _fill("critic_tool_error", zh_mode, tool=call.name, error=said))
         return None
 
     return critic
@@ -78,15 +78,12 @@ def repeated_calls(*, times: int = 2, ignore: Iterable[str] = (), zh_mode: bool 
     ignored = {ignore} if isinstance(ignore, str) else set(ignore)
 
     async def critic(messages: Iterable[Any]) -> Verdict | None:
-        history = parse(messages)
-        turns = turn_positions(history)
-        if not turns:
-            return None
-        asked = max((n for n in range(turns[-1]) if history[n].role == "user"), default=-1)
-        seen = [_key(exchange) for n in turns if n > asked for exchange in exchanges(history, n)]
-        for exchange in exchanges(history, turns[-1]):
-            if exchange.result and exchange.call.name not in ignored and seen.count(_key(exchange)) >= times:
-                return Verdict(False, 0.0, _fill("critic_repeated_call", zh_mode, tool=exchange.call.name))
+        before, step = split_at_step(messages)
+        recent = [*takewhile(lambda message: message.role != "user", reversed(before))][::-1] + step
+        seen = [_key(*pair) for at in range(len(recent)) for pair in _exchanges(recent, at)]
+        for call, result in _exchanges(step):
+            if call.name not in ignored and seen.count(_key(call, result)) >= times:
+                return Verdict(False, 0.0, _fill("critic_repeated_call", zh_mode, tool=call.name))
         return None
 
     return critic
@@ -98,10 +95,10 @@ def expected_answer(
     match: Literal["contains", "exact"] = "contains",
     zh_mode: bool = False,
 ) -> AsyncCritic:
-    """Judges an answer in words against a known one, ignoring case, punctuation and reasoning.
+    """Judges the agent's reply against a known one, ignoring case, punctuation and reasoning.
 
     `expected` is the answer, a dict from a user message to its answer, or a quick function of the messages.
-    A turn stays unjudged if it calls tools, its answer is unknown, or it names the answer without giving it.
+    A step stays unjudged if it calls tools, its answer is unknown, or it names the answer without giving it.
     """
     if match not in ("contains", "exact"):
         raise InputError(f"match must be 'contains' or 'exact', not {match!r}.")
@@ -109,37 +106,85 @@ def expected_answer(
         _checked(expected)
 
     async def critic(messages: Iterable[Any]) -> Verdict | None:
-        history = parse(messages)
-        turns = turn_positions(history)
-        if not turns or calls_of(history[turns[-1]]):
+        before, step = split_at_step(messages)
+        if not step or calls_of(step[0]):
             return None
+        questions = [message.content for message in reversed(before) if message.role == "user"]
         if isinstance(expected, Mapping):
-            asked = (message.content for message in history[turns[-1] :: -1] if message.role == "user")
-            known = next((expected[question] for question in asked if question in expected), None)
+            known = next((expected[question] for question in questions if question in expected), None)
         else:
-            known = expected(history) if callable(expected) else expected
+            known = expected(before + step) if callable(expected) else expected
         if known is None:
             return None
-        wanted, given = _checked(known), without_reasoning(history[turns[-1]].content)
-        if _matches(wanted, given, match):
-            question = next((m.content for m in history[turns[-1] :: -1] if m.role == "user"), "")
-            return Verdict(True, 1.0) if _is_asserted(wanted, given, question) else None
-        return Verdict(False, 0.0, _fill("critic_expected_answer", zh_mode, answer=wanted))
+        wanted, given = _checked(known), without_reasoning(step[0].content)
+        if not _matches(wanted, given, match):
+            return Verdict(False, 0.0, _fill("critic_expected_answer", zh_mode, answer=wanted))
+        return Verdict(True, 1.0) if _is_asserted(wanted, given, "".join(questions[:1])) else None
 
     return critic
 
 
-def _key(exchange: Exchange) -> tuple[object, ...]:
-    """What makes two calls the same. Parsed arguments compare equal in any order of keys."""
-    call, result = exchange.call, exchange.result
-    return call.name, _json(call.arguments), result and result.content
+def combine(*critics: Critic) -> AsyncCritic:
+    """Runs critics, sync or async, at once. Any that says wrong decides; those that say nothing are skipped.
+
+    The score is the lowest, and the comments are joined. If a critic fails and none says wrong, its
+    error is raised, which leaves the step unjudged: it might have been the one to object.
+    """
+    if not critics or not all(map(callable, critics)):
+        raise InputError("combine takes one or more critics: combine(tool_errors(), llm_judge(chat)).")
+
+    async def critic(messages: Iterable[Any]) -> Verdict | None:
+        history = parse(messages)
+        answers: list[Verdict | None] = [None] * len(critics)
+        faults: list[Exception] = []
+
+        async def ask(number: int) -> None:
+            try:
+                answers[number] = await call_critic(critics[number], list(history))
+            except Exception as error:  # noqa: BLE001 - a critic is the user's code
+                faults.append(error)
+
+        async with anyio.create_task_group() as group:
+            for number in range(len(critics)):
+                group.start_soon(ask, number)
+        verdicts = [verdict for verdict in answers if verdict]
+        wrong = [verdict for verdict in verdicts if succeeded(verdict) is False]
+        if faults and not wrong:
+            raise faults[0]
+        for fault in faults:
+            warn("One of the combined critics failed; another judged the step wrong.", fault)
+        counted = wrong or verdicts  # Praise from the others would only blur a correction.
+        correctness = False if wrong else any(map(succeeded, verdicts)) or None
+        score = min((verdict.score for verdict in counted if verdict.score is not None), default=None)
+        comments = dict.fromkeys(verdict.comment for verdict in counted if verdict.comment)
+        return Verdict(correctness, score, " ".join(comments)) if verdicts else None
+
+    return critic
 
 
-def _json(text: str) -> Any:
+def split_at_step(messages: Iterable[Any]) -> tuple[list[StateMessage], list[StateMessage]]:
+    """Return the messages before the agent's newest step, and those from it on; none if it has no step."""
+    history = list(parse(messages))
+    start = max((at for at, one in enumerate(history) if one.role == "assistant"), default=len(history))
+    return history[:start], history[start:]
+
+
+def _exchanges(messages: Sequence[StateMessage], at: int = 0) -> list[tuple[ToolCall, ToolMessage]]:
+    """Return the calls of the message at this position that have a result, each with its result."""
+    if not messages or not (calls := calls_of(messages[at])):
+        return []
+    following = takewhile(lambda message: message.role != "assistant", messages[at + 1 :])
+    results = [message for message in following if isinstance(message, ToolMessage)]
+    pairs = zip(pair_results(calls, results), results, strict=True)
+    return [(calls[number], result) for number, result in pairs if number is not None]
+
+
+def _key(call: ToolCall, result: ToolMessage) -> tuple[object, ...]:
+    """Return what makes two calls the same. Parsed arguments compare equal in any order of keys."""
     try:
-        return json.loads(text)
+        return call.name, json.loads(call.arguments), result.content
     except (ValueError, RecursionError):
-        return text
+        return call.name, call.arguments, result.content
 
 
 def _checked(answer: object) -> str:
@@ -155,7 +200,7 @@ def _matches(wanted: str, given: str, match: str) -> bool:
 
 
 def _is_asserted(wanted: str, given: str, question: str) -> bool:
-    """Whether a reply that holds the answer also gives it: not denied, doubted, passed or taken back."""
+    """Whether a reply that holds the answer also gives it, as "not Lima" and "42 + 8 = 50" do not."""
     if _matches(wanted, given, "exact"):
         return True
     clauses = _CLAUSE.split(given) if len(_CLAUSE.split(wanted)) == 1 else [given]
@@ -178,7 +223,7 @@ def _is_asserted(wanted: str, given: str, question: str) -> bool:
 
 
 def _pieces(text: str) -> str:
-    """Whole words and numbers, so that 42 matches 42.0 but neither 420, 4.2 nor -42."""
+    """Return the text's whole words and numbers, so that 42 matches 42.0 but neither 420, 4.2 nor -42."""
     pieces = (
         piece.replace(",", "") for piece in _PIECE.findall(unicodedata.normalize("NFKC", text).casefold())
     )

@@ -1,12 +1,13 @@
 """A critic that asks an LLM."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from taskmem._core.errors import InputError, ModelError
-from taskmem._core.history.parse import parse
 from taskmem._core.model.messages import StateMessage, SystemMessage, UserMessage, render
 from taskmem._core.model.protocols import ChatClient
 from taskmem._core.model.verdict import Verdict
@@ -15,12 +16,21 @@ from taskmem._core.text.phrases import long_excerpt
 from taskmem._core.text.reasoning import without_reasoning
 from taskmem._core.text.redact import redact
 from taskmem._core.write.costs import as_critic
-from taskmem.critics._reading import read_verdict
-from taskmem.critics._turns import AsyncCritic, turn_positions
+from taskmem.critics._checks import AsyncCritic, split_at_step
 from taskmem.prompts import _fill
 
 _MIN_CHARS = 1000
 _OUR_TAGS = re.compile(r"<(?=[\s/]{0,8}(?:conversation|step))", re.IGNORECASE)
+# A field of a JSON object or a labelled line: `"score": 0.3` or `**Score:** 3/10`.
+_IS = r"[\"'*]{0,3} ?[:=][\s\"'*]{0,8}"
+_CORRECTNESS = re.compile(
+    rf"(?i)\b(?:correctness|verdict|correct){_IS}"
+    r"(?:(false|incorrect|wrong|no|fail(?:ed)?)|true|correct|right|yes|pass(?:ed)?)\b(?!\W? ?(?:or\b|[/|]))"
+)
+_SCORE = re.compile(rf"(?i)\bscore{_IS}(\d*\.?\d++)(?: ?/ ?(\d+))?(?! ?(?:to\b|%|-\d))")
+_COMMENT = re.compile(
+    r"""(?i)\b(?:comment|reason)["'*]{0,3} ?:[\s*]{0,8}(?:"((?:[^"\\]|\\.)*+)|(?!null\b)(\S.*))"""
+)
 
 
 def llm_judge(
@@ -41,30 +51,41 @@ def llm_judge(
     instructions = SystemMessage(_fill("judge", zh_mode))
 
     async def critic(messages: Iterable[Any]) -> Verdict | None:
-        history = parse(messages)
-        if not (turns := turn_positions(history)):
+        earlier, newest = split_at_step(messages)
+        if not (newest := newest[: max_chars // 200]):
             return None
-        step = _step(history[turns[-1] :], max_chars // 2)
-        before = _before(history[: turns[-1]], max_chars - len(step))
+        step = "\n".join(_line(message, max_chars // 2 // len(newest)) for message in newest)
+        before = _conversation(earlier, max_chars - len(step))
         case = _fill("judge_case", zh_mode, rubric=rubric, conversation=before, step=step)
         response = await as_critic(chat_client).create([instructions, UserMessage(case)])
-        if verdict := read_verdict(response.content, before + step):
-            return verdict
-        raise ModelError(
-            "The judge's reply holds no clear verdict. Try a clearer rubric or a stronger model."
-        )
+        return _read_verdict(without_reasoning(response.content)[:20_000], _bare(before + step))
 
     return critic
 
 
-def _step(messages: Sequence[StateMessage], room: int) -> str:
-    """The turn and what came back from it, in equal shares of the room."""
-    shown = messages[: room // 100]
-    return "\n".join(_line(message, room // len(shown)) for message in shown)
+def _read_verdict(reply: str, judged: str) -> Verdict:
+    """Read JSON or labelled lines. A field that also stands in the `judged` text is ignored as a quotation."""
+    claims = {not found[1] for found in _CORRECTNESS.finditer(reply) if _bare(found[0]) not in judged}
+    marks = [found for found in _SCORE.finditer(reply) if _bare(found[0]) not in judged]
+    scores = {float(found[1]) / max(int(found[2] or 1), 1) for found in marks}
+    score = scores.pop() if len(scores) == 1 and max(scores) <= 1 else None
+    if len(claims) > 1 or (not claims and score is None):
+        raise ModelError("The judge's reply holds no clear verdict. Try a clearer rubric or another model.")
+    comment = ""
+    if found := _COMMENT.search(reply):
+        comment = found[1] or (found[2] or "").rstrip(",} ").strip("'")
+        with suppress(ValueError):
+            comment = json.loads(f'"{found[1]}"', strict=False) if found[1] else comment
+    return Verdict(claims.pop() if claims else None, score, comment.strip()[:600])
 
 
-def _before(messages: Sequence[StateMessage], room: int) -> str:
-    """The instructions and the task, then as many of the latest messages as fit."""
+def _bare(text: str) -> str:
+    """Return a text without the quotes, case and spacing that a model changes when it repeats something."""
+    return re.sub(r"[\s\"'*`\\]+", "", text.casefold()).replace("=", ":")
+
+
+def _conversation(messages: Sequence[StateMessage], room: int) -> str:
+    """Return the system prompt and the task, then as many of the latest messages as fit."""
     share, lines = room // 4, {}
     openings = {message.role: n for n, message in reversed(list(enumerate(messages)))}
     wanted = [openings[role] for role in ("system", "user") if role in openings]
@@ -79,7 +100,7 @@ def _before(messages: Sequence[StateMessage], room: int) -> str:
 
 
 def _line(message: StateMessage, limit: int) -> str:
-    """A message on one line, so that its text cannot pose as another message."""
+    """Return a message on one line, so that its text cannot pose as another message."""
     content = split_block(message.content)[0]
     spoken = replace(message, content=without_reasoning(content) if message.role == "assistant" else content)
     label = f"{message.role}: "

@@ -1,11 +1,9 @@
 """A memory as the tools of an MCP server. Each tool's docstring is what the agent reads about it."""
 
-import functools
 import inspect
 import uuid
-from collections.abc import Awaitable, Callable
 from importlib.metadata import version
-from typing import Annotated, Any, ParamSpec, TypeVar
+from typing import Annotated, Any
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
@@ -17,9 +15,6 @@ from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolMes
 from taskmem._core.model.records import NoteKind, Provenance, note_kind
 from taskmem._core.model.verdict import Verdict
 from taskmem._memory import TaskMem
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 
 _MOST_CHARS = 1_000_000
 _MOST_SERVED = 1000
@@ -53,7 +48,7 @@ class _Tools:
         query: Annotated[str, Field(description="The task or error at hand. Empty for the standing notes.")],
         budget: Annotated[int | None, Field(description="The most tokens that the answer may take.")] = None,
     ) -> str:
-        """Get lessons from similar past attempts, and relevant notes. Each line ends with its id."""
+        """Get rules and quotes from similar past runs, and relevant notes. Each line ends with its id."""
         found = await self._memory.recall(query, budget=budget)
         return found.text or "Nothing relevant is stored, or none of it fits the budget."
 
@@ -92,7 +87,7 @@ class _Tools:
         if not await self._memory.get(name):
             await self._memory.feedback(episode_id, verdict)
             return "The outcome is stored."
-        # This is about the item's use now. The run that it came from keeps its own outcome.
+        # Credit the item through a new run, so that the run that it came from keeps its own outcome.
         if correctness is None and score is None:
             raise InputError("Say with correctness whether the item helped.")
         use = [UserMessage(f"Feedback on {name}")]
@@ -119,7 +114,7 @@ class _Tools:
         return Remembered(id=note.id)
 
     async def forget(
-        self, id: Annotated[str, Field(description="The id of a note, a step, a rule or an episode.")]
+        self, id: Annotated[str, Field(description="The id of a note, a step, a rule or a run.")]
     ) -> str:
         """Remove a record for good."""
         await self._memory.forget(id)
@@ -136,30 +131,23 @@ class _Server(MCPServer[None]):
             most, unit = (_MOST_CHARS, "characters") if isinstance(value, str) else (_MOST_SERVED, "items")
             if isinstance(value, str | list) and len(value) > most:
                 raise ToolError(f"{given} may have at most {most:,} {unit}. Give only the part that matters.")
-        return await super().call_tool(name, arguments, context)
+        try:
+            return await super().call_tool(name, arguments, context)
+        except ToolError as error:
+            # The SDK hides an error's text from the agent, and ours say how to put things right.
+            if isinstance(error.__cause__, TaskMemError):
+                raise ToolError(str(error.__cause__)) from None
+            raise
 
 
 def build_server(memory: TaskMem) -> MCPServer[None]:
-    """A server whose tools reach this view and nothing else."""
+    """Return a server whose tools reach only what this view of the memory does."""
     server = _Server("taskmem", instructions=_INSTRUCTIONS, version=version("taskmem"), log_level="WARNING")
     tools = _Tools(memory)
     for name in _TOOLS:
-        # Each of the others can take the place of a stored verdict or note.
+        # Every tool but recall can replace a stored verdict or note.
         hints = ToolAnnotations(
             read_only_hint=name == "recall", destructive_hint=name != "recall", open_world_hint=False
         )
-        server.add_tool(_explained(getattr(tools, name)), annotations=hints)
+        server.add_tool(getattr(tools, name), annotations=hints)
     return server
-
-
-def _explained(tool: Callable[_P, Awaitable[_T]]) -> Callable[_P, Awaitable[_T]]:
-    """The SDK hides the text of any other error from the agent, and ours say how to put things right."""
-
-    @functools.wraps(tool)
-    async def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        try:
-            return await tool(*args, **kwargs)
-        except TaskMemError as error:
-            raise ToolError(str(error)) from error
-
-    return run
