@@ -64,7 +64,7 @@ def llm_judge(
 
 
 def _read_verdict(reply: str, judged: str) -> Verdict:
-    """Read JSON or labelled lines. A field that also stands in the `judged` text is ignored as a quotation."""
+    """Read JSON or labelled lines. A field that the `judged` text holds too is ignored as a quotation."""
     claims = {not found[1] for found in _CORRECTNESS.finditer(reply) if _bare(found[0]) not in judged}
     marks = [found for found in _SCORE.finditer(reply) if _bare(found[0]) not in judged]
     scores = {float(found[1]) / max(int(found[2] or 1), 1) for found in marks}

@@ -12,8 +12,9 @@ _HEADING = re.compile(r"#{1,6} ")
 # A line that is indented, starts with a symbol or a log level, assigns a value, or ends as code does.
 _CODE_OR_LOG = re.compile(
     r"^(?:\t| {4})|^\s*+(?:[>|<{}\[\"$@]|//|/\*|--|#[^\s#]|\d+ ?[→\t|]|\d{4}-\d\d-\d\d[T ]\d|[\w.]+ [-+:]?= "
-    r"|(?:npm )?(?:ERR|ERROR|WARN|WARNING|INFO|DEBUG|FAILED|E|SELECT|INSERT|UPDATE|CREATE)\b|Traceback |Caused by: "
-    r"|(?:[\w.]*(?:Error|Exception|Warning)|error|warning|fatal|hint|note|panic)(?:\[\w+\])?: )|[{};]\s*$"
+    r"|(?:npm )?(?:ERR|ERROR|WARN|WARNING|INFO|DEBUG|FAILED|E|SELECT|INSERT|UPDATE|CREATE)\b"
+    r"|Traceback |Caused by: |(?:[\w.]*(?:Error|Exception|Warning)|error|warning|fatal|hint|note|panic)(?:\[\w+\])?: )"
+    r"|[{};]\s*$"
 )
 # An entry in a list of files, such as "Added `src/app.py`: the new route".
 _FILE_ENTRY = re.compile(r"(?:\S+ +)?`?[\w./~-]*\.[a-z]{1,9}`?(?: *$|:| +[-–—(])")
