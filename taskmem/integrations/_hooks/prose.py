@@ -13,8 +13,8 @@ _HEADING = re.compile(r"#{1,6} ")
 _CODE_OR_LOG = re.compile(
     r"^(?:\t| {4})|^\s*+(?:[>|<{}\[\"$@]|//|/\*|--|#[^\s#]|\d+ ?[→\t|]|\d{4}-\d\d-\d\d[T ]\d|[\w.]+ [-+:]?= "
     r"|(?:npm )?(?:ERR|ERROR|WARN|WARNING|INFO|DEBUG|FAILED|E|SELECT|INSERT|UPDATE|CREATE)\b"
-    r"|Traceback |Caused by: |(?:[\w.]*(?:Error|Exception|Warning)|error|warning|fatal|hint|note|panic)(?:\[\w+\])?: )"
-    r"|[{};]\s*$"
+    r"|Traceback |Caused by: |(?:[\w.]*(?:Error|Exception|Warning)|error|warning|fatal|hint|note|panic)"
+    r"(?:\[\w+\])?: )|[{};]\s*$"
 )
 # An entry in a list of files, such as "Added `src/app.py`: the new route".
 _FILE_ENTRY = re.compile(r"(?:\S+ +)?`?[\w./~-]*\.[a-z]{1,9}`?(?: *$|:| +[-–—(])")
