@@ -22,7 +22,7 @@ def main() -> None:
 
 
 def _is_event(rest: list[str]) -> bool:
-    """Whether `taskmem hook` has only options: no subcommand, no request for help, and no one typing."""
+    """Return whether a coding agent ran `taskmem hook`: only options follow, and stdin is no terminal."""
     words = [
         word
         for before, word in zip(["", *rest], rest, strict=False)

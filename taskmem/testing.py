@@ -27,9 +27,8 @@ class ScriptedChat:
     """
 
     def __init__(self, replies: _Reply | Iterable[_Reply], *, model: str = "scripted") -> None:
-        self._replies: list[Any] = (
-            list(replies) if isinstance(replies, Iterable) and not isinstance(replies, str) else [replies]
-        )
+        listed = replies if isinstance(replies, Iterable) and not isinstance(replies, str) else [replies]
+        self._replies = list[Any](listed)
         if not self._replies:
             raise InputError("ScriptedChat needs at least one reply.")
         self.model = model
@@ -37,7 +36,7 @@ class ScriptedChat:
         self._lock = threading.Lock()
 
     async def create(self, messages: Iterable[Any], **options: Any) -> LLMChatResponse:
-        """The next reply."""
+        """Return the next reply, or raise it if it is an exception."""
         parsed = parse(messages, verbatim=True)
         with self._lock:
             reply = self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
@@ -54,7 +53,7 @@ class ScriptedChat:
     async def create_on_stream(
         self, messages: Iterable[Any], **options: Any
     ) -> AsyncIterator[ChatStreamChunk | LLMChatResponse]:
-        """The next reply, a word at a time and then whole."""
+        """Yield the next reply, a word at a time and then whole."""
         response = await self.create(messages, **options)
         for word in re.findall(r"\S+\s*|\s+", response.content):
             yield ChatStreamChunk(word)

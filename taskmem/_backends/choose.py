@@ -11,7 +11,7 @@ from taskmem._core.model.protocols import Embedder
 
 
 def embedder_for(model: str | None, zh: bool = False, settings: Mapping[str, Any] | None = None) -> Embedder:
-    """The embedder that a store's name and settings stand for; with None, the default for a new store."""
+    """Return the embedder whose name and settings a store has kept. None gives that of a new store."""
     if model is None:
         return SentenceTransformerEmbed(MULTILINGUAL_MODEL if zh and hub.has_local_extra() else DEFAULT_MODEL)
     settings = settings if isinstance(settings, Mapping) else {}  # An export may have been edited.

@@ -2,25 +2,23 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from taskmem._core.errors import ModelError
 from taskmem._core.runtime.log import describe
 
-_T = TypeVar("_T")
-
 
 def has_local_extra() -> bool:
-    """Whether the packages of the extra `local` are installed. Importing them would take seconds."""
+    """Return whether the extra `local` is installed, without the seconds that importing it takes."""
     return all(find_spec(name) for name in ("sentence_transformers", "transformers", "torch"))
 
 
 def fetch(repository: str, revision: str, name: str) -> Path:
-    """One file at a fixed commit. A cached one costs neither a request nor importing the hub client."""
-    cached = _folder(repository) / "snapshots" / revision / name
-    if cached.is_file():
+    """Return the path of a repository's file at a commit, downloading the file if it is not in the cache."""
+    if (cached := _folder(repository) / "snapshots" / revision / name).is_file():
         return cached
     from huggingface_hub import hf_hub_download
 
@@ -31,28 +29,27 @@ def fetch(repository: str, revision: str, name: str) -> Path:
 
 
 def load(
-    model: str, loader: Callable[[str, bool], _T], needed: str = "config.json", revision: str | None = None
-) -> _T:
-    """What `loader(name or folder, local_files_only)` gives, trying first without the network.
+    model: str, loader: Callable[[str, bool], Any], needed: str = "config.json", revision: str | None = None
+) -> Any:
+    """Return `loader(folder, True)` for a model on disk, or else `loader(model, False)`, which downloads it.
 
-    The cached copy counts only if the file `needed` is in it or is known not to exist: a copy that another
-    library fetched may lack a file whose absence changes the results without any error.
+    A cached copy is used only if it has the file `needed`, or the hub is known to lack that file. A copy
+    that another library fetched may lack it, and would then give other results without any error.
     """
+    cache, commit = _folder(model), commit_of(model, revision)
     try:
         if Path(model).expanduser().is_dir():
             return loader(str(Path(model).expanduser()), True)
-        if snapshot := _snapshot(model, needed, revision):
-            try:
-                return loader(str(snapshot), True)
-            except (OSError, ValueError, TypeError):
-                pass  # An interrupted download left only some of the files, so fetch the rest.
+        if commit and any((cache / part / commit / needed).exists() for part in ("snapshots", ".no_exist")):
+            with suppress(OSError, ValueError, TypeError):  # An interrupted download lacks other files.
+                return loader(str(cache / "snapshots" / commit), True)
         return loader(model, False)
-    except Exception as error:  # torch, transformers and safetensors have no common base for theirs.
+    except Exception as error:  # The errors of torch, transformers and safetensors have no common base.
         raise _unavailable(model, error) from error
 
 
 def commit_of(repository: str, revision: str | None) -> str | None:
-    """The commit that a branch or a tag stood for when it was downloaded; a commit stands for itself."""
+    """Return the commit that a branch or a tag stood for when it was downloaded, or else `revision`."""
     named = _folder(repository) / "refs" / (revision or "main")
     return named.read_text().strip() if named.is_file() else revision
 
@@ -62,14 +59,6 @@ def _folder(repository: str) -> Path:
     home = env("HF_HOME") or Path(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
     return Path(os.path.expandvars(cache)).expanduser() / f"models--{repository.replace('/', '--')}"
-
-
-def _snapshot(repository: str, needed: str, revision: str | None) -> Path | None:
-    folder, commit = _folder(repository), commit_of(repository, revision)
-    if commit is None:
-        return None
-    known = any((folder / part / commit / needed).exists() for part in ("snapshots", ".no_exist"))
-    return folder / "snapshots" / commit if known else None
 
 
 def _unavailable(model: str, error: Exception) -> ModelError:

@@ -7,7 +7,7 @@ import numpy as np
 from anyio.lowlevel import checkpoint
 from numpy.typing import NDArray
 
-from taskmem._core.errors import InputError
+from taskmem._backends.arguments import check_positive
 from taskmem._core.text.words import runs, words
 
 
@@ -20,13 +20,11 @@ class InstantEmbed:
     _runs_locally = True
 
     def __init__(self, dimension: int = 384) -> None:
-        if not isinstance(dimension, int) or dimension < 1:
-            raise InputError(f"dimension must be a positive whole number, not {dimension!r}.")
-        self.dimension = dimension
-        self.model = f"instant:{dimension}"
+        check_positive(dimension=dimension)
+        self.dimension, self.model = dimension, f"instant:{dimension}"
 
     async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        """One unit vector for each text."""
+        """Return one unit vector for each text."""
         await checkpoint()
         vectors = np.zeros((len(texts), self.dimension), np.float32)
         for vector, text in zip(vectors, texts, strict=True):

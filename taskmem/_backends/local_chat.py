@@ -1,16 +1,15 @@
 """A Hugging Face chat model that runs in this process."""
 
-import os
 import threading
-from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
-import anyio.to_thread
+from anyio import CapacityLimiter, to_thread
 
 from taskmem._backends import hub
-from taskmem._backends.chat_format import answer, chat_messages
-from taskmem._core.errors import InputError, ModelError, TaskMemError, missing_extra
-from taskmem._core.model.messages import LLMChatResponse
+from taskmem._backends.arguments import check_model, check_positive
+from taskmem._backends.chat import Events, Messages, parsed, response_of, text_with_calls
+from taskmem._core.errors import ModelError, missing_extra
+from taskmem._core.model.messages import LLMChatResponse, StateMessage
 from taskmem._core.runtime.log import describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -26,42 +25,37 @@ class LocalChat:
     def __init__(
         self, model: str = DEFAULT_MODEL, device: str | None = None, *, max_new_tokens: int = 256
     ) -> None:
-        if not isinstance(model, str | os.PathLike) or not str(model).strip():
-            raise InputError(f"model must be a model's name or folder, such as {DEFAULT_MODEL!r}.")
-        if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
-            raise InputError(f"max_new_tokens must be a positive whole number, not {max_new_tokens!r}.")
+        check_positive(max_new_tokens=max_new_tokens)
         if not hub.has_local_extra():
             raise missing_extra("local", "LocalChat")
-        self.model = str(model)
-        self._device = device
-        self._max_new_tokens = max_new_tokens
+        self.model, self._device, self._max_new_tokens = check_model(model), device, max_new_tokens
         self._loaded: tuple[Any, Any] | None = None
         self._lock = threading.RLock()
 
     async def load(self) -> None:
         """Download and load the model now, so that no call's deadline is spent on that."""
-        await anyio.to_thread.run_sync(self._load, abandon_on_cancel=True)
+        await to_thread.run_sync(self._load, abandon_on_cancel=True)
 
-    async def create(self, messages: Iterable[Any] | str) -> LLMChatResponse:
-        """The whole answer. An empty one, or a prompt too long for the model, raises ModelError."""
-        request, stop = chat_messages(messages), threading.Event()
+    async def create(self, messages: Messages) -> LLMChatResponse:
+        """Return the whole answer. An empty one, or a prompt too long for the model, raises ModelError."""
         # With a limiter of its own, calls waiting their turn cannot take every thread from the store.
-        limiter = anyio.CapacityLimiter(1)
+        request, stop, own = parsed(messages), threading.Event(), CapacityLimiter(1)
         try:
-            return await anyio.to_thread.run_sync(
-                self._respond, request, stop, abandon_on_cancel=True, limiter=limiter
-            )
+            return await to_thread.run_sync(self._respond, request, stop, abandon_on_cancel=True, limiter=own)
+        except ModelError:
+            raise
+        except Exception as error:  # The errors of chat templates and of torch have no common base.
+            raise ModelError(f"{self.model} could not answer ({describe(error)}).") from error
         finally:
             stop.set()
 
-    async def create_on_stream(self, messages: Iterable[Any] | str) -> AsyncIterator[LLMChatResponse]:
-        """The whole answer as the only event, as from `OpenAIChatClient(stream=False)`."""
+    async def create_on_stream(self, messages: Messages) -> Events:
+        """Yield the whole answer as the only event, as `OpenAIChatClient(stream=False)` does."""
         yield await self.create(messages)
 
     def _load(self) -> tuple[Any, Any]:
         with self._lock:
-            if self._loaded is None:
-                self._loaded = hub.load(self.model, self._read)
+            self._loaded = self._loaded or hub.load(self.model, self._read)
             return self._loaded
 
     def _read(self, source: str, offline: bool) -> tuple[Any, Any]:
@@ -77,54 +71,36 @@ class LocalChat:
         network = AutoModelForCausalLM.from_pretrained(source, local_files_only=offline, dtype=dtype)
         return tokenizer, network.to(device).eval()
 
-    def _respond(self, request: list[dict[str, Any]], stop: threading.Event) -> LLMChatResponse:
-        with self._lock:
-            tokenizer, network = self._load()
-            if stop.is_set():
-                raise ModelError("The call was cancelled while it waited its turn.")
-            try:
-                return self._generate(tokenizer, network, request, stop)
-            except TaskMemError:
-                raise
-            except Exception as error:  # Chat templates and torch have no common base for theirs.
-                raise ModelError(f"{self.model} could not answer ({describe(error)}).") from error
-
-    def _generate(
-        self, tokenizer: Any, network: Any, request: list[dict[str, Any]], stop: threading.Event
-    ) -> LLMChatResponse:
+    def _respond(self, request: list[StateMessage], stop: threading.Event) -> LLMChatResponse:
         import torch
-
-        prompt = tokenizer.apply_chat_template(
-            _plain(request, tokenizer.all_special_tokens),
-            add_generation_prompt=True,
-            enable_thinking=False,
-            return_dict=True,
-            return_tensors="pt",
-        ).to(network.device)
-        length = int(prompt["input_ids"].shape[1])
-        window = getattr(network.config, "max_position_embeddings", None) or tokenizer.model_max_length
-        if length >= window:
-            raise ModelError(f"The prompt has {length:,} tokens; {self.model} reads {window:,}. Shorten it.")
-        limit = min(self._max_new_tokens, window - length)
 
         def cancelled(ids: Any, *_: Any, **__: Any) -> Any:
             return torch.full((len(ids),), stop.is_set(), device=ids.device)
 
-        written = network.generate(
-            **prompt, max_new_tokens=limit, do_sample=False, stopping_criteria=[cancelled]
-        )[0, length:].tolist()
-        cut_off = len(written) == limit and written[-1] not in tokenizer.all_special_ids
-        text = tokenizer.decode(written, skip_special_tokens=True)
-        return answer(self.model, text, "length" if cut_off else "stop", length, len(written))
+        with self._lock:
+            tokenizer, network = self._load()
+            if stop.is_set():
+                raise ModelError("The call was cancelled while it waited its turn.")
+            turns = [{"role": each.role, "content": _plain(each, tokenizer)} for each in request]
+            prompt = tokenizer.apply_chat_template(
+                turns, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+            ).to(network.device)
+            length = int(prompt["input_ids"].shape[1])
+            window = getattr(network.config, "max_position_embeddings", None) or tokenizer.model_max_length
+            if (room := min(self._max_new_tokens, window - length)) <= 0:
+                raise ModelError(f"The prompt has {length} tokens; {self.model} reads {window}. Shorten it.")
+            ids = network.generate(
+                **prompt, max_new_tokens=room, do_sample=False, stopping_criteria=[cancelled]
+            )
+            written = ids[0, length:].tolist()
+            cut_off = len(written) == room and written[-1] not in tokenizer.all_special_ids
+            text = tokenizer.decode(written, skip_special_tokens=True)
+        return response_of(self.model, text, "length" if cut_off else "stop", length, len(written))
 
 
-def _plain(request: list[dict[str, Any]], special_tokens: list[str]) -> list[dict[str, str]]:
-    """Messages as text alone: many templates drop tool calls, and text must not end its own turn."""
-    plain = []
-    for message in request:
-        calls = ("{name}({arguments})".format(**call["function"]) for call in message.get("tool_calls", ()))
-        text = "\n".join(filter(None, [message["content"], *calls]))
-        for token in special_tokens:
-            text = text.replace(token, f"{token[0]} {token[1:]}")
-        plain.append({"role": message["role"], "content": text})
-    return plain
+def _plain(message: StateMessage, tokenizer: Any) -> str:
+    """Return a message as text. Tokens such as `<|im_end|>` are broken up, or they would end the turn."""
+    text = text_with_calls(message)
+    for token in tokenizer.all_special_tokens:
+        text = text.replace(token, f"{token[0]} {token[1:]}")
+    return text

@@ -1,4 +1,4 @@
-"""What the chat clients and the embedder share: an SDK client for each event loop, and clear errors."""
+"""What the clients of APIs share: an SDK client for each event loop, and errors that name the cure."""
 
 import os
 import sys
@@ -10,6 +10,7 @@ from typing import Any
 import anyio.to_thread
 from anyio.lowlevel import current_token
 
+from taskmem._backends.arguments import settings
 from taskmem._core.errors import InputError, ModelError, TaskMemError
 from taskmem._core.runtime.log import describe
 from taskmem._core.runtime.loops import MEMORY_HEADER, inside_memory
@@ -19,97 +20,76 @@ _CURES = {
     403: "Check that the key may use this model.",
     404: "Check the model's name, and that the base URL ends in /v1.",
     429: "Check the account's rate limit and quota.",
+    0: "Check that OPENAI_BASE_URL, or base_url in client_kwargs, is a running OpenAI-compatible server.",
 }
-_SERVER_CURE = (
-    "Check that OPENAI_BASE_URL, or base_url in client_kwargs, is a running OpenAI-compatible server."
-)
 
 
 class Clients:
-    """SDK clients by event loop, as a pooled connection works only on the loop that opened it."""
+    """Keeps one SDK client for each event loop, since a connection works only on the loop that opened it."""
 
     def __init__(self, options: Mapping[str, Any] | None, http: Mapping[str, Any] | None = None) -> None:
-        self._options = settings("client_kwargs", options)
-        self._http = settings("http_client_kwargs", http)
+        self._options, self._http = settings("client_kwargs", options), settings("http_client_kwargs", http)
         self._by_loop: dict[Any, Any] = {}
         self._lock = threading.Lock()
 
     async def current(self) -> Any:
+        """Return the running loop's client. It is made in a thread, since importing an SDK is slow."""
         loop = current_token().native_token
-        if (client := self._by_loop.get(loop)) is None:
-            # Importing the SDK and reading the certificates take long enough to stall a loop.
-            client = await anyio.to_thread.run_sync(self._connect, loop)
-        return client
+        return self._by_loop.get(loop) or await anyio.to_thread.run_sync(self._connect, loop)
 
     async def aclose(self) -> None:
-        if "http_client" in self._options:
-            return  # The caller's own, and so theirs to close.
         with self._lock:
             client = self._by_loop.pop(current_token().native_token, None)
-        if client is not None:
+        if client and "http_client" not in self._options:  # The caller closes an HTTP client of its own.
             await client.close()
 
     def _connect(self, loop: Any) -> Any:
         with self._lock:
             self._by_loop = {other: client for other, client in self._by_loop.items() if not _ended(other)}
-            if loop not in self._by_loop:
-                self._by_loop[loop] = self._new_client()
-            return self._by_loop[loop]
+            try:
+                return self._by_loop.get(loop) or self._by_loop.setdefault(loop, self._new_client())
+            except (TypeError, ValueError) as error:
+                raise InputError(f"The SDK's client refuses these settings ({describe(error)}).") from error
 
     def _new_client(self) -> Any:
         import openai
 
-        options = dict(self._options)
-        options["api_key"] = options.get("api_key") or os.environ.get("OPENAI_API_KEY")
-        if not options["api_key"]:
-            if not (options.get("base_url") or os.environ.get("OPENAI_BASE_URL")):
-                raise ModelError(
-                    "There is no API key. Set OPENAI_API_KEY, or OPENAI_BASE_URL for a local server."
-                )
-            options["api_key"] = "unused"  # Local servers need no key, but the SDK insists on one.
-        try:
-            # The SDK's own HTTP client closes itself, when collected, on whichever loop is then running.
-            if "http_client" not in options:
-                options["http_client"] = openai.DefaultAsyncHttpxClient(**self._http)
-            client = openai.AsyncOpenAI(**options)
-        except (TypeError, ValueError, openai.OpenAIError) as error:
-            raise InputError(f"openai.AsyncOpenAI refuses these settings ({describe(error)}).") from error
+        key = self._options.get("api_key") or os.environ.get("OPENAI_API_KEY")
+        if not (key or self._options.get("base_url") or os.environ.get("OPENAI_BASE_URL")):
+            raise ModelError("There is no key. Set OPENAI_API_KEY, or OPENAI_BASE_URL for a local server.")
+        # The SDK's default HTTP client would close itself, when collected, on whichever loop is then running.
+        http = self._options.get("http_client") or openai.DefaultAsyncHttpxClient(**self._http)
+        # A local server needs no key, but the SDK insists on one.
+        options: dict[str, Any] = {**self._options, "api_key": key or "unused", "http_client": http}
+        client = openai.AsyncOpenAI(**options)
         _ = client.chat.completions, client.embeddings  # The SDK imports these on first use.
         return client
 
 
-def settings(name: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A copy of an optional dict of keyword arguments."""
-    if not isinstance(given, Mapping | None):
-        raise InputError(f"{name} must be a dict, not a {type(given).__name__}.")
-    return dict(given or {})
-
-
-def own_headers(request: Mapping[str, Any]) -> dict[str, Any]:
-    """A request that, if made for memory, tells a taskmem proxy on its way not to advise or record it."""
-    if not inside_memory.get():
-        return dict(request)
-    return {**request, "extra_headers": {MEMORY_HEADER: "off", **(request.get("extra_headers") or {})}}
+def own_headers(request: dict[str, Any]) -> dict[str, Any]:
+    """Return the request. If memory itself makes it, add the header by which a taskmem proxy ignores it."""
+    headers = {MEMORY_HEADER: "off", **(request.get("extra_headers") or {})}
+    return request | {"extra_headers": headers} if inside_memory.get() else request
 
 
 @contextmanager
-def model_errors(model: str, cures: Mapping[int, str] | None = None) -> Iterator[None]:
-    """Turn whatever a request raises into a ModelError. `cures` go by status, with 0 for any other."""
-    cures = {0: _SERVER_CURE, **_CURES, **(cures or {})}
+def model_errors(model: str, cures: Mapping[int, str] = _CURES) -> Iterator[None]:
+    """Turn any error of a request into a ModelError. `cures` has advice by HTTP status, with 0 for others."""
     try:
         yield
     except TaskMemError:
         raise
-    except Exception as error:  # Bad JSON and broken streams escape the SDK's own hierarchy.
+    except Exception as error:  # Bad JSON and broken streams are not among the SDK's own errors.
         status = getattr(error, "status_code", 0)
-        misused = status in (400, 422) or isinstance(error, TypeError)
-        cure = "Check the request's length and settings." if misused else cures.get(status, cures[0])
+        cure = {**_CURES, **cures}.get(status, cures[0])
+        if status in (400, 422) or isinstance(error, TypeError):
+            cure = "Check the request's length and settings."
         raise ModelError(f"The request to {model} failed ({describe(error)}). {cure}") from error
 
 
 def not_an_answer(model: str, lacking: str) -> ModelError:
-    """The error for a response with status 200 that holds nothing usable."""
-    return ModelError(f"The response from {model} has no {lacking}. {_SERVER_CURE}")
+    """Return the error for a response with status 200 that holds nothing usable."""
+    return ModelError(f"The response from {model} has no {lacking}. {_CURES[0]}")
 
 
 def _ended(loop: Any) -> bool:

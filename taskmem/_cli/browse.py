@@ -1,6 +1,5 @@
-"""Commands that look into a store, or change one record of it."""
+"""The commands that look into a store or change one record: recall, list, show, remember and forget."""
 
-import dataclasses
 import textwrap
 from collections import Counter
 from contextlib import suppress
@@ -9,26 +8,13 @@ from typing import Any, get_args
 
 import click
 
-from taskmem._cli.common import (
-    asynchronous,
-    confirm,
-    counted,
-    json_option,
-    model_option,
-    open_memory,
-    period_options,
-    policy_option,
-    say,
-    say_json,
-    scope_options,
-    store_option,
-    tag_option,
-    zh_option,
-)
+from taskmem._cli import common
+from taskmem._cli.common import counted, open_memory, say, say_json
 from taskmem._core.errors import NotFoundError
+from taskmem._core.model import records
 from taskmem._core.model.messages import render
 from taskmem._core.model.period import ALL_TIME, Period
-from taskmem._core.model.records import Considered, Episode, Note, NoteKind, Provenance, Recall, Rule, Step
+from taskmem._core.model.records import Considered, Episode, Note, NoteKind, Provenance, Rule, Step
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import Verdict, ending_of
 from taskmem._core.text.strings import clip
@@ -37,11 +23,7 @@ from taskmem._memory import RecordKind, TaskMem, narrowed, service_of
 Record = Step | Note | Rule | Episode
 
 _EXPLAINED = 5
-
-_text_option = click.option(
-    "--text",
-    help="Select what holds this text: in a request, an action, a result, a comment, a note or a rule.",
-)
+_text_option = click.option("--text", help="Select the steps, notes and rules that hold this text.")
 _kind_option = click.option(
     "--kind",
     type=click.Choice(get_args(RecordKind)),
@@ -51,19 +33,15 @@ _kind_option = click.option(
 
 @click.command()
 @click.argument("text")
-@click.option(
-    "--budget", type=click.IntRange(min=0), metavar="TOKENS", help="The most that the block may take."
-)
+@click.option("--budget", type=click.IntRange(min=0), metavar="TOKENS", help="The block's greatest size.")
 @click.option("--tool", "tools", multiple=True, metavar="NAME", help="A tool on offer. May be repeated.")
-@tag_option("Use only the runs that have this tag. May be repeated.")
+@common.tag_option("Use only the runs that have this tag. May be repeated.")
 @click.option("--explain", is_flag=True, help="Say why each near candidate was served or not.")
-@store_option
-@scope_options
-@model_option
-@policy_option
-@zh_option
-@json_option
-@asynchronous
+@common.model_option
+@common.policy_option
+@common.zh_option
+@common.json_option
+@common.on_store
 async def recall(
     text: str,
     budget: int | None,
@@ -82,63 +60,58 @@ async def recall(
         found = await memory.recall(text, budget=budget, tools=tools or None, tags=tags, explain=explain)
     if as_json:
         say_json(found)
-    elif found.text:
+        return
+    if found.text:
+        rules = sum(rule.id.startswith("r") for rule in found.rules)
+        sizes = {"distilled rule": rules, "quote": len(found.rules) - rules, "note": len(found.notes)}
+        contents = ", ".join(counted(size, noun) for noun, size in sizes.items() if size)
         say(found.text)
-        say(_contents(found), err=True)
+        say(f"{contents}, about {found.tokens} tokens.", err=True)
     elif found.steps or budget == 0:
         say("The budget is too small for any advice.", err=True)
     else:
         say("Nothing is served." if explain else "Nothing relevant is stored. See --explain.", err=True)
         if not (where["user"] or where["project"]):
             say("A user's or a project's records are recalled only with --user or --project.", err=True)
-    if explain and not as_json:
+    if explain:
         say(_explanation(found.explanation))
-    if found.plan and not as_json:
-        say("The nearest successful run did this from here on:", err=True)
-        for number, step in enumerate(found.plan, 1):
-            say(f"{number:3}. {line_of(step.action, 100)} [{step.id}]", err=True)
+    if found.plan:
+        plan = (f"{n:3}. {line_of(step.action, 100)} [{step.id}]" for n, step in enumerate(found.plan, 1))
+        say("\n".join(["The nearest successful run did this from here on:", *plan]), err=True)
 
 
 @click.command("list")
 @_text_option
 @_kind_option
-@period_options
+@common.period_options
 @click.option("--limit", type=click.IntRange(min=0), default=50, show_default=True, help="0 lists all.")
 @click.option("--offset", type=click.IntRange(min=0), default=0, help="Skip this many.")
-@store_option
-@scope_options
-@json_option
-@asynchronous
+@common.json_option
+@common.on_store
 async def list_records(
     text: str | None, kind: Any, period: Period, limit: int, offset: int, as_json: bool, **where: Any
 ) -> None:
     """List what is stored, newest first."""
-    is_all = text is None and period == ALL_TIME
     async with open_memory(**where) as memory:
-        if is_all:
+        if is_all := text is None and period == ALL_TIME:
             page = memory.records(kind, limit=limit + 1 if limit else None, offset=offset, newest_first=True)
-            records = [record async for record in page]
+            found = [record async for record in page]
         else:
-            records = (await _selected(memory, text, kind, period))[offset:]
-    shown = records[: limit or None]
+            found = (await _selected(memory, text, kind, period))[offset:]
     if as_json:
-        say_json(shown)
+        say_json(found[: limit or None])
+    elif found:
+        say("\n".join(map(_summary, found[: limit or None])))
     else:
-        for record in shown:
-            say(f"{record.id}  {_summary(record)}")
-    if len(records) > len(shown):
+        say("Nothing is stored." if is_all else "Nothing matches.", err=True)
+    if len(found) > limit > 0:
         say(f"There are more. Continue with --offset {offset + limit}, or list all with --limit 0.", err=True)
-    elif not records and not as_json:
-        cause = "holds that text" if period == ALL_TIME else "from those dates matches"
-        say("Nothing is stored." if is_all else f"Nothing {cause}.", err=True)
 
 
 @click.command()
 @click.argument("id")
-@store_option
-@scope_options
-@json_option
-@asynchronous
+@common.json_option
+@common.on_store
 async def show(id: str, as_json: bool, **where: Any) -> None:
     """Print a step, note, rule or episode in full."""
     async with open_memory(**where) as memory:
@@ -146,11 +119,11 @@ async def show(id: str, as_json: bool, **where: Any) -> None:
     if as_json:
         say_json(record)
         return
-    for name, value in _fields(record).items():
-        if value not in (None, "", ()) and name not in ("steps", "messages"):
+    for name, value in records.as_json(record).items():
+        if value not in (None, "", (), {}) and name not in ("steps", "messages"):
             say(f"{name + ':':13}{textwrap.indent(_field(name, value), ' ' * 13).lstrip()}")
     for step in record.steps if isinstance(record, Episode) else ():
-        say(f"{step.id}  {_summary(step)}")
+        say(_summary(step))
 
 
 @click.command()
@@ -158,13 +131,9 @@ async def show(id: str, as_json: bool, **where: Any) -> None:
 @click.option("--kind", help=f"One of {', '.join(get_args(NoteKind))}. Default: fact.")
 @click.option("--pinned/--unpinned", default=None, help="Serve it with every recall.")
 @click.option("--replaces", metavar="ID", help="An older note to stop serving. Its kind and pin carry over.")
-@store_option
-@scope_options
-@zh_option
-@asynchronous
-async def remember(
-    text: str, kind: NoteKind | None, pinned: bool | None, replaces: str | None, **where: Any
-) -> None:
+@common.zh_option
+@common.on_store
+async def remember(text: str, kind: Any, pinned: bool | None, replaces: str | None, **where: Any) -> None:
     """Store a note and print its id."""
     async with open_memory(create=True, **where) as memory:
         origin = Provenance(tool="taskmem remember")
@@ -175,12 +144,10 @@ async def remember(
 @click.argument("id", required=False)
 @_text_option
 @_kind_option
-@period_options
+@common.period_options
 @click.option("--dry-run", is_flag=True, help="List what would go, and change nothing.")
 @click.option("--yes", is_flag=True, help="Don't ask first. Needed where there is no terminal.")
-@store_option
-@scope_options
-@asynchronous
+@common.on_store
 async def forget(
     id: str | None, text: str | None, kind: Any, period: Period, dry_run: bool, yes: bool, **where: Any
 ) -> None:
@@ -198,15 +165,15 @@ async def forget(
         scope = service_of(memory).scope
         own = [record for record in found if _may_forget(scope, record)]
         for record in own:
-            say(f"{record.id}  {_summary(record)}")
+            say(_summary(record))
         if len(own) < len(found):
             say(f"Left alone: {counted(len(found) - len(own), 'record')} of a wider scope.", err=True)
         if dry_run:
             return say(f"Would forget {counted(len(own), 'record')}. This was a dry run: nothing changed.")
         if own and not yes:
-            confirm(f"Forget {counted(len(own), 'record')}?")
+            common.confirm(f"Forget {counted(len(own), 'record')}?")
         for record in own:
-            # Users may share an episode's name, and a rule may have gone with its step.
+            # Two users may have runs of one name, and a rule may already have gone with its step.
             view = narrowed(memory, record.user, record.project) if scope.is_root else memory
             with suppress(NotFoundError):
                 await view.forget(record.id)
@@ -214,31 +181,26 @@ async def forget(
 
 
 async def _record(memory: TaskMem, id: str) -> Record:
-    try:
+    with suppress(NotFoundError):
         return await memory.get(id) or await memory.episode(id)
-    except NotFoundError:
-        raise NotFoundError(f"There is no record or episode {id!r} here. See: taskmem list") from None
+    raise NotFoundError(f"There is no record or episode {id!r} here. See: taskmem list")
 
 
-async def _selected(
-    memory: TaskMem, text: str | None, kind: RecordKind | None, period: Period
-) -> list[Record]:
-    """The period's records whose own words hold the text, case and spacing aside, newest first."""
+async def _selected(memory: TaskMem, text: str | None, kind: Any, period: Period) -> list[Record]:
+    """Return the records from the period that hold the text, case and spacing aside, newest first."""
     if not (wanted := _plain(text or "")) and text is not None:
         raise click.UsageError("--text is blank, and would select everything.")
     kinds: list[RecordKind] = [kind] if kind else ["step", "note", "rule"] if wanted else ["episode", "note"]
-    found = [
-        record
-        for each in kinds
-        async for record in memory.records(each)
-        if period.holds(record.created)
-        and (not wanted or any(wanted in _plain(w) for w in _words_of(record)))
-    ]
+    found = []
+    for each in kinds:
+        async for record in memory.records(each):
+            if period.holds(record.created) and any(wanted in _plain(w) for w in _texts_of(record)):
+                found.append(record)
     return sorted(found, key=lambda record: record.created)[::-1]
 
 
-def _words_of(record: Record) -> list[str]:
-    """A tool's result belongs to the step that called it: a schema must not select each step after it."""
+def _texts_of(record: Record) -> list[str]:
+    """Return the texts that --text searches. A tool's result counts only for the step that made the call."""
     if isinstance(record, Episode):
         return [*(render(m) for m in record.messages if m.role != "system"), _comment(record.outcome)]
     if isinstance(record, Step):
@@ -249,88 +211,75 @@ def _words_of(record: Record) -> list[str]:
 
 
 def _plain(text: str) -> str:
-    """A call's arguments are JSON, in which quotation marks and line breaks are escaped."""
+    """Return text in lower case with single spaces, and without the escapes that JSON gives to arguments."""
     return " ".join(text.replace('\\"', '"').replace("\\n", " ").casefold().split())
 
 
 def _may_forget(scope: Scope, record: Record) -> bool:
+    """Return whether the record is the view's own, or a preference that its user has for all projects."""
     theirs = Scope(record.user, record.project)
     is_preference = isinstance(record, Note) and record.kind == "preference" and record.user is not None
     return scope.owns(theirs) or (is_preference and theirs == Scope(scope.user))
 
 
 def _explanation(considered: list[Considered]) -> str:
-    """Each candidate with its reason and scores. Of the many that one reason stopped, the best few."""
+    """List each candidate with its reason and scores. Of those stopped for one reason, list the best five."""
     lines, seen = [], Counter[tuple[str, str]]()
     for each in considered:
         seen[each.kind, each.reason] += 1
         if each.served or seen[each.kind, each.reason] <= _EXPLAINED:
             scores = ", ".join(f"{name} {score:.2f}" for name, score in each.scores.items())
-            lines += [
-                f"{each.reason:10}{each.id}  {line_of(each.text, 90)}",
-                f"{'':10}{each.detail} {scores}".rstrip(),
-            ]
+            lines.append(f"{each.reason:10}{each.id}  {line_of(each.text, 90)}")
+            lines.append(f"{'':10}{each.detail} {scores}".rstrip())
     for (kind, reason), count in seen.items():
         if reason != "served" and count > _EXPLAINED:
             lines.append(f"{reason:10}and {counted(count - _EXPLAINED, f'more {kind}')}, which --json lists.")
     return "\n".join(lines) or "This view has no step, rule or note. Check --user and --project."
 
 
-def _contents(found: Recall) -> str:
-    distilled = sum(rule.id.startswith("r") for rule in found.rules)
-    quoted = len(found.rules) - distilled
-    parts = [
-        f"{counted(distilled, 'rule')} distilled" if distilled else "",
-        f"{counted(quoted, 'rule')} quoted from {counted(len(found.steps), 'step')}" if quoted else "",
-        counted(len(found.notes), "note"),
-    ]
-    return f"{', '.join(filter(None, parts))}, about {found.tokens} tokens."
-
-
 def _summary(record: Record) -> str:
+    """Return the line that stands for a record in a list: its id, its status and the start of its text."""
     if isinstance(record, Step):
-        did = f"{line_of(record.request, 60)} -> {line_of(record.action, 60)}"
-        said = line_of(_comment(record.verdict or record.outcome), 100)
-        return f"{mark_of(record):9}  {did}{said and f'  ({said})'}"
-    if isinstance(record, Episode):
-        task = record.steps[0].task if record.steps else ""
-        ending = ending_of(record.outcome, record.steps[-1].verdict if record.steps else None)
-        return f"{_mark(ending) or 'unjudged':9}  {len(record.steps):3} steps  {line_of(task, 70)}"
-    if isinstance(record, Rule):
-        label: str = "flagged" if record.flagged else "rule" if record.status == "learned" else record.status
+        label, text = mark_of(record), f"{line_of(record.request, 60)} -> {line_of(record.action, 60)}"
+        if comment := _comment(record.verdict or record.outcome):
+            text += f"  ({line_of(comment, 100)})"
+    elif isinstance(record, Episode):
+        task, last = (record.steps[0].task, record.steps[-1].verdict) if record.steps else ("", None)
+        label = _mark(ending_of(record.outcome, last))
+        text = f"{len(record.steps):3} steps  {line_of(task, 70)}"
+    elif isinstance(record, Rule):
+        label = "flagged" if record.flagged else record.status.replace("learned", "rule")
+        text = line_of(record.text, 100)
     else:
-        label = "replaced" if record.replaced_by else record.kind
-    return f"{label:9}  {line_of(record.text, 100)}"
+        label, text = "replaced" if record.replaced_by else record.kind, line_of(record.text, 100)
+    return f"{record.id}  {label:9}  {text}"
+
+
+def mark_of(step: Step) -> str:
+    """Return a step's verdict in a word, such as "wrong". Without one, return its run's: "run right"."""
+    return f"run {_mark(step.outcome)}" if step.outcome and not step.verdict else _mark(step.verdict)
+
+
+def _mark(verdict: Verdict | None) -> str:
+    if verdict is None:
+        return "unjudged"
+    if verdict.correctness is not None:
+        return "right" if verdict.correctness else "wrong"
+    return "comment" if verdict.score is None else f"{verdict.score:g}"
 
 
 def _comment(verdict: Verdict | None) -> str:
     return (verdict and verdict.comment) or ""
 
 
-def mark_of(step: Step) -> str:
-    """How a step was judged, or else its run, in a word or two."""
-    return _mark(step.verdict) or (f"run {_mark(step.outcome)}" if step.outcome else "unjudged")
-
-
-def _mark(verdict: Verdict | None) -> str:
-    if verdict is None:
-        return ""
-    if verdict.correctness is not None:
-        return "right" if verdict.correctness else "wrong"
-    return "comment" if verdict.score is None else f"{verdict.score:g}"
-
-
 def line_of(text: str, width: int) -> str:
+    """Return a text as one line of at most `width` characters."""
     return clip(" ".join(text[:1000].split()), width)
 
 
 def _field(name: str, value: Any) -> str:
     if name in ("created", "updated"):
         return datetime.fromtimestamp(value).astimezone().isoformat(" ", "seconds")
-    if isinstance(value, Verdict | Provenance):
-        return ", ".join(f"{key}={part}" for key, part in _fields(value).items() if part is not None)
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={part}" for key, part in value.items() if part is not None)
     return "\n".join(_field(name, item) for item in value) if isinstance(value, tuple) else str(value)
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}

@@ -52,19 +52,19 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 def tag_option(purpose: str) -> Callable[[_F], _F]:
-    """`--tag NAME=VALUE`, any number of times, as the dict `tags`."""
+    """Return the repeatable option `--tag NAME=VALUE`, which the command gets as the dict `tags`."""
     return click.option(
         "--tag",
         "tags",
         multiple=True,
         metavar="NAME=VALUE",
-        callback=lambda _c, _o, v: parse_tags(v),
+        callback=lambda _, __, v: parse_tags(v),
         help=purpose,
     )
 
 
 def period_options(command: Callable[..., None]) -> Callable[..., None]:
-    """`--since` and `--before`, as the argument `period`."""
+    """Add the options `--since` and `--before`, which the command gets as one argument, `period`."""
 
     @click.option("--since", metavar="DATE", help="Only what was stored on or after this local date or time.")
     @click.option("--before", metavar="DATE", help="Only what was stored before it.")
@@ -90,6 +90,11 @@ def asynchronous(command: Callable[_P, Awaitable[None]]) -> Callable[_P, None]:
     return run
 
 
+def on_store(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Give an async command the options --store, --user and --project, and let click call it."""
+    return store_option(scope_options(asynchronous(command)))
+
+
 @asynccontextmanager
 async def open_memory(
     store: str | None,
@@ -103,7 +108,7 @@ async def open_memory(
     guidance: str | None = None,
     changes: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> AsyncIterator["taskmem.TaskMem"]:
-    """The view that the options name, with `changes` to its policy. Only commands that add may `create`."""
+    """Open the memory that the options name, with `changes` to its policy. `create` allows a new store."""
     if store and not create:
         require_store(store)
     settings = policy_for(policy, store and folder_of(store)).replace(**changes or {})
@@ -116,7 +121,7 @@ async def open_memory(
 
 
 def is_store(store: str) -> bool:
-    """Whether it is a server or a folder with a database. Opening any other folder would create one."""
+    """Return whether `store` is a server's URL, or a folder that already holds a database."""
     from taskmem._backends.chroma.embedded.engine import DATABASE_FILE
 
     return "://" in store or os.path.exists(os.path.join(os.path.expanduser(store), DATABASE_FILE))
@@ -128,13 +133,13 @@ def require_store(store: str) -> None:
 
 
 def folder_of(store: str) -> str | None:
-    """The store's folder as an absolute path; None for a server, or if the folder is not there."""
+    """Return the store's folder as an absolute path; None for a server, or if the folder is not there."""
     folder = os.path.expanduser(store)
     return os.path.realpath(folder) if "://" not in store and os.path.isdir(folder) else None
 
 
 def embedder_named(name: str) -> "taskmem.Embedder":
-    """The embedder for `--embedder`, which unlike a store's remembered name may leave out the owner."""
+    """Return the embedder that `--embedder` names: a Hugging Face model, a folder or `openai:MODEL`."""
     from taskmem._backends.choose import embedder_for
 
     if name.startswith(("instant:", "openai:")):
@@ -143,7 +148,7 @@ def embedder_named(name: str) -> "taskmem.Embedder":
 
 
 def load_function(name: str, role: str) -> Any:
-    """The user's `module:function`, which as with `python -m` may lie in the working folder."""
+    """Import the function that a user named as `module:function`, looking in the working folder too."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
@@ -156,7 +161,7 @@ def load_function(name: str, role: str) -> Any:
 
 
 def confirm(question: str) -> None:
-    """Stop unless a person agrees. Where there is no terminal to ask on, only --yes does."""
+    """Ask the question, and stop the command unless the answer is yes. Without a terminal, ask for --yes."""
     if not sys.stdin.isatty():
         raise click.UsageError(f"{question} It cannot be undone. Confirm it with --yes.")
     click.confirm(f"{question} It cannot be undone.", abort=True, err=True)

@@ -7,21 +7,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import click
-from click.core import ParameterSource
 
 import taskmem
 from taskmem._cli.common import asynchronous, json_option, model_option, say, say_json
 from taskmem._core.errors import ModelError
 from taskmem._core.learn.reply import CHECK
-from taskmem._core.model.messages import (
-    AssistantMessage,
-    StateMessage,
-    SystemMessage,
-    ToolCall,
-    ToolMessage,
-    UserMessage,
-    render,
-)
+from taskmem._core.model.messages import AssistantMessage, StateMessage, SystemMessage, UserMessage, render
 from taskmem.testing import ScriptedChat
 
 
@@ -50,24 +41,17 @@ Simulated: the customers, the tools, the supervisor and the agent. The agent is 
 its habit, unless its advice tells it to use another remedy."""
 _NO_MODEL = """\
 So is the LLM that keeps the playbook: a script that makes a rule of each correction in its request.
-To have a real one do it, run: taskmem demo --model NAME, or taskmem demo --local"""
+To have a real one do it, run: taskmem demo --model NAME"""
 _PATIENCE = 600  # Seconds. A model on a laptop's CPU may need more than the default allows.
 
 
 @click.command()
 @model_option
-@click.option(
-    "--local",
-    is_flag=False,
-    flag_value="",
-    metavar="[NAME]",
-    help="Learn with a Hugging Face model in this process; by default SmolLM2-1.7B, a 3.4 GB download.",
-)
 @json_option
 @asynchronous
-async def demo(model: str | None, local: str | None, as_json: bool) -> None:
+async def demo(model: str | None, as_json: bool) -> None:
     """Show a playbook that grows and is corrected. Needs no key and stores nothing."""
-    chat = await _chat(model, local)
+    chat = taskmem.OpenAIChatClient(model) if model else None
     show: Callable[[str], None] = (lambda _: None) if as_json else say
     show(f"{_INTRODUCTION}\n{f'The playbook is kept by {chat.model}.' if chat else _NO_MODEL}\n")
     store, policy = taskmem.ChromaDB(), taskmem.Policy(encode={"distill_timeout": _PATIENCE})
@@ -94,10 +78,10 @@ async def demo(model: str | None, local: str | None, as_json: bool) -> None:
 
 
 async def _run(memory: "taskmem.TaskMem", ticket: _Ticket, show: Callable[[str], None]) -> bool:
-    """One run: the agent recalls, picks a remedy and answers, and the supervisor judges it."""
+    """Have the agent handle a ticket, store the run with its outcome, and return whether it succeeded."""
     history: list[StateMessage] = [_SYSTEM, UserMessage(ticket.request)]
     remedy = _choose(ticket, (await memory.recall(history)).text)
-    history += [AssistantMessage(tool_calls=[ToolCall(remedy)]), ToolMessage("Done.")]
+    history += [AssistantMessage(tool_calls=[taskmem.ToolCall(remedy)]), taskmem.ToolMessage("Done.")]
     history.append(AssistantMessage("That is sorted out."))
     comment = None if remedy == ticket.right else f"For {ticket.subject}, use {ticket.right}."
     await memory.add_messages(history, outcome=taskmem.Verdict(comment is None, comment=comment))
@@ -109,23 +93,21 @@ async def _run(memory: "taskmem.TaskMem", ticket: _Ticket, show: Callable[[str],
 
 async def _learn(learner: "taskmem.TaskMem", show: Callable[[str], None]) -> None:
     try:
-        changes = (await learner.learn()).changes
+        for each in (await learner.learn()).changes:
+            show(f"   {'playbook':<10} {each.change}: {each.text}")
     except ModelError as error:
         say(f"Warning: {error}", err=True)
-        return
-    for each in changes:
-        show(f"   {'playbook':<10} {each.change}: {each.text}")
 
 
 def _choose(ticket: _Ticket, advice: str) -> str:
-    """The simulated agent. It knows nothing but its habit and the text of its advice."""
+    """Play the agent: return the remedy that the advice says to use, or else the habitual one."""
     remedies = _REMEDIES[ticket.subject]
     told = re.search(rf"(?<!not )\b(?:[Uu]se|[Cc]all) `?({'|'.join(remedies)})", advice)
     return told[1] if told else remedies[0]
 
 
 def _edits(request: list[StateMessage]) -> str:
-    """The simulated LLM. A correction replaces the rule on the same subject, or else becomes a new one."""
+    """Play the distiller: make a rule of each correction, replacing any rule on the same subject."""
     playbook, _, runs = request[-1].content.partition("# New runs")
     edits = []
     for number, run in enumerate(runs.partition("# Earlier runs")[0].split("## Run ")[1:], 1):
@@ -135,16 +117,3 @@ def _edits(request: list[StateMessage]) -> str:
                 {"op": "replace" if known else "add", "rules": known, "text": rule, "broken_by": [number]}
             )
     return json.dumps({"check": CHECK, "edits": edits})
-
-
-async def _chat(
-    model: str | None, local: str | None
-) -> "taskmem.OpenAIChatClient | taskmem.LocalChat | None":
-    if local is None:
-        return taskmem.OpenAIChatClient(model) if model else None
-    if click.get_current_context().get_parameter_source("model") is ParameterSource.COMMANDLINE:
-        raise click.UsageError("Give either --model or --local, not both.")
-    chat = taskmem.LocalChat(local) if local else taskmem.LocalChat()
-    say(f"Loading {chat.model}...", err=True)
-    await chat.load()
-    return chat

@@ -1,108 +1,64 @@
 """The command that searches for a better policy, or puts the previous one back."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import click
 
 import taskmem
-from taskmem._cli.common import (
-    asynchronous,
-    folder_of,
-    is_store,
-    json_option,
-    load_function,
-    model_option,
-    open_memory,
-    policy_option,
-    say,
-    say_json,
-    scope_options,
-    store_option,
-    zh_option,
-)
+from taskmem._cli import common
+from taskmem._cli.common import say, say_json
 from taskmem._core.model.policy import PRESETS, Policy, policy_for, store_file
 from taskmem._memory import service_of
 
 
-@click.command()
+@click.command(context_settings={"show_default": True})
 @click.argument("files", nargs=-1, type=click.Path(exists=True))
-@click.option(
-    "--agent", metavar="MODULE:FUNCTION", help="An async agent(question, memory) to run on --tasks."
-)
+@click.option("--agent", metavar="MODULE:FUNCTION", help="An async agent(question, memory) to run.")
 @click.option("--tasks", metavar="FILE", help="The agent's tasks, as JSON Lines.")
-@click.option("--question", default="question", show_default=True, metavar="FIELD", help="A task's question.")
-@click.option("--answer", default="answer", show_default=True, metavar="FIELD", help="A task's right answer.")
-@click.option(
-    "--concurrency", type=click.IntRange(min=1), default=4, show_default=True, help="Tasks at once."
-)
-@click.option(
-    "--budget", type=click.IntRange(min=1), default=8, show_default=True, help="Candidates to try in all."
-)
-@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seeds the search.")
-@click.option(
-    "--out",
-    metavar="FILE",
-    help="Where the winner goes. Default: the --policy file, or the store's policy.json.",
-)
+@click.option("--question", default="question", metavar="FIELD", help="A task's question.")
+@click.option("--answer", default="answer", metavar="FIELD", help="A task's right answer.")
+@click.option("--concurrency", type=click.IntRange(min=1), default=4, help="Tasks at once.")
+@click.option("--budget", type=click.IntRange(min=1), default=8, help="Candidates to try in all.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the search.")
+@click.option("--out", metavar="FILE", help="For the winner. Default: --policy, or the store's policy.json.")
 @click.option("--restore", is_flag=True, help="Put back the policy that was last replaced, and do no search.")
-@store_option
-@scope_options
-@model_option
-@policy_option
-@zh_option
-@json_option
-@asynchronous
+@common.model_option
+@common.policy_option
+@common.zh_option
+@common.json_option
+@common.on_store
 async def evolve(
-    files: tuple[str, ...],
-    agent: str | None,
-    tasks: str | None,
-    out: str | None,
-    restore: bool,
-    store: str,
-    user: str | None,
-    project: str | None,
-    model: str | None,
-    policy: str | None,
-    zh: bool,
-    as_json: bool,
-    **options: Any,
+    files: tuple[str, ...], out: str | None, restore: bool, store: str, as_json: bool, **options: Any
 ) -> None:
     """Search for a better policy, and adopt it if it wins on held-out tasks.
 
-    The --model decides the store's episodes again, or those in FILES; or else --agent works on --tasks. The
-    model diagnoses the failures, and proposes the next policy. The same command resumes a search.
+    The --model replays the store's runs, or those in FILES; or else --agent works on --tasks. The model
+    diagnoses the failures, and proposes the next policy. The same command resumes a search.
     """
-    named = policy if policy not in PRESETS else None
-    own = store_file(folder_of(store))
-    target = out or named or str(own or "policy.json")
+    policy, agent, model, zh = (options.pop(name) for name in ("policy", "agent", "model", "zh"))
+    view = {name: options.pop(name) for name in ("user", "project")}
+    own = store_file(common.folder_of(store))
+    out = out or (policy if policy not in PRESETS else None) or str(own or "policy.json")
     if restore:
-        restored = Policy.restore(target)
-        return (
-            say_json({"policy": restored}) if as_json else say(f"Restored the previous policy in {target}.")
-        )
-    if bool(agent) != bool(tasks) or (agent and files):
+        restored = Policy.restore(out)
+        return say_json({"policy": restored}) if as_json else say(f"Restored the previous policy in {out}.")
+    if bool(agent) != bool(options["tasks"]) or (agent and files):
         raise click.UsageError("Give --agent with --tasks, or FILES, or neither to replay the store.")
-    chat = taskmem.OpenAIChatClient(model=model) if model else None
-    options |= {"out": target, "zh_mode": zh, "chat_client": chat}
-    if policy or not Path(target).expanduser().exists():
-        options["policy"] = policy_for(policy, folder_of(store))
-    if agent:
-        options |= {"agent": load_function(agent, "agent"), "tasks": tasks}
-    elif files:
-        options["episodes"] = files
-    replays_store = not agent and not files
-    if replays_store or (Path(target).expanduser().resolve() == own and is_store(store)):
-        async with open_memory(store, user=user, project=project, zh=zh) as memory:
-            if replays_store:
-                options["episodes"] = memory
-            # Floors and weights hold only for the embedder that they were tuned with.
-            result = await taskmem.evolve(embedding=await service_of(memory).embedder(), **options)
-    else:
-        result = await taskmem.evolve(**options)
-    if as_json:
-        return say_json(result)
-    say(str(result))
-    if result.adopted:
-        say(f"Saved to {target}. To undo: taskmem evolve --restore --out {target}")
-    return None
+    if policy or not Path(out).expanduser().exists():
+        options["policy"] = policy_for(policy, common.folder_of(store))
+    # A policy that is meant for the store must be measured with the store's embedder.
+    uses_store = not (agent or files) or (Path(out).expanduser().resolve() == own and common.is_store(store))
+    async with common.open_memory(store, zh=zh, **view) if uses_store else nullcontext() as memory:
+        result = await taskmem.evolve(
+            common.load_function(agent, "agent") if agent else None,
+            episodes=None if agent else files or memory,
+            embedding=await service_of(memory).embedder() if memory else None,
+            chat_client=taskmem.OpenAIChatClient(model) if model else None,
+            out=out,
+            zh_mode=zh,
+            **options,
+        )
+    saved = f"\nSaved to {out}. To undo: taskmem evolve --restore --out {out}" if result.adopted else ""
+    return say_json(result) if as_json else say(f"{result}{saved}")

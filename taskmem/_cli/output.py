@@ -17,7 +17,7 @@ from taskmem._core.runtime.files import replacing
 
 @contextmanager
 def private_file(target: str) -> Iterator[IO[bytes] | io.BufferedIOBase]:
-    """A file that only its owner can read, and that replaces an earlier one only once it is whole.
+    """Open a file that only its owner can read. It replaces an earlier one only once it is complete.
 
     `-` is standard output, and a name that ends in .gz is compressed.
     """

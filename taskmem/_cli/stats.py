@@ -19,10 +19,8 @@ _tag_option = common.tag_option("Only episodes with this tag. May be repeated.")
 @click.command()
 @_tag_option
 @click.option("--by", metavar="NAME", help="Also give the figures for each value of this tag.")
-@common.store_option
-@common.scope_options
 @common.json_option
-@common.asynchronous
+@common.on_store
 async def stats(as_json: bool, tags: dict[str, str], by: str | None, **where: Any) -> None:
     """Say what memory has learned, which mistakes are made most, whether it helps, and what it costs."""
     async with common.open_memory(**where) as memory:
@@ -37,17 +35,12 @@ async def stats(as_json: bool, tags: dict[str, str], by: str | None, **where: An
         shown = answer.items[: _MOST_LINES.get(name)]
         say("\n  ".join([f"\n{answer.title}", *answer.said]))
         for item in shown:
-            facts = (
-                [line_of(each, 110) for each in item.facts] if name == "versions" else ["; ".join(item.facts)]
+            say(f"  - {line_of(item.text, 1000)}" + (f" [{item.id}]" if item.id else ""))
+            lines = (
+                [line_of(fact, 110) for fact in item.facts] if name == "versions" else ["; ".join(item.facts)]
             )
-            say(
-                "\n      ".join(
-                    [
-                        f"  - {line_of(item.text, 1000)}" + f" [{item.id}]" * bool(item.id),
-                        *filter(None, facts),
-                    ]
-                )
-            )
+            for line in filter(None, lines):
+                say(f"      {line}")
         if len(shown) < len(answer.items):
             say(f"  And {len(answer.items) - len(shown):,} more, which --json lists.")
         if answer.caveat:
@@ -58,14 +51,10 @@ async def stats(as_json: bool, tags: dict[str, str], by: str | None, **where: An
 @click.command()
 @click.option("--out", required=True, type=click.Path(dir_okay=False, allow_dash=True), help="The HTML file.")
 @click.option("--episodes", type=click.IntRange(min=0), default=500, help="How many of the newest runs: 500.")
-@click.option(
-    "--megabytes", type=click.FloatRange(0, 500, min_open=True), default=25, help="Of runs, at most: 25."
-)
+@click.option("--megabytes", type=click.FloatRange(0, 500), default=25, help="Of runs, at most: 25.")
 @_tag_option
-@common.store_option
-@common.scope_options
 @common.policy_option
-@common.asynchronous
+@common.on_store
 async def report(out: str, episodes: int, megabytes: float, tags: dict[str, str], **where: Any) -> None:
     """Write the answers of `stats`, and the runs behind them, as one self-contained HTML page."""
     async with common.open_memory(**where) as memory:

@@ -1,4 +1,4 @@
-"""Compares the episodes that got memory with those that were held out."""
+"""Compares the runs that got advice with those that were held out and got none."""
 
 import math
 from collections import Counter, defaultdict
@@ -12,17 +12,19 @@ _DRAWS_SCALE = 6
 
 
 class Observed(NamedTuple):
+    """One run of a holdout. `opening` is a hash of its first request, and `success` None if unjudged."""
+
     held_out: bool
     success: bool | None
     opening: str
 
 
 def compare(episodes: Iterable[Observed]) -> dict[str, Any]:
-    """The difference in success, with a 95% interval that holds however often it is looked at.
+    """Return the difference in success, with a 95% interval that stays valid if someone looks every day.
 
-    `finding` is helps, hurts, unclear or too_few; or uneven, where one arm is judged so much less often
-    than the other that its unjudged episodes could reverse the result. `runs_needed` estimates how many
-    more episodes a finding takes, at the present rate of feedback and the present difference.
+    `finding` is helps, hurts, unclear or too_few; or uneven, where one group is judged so much less often
+    than the other that its unjudged runs could reverse the result. `runs_needed` estimates how many
+    more runs a finding takes, at the present rate of feedback and the present difference.
     """
     episodes = list(episodes)
     arms = _draws([episode for episode in episodes if episode.success is not None])
@@ -49,15 +51,16 @@ def compare(episodes: Iterable[Observed]) -> dict[str, Any]:
 
 
 def _margin(variance: float, size: float) -> float:
-    """Half the width of Robbins's normal-mixture confidence sequence: 3 to 4 standard errors, not 1.96."""
+    """Return half the interval's width by Robbins's confidence sequence: 3 to 4 standard errors, not 1.96."""
     scaled = size / _DRAWS_SCALE
     return math.sqrt(variance * (1 + 1 / scaled) * math.log((1 + scaled) / _RISK**2))
 
 
 def _could_reverse(ahead: dict[str, Any], behind: dict[str, Any], margin: float) -> bool:
-    """Whether the lead is lost once both arms are judged equally often, with each new verdict against it.
+    """Return whether the leading group could lose its lead if both groups were judged equally often.
 
-    A gap in judging that chance does not explain is a bias, so the lead must then also keep its `margin`.
+    Each missing verdict is taken to go against the leader. If the gap in judging is too large to be chance,
+    the lead must also stay above `margin`.
     """
     sizes = [arm["episodes"] + arm["unjudged"] for arm in (ahead, behind)]
     first, second = ahead["episodes"] / sizes[0], behind["episodes"] / sizes[1]
@@ -68,9 +71,10 @@ def _could_reverse(ahead: dict[str, Any], behind: dict[str, Any], margin: float)
 
 
 def _draws(episodes: Sequence[Observed]) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-    """(wins, episodes) for each independent assignment to an arm.
+    """Return (wins, runs) for each draw, first of the group with advice and then of the held-out group.
 
-    Episodes assigned by their opening all land in one arm and tend to end alike, so they count as one draw.
+    A draw is one independent assignment to a group. Runs that were assigned by the same first request all
+    land in one group and tend to end alike, so together they are one draw.
     """
     sides = Counter(opening for opening, _ in {(episode.opening, episode.held_out) for episode in episodes})
     groups: dict[tuple[bool, str | int], list[bool]] = defaultdict(list)
@@ -81,7 +85,7 @@ def _draws(episodes: Sequence[Observed]) -> tuple[list[tuple[int, int]], list[tu
 
 
 def _rate(draws: Sequence[tuple[int, int]]) -> tuple[float, float]:
-    """A success rate and its jackknife variance, which allows for draws of very different sizes.
+    """Return the success rate and its jackknife variance, which allows for draws of very different sizes.
 
     One success and one failure are added, as Agresti and Caffo do, so that unanimity is not certainty.
     """

@@ -1,38 +1,50 @@
-"""Runs the user's agent over tasks on one memory, and meters what each task costs."""
+"""Reads the tasks of an experiment, runs the user's agent on them, and measures what each task costs."""
 
 import inspect
+import os
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from numbers import Number
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import anyio
 
-from taskmem._backends.chroma.store import ChromaDB
+from taskmem._backends.arguments import check_positive
 from taskmem._core.errors import InputError
 from taskmem._core.model.messages import AssistantMessage, LLMChatResponse, StateMessage, UserMessage, render
-from taskmem._core.model.protocols import ChatClient, Embedder
+from taskmem._core.model.protocols import ChatClient
 from taskmem._core.model.records import Recall
 from taskmem._core.model.verdict import Verdict, VerdictLike, as_verdict, succeeded
 from taskmem._core.runtime.log import describe
 from taskmem._core.text.tokens import estimate_tokens
-from taskmem._lab.tasks import Task
 from taskmem._memory import TaskMem, service_of, with_service
 from taskmem._service.service import Meter
+from taskmem._transcripts.files import text_in
+from taskmem._transcripts.found import Skipped
+from taskmem._transcripts.values import Edge, values
 from taskmem.critics import expected_answer
 
-Agent: TypeAlias = Callable[
-    [str, TaskMem], Awaitable[str | LLMChatResponse | Verdict | bool | Mapping[str, Any]]
-]
+Reply: TypeAlias = str | LLMChatResponse | Verdict | bool | Mapping[str, Any]
+Agent: TypeAlias = Callable[[str, TaskMem], Awaitable[Reply]]
 Score: TypeAlias = Callable[[str, Any], VerdictLike | Awaitable[VerdictLike]]
+Tasks: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | tuple[str, Any] | str]
+
+
+class Task(NamedTuple):
+    question: str
+    answer: Any = None
+    no_answer: str = ""
+    """For a task without a right answer, the error to give if the agent reports no outcome either."""
 
 
 @dataclass
 class Trial:
-    """One task run once. `tokens` and `llm_calls` add what memory's LLM used to what the agent reported.
+    """The result and the cost of one task.
 
-    `memory_tokens` and `memory_calls` are memory's part of those.
+    `tokens` and `llm_calls` are the agent's own, as it reported them, plus `memory_tokens` and
+    `memory_calls`, which memory's LLM used. `injected_tokens` is the size of all the advice for the task.
     """
 
     question: str
@@ -49,127 +61,149 @@ class Trial:
     recalls: list[Recall] = field(default_factory=list, repr=False)
 
 
-_TRIAL: ContextVar[Trial] = ContextVar("trial")
+def check_arguments(memory_options: Mapping[str, Any], **counts: object) -> None:
+    """Raise InputError if the options name a store, or if one of the counts is not 1 or more."""
+    if memory_options.keys() & {"path", "vectorstore"}:
+        raise InputError("Experiments use isolated stores. Give past experience as train= or episodes=.")
+    check_positive(**counts)
 
 
+def load_tasks(tasks: Tasks, question: str, answer: str, score: Score | None) -> list[Task]:
+    """Read tasks from a JSON Lines file, dicts, pairs or texts. `question` and `answer` name the fields."""
+    if isinstance(tasks, str | os.PathLike):
+        lines = values(text_in(Path(tasks).expanduser()))
+        rows = [(f"{tasks}:{line}", row) for line, row in lines if not isinstance(row, Edge)]
+    elif isinstance(tasks, Iterable):
+        rows = [(f"tasks[{position}]", row) for position, row in enumerate(tasks)]
+    else:
+        raise InputError("Give the tasks as a JSON Lines file, dicts, or (question, answer) pairs.")
+    return [_task(place, row, question, answer, score) for place, row in rows]
+
+
+def _task(place: str, row: Any, question: str, answer: str, score: Score | None) -> Task:
+    if isinstance(row, Skipped):  # Leaving a broken line out would silently change the result.
+        raise InputError(f"{place}: {row.reason}")
+    if isinstance(row, tuple | list) and len(row) == 2:
+        row = {question: row[0], answer: row[1]}
+    row = row if isinstance(row, Mapping) else {question: row}
+
+    def lacks(name: str, option: str) -> str:
+        return f"{place} has no {name!r}. Its fields are {list(row)}; name one with {option}= or --{option}."
+
+    if question not in row:
+        raise InputError(lacks(question, "question"))
+    if not isinstance(row[question], str) or not row[question].strip():
+        raise InputError(f"The question of {place} is blank or not text.")
+    if answer not in row:
+        return Task(row[question], no_answer=lacks(answer, "answer"))
+    if not score and (not isinstance(row[answer], str | Number) or str(row[answer]).strip() in ("", "nan")):
+        raise InputError(f"The answer of {place} is blank, or neither text nor a number. Pass a score=.")
+    return Task(row[question], row[answer])
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Runs an agent on tasks, `concurrency` at a time. `on_done` is called after each task."""
+
+    agent: Agent
+    score: Score | None
+    concurrency: int
+    on_done: Callable[[], object] = lambda: None
+
+    async def run(self, tasks: Sequence[Task], memory: TaskMem, label: str = "task") -> list[Trial]:
+        """Return one trial for each task. Memory is told each outcome as soon as the task ends."""
+        trials = [Trial(task.question) for task in tasks]
+        waiting = iter(enumerate(tasks))
+
+        async def work() -> None:
+            for number, task in waiting:
+                await self._attempt(task, trials[number], memory, f"{label}-{number}")
+                self.on_done()
+
+        try:
+            async with anyio.create_task_group() as group:
+                for _ in range(self.concurrency):
+                    group.start_soon(work)
+        except ExceptionGroup as faults:
+            raise faults.exceptions[0] from None
+        return trials
+
+    async def _attempt(self, task: Task, trial: Trial, memory: TaskMem, episode_id: str) -> None:
+        meter, parts = Meter(episode_id, trial.recalls), service_of(memory).parts
+        parts = replace(parts, chat=parts.chat and _MeteredChat(parts.chat, trial))
+        memory = with_service(memory, replace(service_of(memory), parts=parts, meter=meter))
+        started = time.perf_counter()
+        try:
+            reply = await self.agent(task.question, memory)
+        except Exception as error:  # noqa: BLE001 - a crash of the agent is a failed task
+            trial.error = describe(error)
+            return
+        finally:
+            trial.latency = time.perf_counter() - started
+            trial.injected_tokens = sum(recall.tokens for recall in trial.recalls)
+        fields = _fields_of(reply, task)
+        trial.answer = str(fields.get("answer", ""))
+        trial.tokens += int(fields.get("tokens") or 0)
+        trial.llm_calls += int(fields.get("llm_calls") or 0)
+        verdict = await self._judge(task, trial.answer, fields.get("outcome"))
+        trial.success, trial.comment = bool(succeeded(verdict)), verdict.comment or ""
+        await parts.backlog.stored()  # An agent that uses the wrapper adds in the background.
+        if not meter.added and trial.answer:
+            served = [item.id for recall in trial.recalls for item in (*recall.rules, *recall.notes)]
+            exchange = [UserMessage(task.question), AssistantMessage(trial.answer)]
+            await memory.add_messages(exchange, served=served)
+        for name, service in [*meter.added.items()]:
+            # An outcome that the agent stored itself stays, unless this one differs or has a comment.
+            if verdict.comment or succeeded((await service.episode(name)).outcome) != trial.success:
+                await service.feedback(name, verdict)
+
+    async def _judge(self, task: Task, answer: str, outcome: Any) -> Verdict:
+        """Return the outcome that the agent reported, or else the score of its answer."""
+        if outcome is None and task.no_answer:
+            raise InputError(f"{task.no_answer} Or have the agent return its outcome: a bool or a Verdict.")
+        if outcome is None:
+            outcome = (self.score or _matches)(answer, task.answer)
+        verdict = as_verdict(await outcome if inspect.isawaitable(outcome) else outcome)
+        if verdict is None or succeeded(verdict) is None:
+            raise InputError("A score or an outcome must be a bool, or a Verdict with a correctness.")
+        return verdict
+
+
+@dataclass(frozen=True)
 class _MeteredChat:
-    def __init__(self, chat: ChatClient) -> None:
-        self._chat = chat
-        self.model = getattr(chat, "model", type(chat).__qualname__)
+    """Memory's chat client for one task. It adds each call and its tokens to that task's trial."""
+
+    chat: ChatClient
+    trial: Trial
 
     async def create(self, messages: Sequence[StateMessage], /) -> LLMChatResponse:
-        trial = _TRIAL.get(None) or Trial("")
-        trial.llm_calls += 1
-        trial.memory_calls += 1
-        response = await self._chat.create(messages)
-        used = response.prompt_tokens or sum(estimate_tokens(render(m)) for m in messages)
+        self.trial.llm_calls += 1
+        self.trial.memory_calls += 1
+        response = await self.chat.create(messages)
+        used = response.prompt_tokens or sum(estimate_tokens(render(message)) for message in messages)
         used += response.completion_tokens or estimate_tokens(response.content)
-        trial.tokens += used
-        trial.memory_tokens += used
+        self.trial.tokens += used
+        self.trial.memory_tokens += used
         return response
 
 
-def isolated_memory(embedding: Embedder | None = None, **options: Any) -> TaskMem:
-    """A memory in a store of its own, whose LLM calls are charged to the running trial."""
-    if chat := options.get("chat_client"):
-        options["chat_client"] = _MeteredChat(chat)
-    return TaskMem(vectorstore=ChromaDB(embedding=embedding), **options)
-
-
-def check_whole(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-
-
-async def run_tasks(
-    agent: Agent,
-    tasks: Sequence[Task],
-    memory: TaskMem,
-    *,
-    score: Score | None = None,
-    concurrency: int = 4,
-    label: str = "task",
-    on_done: Callable[[], object] = lambda: None,
-) -> list[Trial]:
-    """One trial for each task. Tasks start in order, and memory learns each outcome as it comes."""
-    trials = [Trial(task.question) for task in tasks]
-    waiting = iter(enumerate(tasks))
-
-    async def work() -> None:
-        for number, task in waiting:
-            _TRIAL.set(trials[number])
-            meter = Meter(f"{label}-{number}", trials[number].recalls)
-            metered = with_service(memory, replace(service_of(memory), meter=meter))
-            await _attempt(agent, task, metered, trials[number], meter, score)
-            on_done()
-
-    try:
-        async with anyio.create_task_group() as group:
-            for _ in range(concurrency):
-                group.start_soon(work)
-    except ExceptionGroup as faults:
-        raise faults.exceptions[0] from None
-    return trials
-
-
-async def _attempt(
-    agent: Agent, task: Task, memory: TaskMem, trial: Trial, meter: Meter, score: Score | None
-) -> None:
-    started = time.perf_counter()
-    try:
-        reply = await agent(task.question, memory)
-    except Exception as error:  # noqa: BLE001 - a crash of the agent is a failed task
-        trial.error = describe(error)
-        return
-    finally:
-        trial.latency = time.perf_counter() - started
-        trial.injected_tokens = sum(recall.tokens for recall in trial.recalls)
-    if task.unscored and isinstance(reply, bool):
-        reply = Verdict(reply)
-    if (given := _take_reply(trial, reply)) is None:
-        if task.unscored:
-            raise InputError(f"{task.unscored} Or have the agent return its outcome: a bool or a Verdict.")
-        given = (score or _exact)(trial.answer, task.answer)
-    verdict = as_verdict(await given if inspect.isawaitable(given) else given)
-    if verdict is None or succeeded(verdict) is None:
-        raise InputError(
-            "A score or an outcome must say right or wrong: give a bool, or a Verdict with a correctness."
-        )
-    trial.success, trial.comment = bool(succeeded(verdict)), verdict.comment or ""
-    await service_of(memory).parts.backlog.stored()  # The wrapper adds in the background.
-    if not meter.added and trial.answer:  # An agent that stores nothing itself has its answer stored for it.
-        served = [item.id for recall in trial.recalls for item in (*recall.rules, *recall.notes)]
-        await memory.add_messages(
-            [UserMessage(trial.question), AssistantMessage(trial.answer)], served=served
-        )
-    for episode_id, service in [*meter.added.items()]:
-        # An outcome that the agent gave itself stays, with any lessons from it, unless this one says more.
-        told = (await service.episode(episode_id)).outcome
-        if verdict.comment or succeeded(told) != trial.success:
-            await service.feedback(episode_id, verdict)
-
-
-def _take_reply(trial: Trial, reply: Any) -> Any:
-    """Note the answer and its cost. Returns the outcome, if the agent reports one."""
+def _fields_of(reply: Reply, task: Task) -> Mapping[str, Any]:
+    """Return an agent's reply as a dict with `answer` or `outcome`, and perhaps `tokens` and `llm_calls`."""
     if isinstance(reply, LLMChatResponse):
         used = (reply.prompt_tokens or 0) + (reply.completion_tokens or 0)
-        reply = {"answer": reply.content, "tokens": used, "llm_calls": 1}
-    elif isinstance(reply, Verdict):
-        reply = {"outcome": reply}
-    elif isinstance(reply, str | int | float):
-        reply = {"answer": reply}
-    if not isinstance(reply, Mapping) or ("answer" not in reply and reply.get("outcome") is None):
-        raise InputError(
-            f"The agent returned a {type(reply).__name__}. Return its answer as text or an LLMChatResponse, "
-            "its outcome as a Verdict, or a dict with answer or outcome, tokens and llm_calls."
-        )
-    trial.answer = str(reply.get("answer", ""))
-    trial.tokens += int(reply.get("tokens") or 0)
-    trial.llm_calls += int(reply.get("llm_calls") or 0)
-    return reply.get("outcome")
+        return {"answer": reply.content, "tokens": used, "llm_calls": 1}
+    if isinstance(reply, Verdict) or (isinstance(reply, bool) and task.no_answer):
+        return {"outcome": reply}
+    if isinstance(reply, str | int | float):
+        return {"answer": reply}
+    if isinstance(reply, Mapping) and ("answer" in reply or reply.get("outcome") is not None):
+        return reply
+    raise InputError(
+        f"The agent returned a {type(reply).__name__}. Return its answer as text or an LLMChatResponse, "
+        "its outcome as a Verdict, or a dict with answer or outcome, tokens and llm_calls."
+    )
 
 
-async def _exact(answer: str, expected: Any) -> bool:
-    """Right or wrong only: a deployed agent is not told the answers, so by default memory is not either."""
-    verdict = await expected_answer(str(expected), match="exact")([AssistantMessage(answer)])
-    return bool(succeeded(verdict))
+async def _matches(answer: str, expected: Any) -> bool:
+    """The default score. It gives no comment, since a deployed agent is not told the right answers."""
+    return bool(succeeded(await expected_answer(str(expected), match="exact")([AssistantMessage(answer)])))

@@ -2,17 +2,23 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
+from taskmem._core.errors import InputError
 from taskmem._core.model.records import as_json
+from taskmem._core.model.scope import Scope
+from taskmem._core.model.verdict import ending_of, succeeded
+from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.counts import counted
 from taskmem._core.storage.public import public_rule
-from taskmem._core.storage.schema import StoredCost, StoredRule
-from taskmem._core.storage.transaction import Transaction
+from taskmem._core.storage.schema import StoredCost, StoredEpisode, StoredRule, StoredStep
+from taskmem._core.storage.standing import verdict_of
+from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._lab.holdout import Observed, compare
-from taskmem._lab.report.runs import Run, runs_of, split, tagged
 from taskmem._memory import TaskMem, service_of
 from taskmem._service.playbook.history import versions_in
+from taskmem._service.service import Service
 from taskmem._service.waiting import reviews_in, unsettled
 
 Json: TypeAlias = dict[str, Any]
@@ -20,123 +26,161 @@ Json: TypeAlias = dict[str, Any]
 _VERSIONS = 50
 
 
+class Run(NamedTuple):
+    """A stored run with how it was judged. None stands for not judged."""
+
+    episode: StoredEpisode
+    success: bool | None
+    """What its outcome says or, without one, the verdict on its last step."""
+    steps_right: bool | None
+    """False if any step was judged wrong. It is found only in a holdout, or where no outcome decides."""
+
+    @property
+    def went_well(self) -> bool | None:
+        return self.steps_right if self.success is None else self.success
+
+
 async def summarise(memory: TaskMem, *, tags: Mapping[str, str] | None = None, by: str | None = None) -> Json:
-    """The figures of `taskmem stats --json`. Only episodes with all of `tags` count.
+    """Return the figures of `taskmem stats --json`, for the runs that have all of `tags`.
 
-    `by` adds `groups`: the outcomes and the holdout for each value of that tag.
+    `by` names a tag, and adds `groups`: the outcomes and the holdout for each value of that tag.
     """
-    every = await runs_of(service_of(memory))
-    summary = await summary_of(memory, every, found := tagged(every, tags or {}))
-    return summary if by is None else summary | {"groups": groups_of(found, by)}
+    runs, summary = await summary_of(service_of(memory), tags or {})
+    steps = len({step for run in runs for step in run.episode.steps}) if tags else await memory.count("step")
+    summary = {"steps": steps, "notes": await memory.count("note"), **summary}
+    return summary if by is None else summary | {"groups": groups_of(runs, by)}
 
 
-async def summary_of(memory: TaskMem, every: Sequence[Run], found: Sequence[Run]) -> Json:
-    """`every` has all the view's runs, and `found` those to count."""
-    service, view = service_of(memory), service_of(memory).scope
+async def summary_of(service: Service, tags: Mapping[str, str]) -> tuple[list[Run], Json]:
+    """Return the runs that have all of `tags`, newest first, and their figures.
+
+    Steps are not counted here: listing them takes several times as long as all the rest.
+    """
     await service.parts.costs.save()
+    # Each page is a read of its own, so that other users of the store get a turn in between.
+    pages = batches(await service.read(lambda tx: tx.ids(StoredEpisode, service.scope.listed)), PAGE)
+    every = [run for page in pages for run in await service.read(partial(runs_in, page))]
+    runs = every = sorted(every, key=lambda run: run.episode.created)[::-1]
+    for name, value in tags.items():
+        if value not in (groups := _by_tag(runs, name)):
+            values = ", ".join([each for each in groups if each is not None][:20])
+            raise InputError(f"No run here has the tag {name}={value}. Its values: {values}.")
+        runs = groups[value]
+    return runs, _outcomes(runs) | await service.read(partial(_stored_figures, service.scope, every, runs))
 
-    def read(tx: Transaction) -> Json:
-        rules = sorted(tx.all(StoredRule, view.listed), key=lambda rule: rule.created)
-        served = {rule.id for rule in unsettled(rules, reviews_in(tx, view))}
-        counts = counted((run.episode for run in found), rules)
-        listed = [
-            as_json(public_rule(rule, counts))
-            | ({"status": "withheld"} if rule.status == "learned" and rule.id not in served else {})
-            for rule in rules
-        ]
-        return {
-            "rules": len(rules),
-            "embedder": tx.manifest.get("embedder"),
-            "format": tx.manifest.get("format"),
-            "playbook": {"rules": listed, "versions": [*map(as_json, versions_in(tx, view, _VERSIONS))]},
-            "mistakes": _mistakes(found, [rule for rule in rules if rule.status != "rejected"]),
-            "cost": _cost(tx.all(StoredCost, view.listed), every, found),
-        }
 
-    own_steps = {step for run in found for step in run.episode.steps}
-    steps = await memory.count("step") if len(found) == len(every) else len(own_steps)
+def runs_in(rows: Sequence[str], tx: Transaction) -> list[Run]:
+    """Read the runs with these row ids. Their steps are read only where `Run.steps_right` needs them."""
+    episodes = [episode for episode in tx.get(StoredEpisode, rows).values() if not episode.ambiguous]
+    needed = {e.id: e.steps for e in episodes if e.held_out is not None or succeeded(e.outcome) is None}
+    steps = tx.get(StoredStep, {name for names in needed.values() for name in names})
+    runs = []
+    for episode in episodes:
+        verdicts = [verdict_of(steps[name]) for name in needed.get(episode.id, ()) if name in steps]
+        judged = [each for each in map(succeeded, verdicts) if each is not None]
+        ending = ending_of(episode.outcome, verdicts[-1] if verdicts else None)
+        runs.append(Run(episode, succeeded(ending), all(judged) if judged else None))
+    return runs
+
+
+def groups_of(runs: Sequence[Run], tag: str) -> list[Json]:
+    return [{"value": value, **_outcomes(group)} for value, group in _by_tag(runs, tag).items()]
+
+
+def _by_tag(runs: Sequence[Run], tag: str) -> dict[str | None, list[Run]]:
+    """Group the runs by their value of a tag, largest group first. Those without it come last, under None."""
+    if tag not in (names := {name for run in runs for name in run.episode.labels}):
+        cure = f"Their tags: {', '.join(sorted(names)[:20])}." if names else "Tags are stored with a run."
+        raise InputError(f"No run here has the tag {tag!r}. {cure}")
+    groups: dict[str | None, list[Run]] = defaultdict(list)
+    for run in runs:
+        groups[run.episode.labels.get(tag)].append(run)
+    return dict(sorted(groups.items(), key=lambda group: (group[0] is None, -len(group[1]), group[0])))
+
+
+def _stored_figures(view: Scope, every: Sequence[Run], runs: Sequence[Run], tx: Transaction) -> Json:
+    """Return the playbook, the mistakes and the cost. `runs` are those of `every` that have the tags."""
+    rules = sorted(tx.all(StoredRule, view.listed), key=lambda rule: rule.created)
+    served = {rule.id for rule in unsettled(rules, reviews_in(tx, view))}
+    counts = counted((run.episode for run in runs), rules)
+    listed = [as_json(public_rule(rule, counts)) for rule in rules]
+    for rule in listed:
+        if rule["status"] == "learned" and rule["id"] not in served:
+            rule["status"] = "withheld"
     return {
-        "steps": steps,
-        **_figures(found),
-        "notes": await memory.count("note"),
-        **await service.read(read),
+        "rules": len(rules),
+        **{name: tx.manifest.get(name) for name in ("embedder", "format")},
+        "playbook": {"rules": listed, "versions": [*map(as_json, versions_in(tx, view, _VERSIONS))]},
+        "mistakes": _mistakes(runs, [rule for rule in rules if rule.status != "rejected"]),
+        "cost": _cost(tx.all(StoredCost, view.listed), every, runs),
     }
 
 
-def groups_of(found: Sequence[Run], tag: str) -> list[Json]:
-    return [{"value": value, **_figures(part)} for value, part in split(found, tag)]
-
-
-def _figures(found: Sequence[Run]) -> Json:
-    """How these runs ended. Those from outside a holdout, such as imported ones, are in neither arm."""
-    ended = Counter(run.success for run in found)
-    advised = Counter(run.success for run in found if run.episode.served)
+def _outcomes(runs: Sequence[Run]) -> Json:
+    """Count how the runs ended: all of them, those that got advice, and those in a holdout."""
+    ended = Counter(run.success for run in runs)
+    advised = Counter(run.success for run in runs if run.episode.served)
+    in_holdout = [run for run in runs if run.episode.held_out is not None]
     return {
-        "episodes": len(found),
+        "episodes": len(runs),
         "succeeded": ended[True],
         "failed": ended[False],
         "unjudged": ended[None],
         "advised": {"succeeded": advised[True], "failed": advised[False]},
-        "holdout": _holdout([run for run in found if run.episode.held_out is not None]),
+        "holdout": _holdout(in_holdout) if in_holdout else None,
     }
 
 
-def _holdout(runs: Sequence[Run]) -> Json | None:
-    """`steps` compares the share of runs with no step judged wrong, unless the outcomes say the same.
+def _holdout(runs: Sequence[Run]) -> Json:
+    """Compare the two groups by outcome and, under `steps`, by whether no step was judged wrong.
 
-    Every run counts there, since many critics speak only when a step is wrong.
+    Unjudged runs count as right in `steps`, since many critics speak only when a step is wrong. `steps` is
+    None if the verdicts on steps say no more than the outcomes.
     """
-
-    def compared(results: Iterable[bool | None]) -> Json:
-        pairs = zip(runs, results, strict=True)
-        return compare(
-            Observed(bool(run.episode.held_out), result, run.episode.opening) for run, result in pairs
-        )
-
+    by_outcome = [Observed(bool(run.episode.held_out), run.success, run.episode.opening) for run in runs]
+    pairs = zip(by_outcome, runs, strict=True)
+    by_steps = (observed._replace(success=run.steps_right is not False) for observed, run in pairs)
     differs = any(run.steps_right not in (None, run.success) for run in runs)
-    steps = compared(run.steps_right is not False for run in runs) if differs else None
-    return {**compared(run.success for run in runs), "steps": steps} if runs else None
+    return compare(by_outcome) | {"steps": compare(by_steps) if differs else None}
 
 
-def _mistakes(found: Sequence[Run], rules: Sequence[StoredRule]) -> list[Json]:
-    """The failed runs by the rule that they broke, commonest first. Those that no rule explains come last.
+def _mistakes(runs: Sequence[Run], rules: Sequence[StoredRule]) -> list[Json]:
+    """Group the failed runs by the rule that they broke, commonest first. Unexplained failures come last.
 
     A rule's `after` counts the judged runs of its scope that were served it, and `before` the others.
     """
-    judged, unexplained = defaultdict(list), {run.episode.id: run for run in found if run.went_well is False}
-    for run in (each for each in found if each.went_well is not None):
+    judged, mistakes = defaultdict(list), list[Json]()
+    for run in (each for each in runs if each.went_well is not None):
         judged[run.episode.scope.key].append(run)
-    mistakes: list[Json] = []
+    unexplained = {run.episode.id: run.episode for run in runs if run.went_well is False}
     for rule in rules:
-        ids, sides = (
-            set(rule.ids),
-            {side: Counter(failed=0, unread=0, runs=0) for side in ("before", "after")},
-        )
-        broken = []
+        sides = {side: Counter(failed=0, unread=0, runs=0) for side in ("before", "after")}
+        ids, broke = set(rule.ids), []
         for run in judged[rule.scope.key]:
-            side = sides["after" if ids.intersection(run.episode.served) else "before"]
+            side = sides["before" if ids.isdisjoint(run.episode.served) else "after"]
             side["runs"] += 1
-            if not run.went_well and ids.intersection(run.episode.broke):
+            if not run.went_well and not ids.isdisjoint(run.episode.broke):
                 side["failed"] += 1
-                broken.append(run.episode.episode_id)
+                broke.append(run.episode.episode_id)
                 unexplained.pop(run.episode.id, None)
             elif not run.went_well and run.episode.is_unread:
                 side["unread"] += 1
-        if broken:
+        if broke:
             mistakes.append(
-                {"rule": rule.id, "text": rule.text, "failed": len(broken), **sides, "episodes": broken}
+                {"rule": rule.id, "text": rule.text, "failed": len(broke), **sides, "episodes": broke}
             )
     mistakes.sort(key=lambda mistake: -mistake["failed"])
-    if left := [run.episode for run in unexplained.values()]:
-        counts = {"failed": len(left), "unread": sum(episode.is_unread for episode in left)}
-        mistakes.append(
-            {"rule": None, "text": None, **counts, "episodes": [each.episode_id for each in left]}
-        )
+    if left := [episode.episode_id for episode in unexplained.values()]:
+        unread = sum(episode.is_unread for episode in unexplained.values())
+        mistakes.append({"rule": None, "text": None, "failed": len(left), "unread": unread, "episodes": left})
     return mistakes
 
 
-def _cost(costs: Iterable[StoredCost], every: Sequence[Run], found: Sequence[Run]) -> Json:
-    """Calls have no tags, so they are spread over all the view's runs. Earlier calls are left out."""
+def _cost(costs: Iterable[StoredCost], every: Sequence[Run], runs: Sequence[Run]) -> Json:
+    """Add up memory's LLM calls since the oldest stored run, and the tokens of the advice that `runs` got.
+
+    Calls have no tags, so their cost for one run is a mean over `every` run.
+    """
     purposes: dict[str, Counter[str]] = defaultdict(Counter)
     for cost in costs:
         if not every or cost.created >= every[-1].episode.created:
@@ -144,7 +188,7 @@ def _cost(costs: Iterable[StoredCost], every: Sequence[Run], found: Sequence[Run
             purposes[cost.purpose].update({name: getattr(cost, name) for name in counts})
     calls = sum(each["calls"] for each in purposes.values())
     tokens = sum(each["input_tokens"] + each["output_tokens"] for each in purposes.values())
-    advised = [run.episode for run in found if run.episode.advice_tokens]
+    advised = [run.episode for run in runs if run.episode.advice_tokens]
     advice = sum(episode.advice_tokens for episode in advised)
     return {
         "runs": len(every),

@@ -105,5 +105,5 @@ def test_looking_into_some_other_folder_does_not_make_it_a_store(tmp_path, comma
 
 def test_recall_is_never_held_out(run, tmp_path):
     Policy(retrieve={"holdout": 1.0}).save(tmp_path / "policy.json")
-    assert "1 rule quoted from 1 step," in run("recall", TASK).stderr
+    assert "1 quote, about" in run("recall", TASK).stderr
     assert "budget" in run("recall", TASK, "--budget", "0").stderr

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import pytest
 from click.testing import CliRunner
@@ -10,10 +10,8 @@ from fixtures import exchange
 
 from taskmem import InputError, Policy, TaskMem, TaskMemWarning, Verdict, evolve
 from taskmem._cli.app import app
-from taskmem._lab.fitness import Fitness, split
-from taskmem._lab.front import Candidate, ledger_file, pareto_front, read_ledger
-from taskmem._lab.recorded import load_recordings
-from taskmem._lab.replay import ReplayArena
+from taskmem._lab.evolve import Candidate, pareto_front
+from taskmem._lab.fitness import Fitness, ReplayArena
 from taskmem.testing import InstantEmbed, ScriptedChat
 
 SUBJECTS = {"refund": "money back for the broken", "track": "where is the parcel with the"}
@@ -78,7 +76,9 @@ async def test_a_diagnosis_leads_to_a_winner_that_is_adopted_and_restored(run, c
     openings = [call[0].content[:8] for call in chat.calls]
     assert openings.count("You keep") == 2, "another top_k needs no new playbook"
     diagnosis = chat.calls[openings.index("You tune")][1].content
-    assert diagnosis.count("## Case") == 5 and "parcel" not in ledger_file(file).read_text()
+    assert (
+        diagnosis.count("## Case") == 5 and "parcel" not in (tmp_path / "policy.evolution.json").read_text()
+    )
     assert Policy.restore(file) == Policy.load(file) == NO_ROOM
 
 
@@ -130,17 +130,20 @@ async def test_shorter_advice_must_be_shown_to_be_no_worse(run, monkeypatch, cas
     assert reason in found.reason and found.adopted == ("fewer" in reason)
 
 
-async def test_trials_of_one_task_stay_together(tmp_path):
+async def test_trials_of_one_task_are_never_both_learned_from_and_replayed(run, chat, tmp_path):
     file = tmp_path / "runs.jsonl"
-    file.write_text("".join(json.dumps({**row, "task_id": n // 3}) + "\n" for n, row in enumerate(ROWS[:12])))
-    parts = split(await load_recordings(file), lambda run: run.task, (0.5, 0.25, 0.25), 0)
-    assert [(len(part), len({run.task for run in part})) for part in parts] == [(6, 2), (3, 1), (3, 1)]
+    file.write_text("".join(json.dumps({**row, "task_id": n // 2}) + "\n" for n, row in enumerate(ROWS)))
+    await run(episodes=tmp_path, budget=1)
+    learned = "".join(call[1].content for call in chat.calls if call[0].content.startswith("You keep"))
+    trials = [sum(f"{words} {thing}" in learned for words in SUBJECTS.values()) for thing in THINGS]
+    assert sorted(trials) == [0] * 5 + [2] * 5
 
 
 def test_the_front_holds_what_nothing_beats_on_both_success_and_tokens():
     figures = {"cheap": (0.5, 50), "beaten": (0.8, 300), "accurate": (0.9, 300)}
-    base = Candidate(name="", policy=Policy())
-    candidates = [replace(base, name=name, success=s, tokens=t) for name, (s, t) in figures.items()]
+    candidates = [
+        Candidate(name, Policy(), success, tokens, 0) for name, (success, tokens) in figures.items()
+    ]
     assert [each.name for each in pareto_front(candidates)] == ["accurate", "cheap"]
 
 
@@ -162,13 +165,11 @@ async def test_bad_input_is_explained(run, options, words):
         await run(**options)
 
 
-async def test_a_search_of_the_first_release_still_opens(run, tmp_path):
-    await run(budget=1)
-    saved = json.loads((file := ledger_file(tmp_path / "policy.json")).read_text())
-    (row,) = saved["candidates"]
-    row["failures"], row["policy"]["encode"]["unit"] = {"wrong_step": 1}, "step"
-    file.write_text(json.dumps(saved))
-    assert [each.name for each in read_ledger(tmp_path / "policy.json").candidates] == ["incumbent"]
+async def test_a_search_on_other_inputs_or_of_an_earlier_release_starts_anew(run, tmp_path):
+    earlier = {"version": 1, "inputs": "other", "adopted": None, "candidates": [{"name": "g1", "parent": 0}]}
+    (tmp_path / "policy.evolution.json").write_text(json.dumps(earlier))
+    assert [each.name for each in (await run(budget=2)).candidates] == ["incumbent", "try-2"]
+    assert [each.policy for each in (await run(budget=1, policy=NO_ROOM)).candidates] == [NO_ROOM]
 
 
 async def test_a_damaged_history_is_named_and_left_alone(run, tmp_path):

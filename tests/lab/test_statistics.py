@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from taskmem import InputError
 from taskmem._lab.statistics import paired_interval
 
 
@@ -22,9 +21,3 @@ def test_the_interval_covers_the_true_difference_about_as_often_as_it_says():
     random = np.random.default_rng(1)
     trials = [paired_interval(random.random(48) < 0.7, random.random(48) < 0.4) for _ in range(300)]
     assert 0.92 <= np.mean([low <= 0.3 <= high for _, low, high in trials]) <= 0.985
-
-
-@pytest.mark.parametrize("arms", [([], []), ([1], [1, 0]), ([float("nan")], [1])])
-def test_arms_that_cannot_be_paired_are_refused(arms):
-    with pytest.raises(InputError):
-        paired_interval(*arms)

@@ -1,4 +1,4 @@
-"""Runs and advice, whole, as the page shows and searches them."""
+"""Turns stored runs and advice into the JSON that the report page shows and searches."""
 
 from collections.abc import Sequence
 
@@ -14,15 +14,15 @@ from taskmem._core.storage.schema import Credited, StoredNote, StoredRule, Store
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import clip
 from taskmem._lab.report.answers import rule_facts
-from taskmem._lab.report.runs import Run, runs_in
-from taskmem._lab.summary import Json
+from taskmem._lab.summary import Json, Run, runs_in
 from taskmem._service.service import Service
 
 _RUNS_A_RULE = 5
+_RELATIONS = ("supports", "broke", "contradicts")
 
 
 def whole_runs(view: Scope, rows: Sequence[str], tx: Transaction) -> list[Json]:
-    """Those of the runs that the view lists. `key` is a run's row, since two users may choose one id."""
+    """Return the runs with these row ids that the view may see. Two users' runs may share `id`, not `key`."""
     runs = [run for run in runs_in(rows, tx) if view.sees(run.episode.scope)]
     tx.get(StoredStep, [step for run in runs for step in run.episode.steps])  # One read for all.
     served = records_of(tx, {name for run in runs for name in run.episode.served})
@@ -53,19 +53,16 @@ def _whole_run(tx: Transaction, view: Scope, run: Run, texts: dict[str, str]) ->
         "tags": [f"{name}={value}" for name, value in episode.tags.items()],
         "served": stored.served,
         "advice": {name: texts[name] for name in stored.served if name in texts},
-        **{
-            name: () if stored.is_taken_back else getattr(stored, name)
-            for name in ("supports", "broke", "contradicts")
-        },
+        **{name: () if stored.is_taken_back else getattr(stored, name) for name in _RELATIONS},
         "prompt": "\n\n".join(map(render, episode.messages[:start])),
         "messages": messages[start:],
     }
 
 
 async def advice_of(service: Service, rules: Sequence[Json], found: Sequence[Run]) -> list[Json]:
-    """The summary's rules, the corrections that wait for a review, and the notes.
+    """Return an entry for each rule, each correction that waits for a review, and each note.
 
-    `key` stays the same when a review turns a quote into a rule. `runs` are the latest behind an item.
+    An entry's `key` stays the same when a review turns a quote into a rule. `runs` are its latest evidence.
     """
     view, waiting = service.scope, {each.rule.id: each.rule for each in await service.waiting()}
     stored = await service.read(lambda tx: tx.get(StoredRule, [rule["id"] for rule in rules]))
@@ -92,23 +89,14 @@ async def advice_of(service: Service, rules: Sequence[Json], found: Sequence[Run
             "runs": [row for name in ids for row in behind.get(name, ())][:_RUNS_A_RULE],
         }
 
-    def note_entry(note: StoredNote) -> Json:
-        facts = [note.kind, "pinned" * note.pinned, "replaced" * bool(note.replaced_by)]
-        return {
-            "key": note.id,
-            "ids": [note.id],
-            "kind": "note",
-            "text": note.text,
-            "facts": facts,
-            "runs": [],
-        }
-
     quotes = [as_json(rule) for name, rule in waiting.items() if name not in stored]
-    return [
-        *(entry(rule) for rule in rules if rule["id"] in stored),
-        *map(entry, quotes),
-        *map(note_entry, notes),
-    ]
+    entries = [entry(rule) for rule in rules if rule["id"] in stored]
+    return [*entries, *map(entry, quotes), *map(_note_entry, notes)]
+
+
+def _note_entry(note: StoredNote) -> Json:
+    facts = [note.kind, "pinned" * note.pinned, "replaced" * bool(note.replaced_by)]
+    return {"key": note.id, "ids": [note.id], "kind": "note", "text": note.text, "facts": facts, "runs": []}
 
 
 def _text_of(item: Credited) -> str:

@@ -6,6 +6,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import partial
 from importlib import resources
 from string import Template
@@ -14,7 +15,6 @@ from typing import Any
 from taskmem._core.runtime.batching import batches
 from taskmem._lab.report.answers import answers_to, by_tag, outcomes_of
 from taskmem._lab.report.entries import advice_of, whole_runs
-from taskmem._lab.report.runs import runs_of, tagged
 from taskmem._lab.summary import Json, groups_of, summary_of
 from taskmem._memory import TaskMem, service_of
 
@@ -23,10 +23,9 @@ _TAGS = 5
 
 
 async def overview_of(memory: TaskMem, tags: Mapping[str, str] | None = None) -> Json:
-    """All that the page shows but the runs themselves, which `rows` lists, newest first."""
+    """Return all of the page's data except the text of the runs. `rows` has their ids, newest first."""
     service = service_of(memory)
-    found = tagged(every := await runs_of(service), tags or {})
-    summary = await summary_of(memory, every, found)
+    found, summary = await summary_of(service, tags or {})
     answers = answers_to(summary)
     for name, _ in Counter(name for run in found for name in run.episode.labels).most_common(_TAGS):
         answers[f"by {name}"] = by_tag(name, groups_of(found, name))
@@ -36,10 +35,7 @@ async def overview_of(memory: TaskMem, tags: Mapping[str, str] | None = None) ->
         "read_only": service.parts.db.read_only,
         "outcomes": outcomes_of(summary),
         "projects": [name for name, _ in Counter(run.episode.scope.project for run in found).most_common()],
-        "answers": {
-            name: answer._asdict() | {"items": [item._asdict() for item in answer.items]}
-            for name, answer in answers.items()
-        },
+        "answers": {name: asdict(answer) for name, answer in answers.items()},
         "advice": await advice_of(service, summary["playbook"]["rules"], found),
         "rows": [run.episode.id for run in found],
     }
@@ -48,7 +44,7 @@ async def overview_of(memory: TaskMem, tags: Mapping[str, str] | None = None) ->
 async def render_report(
     memory: TaskMem, *, episodes: int = 500, megabytes: float = 25, tags: Mapping[str, str] | None = None
 ) -> str:
-    """The file. It has the newest `episodes` and those behind the advice, each whole, within `megabytes`."""
+    """Return the page as a file, with the newest runs and those that advice cites, up to `megabytes`."""
     service, overview = service_of(memory), await overview_of(memory, tags)
     cited = [row for item in overview["advice"] for row in item["runs"]] if episodes else []
     room, runs, prompts = megabytes * 1e6, list[Json](), dict[str, int]()
@@ -65,7 +61,7 @@ async def render_report(
 
 
 def page_of(data: Json) -> str:
-    """Without a `file` in its data, the page asks the proxy that served it for runs."""
+    """Return the HTML. Unless `data` has the runs under `file`, the page fetches them from the proxy."""
 
     def text(name: str) -> str:
         return (resources.files(__package__) / name).read_text(encoding="utf-8")
@@ -83,7 +79,7 @@ def page_of(data: Json) -> str:
 
 
 def _json(value: Any) -> str:
-    """No text can end the element that holds it."""
+    """Return JSON with `<` escaped, so that stored text cannot close the script element around it."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
 
 

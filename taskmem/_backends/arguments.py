@@ -1,0 +1,32 @@
+"""Checks of the arguments that users give to chat clients and embedders. Each raises InputError."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from taskmem._core.errors import InputError
+
+
+def check_model(model: object) -> str:
+    """Return a model's name or folder as text."""
+    if not isinstance(model, str | os.PathLike) or not str(model).strip():
+        raise InputError(f"model must be the name of a model, not {model!r}.")
+    return str(model)
+
+
+def check_positive(**numbers: object) -> None:
+    for name, value in numbers.items():
+        if not isinstance(value, int) or value < 1:
+            raise InputError(f"{name} must be a positive whole number, not {value!r}.")
+
+
+def check_texts(texts: Sequence[str]) -> None:
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+        raise InputError("embed takes a list of strings.")
+
+
+def settings(name: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return a copy of an optional dict of keyword arguments, such as `client_kwargs`."""
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"{name} must be a dict, not a {type(given).__name__}.")
+    return dict(given or {})
