@@ -1,17 +1,17 @@
-"""The calls that the store makes on Chroma, embedded or over HTTP."""
+"""The calls that a store makes on Chroma. They are the same for the embedded engine and for a server."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Vector
+from taskmem._core.runtime.batching import batches
+from taskmem._core.storage.rows import ROWS_A_CALL
 
 Metadata: TypeAlias = Mapping[str, Any]
 Filter: TypeAlias = Mapping[str, Any] | None
-Verb: TypeAlias = Literal["add", "upsert", "update"]
-
-QUOTA_RECORDS = 300
-"""The most that distributed Chroma reads or writes in one call."""
+READS, WRITES = ("get", "query"), ("add", "upsert", "update", "delete")
 
 
 class IndexDamageError(StoreError):
@@ -28,58 +28,112 @@ class Collection(NamedTuple):
     metadata: Metadata
 
 
-class Engine(Protocol):
-    """Collections are named by id once found. Every fault is a StoreError."""
+class Engine(ABC):
+    """A Chroma database. An argument named `collection` is a collection's id. Faults raise StoreError."""
 
     location: str
-    is_remote: bool
-    write_batch: int
-    """The most records for a write that need not be stored all at once."""
-    page: int
-    """The most records that a read returns."""
+    page = ROWS_A_CALL
+    """The most records that one read returns."""
+    write_batch = ROWS_A_CALL
+    """How many records to write at a time, where they need not be stored together."""
 
+    @abstractmethod
     def find(self, name: str) -> Collection | None: ...
 
+    @abstractmethod
     def create(self, name: str, metadata: Metadata, hnsw: Metadata | None) -> Collection | None:
-        """None if the name is taken."""
+        """Create a collection with these settings for its index. Return None if the name is taken."""
 
+    @abstractmethod
     def relabel(self, collection: str, metadata: Metadata) -> None: ...
 
+    @abstractmethod
     def drop(self, name: str) -> None: ...
 
-    def get(self, collection: str, ids: Sequence[str]) -> dict[str, Metadata]: ...
+    @abstractmethod
+    def request(self, collection: str, verb: str, **body: Any) -> Any:
+        """Run one of READS or WRITES. The arguments and the answer are those of Chroma's HTTP API."""
+
+    def get(self, collection: str, ids: Sequence[str]) -> dict[str, Metadata]:
+        """Return the metadata, by id, of those of these records that exist."""
+        found: dict[str, Metadata] = {}
+        for some in batches(ids, ROWS_A_CALL):
+            found |= _by_id(self.request(collection, "get", ids=some, limit=len(some), include=["metadatas"]))
+        return found
 
     def select(
-        self, collection: str, where: Filter, limit: int, offset: int, whole: bool
+        self, collection: str, where: Filter, limit: int, offset: int = 0, *, whole: bool = False
     ) -> dict[str, Metadata]:
-        """By id, up to `limit` matching records: with `whole` their metadata, and otherwise nothing."""
+        """Return up to `limit` matching records by id. Their metadata is left empty unless `whole` is set."""
+        include = ["metadatas"] if whole else []
+        return _by_id(
+            self.request(collection, "get", where=where, limit=limit, offset=offset, include=include)
+        )
 
-    def query(self, collection: str, vector: Vector, limit: int, where: Filter) -> list[str]: ...
+    def select_all(self, collection: str, where: Filter, *, whole: bool = False) -> dict[str, Metadata]:
+        """Return every matching record. It may miss some while another client deletes records.
 
-    def distances(self, collection: str, vectors: Sequence[Vector], limit: int) -> list[dict[str, float]]:
-        """For each vector, the nearest that the index finds."""
+        Distributed Chroma keeps no order, so its pages can overlap. They are read until none is missing.
+        """
+        found: dict[str, Metadata] = {}
+        offset = 0
+        while True:
+            page = self.select(collection, where, self.page, offset, whole=whole)
+            found |= page
+            offset += len(page)
+            if len(page) < self.page:
+                if len(found) >= offset:
+                    return found
+                offset = 0
+
+    def query(
+        self, collection: str, vectors: Sequence[Vector], limit: int, where: Filter = None
+    ) -> list[dict[str, float]]:
+        """Return, for each vector, the distances to its nearest records by their ids, nearest first."""
+        limit, nearest = min(limit, self.page), list[dict[str, float]]()
+        for some in batches(vectors, self.page // limit):
+            found = self.request(
+                collection,
+                "query",
+                query_embeddings=some,
+                n_results=limit,
+                where=where,
+                include=["distances"],
+            )
+            for ids, distances in zip(found["ids"], found["distances"], strict=True):
+                nearest.append(dict(zip(ids, distances, strict=True)))
+        return nearest
 
     def write(
         self,
-        verb: Verb,
+        verb: str,
         collection: str,
         ids: Sequence[str],
         vectors: Sequence[Vector] | None,
         metadatas: Sequence[Metadata] | None,
-    ) -> None: ...
+    ) -> None:
+        """Add, upsert or update records in one request, which stores all of them or none."""
+        self.request(collection, verb, ids=ids, embeddings=vectors, metadatas=metadatas)
 
-    def delete(self, collection: str, ids: Sequence[str]) -> None: ...
+    def delete(self, collection: str, ids: Sequence[str]) -> None:
+        for some in batches(ids, ROWS_A_CALL):
+            self.request(collection, "delete", ids=some)
 
-    def close(self) -> None: ...
+    def load(self, collection: str) -> None:
+        """Make a collection's first read, at which Chroma puts every vector in its log into the index.
 
-
-def replay_log(engine: Engine, collection: str) -> None:
-    """Make the first read, on which Chroma indexes its whole log, even what it has indexed already."""
-    engine.get(collection, ["-"])
+        This must come before any write. Chroma would index the written vectors twice, which can cut other
+        records out of the index's graph.
+        """
+        self.get(collection, ["-"])
 
 
 def blames_index(message: str) -> bool:
-    """Whether an error of Chroma's is about a vector index. It has no codes that tell."""
-    return any(
-        sign in message.lower() for sign in ("hnsw", "pickle", "error finding id", "getting embedding")
-    )
+    """Whether an error message of Chroma's is about a vector index. Its errors have no code for that."""
+    signs = ("hnsw", "pickle", "error finding id", "getting embedding")
+    return any(sign in message.lower() for sign in signs)
+
+
+def _by_id(found: Any) -> dict[str, Metadata]:
+    metadatas = found.get("metadatas") or [None] * len(found["ids"])
+    return {id: metadata or {} for id, metadata in zip(found["ids"], metadatas, strict=True)}

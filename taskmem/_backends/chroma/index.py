@@ -1,17 +1,31 @@
-"""The core's `Index`, in a Chroma collection of its own."""
+"""The `Index` protocol, on a Chroma collection of its own. The protocol documents the methods."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 
-from taskmem._backends.chroma import codec
-from taskmem._backends.chroma.engine import QUOTA_RECORDS
+import numpy as np
+
 from taskmem._backends.chroma.layout import Layout
 from taskmem._core.model.protocols import Vector
 from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.rows import record_of
 
-_GROUP = "group"
+_NUDGE = 0.5
 _CANDIDATES = 48
-_TWIN = 0.001
+_SAME_DISTANCE = 0.001
+
+
+def nudged(id: str, vector: Vector | None = None) -> Vector:
+    """Return `vector` plus some noise that depends on `id`. Chroma's index loses near-equal vectors.
+
+    The noise is at a right angle to the vector, so it hardly changes the score of a close match.
+    A row has no vector, but Chroma demands one, so a row gets the noise alone.
+    """
+    vector = np.zeros(4, np.float32) if vector is None else vector
+    seeded = hashlib.shake_128(id.encode()).digest(len(vector))
+    noise = np.frombuffer(seeded, np.int8).astype(np.float32) + 0.5
+    noise -= (noise @ vector) * vector
+    return np.asarray(vector + _NUDGE * noise / max(float(np.linalg.norm(noise)), 1e-6), np.float32)
 
 
 class ChromaIndex:
@@ -19,34 +33,31 @@ class ChromaIndex:
         self._layout, self._engine, self._suffix = layout, layout.engine, f"index.{name}"
 
     def put(self, vectors: Mapping[str, Vector]) -> None:
-        """Indexing a vector twice would cut the links to others in Chroma's graph."""
         collection = self._layout.make(self._suffix).id
-        for some in batches(vectors, QUOTA_RECORDS):
-            held = self._engine.get(collection, some)
-            for ids in batches((name for name in some if name not in held), self._engine.write_batch):
-                nudged = [codec.indexed(name, vectors[name]) for name in ids]
-                self._engine.write("upsert", collection, ids, nudged, [{_GROUP: record_of(n)} for n in ids])
+        held = self._engine.get(collection, [*vectors])  # Indexing these again would cut others' links.
+        for ids in batches((id for id in vectors if id not in held), self._engine.write_batch):
+            groups = [{"group": record_of(id)} for id in ids]
+            self._engine.write("upsert", collection, ids, [nudged(id, vectors[id]) for id in ids], groups)
 
     def delete(self, ids: Sequence[str]) -> None:
         if found := self._layout.find(self._suffix):
-            for some in batches(ids, QUOTA_RECORDS):
-                self._engine.delete(found.id, some)
+            self._engine.delete(found.id, ids)
 
     def nearest(self, vector: Vector, limit: int, groups: Sequence[str] = ()) -> list[str]:
-        found, where = self._layout.find(self._suffix), {_GROUP: {"$in": list(groups)}} if groups else None
-        return self._engine.query(found.id, vector, limit, where) if found else []
+        found, where = self._layout.find(self._suffix), {"group": {"$in": list(groups)}} if groups else None
+        return [*self._engine.query(found.id, [vector], limit, where)[0]] if found else []
 
     def missed(self, vectors: Mapping[str, Vector]) -> list[str]:
         if not (vectors and (found := self._layout.find(self._suffix))):
             return [*vectors]
-        held = {name for some in batches(vectors, QUOTA_RECORDS) for name in self._engine.get(found.id, some)}
-        answers = self._engine.distances(found.id, [*vectors.values()], _CANDIDATES)
-        # One whose twins fill the answer is not missed: a search has no way to prefer it.
+        held = self._engine.get(found.id, [*vectors])
+        answers = self._engine.query(found.id, [*vectors.values()], _CANDIDATES)
+        # A vector is not missed if equal ones fill the answer: a search has no way to prefer it.
         return [
-            name
-            for name, near in zip(vectors, answers, strict=True)
-            if name not in near
-            and (name not in held or len(near) < _CANDIDATES or max(near.values()) > _TWIN)
+            id
+            for id, near in zip(vectors, answers, strict=True)
+            if id not in near
+            and (id not in held or len(near) < _CANDIDATES or max(near.values()) > _SAME_DISTANCE)
         ]
 
     def drop(self) -> None:

@@ -1,153 +1,144 @@
-"""The collections in which formats 1 and 2 kept a store, as the migration reads and then deletes them.
+"""Migrates a store of format 1 or 2: copies its records into rows, and then deletes the old ones.
 
-`NAME.steps.N`, `NAME.notes.N` and `NAME.rules.N` held the records with vectors, and `NAME` all others. What
-did not fit one of Chroma's records went into `NAME.parts`, and format 2 wrote through `NAME.journal.N`.
+The old records stay as they are until a mark says that the copy is whole. The copy depends only on them, so
+it can be stopped and begun again, and several clients of a server can make it at once.
 """
 
-import binascii
-import json
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import count, takewhile
-from typing import Any
+from collections.abc import Sequence
 
-from taskmem._backends.chroma.engine import Filter, Metadata
+import numpy as np
+
 from taskmem._backends.chroma.layout import LABEL
-from taskmem._backends.chroma.old_journal import Change, counted_changes, edited, fields_in
+from taskmem._backends.chroma.old_records import OldRecord, OldStore
 from taskmem._backends.chroma.rows import ChromaStore
-from taskmem._core.errors import StoreError
-from taskmem._core.migrate.store import OldRecord, migrate_store
+from taskmem._core.errors import StoreError, TaskMemError
+from taskmem._core.migrate.records import Upgrade
+from taskmem._core.migrate.rules import upgrade_rules
+from taskmem._core.model.protocols import Vector
 from taskmem._core.runtime.batching import batches
-from taskmem._core.storage.embedding import Embedding
-from taskmem._core.storage.nearest import unpacked
+from taskmem._core.runtime.log import logger, warn
+from taskmem._core.runtime.loops import block_on
+from taskmem._core.storage.commit import commit, put_originals
+from taskmem._core.storage.embedding import Embedding, has_outdated_vectors, index_name
+from taskmem._core.storage.nearest import index_waiting
+from taskmem._core.storage.packing import mark_row
 from taskmem._core.storage.reader import Reader
-from taskmem._core.storage.schema import FORMAT, GONE_KINDS, KINDS
+from taskmem._core.storage.rows import Row
+from taskmem._core.storage.schema import (
+    FORMAT,
+    GONE_KINDS,
+    KINDS,
+    MANIFEST,
+    StoredManifest,
+    StoredNote,
+    StoredRule,
+    StoredStep,
+)
+from taskmem._core.storage.transaction import PAGE, Put, Transaction
+from taskmem._core.storage.vectors import TRAIL_DIMENSIONS
 
-_SEARCHED = ("step", "note", "rule")
-_ROUNDS_A_COLLECTION = 64
-_PAGE = 128
+_COPIED = mark_row("migrated", 1)
+_OF_EMBEDDER = ("embedder", "dimension", "prefix", "signature", "settings")
+_Searched = StoredStep | StoredNote | StoredRule
 
 
 def migrate(reader: Reader, embedding: Embedding) -> None:
-    assert isinstance(reader.store, ChromaStore)
-    migrate_store(OldCollections(reader.store), reader, embedding)
+    """Call it under the write lock. It calls no model, apart from an embedder that runs in this process."""
+    store = reader.store
+    assert isinstance(store, ChromaStore)
+    layout = store.layout
+    root = layout.find("", afresh=True)
+    if not (root and store.has_earlier_format()):  # Another client has migrated it meanwhile.
+        return
+    old = OldStore(layout)
+    try:
+        if not store.get([_COPIED.id]):
+            embedding.check(old.manifest)
+            logger.info("Migrating the store to format {}", FORMAT)
+            layout.engine.relabel(
+                root.id, {**root.metadata, "taskmem": FORMAT}
+            )  # Old releases now refuse it.
+            _Copy(old, reader, embedding).run()
+            store.put([_COPIED])
+    except StoreError:
+        if not store.get([_COPIED.id]):  # Otherwise another client has finished, and is deleting old records.
+            raise
+    old.drop_tables()
+    ids = ["-"]  # Even with no record to delete, the text of the dropped tables must leave the files.
+    while ids:  # A listing skips records while another client deletes some.
+        store.delete(ids, is_private=True)
+        ids = old.ids_in_root([*KINDS, *GONE_KINDS])
+    layout.engine.relabel(root.id, LABEL)
+    layout.find("", afresh=True)
 
 
-class OldCollections:
-    """`OldStore` documents the methods."""
+class _Copy:
+    def __init__(self, old: OldStore, reader: Reader, embedding: Embedding) -> None:
+        self._old, self._reader, self._embedding = old, reader, embedding
+        self._upgrade = Upgrade()
+        self._manifest = {
+            name: value for name in _OF_EMBEDDER if (value := old.manifest.get(name)) is not None
+        }
+        self._is_outdated = has_outdated_vectors(self._manifest)
+        self._can_embed = True
 
-    def __init__(self, store: ChromaStore) -> None:
-        self._store, self._layout, self._engine = store, store.layout, store.layout.engine
-        self._root = self._layout.make("")
-        self._read_label(self._root.metadata)
+    def run(self) -> None:
+        for _, page in self._old.pages():
+            for record in filter(None, (each.record for each in page)):
+                self._upgrade.survey(record)
+        if "embedder" in self._manifest:
+            self._manifest["index"] = index_name(self._manifest)
+        manifest = StoredManifest(id=MANIFEST, values={**self._manifest, "format": FORMAT})
+        put_originals(self._reader, [Put(manifest)])
+        for label, page in self._old.pages():
+            self._copy(label, page)
+        for ids in batches(self._begin().ids(StoredRule, {}), PAGE):
+            upgrade_rules(ids, tx := self._begin())
+            commit(self._reader, tx)
+        if self._is_outdated and self._can_embed:
+            (tx := self._begin()).set_manifest(prefix="")
+            commit(self._reader, tx)
 
-    def shut_out_earlier_releases(self) -> None:
-        self._layout.look_again()  # The label that this process knows may be from long ago.
-        if "m" not in (label := self._layout.make("").metadata):
-            raise StoreError("Another client has migrated the store meanwhile. Try again.")
-        self._read_label(label)
-        self._engine.relabel(self._root.id, {**label, "taskmem": FORMAT})
+    def _begin(self) -> Transaction:
+        if self._reader.store.get([_COPIED.id]):
+            raise StoreError("Another client has finished the migration.")
+        return Transaction(self._reader.view())
 
-    def pages(self, label: str) -> Iterator[Sequence[OldRecord]]:
-        table = self._layout.find(f"{label}s.{self._generation}") if label in _SEARCHED else None
-        places = dict.fromkeys(self._in_root([label]), self._root.id)  # Format 1 kept its rules there too.
-        places |= dict.fromkeys(self._ids(table.id, None), table.id) if table else {}
-        changes = self._journal[label]
-        for ids in batches({**places, **changes}, _PAGE):
-            stored: dict[str, Metadata] = {}
-            for collection in {places[id] for id in ids if id in places}:
-                stored |= self._engine.get(collection, [id for id in ids if places.get(id) == collection])
-            yield [*filter(None, (self._record(id, stored.get(id), changes.get(id, ())) for id in ids))]
+    def _copy(self, label: str, page: Sequence[OldRecord]) -> None:
+        """Store one page. A damaged record gets a damaged row, for `check` to name and `forget` to remove."""
+        done = self._begin().get(KINDS[label], [each.id for each in page])
+        records, vectors, outdated, damaged = [], {}, [], []
+        for id, before, vector, tags in page:
+            if before is None:
+                damaged.append(Row(f"{id}/0/damaged", label, b"?", tags))
+            elif (record := self._upgrade.upgraded(before)).id not in done:
+                records.append(record)
+                if isinstance(record, _Searched) and isinstance(before, _Searched):
+                    vectors[record.id] = self._placeholder() if vector is None else vector
+                    if self._is_outdated or vector is None or record.situation != before.situation:
+                        outdated.append(record)
+        vectors |= self._embedded(outdated)
+        index = self._manifest.get("index", "")
+        put_originals(self._reader, [Put(r, {index: vectors[r.id]} if vectors else {}) for r in records])
+        if damaged:
+            self._reader.store.put(damaged)
+        index_waiting(self._reader.view())
 
-    def delete(self) -> None:
-        """A reindex or a fold that was killed may have left collections beside those in use."""
-        tables = [f"{label}s.{self._generation + n}" for label in _SEARCHED for n in (-1, 0, 1)]
-        journals = [f"journal.{self._round // _ROUNDS_A_COLLECTION + n}" for n in (-2, -1, 0, 1)]
-        for suffix in (*tables, *journals, "parts"):
-            self._layout.drop(suffix)
-        ids = ["-"]  # Even with no record to delete, the dropped text must leave the files.
-        while ids:  # A listing skips records while another client deletes some.
-            self._store.delete(ids, is_private=True)
-            ids = self._in_root([*KINDS, *GONE_KINDS])
-        self._engine.relabel(self._root.id, LABEL)
-        self._layout.look_again()
-
-    def _read_label(self, label: Metadata) -> None:
+    def _embedded(self, records: Sequence[_Searched]) -> dict[str, Vector]:
+        """Return new vectors by id, or none if the embedder is a service or cannot be loaded."""
+        if not (records and self._can_embed):
+            return {}
+        situations = [record.situation for record in records]
         try:
-            self._generation, self._round = int(label["generation"]), int(label.get("round", 0))
-            text = "".join(label[f"m{n}"] for n in range(label.get("m", 0)))
-            self.manifest: Metadata = json.loads(text or "{}")
-        except (KeyError, TypeError, ValueError):
-            raise StoreError(
-                f"The metadata of the collection '{self._root.name}' is damaged, so the store cannot be "
-                "migrated. It was left untouched. Restore a backup, or import an export into a new store."
-            ) from None
+            if embedder := self._embedding.local(self._manifest):
+                vectors = block_on(lambda: self._embedding.vectors(embedder, situations, False))
+                return {record.id: vector for record, vector in zip(records, vectors, strict=True)}
+        except TaskMemError as error:
+            warn(f"The migration keeps the old vectors. To renew them, run `taskmem reindex`. {error}")
+        self._can_embed = False
+        return {}
 
-    @cached_property
-    def _journal(self) -> dict[str, dict[str, list[tuple[int, Change]]]]:
-        """By kind and record, the changes with their rounds. The second counts once the first is closed."""
-        changes: dict[str, dict[str, list[tuple[int, Change]]]] = defaultdict(lambda: defaultdict(list))
-        for number in (self._round, self._round + 1):
-            found = self._layout.find(suffix := f"journal.{number // _ROUNDS_A_COLLECTION}")
-            records = self._round_in(found.id, number) if found else {}
-            rows = [(each.get("kind", ""), self._decoded(each, suffix)[1]) for each in records.values()]
-            for change in counted_changes(rows):
-                changes[change.label][change.id].append((number, change))
-            if not any(kind == "close" for kind, _ in rows):
-                break
-        return changes
-
-    def _round_in(self, collection: str, number: int) -> dict[str, Metadata]:
-        ids, found = self._ids(collection, {"round": str(number)}), dict[str, Metadata]()
-        for some in batches(ids, _PAGE):
-            found |= self._engine.get(collection, some)
-        return {id: found[id] for id in ids if id in found}
-
-    def _record(
-        self, id: str, stored: Metadata | None, changes: Sequence[tuple[int, Change]]
-    ) -> OldRecord | None:
-        """A stored record with those of the journal's changes that it has not been given yet."""
-        exists, stored = stored is not None, stored or {}
-        halves, payload = self._decoded(stored, "parts")
-        fields: dict[str, Any] | None = fields_in(payload)
-        for change in (change for number, change in changes if number > int(stored.get("round", -1))):
-            halves = change.halves or halves
-            if change.verb != "edit":
-                exists, fields = change.verb == "put", fields_in(change.data)
-            elif fields:
-                fields = edited(fields, change.data)
-        tags = {name: stored[name] for name in ("scope", "owner") if name in stored}
-        return OldRecord(id, fields, unpacked(halves) if halves else None, tags) if exists else None
-
-    def _decoded(self, record: Metadata, parts_in: str) -> tuple[bytes, bytes]:
-        """A record's vector and its payload. Both are empty if it is damaged."""
-        try:
-            cut, size, parts, stem = record["_"].split(" ")
-            pieces = [record]
-            for ids in batches((f"{stem}.{n}" for n in range(int(parts))), 50):
-                found = self._engine.get(held.id, ids) if (held := self._layout.find(parts_in)) else {}
-                pieces += [found[id] for id in ids]
-            data = binascii.a2b_base64("".join(map(_base64_in, pieces)))
-            return (data[: int(cut)], data[int(cut) :]) if len(data) == int(size) else (b"", b"")
-        except (KeyError, ValueError):
-            return b"", b""
-
-    def _in_root(self, kinds: Sequence[str]) -> list[str]:
-        """The old records among the new rows, whose ids all have a slash."""
-        return [id for id in self._ids(self._root.id, {"kind": {"$in": list(kinds)}}) if "/" not in id]
-
-    def _ids(self, collection: str, where: Filter) -> list[str]:
-        """A server that keeps no order repeats records in its pages. They are read until none is missing."""
-        found: dict[str, Metadata] = {}
-        while True:
-            total = 0
-            while page := self._engine.select(collection, where, self._engine.page, total, False):
-                found |= page
-                total += len(page)
-            if len(found) >= total:
-                return [*found]
-
-
-def _base64_in(record: Metadata) -> str:
-    return "".join(record[key] for key in takewhile(record.__contains__, (f"_{n}" for n in count())))
+    def _placeholder(self) -> Vector:
+        """Return a stand-in vector for a rule of format 1, which had none."""
+        vector: Vector = np.eye(1, self._manifest["dimension"] + TRAIL_DIMENSIONS, dtype=np.float32)[0]
+        return vector

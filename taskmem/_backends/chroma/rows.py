@@ -1,53 +1,71 @@
-"""The core's `Store`, on Chroma."""
+"""The `Store` protocol, on Chroma. The protocol documents the methods.
 
+Each row is one Chroma record. Its metadata holds the row's data in base64, its verdict and its tags. A tag's
+value begins with the row's kind, as in "note root", since Chroma reads all matches of each term of a filter.
+"""
+
+import binascii
 import threading
+import time
+import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
 
-from taskmem._backends.chroma import codec
-from taskmem._backends.chroma.embedded.folder import WIPE_DUE
-from taskmem._backends.chroma.engine import QUOTA_RECORDS, Metadata, Verb
-from taskmem._backends.chroma.index import ChromaIndex
+from taskmem._backends.chroma.engine import Filter, Metadata, QuotaError
+from taskmem._backends.chroma.index import ChromaIndex, nudged
 from taskmem._backends.chroma.layout import Layout
-from taskmem._backends.chroma.listing import Terms, filter_of, listed
-from taskmem._backends.chroma.places import InFolder, OnServer, Place
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Where
 from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.packing import MARK
 from taskmem._core.storage.reader import IN_TIME_SECONDS, UNDER_WAY_SECONDS
-from taskmem._core.storage.rows import ANY, USES, Row
+from taskmem._core.storage.rows import ANY, USES, Row, record_of
+
+OF, _KIND, _AT, _PART = "of", "kind", "at", "part"
+"""Keys of the metadata: the row's record, its kind, when it was put, and a hash that splits long listings."""
+_NOT_TAGS = frozenset({OF, _KIND, _AT, _PART, "batch", "correctness", "score", "out_of", "comment"})
+_PARTS, _PARTS_AT_ONCE = 4096, 256
+_VALUE_CHARS, _PREDICATES = 4000, 8  # Distributed Chroma's quotas for a value and for a filter.
 
 
-class ChromaStore:
-    """`Store` documents the methods."""
+class ChromaStore(ABC):
+    """Subclasses say where the store is: in a folder, in memory or on a server."""
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    shared = False
+
+    def __init__(self) -> None:
         self._held = threading.local()
-        self.shared = isinstance(place, OnServer)
+
+    @abstractmethod
+    def session(self, *, write: bool) -> AbstractContextManager[Layout]:
+        """Open the store, and give its collections for the length of one `lock`."""
+
+    def wipe(self) -> None:  # noqa: B027 - only a folder has files
+        pass
+
+    def close(self) -> None:  # noqa: B027 - a store in memory outlives this
+        pass
+
+    @contextmanager
+    def lock(self, *, write: bool) -> Iterator[None]:
+        with self.session(write=write) as self._held.layout:
+            try:
+                yield
+            finally:
+                self._held.layout = None
 
     @property
     def layout(self) -> Layout:
-        if (layout := getattr(self._held, "layout", None)) is None:
+        layout: Layout | None = getattr(self._held, "layout", None)
+        if layout is None:
             raise StoreError("Call this inside `with store.lock(...)`, on the same thread.")
-        assert isinstance(layout, Layout)
         return layout
 
     @property
     def page(self) -> int:
         return self.layout.engine.page
-
-    @contextmanager
-    def lock(self, *, write: bool) -> Iterator[None]:
-        if getattr(self._held, "layout", None):
-            raise StoreError("This thread already holds the store's lock, which cannot be nested.")
-        with self._place.session(write=write) as layout:
-            self._held.layout = layout
-            try:
-                yield
-            finally:
-                self._held.layout = None
 
     def state(self) -> tuple[str, object]:
         layout = self.layout
@@ -57,104 +75,165 @@ class ChromaStore:
         return bool(self.layout.root and "m" in self.layout.root.metadata)
 
     def clock(self) -> float:
-        return self._place.clock()
+        return time.time_ns() / 1e9
 
     def find(self, kinds: Sequence[str], where: Where, most: int | None = None) -> list[Row]:
-        return _rows(self._listed(_terms(kinds, where), kinds, most, whole=True))
+        return decoded(self._list(_terms(kinds, where), kinds, most, whole=True))
 
     def ids(self, kinds: Sequence[str], where: Where, most: int | None = None) -> list[str]:
-        return [*self._listed(_terms(kinds, where), kinds, most, whole=False)]
+        return [*self._list(_terms(kinds, where), kinds, most, whole=False)]
 
     def exceeds(self, kind: str, where: Where, count: int) -> bool:
-        root, terms = self.layout.root, _terms([kind], where)
-        return bool(root and self.layout.engine.select(root.id, filter_of(terms), 1, count, False))
+        root = self.layout.root
+        return bool(root and self.layout.engine.select(root.id, _filter(_terms([kind], where)), 1, count))
 
     def rows_of(self, records: Sequence[str]) -> list[Row]:
-        some = batches(records, min(self.page // 4, 1000))
-        return [row for ids in some for row in _rows(self._listed({codec.OF: ids}, (), None, whole=True))]
+        groups = batches(records, min(self.page // 4, 1000))
+        return [row for some in groups for row in decoded(self._list({OF: some}, (), None, whole=True))]
 
     def get(self, ids: Sequence[str]) -> list[Row]:
-        root, engine = self.layout.root, self.layout.engine
-        return [r for some in batches(ids, QUOTA_RECORDS) if root for r in _rows(engine.get(root.id, some))]
+        root = self.layout.root
+        return decoded(self.layout.engine.get(root.id, ids)) if root else []
 
     def written_since(self, time: float, most: int) -> list[str]:
-        root, later = self.layout.root, {codec.AT: {"$gt": codec.milliseconds(time)}}
-        return [*self.layout.engine.select(root.id, later, most, 0, False)] if root else []
+        root = self.layout.root
+        return [*self.layout.engine.select(root.id, {_AT: {"$gt": int(time * 1000)}}, most)] if root else []
 
     def put(self, rows: Sequence[Row]) -> None:
-        """Readers ask for what was put lately, so rows that arrive late are announced again.
+        """Other clients ask for recent rows only, so rows that were slow to arrive get a newer time.
 
-        No reader may miss a mark, even one whose writer has died. So on a server it is put with a time far
-        ahead, which is set right once it has arrived.
+        No client may miss a removal's mark, even if its writer dies. So on a server, a mark is put with a
+        time in the future, which is corrected once it has arrived.
         """
         layout, ids = self.layout, [row.id for row in rows]
         root, began = layout.make(""), self.clock()
-        ahead = UNDER_WAY_SECONDS * (self.shared and any(row.kind == MARK for row in rows))
-        metadatas = [codec.encode(row, began + ahead) for row in rows]
-        layout.writes += 1
-        verb: Verb = "add" if self.shared else "upsert"  # An `add` that arrives twice changes no tag back.
-        layout.engine.write(verb, root.id, ids, [*map(codec.indexed, ids)], metadatas)
+        ahead = UNDER_WAY_SECONDS if self.shared and any(row.kind == MARK for row in rows) else 0
+        metadatas = [_encoded(row, began + ahead) for row in rows]
+        layout.edition += 1
+        verb = "add" if self.shared else "upsert"  # An `add` that arrives twice changes no tag back.
+        layout.engine.write(verb, root.id, ids, [*map(nudged, ids)], metadatas)
         if ahead or (self.shared and self.clock() - began > IN_TIME_SECONDS):
             self.announce(ids)
 
     def announce(self, ids: Sequence[str]) -> None:
-        """On a slow link, the time that is given allows for how long the request takes."""
-        allowed = 0.0
+        delay = 0.0  # If the request is slow, it is sent again with a time that allows for that.
         while True:
             began = self.clock()
-            self._update(ids, [{codec.AT: codec.milliseconds(began + allowed)}] * len(ids))
-            if (took := self.clock() - began) <= allowed + IN_TIME_SECONDS:
+            self._update({id: {_AT: int((began + delay) * 1000)} for id in ids})
+            if (took := self.clock() - began) <= delay + IN_TIME_SECONDS:
                 return
-            allowed = 2 * took
+            delay = 2 * took
 
     def retag(self, rows: Sequence[Row], tag: str, value: str | None) -> None:
-        announced = {codec.AT: codec.milliseconds(self.clock())} if value else {}
-        tags = [{tag: value and codec.tagged(row.kind, [value])[0], **announced} for row in rows]
-        self._update([row.id for row in rows], tags)
+        announced = {_AT: int(self.clock() * 1000)} if value else {}
+        self._update({row.id: {tag: value and f"{row.kind} {value}", **announced} for row in rows})
 
     def delete(self, ids: Sequence[str], *, is_private: bool = False) -> None:
         layout = self.layout
-        if not (ids and layout.root):
-            return
-        layout.writes += 1
-        if is_private:
-            due = [{WIPE_DUE: repr(self.clock())}]
-            layout.engine.write("upsert", layout.root.id, [WIPE_DUE], [codec.indexed(WIPE_DUE)], due)
-        for some in batches(ids, QUOTA_RECORDS):
-            layout.engine.delete(layout.root.id, some)
+        if ids and layout.root:
+            layout.edition += 1
+            if is_private:  # `Seal.is_wipe_due` looks for this record, even after a crash.
+                due = {"wipe": repr(self.clock())}
+                layout.engine.write("upsert", layout.root.id, ["wipe"], [nudged("wipe")], [due])
+            layout.engine.delete(layout.root.id, ids)
 
     def index(self, name: str) -> ChromaIndex:
         return ChromaIndex(self.layout, name)
 
-    def wipe(self) -> None:
-        if isinstance(self._place, InFolder):
-            self._place.wipe()
+    def _update(self, changes: Mapping[str, Metadata]) -> None:
+        layout = self.layout
+        layout.edition += 1
+        for ids in batches(changes, layout.engine.write_batch):
+            layout.engine.write("update", layout.make("").id, ids, None, [changes[id] for id in ids])
 
-    def close(self) -> None:
-        self._place.close()
-
-    def _listed(
-        self, terms: Terms, kinds: Sequence[str], most: int | None, *, whole: bool
+    def _list(
+        self, terms: Where, kinds: Sequence[str], most: int | None, *, whole: bool
     ) -> dict[str, Metadata]:
-        layout = self.layout
-        if not (layout.root and all(terms.values())):
+        """Return the records that have one of the given values for each key, or any `most` of them.
+
+        Paging by offset is unreliable on a server, so a filter with too many matches is split into several.
+        """
+        engine, root = self.layout.engine, self.layout.root
+        if not (root and all(terms.values())):
             return {}
-        return listed(layout.engine, layout.root.id, terms, kinds, most, whole=whole)
 
-    def _update(self, ids: Sequence[str], metadatas: Sequence[Metadata]) -> None:
-        layout = self.layout
-        layout.writes += 1
-        for some in batches(zip(ids, metadatas, strict=True), layout.engine.write_batch):
-            layout.engine.write(
-                "update", layout.make("").id, [i for i, _ in some], None, [m for _, m in some]
-            )
+        def in_parts(parts: list[Where]) -> dict[str, Metadata]:
+            found: dict[str, Metadata] = {}
+            for part in parts:
+                if most is None or len(found) < most:
+                    found |= self._list(part, kinds, most and most - len(found), whole=whole)
+            return found
+
+        if len(terms.get(USES, ())) > _PREDICATES - len(terms):
+            return in_parts(_halves(terms, USES))
+        longest, limit = max(terms, key=lambda key: len(terms[key])), min(most or engine.page, engine.page)
+        with suppress(QuotaError):  # The filter is then halved. If it cannot be, `select_all` raises again.
+            page = engine.select(root.id, _filter(terms), limit, whole=whole)
+            if len(page) < limit or limit == most:
+                return page
+            if self.shared and kinds and _PART not in terms:
+                others = {key: values for key, values in terms.items() if key != _KIND}
+                hashes = [f"{kind} {number}" for kind in kinds for number in range(_PARTS)]
+                return in_parts([{**others, _PART: some} for some in batches(hashes, _PARTS_AT_ONCE)])
+        if self.shared and len(terms[longest]) > 1:
+            return in_parts(_halves(terms, longest))
+        return engine.select_all(root.id, _filter(terms), whole=whole)
 
 
-def _terms(kinds: Sequence[str], where: Where) -> Terms:
-    asked = {name: [*values, ANY] if name == USES and values else values for name, values in where.items()}
-    terms = {name: [v for kind in kinds for v in codec.tagged(kind, each)] for name, each in asked.items()}
-    return terms or {codec.KIND: kinds}
+def _terms(kinds: Sequence[str], where: Where) -> Where:
+    """Return, for each key of the metadata, the stored values that match."""
+    asked = {tag: [*values, ANY] if tag == USES and values else values for tag, values in where.items()}
+    terms = {tag: [f"{kind} {value}" for kind in kinds for value in values] for tag, values in asked.items()}
+    return terms or {_KIND: kinds}
 
 
-def _rows(records: Mapping[str, Metadata]) -> list[Row]:
-    return [codec.decode(id, record) for id, record in records.items()]
+def _halves(terms: Where, key: str) -> list[Where]:
+    middle = len(terms[key]) // 2
+    return [{**terms, key: terms[key][:middle]}, {**terms, key: terms[key][middle:]}]
+
+
+def _filter(terms: Where) -> Filter:
+    each: list[Filter] = [{key: {"$in": list(values)}} for key, values in terms.items() if key != USES]
+    if either := [{USES: {"$contains": value}} for value in terms.get(USES, ())]:
+        each.append({"$or": either} if len(either) > 1 else either[0])
+    return {"$and": each} if len(each) > 1 else next(iter(each), None)
+
+
+def _encoded(row: Row, time: float) -> Metadata:
+    record = record_of(row.id)
+    part = f"{row.kind} {zlib.crc32(record.encode()) % _PARTS}"
+    metadata: dict[str, Any] = {OF: record, _KIND: row.kind, _AT: int(time * 1000), _PART: part, **row.plain}
+    if row.batch:
+        metadata["batch"] = row.batch
+    for tag, value in row.tags.items():
+        metadata[tag] = (
+            f"{row.kind} {value}" if isinstance(value, str) else [f"{row.kind} {v}" for v in value]
+        )
+    text = binascii.b2a_base64(row.data, newline=False).decode()
+    for number, start in enumerate(range(0, len(text), _VALUE_CHARS)):
+        metadata[f"data{number}"] = text[start : start + _VALUE_CHARS]
+    return metadata
+
+
+def joined_base64(metadata: Metadata, prefix: str) -> str:
+    """Join the values that a long text was cut into, such as those under "data0", "data1" and "data2"."""
+    pieces: list[str] = []
+    while isinstance(piece := metadata.get(f"{prefix}{len(pieces)}"), str):
+        pieces.append(piece)
+    return "".join(pieces)
+
+
+def decoded(records: Mapping[str, Metadata]) -> list[Row]:
+    """Turn Chroma's records into rows. A damaged record gives a row whose data fails its checksum."""
+    rows = []
+    for id, metadata in records.items():
+        kind, data = str(metadata.get(_KIND, "")), b""
+        with suppress(ValueError):
+            data = binascii.a2b_base64(joined_base64(metadata, "data"))
+        tags = {
+            key: value[len(kind) + 1 :]
+            for key, value in metadata.items()
+            if key not in _NOT_TAGS and isinstance(value, str) and not key.startswith("data")
+        }
+        rows.append(Row(id, kind, data, tags, metadata.get("batch", "")))
+    return rows

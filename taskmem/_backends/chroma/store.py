@@ -1,14 +1,18 @@
 """The store that taskmem ships with."""
 
+import hashlib
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from taskmem._backends.chroma.layout import DEFAULT_NAME, chroma_name
-from taskmem._backends.chroma.places import InFolder, InMemory, OnServer, Place
+from taskmem._backends.chroma.embedded.copies import ReadOnlyStore
+from taskmem._backends.chroma.layout import DEFAULT_NAME
+from taskmem._backends.chroma.places import FolderStore, MemoryStore, ServerStore
 from taskmem._backends.chroma.rows import ChromaStore
-from taskmem._backends.chroma.server.address import read_address
+from taskmem._backends.chroma.server.address import Address
 from taskmem._core.errors import InputError
 from taskmem._core.model.protocols import Embedder
 from taskmem._core.storage.reader import Reader
@@ -55,27 +59,25 @@ class ChromaDB:
         if url is None and (headers or token or tenant or database):
             raise InputError("headers, token, tenant and database are for a server. Give its url too.")
         self.embedding, self.top_k = embedding, top_k
-        place: Place
+        self._store: ChromaStore
         if url is not None:
             trust = verify if isinstance(verify, bool) else os.fspath(verify)
-            address = read_address(url, headers, token, tenant, database, trust)
-            name = _name(address.collection if collection_name is None else collection_name) or DEFAULT_NAME
-            self.location = address.url
-            place = OnServer(address, name, read_timeout(address.timeout if timeout is None else timeout))
+            address = Address(url, headers or {}, trust, token=token, tenant=tenant, database=database)
+            name = _name(address.options.get("collection") if collection_name is None else collection_name)
+            seconds = read_timeout(address.options.get("timeout") if timeout is None else timeout)
+            self.location, self._store = address.url, ServerStore(address, name or DEFAULT_NAME, seconds)
         elif persist_directory is not None:
             path = resolve_folder(persist_directory)
             self.location = str(path)
-            place = InFolder(path, _name(collection_name), read_timeout(timeout))
+            self._store = FolderStore(path, _name(collection_name), read_timeout(timeout))
         else:
             _name(collection_name)
-            self.location = "memory"
-            place = InMemory()
-        self._place, self._store = place, ChromaStore(place)
+            self.location, self._store = "memory", MemoryStore()
         self._reader = Reader(self._store)
 
     def _reader_for(self, read_only: bool) -> Reader:
-        if read_only and isinstance(self._place, InFolder):
-            return Reader(ChromaStore(self._place.read_only()))
+        if read_only and isinstance(self._store, FolderStore):
+            return Reader(ReadOnlyStore(self._store))
         return self._reader
 
     def __repr__(self) -> str:
@@ -105,7 +107,7 @@ class ChromaDB:
 
 
 def resolve_folder(folder: str | os.PathLike[str]) -> Path:
-    """The one path for all the spellings of a folder."""
+    """Return a folder's absolute path, with `~` expanded and symbolic links followed."""
     try:
         text = os.fspath(folder)
         if not text.strip() or "://" in text:
@@ -118,16 +120,20 @@ def resolve_folder(folder: str | os.PathLike[str]) -> Path:
 
 def read_timeout(given: float | str | None) -> float:
     value = os.environ.get("TASKMEM_TIMEOUT") or 30 if given is None else given
-    try:
+    with suppress(TypeError, ValueError):
         if 0 < (seconds := float(value)) < math.inf:
             return seconds
-    except (TypeError, ValueError):
-        pass
     raise InputError(f"The store's timeout must be a positive number of seconds, not {value!r:.60}.")
 
 
 def _name(given: str | None) -> str | None:
+    """Return the store's name in Chroma, if one is set. A name that Chroma would refuse gets a stand-in."""
     name = os.environ.get("TASKMEM_COLLECTION") or None if given is None else given
     if name is not None and (not isinstance(name, str) or not name.strip()):
         raise InputError(f"collection_name must be text that is not empty, not {name!r:.60}.")
-    return name and chroma_name(name)
+    if name is None or re.fullmatch(
+        r"(?=.{3,100}$)(?![\d.]+$)[A-Za-z0-9](\.?[\w-])*(?<![_-])", name, re.ASCII
+    ):
+        return name
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:16]
+    return "-".join([*re.findall(r"[A-Za-z0-9]+", name[:40]), digest])

@@ -1,1 +1,1 @@
-"""Brings stores and exports of formats 1 and 2 up to date."""
+"""Brings the records of formats 1 and 2 up to date, for a store and for an export."""

@@ -25,14 +25,14 @@ from taskmem._core.storage.schema import (
 from taskmem._core.storage.standing import verdict_of
 from taskmem._core.text.redact import redact, redacted, without_secrets
 
-# How earlier releases began a quote: with what the run's user had said.
+# Earlier releases began a quote with what the run's user had said, which others must not see.
 _QUOTED_WORDS = re.compile(
     r'When "[^"]*"(?: (?:in the task|after) "[^"]*")?: |遇到“[^”]*”时(?:（[^”]*”）)?：'
 )
 
 
 def current_fields(label: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A record's JSON in today's shape. An earlier step knew its episodes by their ends and outcomes."""
+    """Return an old record's JSON in today's shape. An old step named its runs in three separate fields."""
     if label != StoredStep.label or "episodes" in fields:
         return dict(fields)
     named = (fields.get("episode_id"), *(fields.get("outcomes") or ()), *(fields.get("ends") or ()))
@@ -40,7 +40,7 @@ def current_fields(label: str, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Upgrade:
-    """Call `survey` with every record, and then `upgraded` with each. Both go in the order of KINDS."""
+    """Call `survey` with every old record, and then `upgraded` with each, both in the order of KINDS."""
 
     def __init__(self) -> None:
         self._scores = Scores()
@@ -50,7 +50,7 @@ class Upgrade:
         self._wrong_steps: set[str] = set()
 
     def survey(self, record: Stored) -> None:
-        """Learn what a record says about others: the scale of their scores, and the secrets of its run."""
+        """Note a record's scores and secrets. Other records share the scores' scale, and may repeat a secret."""
 
         def look(text: str) -> str:
             hidden, secrets = redacted(text)
@@ -67,7 +67,7 @@ class Upgrade:
                 self._secrets.update({name: secrets | self._secrets_in(name) for name in run})
 
     def upgraded(self, record: Stored) -> Stored:
-        """The record redacted by today's rules, with its scores settled and its new fields filled in."""
+        """Return the record redacted as it would be today, with its scores' scale and new fields filled in."""
         match record := self._redacted(record):
             case StoredStep():
                 failed = record.failed or has_fault(record.latest or record.results)

@@ -1,4 +1,4 @@
-"""Upgrades the rules of formats 1 and 2 once they are stored: a lesson joins its scope's playbook."""
+"""Turns the stored lessons and quotes of formats 1 and 2 into today's rules."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from taskmem._core.storage.transaction import Transaction
 
 
 def upgrade_rules(ids: Sequence[str], tx: Transaction) -> None:
-    """A rule that has been upgraded stays as it is."""
+    """Upgrade these rules, or delete the outdated ones. Calling it again changes nothing."""
     for rule in tx.get(StoredRule, ids).values():
         if rule.quoted:
             tx.put(_upgraded_quote(tx, rule))
@@ -31,7 +31,7 @@ def upgrade_rules(ids: Sequence[str], tx: Transaction) -> None:
 
 
 def _upgraded_quote(tx: Transaction, rule: StoredRule) -> StoredRule:
-    """A reviewed quote gets the hash by which a repeat of it is known."""
+    """Return a reviewed quote with a hash of its advice, so that the review also covers repeats of it."""
     if rule.advice:
         return rule
     step = tx.one(StoredStep, rule.source_ids[0])
@@ -46,7 +46,7 @@ def _upgraded_quote(tx: Transaction, rule: StoredRule) -> StoredRule:
 
 
 def _is_outdated(tx: Transaction, rule: StoredRule) -> bool:
-    """Whether a rule was only a cache, which was no longer served since a verdict behind it had turned."""
+    """Whether 0.2.0 had stopped serving an unreviewed lesson, as a verdict on its steps was reversed."""
 
     def has_turned(step: StoredStep) -> bool:
         then = (outcome_of(step), *(each.verdict for each in step.verdicts if each.at <= rule.created))[-1]
@@ -57,9 +57,9 @@ def _is_outdated(tx: Transaction, rule: StoredRule) -> bool:
 
 
 def _upgraded_rule(tx: Transaction, rule: StoredRule) -> StoredRule:
-    """A lesson joins its scope's playbook, with its run as the evidence for it."""
+    """Return a lesson as a rule of its scope's playbook, and record its runs as evidence for it."""
     rule = replace(rule, reach=rule.reach if rule.status == "rejected" else "")
-    if rule.updated:  # It has joined already.
+    if rule.updated:  # It has been upgraded already.
         return rule
     steps = list(tx.get(StoredStep, rule.source_ids).values())
     rows = [episode_row(rule.scope, rule.episode_id)] if rule.episode_id else []

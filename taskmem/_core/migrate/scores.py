@@ -1,4 +1,7 @@
-"""Settles what the scores of formats 1 and 2 meant. Those releases read a score by the highest around it."""
+"""Gives each score of formats 1 and 2 an explicit scale.
+
+Those releases guessed the scale from a project's highest score, so a 4 among scores up to 5 was 4 out of 5.
+"""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -11,11 +14,11 @@ from taskmem._core.storage.schema import Judgement, StoredEpisode, StoredStep
 _UNIT_LIMIT, _LEAST_SCALE, _STARS, _MOST_STARS = 1.5, 3.5, 5.0, 10
 _UNKNOWN_SCALE = 0.0
 _Group = tuple[str | None, str, float | None]
-"""The scores that were read together: a project's on steps, or on runs, with the same `out_of`."""
+"""The scores that shared a scale: one project's verdicts, or its outcomes, with the same `out_of`."""
 
 
 class Scores:
-    """Call `survey` with every step and episode, and then `settled` with each."""
+    """Call `survey` with every step and run, and then `settled` with each."""
 
     def __init__(self) -> None:
         self._groups: dict[_Group, list[float]] = defaultdict(list)
@@ -28,7 +31,7 @@ class Scores:
                 self._surveyed.add((each.at, each.verdict.score, each.verdict.out_of))
 
     def settled(self, record: StoredStep | StoredEpisode) -> tuple[Judgement, ...]:
-        """The record's verdicts. One that was not surveyed is of today's format, and stays as it is."""
+        """Return a step's verdicts or a run's outcomes with their scale. Unsurveyed ones stay as they are."""
         return tuple(
             replace(each, verdict=_settled(each.verdict, self._scales.get(_group(record, each.verdict))))
             if (each.at, each.verdict.score, each.verdict.out_of) in self._surveyed
@@ -38,7 +41,7 @@ class Scores:
 
     @cached_property
     def _scales(self) -> dict[_Group, tuple[float, bool]]:
-        """Each group's best possible score, and whether that was a stray one among scores from 0 to 1."""
+        """Each group's top of the scale, and whether only a stray score among ones from 0 to 1 set it."""
         scales = {}
         for group, scores in self._groups.items():
             top, stated = max(scores), group[2]
@@ -65,7 +68,7 @@ def _has_stray(scores: list[float], best: float) -> bool:
 
 
 def _settled(verdict: Verdict, scale: tuple[float, bool] | None) -> Verdict:
-    """The verdict with what its score meant stated in it, so that no other score can change that again."""
+    """Return the verdict with the `out_of` or `correctness` that states how its score was read."""
     if verdict.correctness is not None or (score := verdict.score) is None:
         return verdict
     best, is_stray = scale or (verdict.out_of, False)

@@ -1,4 +1,4 @@
-"""The work that edges do in the background for one memory: bounded, in order, and finished at exit."""
+"""The background work of one memory, such as the wrapper's writes. Exit waits for it to finish."""
 
 import atexit
 import concurrent.futures
@@ -34,13 +34,13 @@ _backlogs: "weakref.WeakSet[Backlog]" = weakref.WeakSet()
 
 
 def report(message: str, error: BaseException | None = None) -> None:
-    """Warn of a fault that must not reach the agent, even where warnings are errors."""
+    """Warn of a fault without ever raising, even in a program that turns warnings into errors."""
     with suppress(TaskMemWarning):
         warn(message, error)
 
 
 class Backlog:
-    """Writes store steps. Follow-ups, such as judging, come after a write and never hold up the next."""
+    """Runs two kinds of job. A write stores steps. A follow-up, such as judging, never delays a write."""
 
     def __init__(self) -> None:
         self._reset()
@@ -58,9 +58,12 @@ class Backlog:
         return len(self._writes) + len(self._follow_ups)
 
     def write(self, names: Sequence[str], job: Job, *, delay: float = 0) -> Future[None] | None:
-        """Run `job` after the earlier writes under `names[0]`. None if there is no room for it."""
+        """Start a write, and return its future, or None if too many writes are pending.
+
+        `names` are the ids by which `stored` finds it. It runs after the last write that had `names[0]`.
+        """
         if len(self._writes) >= MOST_PENDING:
-            report(f"{MOST_PENDING} steps await the store, so this one is left for its episode's next turn.")
+            report(f"{MOST_PENDING} steps await the store, so this one is left for its run's next turn.")
             return None
 
         async def run() -> None:
@@ -88,9 +91,10 @@ class Backlog:
     def follow(
         self, written: Future[None] | None, job: Job, home: Loop | None = None, what: str = "Judging"
     ) -> bool:
-        """Run `job` after a write: on `home`, whose objects it may use, or elsewhere if that loop ends.
+        """Start a follow-up once `written` is done. Return False if too many follow-ups are pending.
 
-        Jobs wait only for others of the same `what`. False if there is no room for this one.
+        It runs on the event loop `home`, and starts again on a background loop if that one ends. `what`
+        names it in warnings, and at most eight jobs of one name run at once.
         """
         if len(self._follow_ups) >= MOST_PENDING:
             report(
@@ -126,8 +130,9 @@ class Backlog:
     async def within(
         self, seconds: float, work: Callable[[], Awaitable[T]], ended: Callable[[], object] = lambda: None
     ) -> T:
-        """The result of `work`, or TimeoutError. A few late ones may finish, so that they fill caches.
+        """Return the result of `work`, or raise TimeoutError after `seconds`.
 
+        Up to MOST_LATE late jobs keep running, so that they fill caches for the next call.
         `ended` is called once the work is over, even if it was cancelled before it began.
         """
         result = spawn(current_loop(), work)
@@ -146,18 +151,18 @@ class Backlog:
         return result.result()
 
     async def stored(self, name: str | None = None) -> None:
-        """Wait for the writes so far of one episode or response, or for all of them."""
+        """Wait for the pending writes of the run or response with this id or, given None, for all."""
         if name is None:
             await finished(self._writes.copy())
         elif latest := self._latest.get(name):
             await finished([latest])
 
     async def flush(self, timeout: float | None) -> bool:
-        """Wait for everything pending, and say whether it finished in time."""
+        """Wait for all pending jobs, and return whether they finished in time."""
         return await finished([*self._writes.copy(), *self._rescued()], timeout)
 
     async def close(self) -> None:
-        """Finish what can be finished in reasonable time."""
+        """Cancel late jobs, and wait up to 60 seconds for writes and 10 more for follow-ups."""
         for pending, seconds in self._closing():
             await finished(pending, seconds)
 
@@ -168,7 +173,7 @@ class Backlog:
         return [(writes, _CLOSING_WRITE_SECONDS), (self._rescued(), _CLOSING_JUDGE_SECONDS)]
 
     def _rescued(self) -> list[Future[None]]:
-        """The follow-ups, once those on a loop that no longer runs have been moved."""
+        """Return the pending follow-ups, after moving those on a stopped loop to a background loop."""
         follow_ups = self._follow_ups.copy()
         for loop, attempt in follow_ups.values():
             if is_stopped(loop):

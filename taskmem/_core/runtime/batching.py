@@ -1,4 +1,4 @@
-"""Work in batches: a long list in pieces, and the jobs of many threads in one run."""
+"""Work in batches: a long list in pieces, and the jobs of many threads in one call."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,18 +16,18 @@ def batches(items: Iterable[_Job], size: int) -> Iterator[list[_Job]]:
 
 
 class Grouped(Generic[_Job]):
-    """One run at a time. Whichever thread gets the turn takes all the jobs that have queued up."""
+    """Batches the jobs of many threads. One thread at a time takes all waiting jobs, and does them at once."""
 
     def __init__(self) -> None:
         self._waiting: list[tuple[_Job, Future[Any]]] = []
         self._turn = threading.Lock()
 
     def submit(self, job: _Job, run: Callable[[Sequence[tuple[_Job, Future[Any]]]], None]) -> Any:
-        """The job's result. `run` settles the future of each job that it is given, or raises for all."""
+        """Return the job's result. `run` gets a batch, and sets each job's future or raises for them all."""
         result: Future[Any] = Future()
         self._waiting.append((job, result))
         while not result.done():
-            if self._turn.acquire(timeout=0.05):  # A job that is done need not wait for later runs.
+            if self._turn.acquire(timeout=0.05):  # A job that is done need not wait for later batches.
                 try:
                     self._take_turn(result, run)
                 finally:
@@ -49,7 +49,7 @@ class Grouped(Generic[_Job]):
             run(batch)
         except BaseException as error:
             unsettled = [pair for pair in batch if not pair[1].done()]
-            if isinstance(error, Abandoned):  # Only this thread's caller has gone.
+            if isinstance(error, Abandoned):  # Only this thread's caller has cancelled; the rest go on.
                 self._waiting[:0] = [pair for pair in unsettled if pair[1] is not own]
                 raise
             for _, waiting in unsettled:

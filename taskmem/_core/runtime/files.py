@@ -1,4 +1,4 @@
-"""The one way to replace a file. Hooks use it on every prompt, so it imports next to nothing."""
+"""Replaces a file atomically. The hooks use it on every prompt, so it imports next to nothing."""
 
 import os
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from io import BufferedWriter
 
 @contextmanager
 def replacing(path: str | os.PathLike[str], mode: int = 0o600) -> Iterator[BufferedWriter]:
-    """A new file that takes the place of `path` once it is whole, so no reader or crash meets half of it."""
+    """Yield a new file that replaces `path` when the `with` ends. An error or crash leaves the old file."""
     folder, name = os.path.split(os.path.abspath(path))
     os.makedirs(folder, exist_ok=True)
     draft = os.path.join(folder, f".{name}.{os.urandom(4).hex()}")

@@ -17,12 +17,12 @@ if not any(name == "taskmem." for name, _ in _CHOICES):
 
 
 def describe(error: BaseException) -> str:
-    """An error as one short line without secrets."""
+    """Return an error's type and message as one short line, with secrets redacted."""
     detail = clip(" ".join(printable(redact(str(error))).split()), 240)
     return f"{type(error).__name__}: {detail}" if detail else type(error).__name__
 
 
 def warn(message: str, error: BaseException | None = None) -> None:
-    """Report a fault that memory survived. The log gets no error text, which may quote a payload."""
+    """Issue a TaskMemWarning, and log it. The log omits the error's text, which may quote a user."""
     logger.opt(depth=1).warning("{}{}", message, f" ({type(error).__name__})" if error else "")
     warnings.warn(f"{message} ({describe(error)})" if error else message, TaskMemWarning, stacklevel=2)

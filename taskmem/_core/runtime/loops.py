@@ -24,9 +24,9 @@ Loop = Any
 """An asyncio loop or a trio token."""
 
 inside_memory = contextvars.ContextVar("inside_memory", default=False)
-"""True in memory's own work. Its LLM calls, a critic's among them, must not be advised and recorded."""
+"""True while taskmem or a critic is at work. A wrapped client then neither advises nor records its calls."""
 MEMORY_HEADER = "x-taskmem-memory"
-"""With the value `off`, says the same to a proxy."""
+"""The HTTP header that, with the value `off`, tells the proxy to neither advise nor record a request."""
 
 _loops: dict[str, Future[Loop]] = {}
 _tasks: set[asyncio.Task[None]] = set()  # asyncio itself holds tasks only weakly.
@@ -40,7 +40,7 @@ def current_loop() -> Loop:
 
 
 def background(name: Literal["memory", "critics"] = "memory") -> Loop:
-    """A loop in a thread of its own. Critics have a second one, since user code may block its loop."""
+    """Return an event loop that runs in its own thread. Critics have their own, since they may block it."""
     mine: Future[Loop] = Future()
 
     async def serve() -> None:
@@ -54,7 +54,7 @@ def background(name: Literal["memory", "critics"] = "memory") -> Loop:
 
 @contextmanager
 def own_work() -> Iterator[None]:
-    """Mark what runs inside, in threads and tasks that it starts too, as memory's own."""
+    """Set `inside_memory` for the code inside the `with`, and for the threads and tasks that it starts."""
     token = inside_memory.set(True)
     try:
         yield
@@ -63,12 +63,12 @@ def own_work() -> Iterator[None]:
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Run `work` off the event loop, in a thread that none of the application's has to be free for."""
+    """Run `work` in a thread, without waiting for room in the application's pool of threads."""
     return await anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
 
 
 def spawn(loop: Loop, work: Callable[[], Awaitable[T]], *, own: bool = True) -> Future[T]:
-    """Start `work` on `loop`, with the caller's context variables and, unless not `own`, as memory's own.
+    """Start `work` on `loop`, with the caller's context variables. `own` also sets `inside_memory`.
 
     Cancelling the future cancels the work, and so does the end of the loop.
     """
@@ -107,7 +107,7 @@ def spawn(loop: Loop, work: Callable[[], Awaitable[T]], *, own: bool = True) -> 
 
 
 def block_on(work: Callable[[], Awaitable[T]]) -> T:
-    """The result of `work`, for sync code. It runs elsewhere, so this thread may have a running loop."""
+    """Run `work` on the background loop, and block until its result. This thread may have its own loop."""
     if threading.current_thread().name == "taskmem-memory":
         raise InputError("A blocking call cannot be made from within another. Await the TaskMem itself.")
     result = spawn(background(), work, own=False)
@@ -118,7 +118,7 @@ def block_on(work: Callable[[], Awaitable[T]]) -> T:
 
 
 async def finished(futures: Iterable[Future[Any]], timeout: float | None = None) -> bool:
-    """Wait for the futures, and say whether all were done in time."""
+    """Wait for the futures, and return whether all were done in time."""
     loop = current_loop()
 
     def wake(done: anyio.Event) -> Callable[[Future[Any]], object]:

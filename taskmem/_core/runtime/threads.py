@@ -1,4 +1,4 @@
-"""Work in threads that its caller can walk away from."""
+"""Runs work in threads, so that cancelling the caller does not have to wait for the thread."""
 
 import contextvars
 import threading
@@ -40,14 +40,12 @@ async def in_abandonable_thread(work: Callable[[], T], limiter: CapacityLimiter,
             return await in_daemon_thread(run)
     finally:
         left.set()
-        if (
-            running.locked() and not daemon
-        ):  # anyio's threads are daemons, so exit waits for this one instead.
+        if running.locked() and not daemon:  # anyio's threads are daemons, so exit waits for this one.
             threading.Thread(target=running.acquire, name="taskmem", daemon=False).start()
 
 
 async def in_daemon_thread(work: Callable[[], T]) -> T:
-    """For work that may never return."""
+    """Run `work` in a new thread that does not hold up exit. Use it for work that may never return."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -62,7 +60,7 @@ async def in_daemon_thread(work: Callable[[], T]) -> T:
 
 
 def pause(seconds: float) -> None:
-    """Sleep, or raise `Abandoned` as soon as this thread's caller has gone."""
+    """Sleep, or raise `Abandoned` as soon as the call that this thread works for is cancelled."""
     if (left := _caller_left.get()) is None:
         time.sleep(seconds)
     elif left.wait(seconds):

@@ -23,19 +23,19 @@ _NAMES = {
 
 
 class Span:
-    """Takes what a span should say. Without a tracer it does nothing."""
+    """Sets the attributes of an OpenTelemetry span. Without a tracer it does nothing."""
 
     def __init__(self, span: Any = None) -> None:
         self._span = span
 
     def note(self, **values: str | float | Sequence[str] | None) -> None:
-        """Ids and figures. A name that the conventions lack goes under `taskmem.`."""
+        """Record ids and figures. A name that the conventions lack gets the prefix `taskmem.`."""
         if self._span:
             given = ((name, value) for name, value in values.items() if value is not None)
             self._span.set_attributes({_NAMES.get(name, f"taskmem.{name}"): value for name, value in given})
 
     def recalled(self, query: Callable[[], str], items: Sequence[Any]) -> None:
-        """The rules and notes that were served. Their text and the query's go in only if the host asks."""
+        """Record the ids of the served rules and notes and, if the host has opted in, their text and query."""
         self.note(records=len(items), ids=[item.id for item in items])
         if self._span and os.environ.get(_CAPTURE, "").lower() in ("true", "span_only", "span_and_event"):
             records = json.dumps(
@@ -53,7 +53,7 @@ _NO_SPAN = Span()
 
 @contextmanager
 def traced(operation: str, **values: str | None) -> Iterator[Span]:
-    """A span inside the current trace. Of an error it records only the type, as its text may quote a user."""
+    """Open a span in the current trace. It records only an error's type, as its text may quote a user."""
     trace = sys.modules.get("opentelemetry.trace")
     # Another thread may be half way through importing it.
     provider = trace.get_tracer_provider() if trace and hasattr(trace, "use_span") else None

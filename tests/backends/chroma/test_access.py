@@ -14,7 +14,7 @@ from servers import FolderServer
 from stores import memory_at, step
 
 from taskmem import ChromaDB, StoreError, TaskMem, Verdict
-from taskmem._backends.chroma.embedded import access
+from taskmem._backends.chroma.embedded import serve
 from taskmem._backends.chroma.locks import FolderLock
 
 AS_NOBODY = """
@@ -50,7 +50,7 @@ def test_another_user_needs_the_token(served, token, status):
     assert subprocess.run(command, capture_output=True, text=True).stdout.strip() == status
 
 
-@pytest.mark.skipif(not access.can_tell_users(), reason="needs Linux")
+@pytest.mark.skipif(not serve._CONNECTIONS, reason="needs Linux")
 def test_its_own_user_needs_none_but_a_web_page_is_refused(served):
     def status(**headers):
         return httpx.get(f"{served.url}/api/v2/heartbeat", headers=headers, trust_env=False).status_code
@@ -145,4 +145,4 @@ async def test_a_key_alone_finds_its_tenant_and_database():
 def test_the_clouds_key_goes_to_the_cloud_alone(monkeypatch):
     monkeypatch.setenv("CHROMA_API_KEY", "ck-key")
     for url, token in ("https://api.trychroma.com", "ck-key"), ("https://nottrychroma.com", None):
-        assert ChromaDB(url=url)._place._address.headers.get("x-chroma-token") == token
+        assert ChromaDB(url=url)._store._address.headers.get("x-chroma-token") == token

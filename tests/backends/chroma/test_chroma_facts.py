@@ -42,7 +42,7 @@ def test_ids_come_in_the_order_of_first_insertion():
     engine, collection = started()
     add(engine, collection, [3, 1, 2])
     add(engine, collection, [3, 0])
-    assert [*engine.select(collection, None, 3, 1, False)] == ["r1", "r2", "r0"]
+    assert [*engine.select(collection, None, 3, 1)] == ["r1", "r2", "r0"]
 
 
 def test_a_collection_keeps_the_dimension_of_its_first_vector():
@@ -90,9 +90,9 @@ def test_a_torn_id_map_fails_even_get(tmp_path):
 def test_a_second_engine_on_a_folder_does_not_see_the_firsts_vectors(tmp_path):
     (one, collection), (other, _) = started(tmp_path), started(tmp_path)
     add(one, collection, range(12))
-    other.query(collection, unit(0), 1, None)
+    other.query(collection, [unit(0)], 1)
     add(one, collection, range(12, 40))
-    assert other.query(collection, unit(30), 1, None) != ["r30"]
+    assert "r30" not in other.query(collection, [unit(30)], 1)[0]
 
 
 def test_a_write_holds_the_gil(spawn):
@@ -121,11 +121,13 @@ def test_even_a_new_engine_hangs_after_fork(spawn):
     forking = """
         import os, signal
         from test_chroma_facts import add, started
+        from taskmem._backends.chroma.embedded import engine
 
         parents = started()
         add(*parents, range(5))
         if not os.fork():
             signal.alarm(1)
+            engine._is_forked = False
             add(*started(), range(5))
             os._exit(0)
         print(os.wait()[1] == signal.SIGALRM)

@@ -92,7 +92,7 @@ def test_a_foreign_collection_is_refused_untouched(place, metadata):
     with host.lock(write=False):
         engine = host.layout.engine
         assert engine.find(foreign) == made
-        assert [*engine.select(made.id, None, 10, 0, False)] == ["a"]
+        assert [*engine.select(made.id, None, 10)] == ["a"]
         assert engine.get(made.id, ["a"]) == {"a": {"text": "theirs"}}
     host.close()
 

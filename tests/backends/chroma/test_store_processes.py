@@ -93,7 +93,7 @@ async def test_waiting_for_a_holder_can_be_cancelled_and_takes_none_of_the_appli
 
 def test_after_a_handover_a_search_reads_only_the_new_vectors(tmp_path, monkeypatch):
     one, other = ChromaDB(persist_directory=tmp_path), ChromaDB(persist_directory=tmp_path)
-    other._store._place.folder = Folder(tmp_path)  # It takes turns as another process would.
+    other._store.folder = Folder(tmp_path)  # It takes turns as another process would.
     keep(one, units(range(30)))
     found(one, unit(0))
     keep(other, units([31]))

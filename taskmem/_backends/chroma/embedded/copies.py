@@ -1,42 +1,88 @@
-"""A private copy of a folder's store. Chroma writes even to read, and only one process may have it open."""
+"""Reads a folder through a private copy. Chroma writes even to read, and needs the folder to itself."""
 
-import contextlib
+import math
 import os
 import shutil
 import tempfile
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from taskmem._backends.chroma.embedded.engine import DATABASE_FILE
-from taskmem._backends.chroma.locks import FolderLock
+from taskmem._backends.chroma.embedded.seal import INDEX_FOLDERS
+from taskmem._backends.chroma.layout import Layout
+from taskmem._backends.chroma.locks import FolderLock, Gate
+from taskmem._backends.chroma.places import FolderStore
+from taskmem._backends.chroma.rows import ChromaStore
 from taskmem._core.errors import StoreError
 
-_FILES = (f"{DATABASE_FILE}*", "taskmem.seal", "????????-????-????-????-????????????/*")
-_PREFIX, _STORE = "taskmem-copy-", "store"
+_FILES = (f"{DATABASE_FILE}*", "taskmem.seal", f"{INDEX_FOLDERS}/*")
+_PREFIX = "taskmem-copy-"
+_COPY_SECONDS = 60
 
 
-class Copy:
-    """It lies in a temporary folder that only its user can open, and is deleted with this object.
+class ReadOnlyStore(ChromaStore):
+    """Reads a copy of a folder, so the folder need not be writable and readers don't wait for each other.
 
-    Its process holds that folder's lock, so the next reader can tell a copy that a killed process left.
+    A folder that has changed is copied again, once a minute at most. In between it is read in place.
     """
 
-    def __init__(self, source: Path, timeout: float) -> None:
-        self._source = source
+    def __init__(self, store: FolderStore) -> None:
+        super().__init__()
+        self._original = FolderStore(store.folder.path, store.name, store.timeout)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._pid, self._gate, self._copied = os.getpid(), Gate(), -math.inf
+        self._copy: _Copy | None = None
+
+    @contextmanager
+    def session(self, *, write: bool) -> Iterator[Layout]:
+        """Only a migration sets `write`. It changes the copy, never the original."""
+        if self._pid != os.getpid():
+            self._reset()
+        if write or not ((copy := self._copy) and copy.is_current()):
+            with self._gate.enter(alone=True):
+                self._renew(must_copy=write)
+        with self._gate.enter(alone=False), (self._copy or self._original).session(write=write) as layout:
+            yield layout
+
+    def close(self) -> None:
+        with self._gate.enter(alone=True):
+            (self._copy or self._original).close()
+            self._copy, self._copied = None, -math.inf
+
+    def _renew(self, *, must_copy: bool) -> None:
+        if self._copy and not self._copy.is_current():
+            must_copy |= not self._copy.is_source_writable
+            self._copy.close()
+            self._copy = None
+        if not self._copy and (must_copy or time.monotonic() > self._copied + _COPY_SECONDS):
+            self._original.close()
+            self._copy, self._copied = _Copy(self._original), time.monotonic()
+
+
+class _Copy(FolderStore):
+    """A copy of a store, in a temporary folder that only its user can open. Closing it deletes it.
+
+    Its process locks that folder, so that the next reader can tell the copy of a killed process.
+    """
+
+    def __init__(self, original: FolderStore) -> None:
+        self._source = source = original.folder.path
         try:
-            home = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
-            held = contextlib.ExitStack()
-            self.delete = weakref.finalize(self, _delete, home, held, os.getpid())
+            home, held = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve(), ExitStack()
+            self._delete = weakref.finalize(self, _delete, home, held, os.getpid())
             _lock(home, held, deadline=0)
-            self.path = home / _STORE
-            self.path.mkdir()
+            (home / "store").mkdir()
             _delete_abandoned(beside=home)
-            with contextlib.ExitStack() as stack:
-                self.can_lock = _lock(source, stack, time.monotonic() + timeout)
-                self._state = self._state_now()
+            with ExitStack() as copying:
+                self.is_source_writable = _lock(source, copying, time.monotonic() + original.timeout)
+                self._state = self._source_state()
                 for file in (file for pattern in _FILES for file in source.glob(pattern)):
-                    (copy := self.path / file.relative_to(source)).parent.mkdir(exist_ok=True)
+                    (copy := home / "store" / file.relative_to(source)).parent.mkdir(exist_ok=True)
                     shutil.copy2(file, copy)
                     copy.chmod(0o600)
         except OSError as error:
@@ -44,40 +90,42 @@ class Copy:
                 f"The store in {source} cannot be copied for reading: {error.strerror or error}. "
                 "See that its files can be read, and that TMPDIR names a folder with room for them."
             ) from error
+        super().__init__(home / "store", original.name, original.timeout)
 
     def is_current(self) -> bool:
-        return self._state == self._state_now()
+        return self._state == self._source_state()
 
-    def _state_now(self) -> tuple[int, int, int] | None:
-        try:
+    def close(self) -> None:
+        super().close()
+        self._delete()
+
+    def _source_state(self) -> tuple[int, int, int] | None:
+        with suppress(OSError):
             status = (self._source / DATABASE_FILE).stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns
+            return status.st_ino, status.st_size, status.st_mtime_ns
+        return None
 
 
-def _lock(folder: Path, stack: contextlib.ExitStack, deadline: float) -> bool:
-    """Keep writers out until the stack is closed. False if the folder cannot be written or locked."""
-    try:
-        lock = FolderLock(folder)
-    except OSError:
-        return False
-    stack.callback(lock.release)
-    lock.acquire(deadline)
-    return True
+def _lock(folder: Path, stack: ExitStack, deadline: float) -> bool:
+    """Lock a folder until `stack` is closed. Return False if the folder cannot be written."""
+    with suppress(OSError):
+        stack.callback((lock := FolderLock(folder)).release)
+        lock.acquire(deadline)
+        return True
+    return False
 
 
 def _delete_abandoned(beside: Path) -> None:
     """Delete this user's copies whose processes have ended. They may hold text that was erased since."""
     for home in beside.parent.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError, StoreError), contextlib.ExitStack() as held:
+        with suppress(OSError, StoreError), ExitStack() as held:
             is_own = not home.is_symlink() and home.stat().st_uid == beside.stat().st_uid
-            # Until its store exists, its maker may not have locked it yet. A live copy's lock raises.
-            if is_own and (home / _STORE).exists() and _lock(home, held, deadline=0):
+            # A copy is locked before its "store" is made. Locking one that is in use raises StoreError.
+            if is_own and (home / "store").exists() and _lock(home, held, deadline=0):
                 _delete(home, held, os.getpid())
 
 
-def _delete(folder: Path, held: contextlib.ExitStack, owner: int) -> None:
+def _delete(folder: Path, held: ExitStack, owner: int) -> None:
     if os.getpid() == owner:  # A forked child leaves its parent's copy alone.
         held.close()
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,11 +1,10 @@
-"""Knowing whether a folder's index files can be trusted, before Chroma loads them.
+"""Looks after Chroma's files in a folder: finds torn indexes, and wipes deleted text from the database.
 
-Chroma rewrites those files in place, and torn ones can fail, lose vectors silently or crash the process. So
-after each flush that completed, their sizes and times go into a seal. An index that differs from its seal is
-discarded.
+Chroma rewrites its index files in place, and torn ones can lose vectors silently or crash the process. So
+after each complete flush, their sizes and times are noted in the file `taskmem.seal`. An index that differs
+from that note is discarded before Chroma loads it.
 """
 
-import contextlib
 import json
 import os
 import shutil
@@ -13,26 +12,20 @@ import sqlite3
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from taskmem._backends.chroma.embedded.engine import DATABASE_FILE
-from taskmem._backends.chroma.embedded.wipe import wipe
 from taskmem._core.errors import StoreError
 from taskmem._core.runtime.files import replacing
 
+INDEX_FOLDERS = "????????-????-????-????-????????????"
 _ID_MAP = "index_metadata.pickle"
-_OWN_NAMES = (
-    f"{DATABASE_FILE}*",
-    "taskmem.lock",
-    "taskmem.queue",
-    "taskmem.holder",
-    "*taskmem.seal*",
-    "????????-????-????-????-????????????/",
-)
 _FILES = (_ID_MAP, "header.bin", "data_level0.bin", "length.bin", "link_lists.bin")
-# Others wait for a rebuild, so an index of more records is left to `reindex`.
-_REBUILT_UP_TO = 10_000
+_OWN_NAMES = (f"{DATABASE_FILE}*", "taskmem.lock", "taskmem.queue", "taskmem.holder", "*taskmem.seal*")
+_BROKEN = {"broken": True}
+_REBUILT_UP_TO = 10_000  # Others wait for a rebuild, so a larger index is left to `reindex`.
 _FEW_DELETED = 1000
 # Without statistics, SQLite scans the collection for each filter. These are the shape of any large store.
 _STATISTICS = (
@@ -43,130 +36,122 @@ _STATISTICS = (
     ("embedding_metadata_array", "embedding_metadata_array_id_key", "100000 5 5"),
     ("embedding_metadata_array", "embedding_metadata_array_key_string", "100000 100000 1"),
 )
+_WIPE_REQUESTS = """
+FROM embedding_metadata WHERE key = 'wipe' AND id IN (
+    SELECT id FROM embeddings WHERE segment_id IN (SELECT id FROM segments) AND embedding_id = 'wipe'
+)"""
+# Chroma's log keeps each write until the next flush of the index, which needs only the live records' vectors.
+_WIPE = f"""
+BEGIN;
+DELETE FROM embeddings WHERE segment_id NOT IN (SELECT id FROM segments);
+DELETE FROM embedding_metadata WHERE id NOT IN (SELECT id FROM embeddings);
+DELETE FROM embeddings_queue WHERE substr(topic, -36) NOT IN (SELECT id FROM collections);
+CREATE TEMPORARY VIEW applied AS
+    SELECT log.seq_id, log.id, segments.id AS segment FROM embeddings_queue AS log
+    JOIN segments ON segments.collection = substr(log.topic, -36) AND segments.scope = 'METADATA'
+    JOIN collection_metadata AS ours ON ours.collection_id = segments.collection AND ours.key = 'taskmem'
+    JOIN max_seq_id AS done ON done.segment_id = segments.id AND log.seq_id <= done.seq_id;
+DELETE FROM embeddings_queue WHERE vector IS NOT NULL AND seq_id IN (
+    SELECT seq_id FROM applied
+    WHERE NOT EXISTS (SELECT 1 FROM embeddings WHERE segment_id = segment AND embedding_id = applied.id)
+);
+UPDATE embeddings_queue SET metadata = NULL WHERE seq_id IN (SELECT seq_id FROM applied);
+COMMIT;
+VACUUM;
+DELETE {_WIPE_REQUESTS};
+"""
 
 
 class Seal:
-    """The index files of the collections in one folder. For the holder of its lock, while Chroma is idle."""
+    """The files of one folder. Use it only while holding the folder's lock, and while Chroma is idle."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._file = folder / "taskmem.seal"
-        self._segments: dict[str, Path] = {}
-        self._unwiped: set[str] = set()
-        try:
-            self._sealed: dict[str, dict[str, Any]] = {
-                key: dict(value) for key, value in json.loads(self._file.read_bytes()).items()
-            }
-        except (OSError, ValueError, TypeError, AttributeError):
-            self._sealed = {}
+        self._indexes: dict[str, Path] = {}
+        """The index folder of each collection that has been admitted, by the collection's id."""
+        self._sealed: dict[str, dict[str, Any]] = {}
+        with suppress(OSError, ValueError, TypeError, AttributeError):
+            noted = json.loads((folder / "taskmem.seal").read_bytes())
+            self._sealed = {collection: dict(state) for collection, state in noted.items()}
+        if not (folder / DATABASE_FILE).exists():
+            self._create_database()
 
     def admit(self, collection: str) -> bool:
-        """Call before Chroma first reads a collection. False if its index was discarded, to be refilled."""
-        flushed = self.locate(collection)
-        index, sealed = self._segments[collection], self._sealed.get(collection, {})
-        with self._database() as database, database:
-            if not flushed and not sealed.get("broken"):
-                _empty(index)  # Chroma's log still holds every vector.
-                self._unwiped.add(collection)
-                return True
-            if (stamps := _stamps(index)) and stamps == sealed.get("stamps"):
-                return True
-            if stamps and "checksum" in sealed and _checksum(index) == sealed["checksum"]:  # A copied folder.
-                self._record(collection, {**sealed, "stamps": stamps})
-                return True
-            # This mark outlives a crash, so a rebuild that is cut short starts again.
-            self._sealed[collection] = {"broken": True}
-            self._save()
-            _empty(index)
-            self._unwiped.add(collection)
-            database.execute("DELETE FROM max_seq_id WHERE segment_id = ?", (index.name,))
-            return False
-
-    def locate(self, collection: str) -> bool:
-        """Learn where a collection's index is. True if Chroma has ever flushed it."""
+        """Check an index before Chroma first reads it. Return False if it was torn, and has been emptied."""
         with self._database() as database:
-            segment, flushed = database.execute(
+            segment, was_flushed = database.execute(
                 "SELECT id, seq_id FROM segments LEFT JOIN max_seq_id ON id = segment_id "
                 "WHERE collection = ? AND scope = 'VECTOR'",
                 (collection,),
             ).fetchone()
-        self._segments[collection] = self._folder / segment
-        return bool(flushed)
+            index = self._indexes[collection] = self._folder / segment
+            sealed, stamps = self._sealed.get(collection, {}), _stamps(index)
+            if was_flushed and all(stamps) and stamps == sealed.get("stamps"):
+                return True
+            if was_flushed and all(stamps) and _checksum(index) == sealed.get("checksum"):  # A copied folder.
+                self._record(collection, {**sealed, "stamps": stamps})
+                return True
+            is_in_log = not was_flushed and sealed != _BROKEN  # Chroma's log still holds every vector.
+            if not is_in_log:  # The note outlives a crash, so a rebuild that is cut short starts again.
+                self._sealed[collection] = _BROKEN
+                self._save()
+                database.execute("DELETE FROM max_seq_id WHERE segment_id = ?", (segment,))
+            if index.exists():
+                shutil.rmtree(index)
+            index.mkdir(0o700)
+            return is_in_log
 
     def renew(self, collection: str, *, rebuilt: bool = False) -> None:
-        """Call after a write that succeeded. It costs one `stat` unless Chroma flushed."""
-        index, sealed = self._segments.get(collection), self._sealed.get(collection, {})
-        if index is None or (sealed.get("broken") and not rebuilt):
+        """Note the state of an index after a write, if Chroma has changed its files."""
+        index, sealed = self._indexes.get(collection), self._sealed.get(collection, {})
+        if index is None or (not rebuilt and (sealed == _BROKEN or sealed.get("stamps") == _stamps(index))):
             return
-        if collection in self._unwiped:
-            with contextlib.suppress(OSError, struct.error):  # Chroma may not have made the files yet.
-                _wipe_spare_room(index)
-                self._unwiped.remove(collection)
-        if not rebuilt and _stamp(index / _ID_MAP) == (sealed.get("stamps") or [None])[0]:
-            return
-        try:
-            if _stamps(index):
-                _wipe_lengths(index)
-            stamps = _stamps(index)
-            whole = stamps is None or _made_durable(index)
-        except (OSError, struct.error):
-            stamps, whole = None, False
-        self._record(collection, {"stamps": stamps} if whole else {"broken": True})
+        was_flushed = (index / _ID_MAP).exists()
+        is_whole = not was_flushed
+        with suppress(OSError, struct.error):  # Before the first flush, the files may not exist yet.
+            _clear_spare_room(index)
+            is_whole = is_whole or _make_durable(index)
+        self._sealed[collection] = {"stamps": _stamps(index)} if is_whole else _BROKEN
+        if was_flushed or rebuilt:
+            self._record(collection, self._sealed[collection])
+
+    def add_checksums(self) -> None:
+        """Note the checksums of the indexes, so that a copy of the folder with new file times is trusted."""
+        for collection, index in self._indexes.items():
+            if all(stamps := _stamps(index)) and self._sealed.get(collection) == {"stamps": stamps}:
+                with suppress(OSError):
+                    self._record(collection, {"stamps": stamps, "checksum": _checksum(index)})
 
     def distrust(self) -> None:
         """Have every admitted index rebuilt at the next opening."""
-        for collection in self._segments:
-            self._record(collection, {"broken": True})
+        for collection in self._indexes:
+            self._record(collection, _BROKEN)
 
-    def disown_sparse(self) -> list[str]:
-        """Have the indexes rebuilt that hold mostly deleted vectors, whose room Chroma never uses again."""
+    def distrust_sparse(self) -> bool:
+        """Have those indexes rebuilt that hold mostly deleted vectors. Return whether there are any."""
         with self._database() as database:
             joined = "embeddings JOIN segments ON segments.id = segment_id"
             counts = dict(database.execute(f"SELECT collection, count(*) FROM {joined} GROUP BY collection"))
-        sparse = []
-        for collection, index in self._segments.items():
+        found = False
+        for collection, index in self._indexes.items():
             live = counts.get(collection, 0)
-            with contextlib.suppress(OSError, struct.error):
+            with suppress(OSError, struct.error):
                 if live <= _REBUILT_UP_TO and _slots(index)[0] - live > max(live, _FEW_DELETED):
-                    self._record(collection, {"broken": True})
-                    sparse.append(collection)
-        return sparse
+                    self._record(collection, _BROKEN)
+                    found = True
+        return found
 
-    def forget(self, collection: str) -> None:
+    def delete_dropped_indexes(self) -> None:
         """Remove the files that Chroma leaves behind when a collection is dropped."""
-        if index := self._segments.pop(collection, None):
-            shutil.rmtree(index, ignore_errors=True)
-        self._sealed.pop(collection, None)
-
-    def add_checksums(self) -> None:
-        """Let the seal survive a copy of the folder, which changes the files' times."""
-        for collection, index in self._segments.items():
-            sealed = self._sealed.get(collection, {})
-            if "checksum" not in sealed and (stamps := _stamps(index)) and stamps == sealed.get("stamps"):
-                with contextlib.suppress(OSError):
-                    self._record(collection, {**sealed, "checksum": _checksum(index)})
-
-    def prepare(self) -> None:
-        """Create the database file if there is none. Chroma's would be readable by everyone."""
-        file = self._folder / DATABASE_FILE
-        if not file.exists():
-            self._keep_out_of_git()
-            file.touch(0o600)
-            with self._database() as database:
-                # A record is stored three times over, each copy rounded up to whole pages.
-                database.executescript("PRAGMA page_size = 1024; VACUUM;")
-
-    def _keep_out_of_git(self) -> None:
-        """The folder may hold other things, such as the policy, so only the store's own names are listed."""
-        (ignored := self._folder / ".gitignore").touch(0o600)
-        with ignored.open("a") as file:
-            file.write(
-                ("\n" if file.tell() else "/.gitignore\n") + "".join(f"/{name}\n" for name in _OWN_NAMES)
-            )
+        with self._database() as database:
+            segments = {name for (name,) in database.execute("SELECT id FROM segments")}
+        for file in [*self._folder.glob(f"{INDEX_FOLDERS}/data_level0.bin")]:
+            if file.parent.name not in segments:
+                shutil.rmtree(file.parent, ignore_errors=True)
 
     def tune(self) -> None:
-        """Make a filter cost as much as its matches, not as much as the collection."""
-        with self._database() as database, database:
+        """Give SQLite statistics, so that a filter costs as much as its matches, not the whole collection."""
+        with self._database() as database:
             if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'sqlite_stat1'").fetchone():
                 database.execute("BEGIN")
                 database.execute("ANALYZE sqlite_master")
@@ -174,31 +159,37 @@ class Seal:
             if new := [row for row in _STATISTICS if row[1] not in known]:
                 database.executemany("INSERT INTO sqlite_stat1 VALUES (?, ?, ?)", new)
 
-    def wiped(self, store: str) -> object:
-        """The last request for a wipe of this store that has been carried out."""
-        return self._sealed.get(f"wiped {store}", {}).get("asked")
-
-    def wipe(self, requests: dict[str, object]) -> None:
+    def is_wipe_due(self) -> bool:
+        """Whether a store in this folder has deleted private text since the last `wipe`."""
         with self._database() as database:
-            wipe(database)
-            segments = {name for (name,) in database.execute("SELECT id FROM segments")}
-        # A server leaves the index files of a dropped collection, and their spare room may hold any text.
-        for file in [*self._folder.glob("????????-????-????-????-????????????/data_level0.bin")]:
-            if file.parent.name not in segments:
-                shutil.rmtree(file.parent, ignore_errors=True)
-        for store, asked in requests.items():
-            self._record(f"wiped {store}", {"asked": asked})
+            return bool(database.execute(f"SELECT 1 {_WIPE_REQUESTS}").fetchone())
+
+    def wipe(self) -> None:
+        """Rewrite the database without the text of deleted records. Stop Chroma first."""
+        self.delete_dropped_indexes()
+        with self._database() as database:
+            database.executescript(_WIPE)
 
     def database_faults(self) -> list[str]:
         with self._database() as database:
-            return [
-                f"SQLite: {line}" for (line,) in database.execute("PRAGMA quick_check(10)") if line != "ok"
-            ]
+            lines = [line for (line,) in database.execute("PRAGMA quick_check(10)")]
+        return [f"SQLite: {line}" for line in lines if line != "ok"]
 
-    @contextlib.contextmanager
+    def _create_database(self) -> None:
+        """Create the database file for its owner only, and keep the store's own files out of git."""
+        (ignored := self._folder / ".gitignore").touch(0o600)
+        with ignored.open("a") as file:
+            file.write("\n" if file.tell() else "/.gitignore\n")
+            file.writelines(f"/{name}\n" for name in (*_OWN_NAMES, f"{INDEX_FOLDERS}/"))
+        (self._folder / DATABASE_FILE).touch(0o600)
+        with self._database() as database:
+            # A record is stored three times over, each copy rounded up to whole pages.
+            database.executescript("PRAGMA page_size = 1024; VACUUM;")
+
+    @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:
         try:
-            with contextlib.closing(sqlite3.connect(self._folder / DATABASE_FILE)) as database:
+            with closing(sqlite3.connect(self._folder / DATABASE_FILE)) as database, database:
                 yield database
         except (sqlite3.Error, OSError) as error:
             raise StoreError(
@@ -206,57 +197,50 @@ class Seal:
                 "See that the disk has room; if the database is damaged, restore a backup or an export."
             ) from error
 
-    def _record(self, collection: str, sealed: dict[str, Any]) -> None:
-        self._sealed[collection] = sealed
-        with contextlib.suppress(OSError):  # A stale seal only costs a rebuild.
+    def _record(self, collection: str, state: dict[str, Any]) -> None:
+        self._sealed[collection] = state
+        with suppress(OSError):  # An outdated seal only costs a rebuild.
             self._save()
 
     def _save(self) -> None:
-        with replacing(self._file) as file:
+        with replacing(self._folder / "taskmem.seal") as file:
             file.write(json.dumps(self._sealed).encode())
 
 
-def _empty(index: Path) -> None:
-    if index.exists():
-        shutil.rmtree(index)
-    index.mkdir(0o700)
-
-
 def _slots(index: Path) -> tuple[int, int]:
-    """How many vectors an index's files hold, deleted ones included, and the bytes of each."""
+    """Return how many vectors an index's files hold, deleted ones included, and the bytes of each."""
     return struct.unpack_from("=QQ", (index / "header.bin").read_bytes(), 20)
 
 
-def _wipe_spare_room(index: Path) -> None:
-    """Chroma fills a new index's files from memory that it never cleared, which may hold keys or messages."""
+def _clear_spare_room(index: Path) -> None:
+    """Zero the unused parts of an index. Chroma fills them from uncleared memory, which may hold secrets."""
     count, size = _slots(index)
-    _zero_from(index / "data_level0.bin", count * size)
-    _wipe_lengths(index)
+    for name, used in ("data_level0.bin", count * size), ("length.bin", 0):
+        with (index / name).open("r+b") as file:
+            spare = max(file.seek(0, os.SEEK_END) - used, 0)
+            file.seek(used)
+            file.write(bytes(spare))
 
 
-def _wipe_lengths(index: Path) -> None:
-    """An index by inner product keeps no lengths, so each flush fills their file from uncleared memory."""
-    _zero_from(index / "length.bin", 0)
+def _make_durable(index: Path) -> bool:
+    """Sync an index's files, and return False if the disk had no room for them. Chroma does neither."""
+    for name in _FILES:
+        with (index / name).open("r+b") as file:
+            os.fsync(file.fileno())
+    count, size = _slots(index)
+    return (index / "data_level0.bin").stat().st_size >= count * size and shutil.disk_usage(
+        index
+    ).free > 1 << 20
 
 
-def _zero_from(path: Path, start: int) -> None:
-    with path.open("r+b") as file:
-        spare = max(file.seek(0, os.SEEK_END) - start, 0)
-        file.seek(start)
-        file.write(bytes(spare))
-
-
-def _stamp(file: Path) -> list[int] | None:
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns]
-
-
-def _stamps(index: Path) -> list[list[int] | None] | None:
-    stamps = [_stamp(index / name) for name in _FILES]
-    return stamps if all(stamps) else None
+def _stamps(index: Path) -> list[list[int]]:
+    """Return the size and time of each file of an index, or [] for a file that is missing."""
+    stamps: list[list[int]] = [[] for _ in _FILES]
+    for stamp, name in zip(stamps, _FILES, strict=True):
+        with suppress(OSError):
+            status = os.stat(f"{index}/{name}")
+            stamp += status.st_size, status.st_mtime_ns
+    return stamps
 
 
 def _checksum(index: Path) -> int:
@@ -266,14 +250,3 @@ def _checksum(index: Path) -> int:
             while block := file.read(1 << 20):
                 checksum = zlib.crc32(block, checksum)
     return checksum
-
-
-def _made_durable(index: Path) -> bool:
-    """Chroma neither syncs these files nor notices when the disk had no room for them."""
-    for name in _FILES:
-        with (index / name).open("r+b") as file:
-            os.fsync(file.fileno())
-    count, size = _slots(index)
-    return bool(
-        (index / "data_level0.bin").stat().st_size >= count * size and shutil.disk_usage(index).free > 1 << 20
-    )

@@ -1,98 +1,80 @@
-"""A folder's engine, which keeps the seal in step with the index files and rebuilds what the seal disowns."""
+"""A folder's engine. It keeps the seal up to date, and rebuilds any index that does not match the seal."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from taskmem._backends.chroma import codec
-from taskmem._backends.chroma.embedded.forks import start_engine
+from taskmem._backends.chroma.embedded.engine import LocalEngine
 from taskmem._backends.chroma.embedded.seal import Seal
-from taskmem._backends.chroma.engine import Collection, Metadata, Verb, replay_log
-from taskmem._backends.chroma.listing import by_offset
+from taskmem._backends.chroma.engine import WRITES, Collection, Metadata
+from taskmem._backends.chroma.index import nudged
+from taskmem._backends.chroma.layout import is_store
+from taskmem._backends.chroma.rows import OF, decoded
 from taskmem._core.model.protocols import Vector
 from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger
 from taskmem._core.storage.nearest import unpacked
 from taskmem._core.storage.view import vectors_in_rows
 
+EVERY_STORE = "*"
 
-class SealedEngine:
-    """An Engine. What it does not define goes straight to Chroma."""
 
+class SealedEngine(LocalEngine):
     def __init__(self, folder: Path, lock: int) -> None:
         self.seal = Seal(folder)
-        self.seal.prepare()
         self.rebuilt: list[str] = []
-        self._engine = start_engine(str(folder), [lock])
+        super().__init__(str(folder), [lock])
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-    def admit(self, collection: Collection) -> None:
-        """Make a collection safe to use, rebuilding its index in place from the records if need be."""
-        sound = self.seal.admit(collection.id)
-        if sound:
-            replay_log(self._engine, collection.id)  # It may flush, so it comes before the seal is renewed.
-        elif collection.metadata["taskmem"] == 1 and "generation" not in collection.metadata:
-            return  # A table of format 1 or 2. The migration reads it without its index, and drops it.
-        else:
-            logger.warning("Rebuilding the index of {}", collection.name)
-            self._refill(collection)
-            self.rebuilt.append(collection.name)
-        self.seal.renew(collection.id, rebuilt=not sound)
+    def admit(self, store: str) -> None:
+        """Load the collections of a store, or of EVERY_STORE, and rebuild the indexes that need it."""
+        # By name, a store's rows come before its indexes, which are rebuilt from them.
+        for found in sorted(self.collections(), key=lambda each: each.name):
+            is_part = found.name.startswith(f"{store}.") and not is_store(found)
+            if "taskmem" not in found.metadata or not (is_part or store in (found.name, EVERY_STORE)):
+                continue
+            if self.seal.admit(found.id):
+                self.load(found.id)  # Loading may flush the index.
+                self.seal.renew(found.id)
+            # The migration reads the tables of formats 1 and 2 without their indexes.
+            elif is_store(found) or found.metadata["taskmem"] != 1:
+                logger.warning("Rebuilding the index of {}", found.name)
+                self._refill(found)
+                self.rebuilt.append(found.name)
+                self.seal.renew(found.id, rebuilt=True)
 
     def create(self, name: str, metadata: Metadata, hnsw: Metadata | None) -> Collection | None:
-        if made := self._engine.create(name, metadata, hnsw):
+        if made := super().create(name, metadata, hnsw):
             self.seal.admit(made.id)
             self.seal.tune()
         return made
 
     def drop(self, name: str) -> None:
-        if found := self._engine.find(name):
-            self.seal.locate(found.id)
-            self._engine.drop(name)
-            self.seal.forget(found.id)
+        super().drop(name)
+        self.seal.delete_dropped_indexes()
 
-    def write(
-        self,
-        verb: Verb,
-        collection: str,
-        ids: Sequence[str],
-        vectors: Sequence[Vector] | None,
-        metadatas: Sequence[Metadata] | None,
-    ) -> None:
-        self._engine.write(verb, collection, ids, vectors, metadatas)
-        self.seal.renew(collection)
-
-    def delete(self, collection: str, ids: Sequence[str]) -> None:
-        self._engine.delete(collection, ids)
-        self.seal.renew(collection)
+    def request(self, collection: str, verb: str, **body: Any) -> Any:
+        answer = super().request(collection, verb, **body)
+        if verb in WRITES:
+            self.seal.renew(collection)
+        return answer
 
     def _refill(self, collection: Collection) -> None:
-        """Index what Chroma's log did not bring back. Indexing a record twice can cut others' links."""
-        every = [*by_offset(self._engine, collection.id, None, 0, False)]
-        store, is_index, index = collection.name.rpartition(".index.")
-        root = self._engine.find(store) if is_index else None
-        size = 0
-        replayed: set[str] | None = None
+        """Fill an emptied index. Vectors that Chroma's log has brought back must not be indexed twice."""
+        every = [*self.select_all(collection.id, None)]
+        replayed: dict[str, float] | None = None
         for ids in batches(every, 128):
-            copies = self._copies(root, index, ids) if root else {}
-            if root and not (size := max(size, *map(len, copies.values()), 0)):
-                self._engine.delete(collection.id, ids)
-                continue
-            # An entry whose record has gone gets a blank.
-            blank = np.zeros(size, np.float32) if root else None
-            vectors = {id: codec.indexed(id, copies.get(id, blank)) for id in ids}
-            if replayed is None:
-                replayed = set(self._engine.query(collection.id, vectors[ids[0]], len(every), None))
-            if missing := [id for id in ids if id not in replayed]:
-                self._engine.write("upsert", collection.id, missing, [vectors[id] for id in missing], None)
+            vectors = self._vectors_for(collection, ids)
+            self.delete(collection.id, [id for id in ids if id not in vectors])
+            if vectors and replayed is None:
+                (replayed,) = self.query(collection.id, [*vectors.values()][:1], len(every))
+            if missing := [id for id in vectors if id not in (replayed or ())]:
+                self.write("upsert", collection.id, missing, [vectors[id] for id in missing], None)
 
-    def _copies(self, root: Collection, index: str, ids: Sequence[str]) -> dict[str, Vector]:
-        """The vectors of these entries of an index, from their records' rows."""
+    def _vectors_for(self, collection: Collection, ids: list[str]) -> dict[str, Vector]:
+        """Return the vectors of these entries, from the copies in the rows. Deleted records have none."""
+        store, is_index, index = collection.name.rpartition(".index.")
+        if not (is_index and (root := self.find(store))):
+            return {id: nudged(id) for id in ids}
         entries = {id.split("/")[1]: id for id in ids}
-        where = {codec.OF: {"$in": [*entries]}}
-        rows = [codec.decode(*each) for each in by_offset(self._engine, root.id, where, 0, True).items()]
-        return {entries[name]: unpacked(halves) for name, halves in vectors_in_rows(rows, index).items()}
+        rows = decoded(self.select_all(root.id, {OF: {"$in": [*entries]}}, whole=True))
+        copies = vectors_in_rows(rows, index)
+        return {entries[record]: nudged(entries[record], unpacked(copy)) for record, copy in copies.items()}

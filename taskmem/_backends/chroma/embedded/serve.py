@@ -1,27 +1,30 @@
 """`taskmem serve`: the part of Chroma's HTTP API that a store uses, over a folder's own engine.
 
-Chroma's own server has no authentication, so with that any user of the machine could reach the store.
+Chroma's own server has no authentication. This one answers only its own user, and whoever has its token.
 """
 
-import contextlib
 import json
 import os
 import secrets
 import signal
+import socket
+import sys
 from collections.abc import Callable
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
-from taskmem._backends.chroma.embedded import access
-from taskmem._backends.chroma.embedded.folder import Lent, folder_at
-from taskmem._backends.chroma.engine import Collection
+from taskmem._backends.chroma.embedded.seal import Seal
+from taskmem._backends.chroma.embedded.sealed import EVERY_STORE
+from taskmem._backends.chroma.engine import READS, WRITES, Engine
+from taskmem._backends.chroma.locks import Gate
+from taskmem._backends.chroma.places import FolderStore
 from taskmem._core.errors import InputError, StoreError
 
-_HOST = "127.0.0.1"
 _TENANT = "/api/v2/tenants/default_tenant"
 _DATABASE = f"{_TENANT}/databases/default_database"
 _FIXED = {
@@ -35,28 +38,41 @@ _REFUSAL = (
     "taskmem serve answers the programs of its own user, at localhost or 127.0.0.1, and no web pages. "
     "Others must send the TASKMEM_STORE_TOKEN that it was started with"
 )
+_CONNECTIONS = [table for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if table.exists()]
+"""Linux's lists of connections and their users. On other systems, every caller needs the token."""
 Answer = tuple[int, Any]
 
 
 def serve(path: Path, port: int, timeout: float, announce: Callable[[str], None]) -> None:
-    """Serve until SIGINT or SIGTERM. Where users cannot be told apart, the announced URL has a token."""
+    """Serve a folder until SIGINT or SIGTERM. `announce` is given the URL once requests are answered."""
     try:
-        server = _Server((_HOST, port), _Handler)
+        server = _Server(("127.0.0.1", port), _Handler)
     except OSError as error:
         raise InputError(f"Port {port} cannot be used: {error.strerror}. Name another with --port.") from None
-    given, url = os.environ.get("TASKMEM_STORE_TOKEN", "").strip(), f"http://{_HOST}:{server.server_port}"
-    server.token = given or secrets.token_urlsafe()
+    given = os.environ.get("TASKMEM_STORE_TOKEN", "").strip()
+    server.token, server.requests = given or secrets.token_urlsafe(), Gate()
+    server.store = store = FolderStore(path, EVERY_STORE, timeout)
+    store.folder.url = url = f"http://127.0.0.1:{server.server_port}"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with folder_at(path).lend(url, timeout) as server.lent, server, contextlib.suppress(KeyboardInterrupt):
-        announce(url if given or access.can_tell_users() else f"{url}?token={server.token}")
-        server.serve_forever()
+    with closing(store), server:
+        with store.session(write=True):
+            Seal(path).tune()
+        with suppress(KeyboardInterrupt):
+            announce(url if given or _CONNECTIONS else f"{url}?token={server.token}")
+            server.serve_forever()
+        with server.requests.enter(alone=True):  # A later request must not open the folder again.
+            server.has_stopped = True
+        with suppress(StoreError), store.session(write=True):  # After a fault, closing alone would not wipe.
+            pass
 
 
 class _Server(ThreadingHTTPServer):
     request_queue_size = 1024
     allow_reuse_address = os.name == "posix"  # On Windows it would let two servers share a port.
+    has_stopped = False
     token: str
-    lent: Lent
+    store: FolderStore
+    requests: Gate
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -65,8 +81,8 @@ class _Handler(BaseHTTPRequestHandler):
     server: _Server
 
     def handle(self) -> None:
-        with contextlib.suppress(OSError):  # The client has gone.
-            self._is_own_user = access.is_own_user(self.connection)
+        with suppress(OSError):  # The client has gone, or the server has stopped.
+            self._is_own_user = _is_own_user(self.connection)
             super().handle()
 
     def do_GET(self) -> None:
@@ -80,7 +96,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("content-type", "application/json" if status == 200 else "text/plain")
         self.send_header("content-length", str(len(data)))
-        if status in (400, 403, 413):  # Its body may be unread.
+        if status in (400, 403, 413):  # The request's body may be unread.
             self.send_header("connection", "close")
         self.end_headers()
         self.wfile.write(data)
@@ -90,60 +106,73 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_: Any) -> None:
         pass
 
+    def _is_allowed(self) -> bool:
+        """A browser runs as the server's user, and a page can point its own host name at 127.0.0.1."""
+        headers, host = self.headers, urlsplit(f"//{self.headers.get('host', '')}").hostname
+        is_web_page = (
+            host not in ("localhost", "127.0.0.1") or "origin" in headers or "sec-fetch-site" in headers
+        )
+        token = headers.get("x-chroma-token") or headers.get("authorization", "").removeprefix("Bearer ")
+        has_token = secrets.compare_digest(token.encode(), self.server.token.encode())
+        return has_token or (self._is_own_user and not is_web_page)
+
     def _answer(self) -> Answer:
-        is_trusted = self._is_own_user and not access.is_from_a_web_page(self.headers)
-        if not (is_trusted or access.has_token(self.headers, self.server.token)):
+        if not self._is_allowed():
             return 403, _REFUSAL
         if not 0 <= (size := int(self.headers.get("content-length", 0))) <= _MOST_BYTES:
             return 413, f"A request may have {_MOST_BYTES:,} bytes."
-        body, path = json.loads(self.rfile.read(size) or "{}"), self.path.partition("?")[0]
+        body, path = json.loads(self.rfile.read(size) or "{}") or {}, self.path.partition("?")[0]
         if path in _FIXED:
             return 200, _FIXED[path]
         if not path.startswith(f"{_DATABASE}/collections"):
             return 404, "taskmem serve has only the default tenant and database."
         name, _, verb = path.removeprefix(f"{_DATABASE}/collections")[1:].partition("/")
-        with self.server.lent(self.command != "GET" and verb not in ("get", "query")) as engine:
-            if verb:
-                return _on_records(engine, name, verb, body or {})
-            return _on_collection(engine, self.command, unquote(name), body or {})
+        with self.server.requests.enter(alone=False):
+            if self.server.has_stopped:
+                raise ConnectionAbortedError
+            with self.server.store.session(write=self.command != "GET" and verb not in READS) as layout:
+                if verb:
+                    return _on_records(layout.engine, name, verb, body)
+                return _on_collection(layout.engine, self.command, unquote(name), body)
 
 
-def _on_collection(engine: Any, method: str, name: str, body: dict[str, Any]) -> Answer:
-    if method == "POST":
-        made = engine.create(body["name"], body["metadata"], (body.get("configuration") or {}).get("hnsw"))
-        return (200, _described(made)) if made else (409, "The collection exists.")
+def _on_collection(engine: Engine, method: str, name: str, body: dict[str, Any]) -> Answer:
     if method == "PUT":
         engine.relabel(name, body["new_metadata"])
         return 200, {}
-    if not (found := engine.find(name)):
-        return 404, "There is no such collection."
-    if method == "DELETE":
+    if method == "POST":
+        found = engine.create(body["name"], body["metadata"], (body.get("configuration") or {}).get("hnsw"))
+    elif (found := engine.find(name)) and method == "DELETE":
         engine.drop(name)
-    return 200, _described(found)
-
-
-def _on_records(engine: Any, collection: str, verb: str, body: dict[str, Any]) -> Answer:
-    ids, where = body.get("ids"), body.get("where")
-    given = body.get("embeddings") or body.get("query_embeddings") or ()
-    vectors = [*np.array(given, np.float32)]
-    if verb == "get":
-        limits = (body.get("limit"), body.get("offset") or 0, "metadatas" in body["include"])
-        found = engine.select(collection, where, *limits) if ids is None else engine.get(collection, ids)
-        return 200, {"ids": [*found], "metadatas": [*found.values()]}
-    if verb == "query" and where:
-        return 200, {"ids": [engine.query(collection, each, body["n_results"], where) for each in vectors]}
-    if verb == "query":
-        hits = engine.distances(collection, vectors, body["n_results"])
-        return 200, {"ids": [[*each] for each in hits], "distances": [[*each.values()] for each in hits]}
-    if verb == "delete":
-        engine.delete(collection, [*body["ids"]])
-    elif verb in ("add", "upsert", "update"):
-        engine.write(verb, collection, ids, vectors or None, body.get("metadatas"))
-    else:
-        return 404, f"taskmem serve does not offer {verb!r:.40}."
-    return 200, {}
-
-
-def _described(collection: Collection) -> dict[str, Any]:
+    if not found:
+        return (409, "The collection exists.") if method == "POST" else (404, "There is no such collection.")
     place = {"tenant": "default_tenant", "database": "default_database"}
-    return {**collection._asdict(), **place, "configuration_json": {}}
+    return 200, {**found._asdict(), **place, "configuration_json": {}}
+
+
+def _on_records(engine: Engine, collection: str, verb: str, body: dict[str, Any]) -> Answer:
+    if verb not in (*READS, *WRITES):
+        return 404, f"taskmem serve does not offer {verb!r:.40}."
+    if verb in WRITES and not body.get("ids"):
+        return 400, "A write must name the ids of its records."
+    given = {key: value for key, value in body.items() if value is not None}
+    for key in given.keys() & {"embeddings", "query_embeddings"}:
+        given[key] = [*np.array(given[key], np.float32)]
+    if verb in READS:
+        given["include"] = [name for name in body["include"] if name in ("metadatas", "distances")]
+    return 200, engine.request(collection, verb, **given)
+
+
+def _is_own_user(connection: socket.socket) -> bool:
+    """Whether the other end of a loopback connection belongs to this process's user, or to root."""
+    theirs, ours = (
+        f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
+        for host, port in (connection.getpeername(), connection.getsockname())
+    )
+    for table in _CONNECTIONS:
+        for line in table.read_text().splitlines()[1:]:
+            _, local, remote, state, *_, user = line.split()[:8]
+            # Only an established connection, state 01, shows its real user. A closed one shows root.
+            if local.endswith(theirs) and remote.endswith(ours) and state == "01":
+                return int(user) in (0, os.getuid())
+    return False

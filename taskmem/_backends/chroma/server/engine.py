@@ -1,30 +1,21 @@
 """A Chroma server, through its HTTP API. Chroma's own clients have no timeout, and fail on a restart."""
 
+import json
 import math
 import random
 import ssl
 import time
 import weakref
-from collections.abc import Sequence
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httpx
+import numpy as np
 
-from taskmem._backends.chroma.engine import (
-    QUOTA_RECORDS,
-    Collection,
-    Filter,
-    Metadata,
-    QuotaError,
-    Verb,
-    blames_index,
-)
+from taskmem._backends.chroma.engine import READS, Collection, Engine, Metadata, QuotaError, blames_index
 from taskmem._backends.chroma.server.address import Address
 from taskmem._core.errors import StoreError
-from taskmem._core.model.protocols import Vector
-from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.threads import pause
 from taskmem._core.text.strings import printable
 
@@ -33,33 +24,27 @@ _BUSY = (429, 502, 503, 504)
 _AT_ONCE = httpx.Limits(max_connections=10)  # Distributed Chroma's quota of concurrent requests.
 
 
-class RemoteEngine:
-    write_batch = page = QUOTA_RECORDS
-    is_remote = True
+class RemoteEngine(Engine):
+    """Its connections close when it is freed."""
 
     def __init__(self, address: Address, timeout: float) -> None:
         self.location, self._address, self._timeout = address.url, address, timeout
         self._skew = (-math.inf, math.inf)
         """The least and the most that the server's clock can be ahead of ours."""
         self._was_up = self._database_exists = False
+        trust = address.verify
         try:
-            verify = (
-                ssl.create_default_context(cafile=address.verify)
-                if isinstance(address.verify, str)
-                else address.verify
-            )
+            verify = ssl.create_default_context(cafile=trust) if isinstance(trust, str) else trust
         except OSError as error:
-            raise StoreError(
-                f"The certificates in {address.verify} cannot be read: {error.strerror}."
-            ) from error
-        loopback = urlsplit(address.url).hostname in ("localhost", "127.0.0.1", "::1")
+            raise StoreError(f"The certificates in {trust} cannot be read: {error.strerror}.") from error
+        is_local = urlsplit(address.url).hostname in ("localhost", "127.0.0.1", "::1")
         self._http = httpx.Client(
-            headers=dict(address.headers),
+            headers={"content-type": "application/json", **address.headers},
             timeout=timeout,
             verify=verify,
             limits=_AT_ONCE,
             # With a transport of its own, httpx ignores HTTP_PROXY, which could not reach this machine.
-            transport=httpx.HTTPTransport(verify=verify, limits=_AT_ONCE) if loopback else None,
+            transport=httpx.HTTPTransport(verify=verify, limits=_AT_ONCE) if is_local else None,
         )
         weakref.finalize(self, self._http.close)
         self._base = f"{address.url}/api/v2"
@@ -67,16 +52,15 @@ class RemoteEngine:
         self._base += f"/tenants/{quote(self._tenant, safe='')}/databases/{quote(self._database, safe='')}"
 
     def now(self) -> float:
-        """The server's time, which all its clients share. Ours serves as long as it may be the same."""
+        """Return our own time, shifted as little as is needed to agree with the server's."""
         return time.time_ns() / 1e9 + min(max(0.0, self._skew[0]), self._skew[1])
 
     def find(self, name: str) -> Collection | None:
         found = self._request("GET", f"/collections/{name}", unless=404)
         if not found and not self._database_exists and not self._request("GET", "", unless=404):
             raise StoreError(
-                f"{self.location} has no database '{self._database}' in tenant "
-                f"'{self._tenant}', or is no Chroma 1.x server. "
-                "Check the URL, name another with ?database=NAME, or create it there first."
+                f"{self.location} has no database '{self._database}' in tenant '{self._tenant}', or is no "
+                "Chroma 1.x server. Check the URL, name another with ?database=NAME, or create it first."
             )
         self._database_exists = True
         return self._collection(found)
@@ -91,48 +75,20 @@ class RemoteEngine:
     def drop(self, name: str) -> None:
         self._request("DELETE", f"/collections/{name}", unless=404)
 
-    def get(self, collection: str, ids: Sequence[str]) -> dict[str, Metadata]:
-        found = self._get(collection, ids=ids, limit=len(ids), include=["metadatas"])
-        return {id: metadata or {} for id, metadata in zip(found["ids"], found["metadatas"], strict=True)}
-
-    def select(
-        self, collection: str, where: Filter, limit: int, offset: int, whole: bool
-    ) -> dict[str, Metadata]:
-        found = self._get(collection, where=where, limit=limit, offset=offset, include=["metadatas"] * whole)
-        return dict(zip(found["ids"], found["metadatas"] if whole else [{}] * len(found["ids"]), strict=True))
-
-    def distances(self, collection: str, vectors: Sequence[Vector], limit: int) -> list[dict[str, float]]:
-        nearest = []
-        for some in batches(vectors, max(QUOTA_RECORDS // limit, 1)):
-            found = self._query(collection, some, limit, include=["distances"])
-            nearest += [
-                dict(zip(*p, strict=True)) for p in zip(found["ids"], found["distances"], strict=True)
+    def request(self, collection: str, verb: str, **body: Any) -> Any:
+        found = self._request("POST", f"/collections/{collection}/{verb}", body)
+        if verb in READS:  # The answer must have the lists that were asked for, all of one length.
+            lists = [
+                found.get(name) if isinstance(found, dict) else None for name in ("ids", *body["include"])
             ]
-        return nearest
-
-    def query(self, collection: str, vector: Vector, limit: int, where: Filter) -> list[str]:
-        return list(self._query(collection, [vector], limit, where=where, include=[])["ids"][0])
-
-    def write(
-        self,
-        verb: Verb,
-        collection: str,
-        ids: Sequence[str],
-        vectors: Sequence[Vector] | None,
-        metadatas: Sequence[Metadata] | None,
-    ) -> None:
-        body = {"ids": ids, "embeddings": vectors and [v.tolist() for v in vectors], "metadatas": metadatas}
-        self._post(collection, verb, body)
-
-    def delete(self, collection: str, ids: Sequence[str]) -> None:
-        self._post(collection, "delete", {"ids": ids})
-
-    def close(self) -> None:
-        self._http.close()
+            length = len(body.get("query_embeddings") or lists[0] or ())
+            if not all(isinstance(each, list) and len(each) == length for each in lists):
+                raise self._no_chroma()
+        return found
 
     def _place(self) -> tuple[str, str]:
-        """The tenant and the database. A token, such as a key of Chroma Cloud, may stand for both."""
-        tenant, database = self._address.tenant, self._address.database
+        """Return the tenant and the database. A token, such as a key of Chroma Cloud, may imply both."""
+        tenant, database = self._address.options.get("tenant"), self._address.options.get("database")
         if "x-chroma-token" in self._address.headers and not (tenant and database):
             found = self._request("GET", "/auth/identity", unless=404)
             identity = found if isinstance(found, dict) else {}
@@ -145,34 +101,15 @@ class RemoteEngine:
             database = database or min(allowed, default=None)
         return tenant or "default_tenant", database or "default_database"
 
-    def _get(self, collection: str, **body: Any) -> Any:
-        return self._lists(self._post(collection, "get", body), body["include"])
-
-    def _query(self, collection: str, vectors: Sequence[Vector], limit: int, **body: Any) -> Any:
-        body |= {"query_embeddings": [v.tolist() for v in vectors], "n_results": min(limit, QUOTA_RECORDS)}
-        found = self._lists(self._post(collection, "query", body), body["include"])
-        if len(found["ids"]) != len(vectors):
-            raise self._no_chroma()
-        return found
-
-    def _post(self, collection: str, verb: str, body: Any) -> Any:
-        return self._request("POST", f"/collections/{collection}/{verb}", body)
-
-    def _lists(self, found: Any, included: Sequence[str]) -> Any:
-        """The answer, if it has the lists that were asked for, all of one length."""
-        lists = [found.get(name) if isinstance(found, dict) else None for name in ("ids", *included)]
-        if not all(isinstance(each, list) and len(each) == len(lists[0] or ()) for each in lists):
-            raise self._no_chroma()
-        return found
-
     def _request(self, method: str, path: str, body: Any = None, *, unless: int | None = None) -> Any:
-        """The answer, or None for the status `unless`. A server that was just up gets time to restart."""
+        """Return the answer, or None for the status `unless`. A busy or restarting server is asked again."""
+        content = None if body is None else json.dumps(body, default=np.ndarray.tolist, separators=(",", ":"))
         patience = min(self._timeout, _RESTART_SECONDS if self._was_up else 0.5)
         started, wait = time.monotonic(), 0.02
         while True:
             try:
                 sent = time.time_ns() / 1e9
-                response = self._http.request(method, self._base + path, json=body)
+                response = self._http.request(method, self._base + path, content=content)
                 self._note_date(response, sent)
                 if response.status_code not in _BUSY:
                     self._was_up = True
@@ -198,7 +135,7 @@ class RemoteEngine:
             wait = min(wait * 2, 1)
 
     def _note_date(self, response: httpx.Response, sent: float) -> None:
-        """The header has whole seconds, and each answer narrows the skew. A reset clock starts it anew."""
+        """Narrow `_skew` by the Date header, which has whole seconds. Start anew if a clock was reset."""
         try:
             stated = parsedate_to_datetime(response.headers["date"]).timestamp()
         except (KeyError, ValueError):
@@ -236,6 +173,7 @@ class RemoteEngine:
         return StoreError(f"{self.location} does not answer like a Chroma server. Check the URL.")
 
     def _scrubbed(self, text: str) -> str:
-        for secret in self._address.secrets:
-            text = text.replace(secret, "[hidden]")
+        """Return a server's message as one short line, without our token or other header values."""
+        for value in self._address.headers.values():
+            text = text.replace(value.split()[-1], "[hidden]") if len(value) > 3 else text
         return printable(" ".join(text.split())[:300])
