@@ -50,7 +50,7 @@ class Upgrade:
         self._wrong_steps: set[str] = set()
 
     def survey(self, record: Stored) -> None:
-        """Note a record's scores and secrets. Other records share the scores' scale, and may repeat a secret."""
+        """Note a record's scores and secrets. Other records share the scale, and may repeat a secret."""
 
         def look(text: str) -> str:
             hidden, secrets = redacted(text)
@@ -67,7 +67,7 @@ class Upgrade:
                 self._secrets.update({name: secrets | self._secrets_in(name) for name in run})
 
     def upgraded(self, record: Stored) -> Stored:
-        """Return the record redacted as it would be today, with its scores' scale and new fields filled in."""
+        """Return the record redacted again, with its scores' scale and new fields filled in."""
         match record := self._redacted(record):
             case StoredStep():
                 failed = record.failed or has_fault(record.latest or record.results)

@@ -16,7 +16,7 @@ def batches(items: Iterable[_Job], size: int) -> Iterator[list[_Job]]:
 
 
 class Grouped(Generic[_Job]):
-    """Batches the jobs of many threads. One thread at a time takes all waiting jobs, and does them at once."""
+    """Batches the jobs of many threads. One thread at a time takes all waiting jobs and does them."""
 
     def __init__(self) -> None:
         self._waiting: list[tuple[_Job, Future[Any]]] = []

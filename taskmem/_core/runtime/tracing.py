@@ -35,7 +35,7 @@ class Span:
             self._span.set_attributes({_NAMES.get(name, f"taskmem.{name}"): value for name, value in given})
 
     def recalled(self, query: Callable[[], str], items: Sequence[Any]) -> None:
-        """Record the ids of the served rules and notes and, if the host has opted in, their text and query."""
+        """Record the ids of the served rules and notes and, if the host opts in, their text and query."""
         self.note(records=len(items), ids=[item.id for item in items])
         if self._span and os.environ.get(_CAPTURE, "").lower() in ("true", "span_only", "span_and_event"):
             records = json.dumps(

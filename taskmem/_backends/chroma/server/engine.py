@@ -25,7 +25,7 @@ _AT_ONCE = httpx.Limits(max_connections=10)  # Distributed Chroma's quota of con
 
 
 class RemoteEngine(Engine):
-    """Its connections close when it is freed."""
+    """A client of one database on a Chroma server. Its connections close when it is freed."""
 
     def __init__(self, address: Address, timeout: float) -> None:
         self.location, self._address, self._timeout = address.url, address, timeout
