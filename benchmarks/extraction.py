@@ -18,10 +18,9 @@ from typing import Any
 from _replies import Replies
 
 from taskmem import LLMChatResponse, Provenance, TaskMem
-from taskmem._extract.background import extract_notes
-from taskmem._extract.drafts import listing
+from taskmem._core.history.parse import parse
 from taskmem._extract.inline import NoteStripper, inline_instruction
-from taskmem._extract.keep import keep_drafts
+from taskmem._extract.notes import listing, take_notes
 
 JUDGE = [
     {"role": "system", "content": "Say whether the text tells you the claim. Answer yes or no."},
@@ -62,16 +61,17 @@ async def converse(memory: TaskMem, model: Model, turns: list[list[str]], mode: 
     for said, answer in turns:
         history.append({"role": "user", "content": said})
         known = (await memory.recall(history)).notes
+        source = Provenance(tool="benchmark")
         if mode == "background":
-            drafts = await extract_notes(model, history, known, False)
+            await take_notes(memory, parse(history), known, source)
         else:
             prompt = f"Answer in one short sentence.\n{inline_instruction(False)}\n{listing(known)}"
             reply = await model.replies.ask([{"role": "system", "content": prompt}, *history], max_tokens=60)
-            stripper = NoteStripper(history, known)
+            stripper = NoteStripper()
             stripper.feed(reply["content"])
             stripper.finish()
-            drafts = stripper.drafts
-        await keep_drafts(memory, drafts, Provenance(tool="benchmark"))
+            if stripper.written:
+                await take_notes(memory, parse(history), known, source, stripper.written)
         history.append({"role": "assistant", "content": answer})
 
 
@@ -120,7 +120,7 @@ async def main() -> None:
         for name in (options.model, options.judge or options.model)
     )
     results: dict[str, Labels] = {mode: defaultdict(list) for mode in options.modes}
-    async with TaskMem() as memory:
+    async with TaskMem(chat_client=model) as memory:
         for mode, labels in results.items():
             views = [memory.scoped(f"{mode}-{n}") for n in range(len(scenarios))]
             # One kind of request after another, so that a server's prompt cache holds.

@@ -110,7 +110,7 @@ def proxy(upstream: str, host: str, port: int, token: str | None, **options: Any
 
 
 def _use_one_heap() -> None:
-    """glibc gives threads heaps of their own, and each would keep what a reopening of the store left free."""
+    """Make all threads share one heap. With glibc's heap for each thread, freed memory is not reused."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
@@ -120,7 +120,7 @@ def _address(host: str, port: int) -> str:
 
 
 def _is_own(url: str, host: str, port: int) -> bool:
-    """Whether a URL plainly leads to the address that the proxy listens on."""
+    """Return whether a URL plainly leads to the address that the proxy listens on."""
     with suppress(ValueError):
         parts = urlsplit(url)
         here = host in (*_LOCAL, "0.0.0.0", "::") and parts.hostname in _LOCAL

@@ -1,78 +1,133 @@
-"""Extraction at no extra call: the main model ends its reply with notes, which the caller never sees."""
+"""Notes at no extra call: the main model ends its reply with them, and the caller never sees them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
 from typing import Any
 
-from taskmem._core.history.parse import parse
-from taskmem._core.model.records import Note
-from taskmem._extract.drafts import Draft, drafts_in
-from taskmem._extract.grounds import grounded
+from taskmem._core.history.values import get
+from taskmem._extract.notes import KIND
 from taskmem.prompts import _fill
 
 OPEN = "<taskmem-notes>"
 CLOSE = "</taskmem-notes>"
 
-_SURELY_OURS = len("<taskmem")
+# Lines of notes, the word "none", JSON, or the start of the closing tag in a reply that was cut off.
 _NOTES = re.compile(
-    r"(?:\s*+(?:(?:[-*•]|\d\.)? ?\W{0,3}(?:kind|preference|fact|context|convention|insight|类型|偏好"
-    r"|事实|背景|约定|心得)\b.*|[-*•\s]{0,3}(?:none|无)\W?$|[{\[`](?s:.*)|</\S*$))*+\s*+",
+    rf"(?:\s*+(?:(?:[-*•]|\d\.|\W{{0,3}}(?:{KIND})\b).*|(?:none|无)\W?$|[{{\[`](?s:.*)|</\S*$))*+\s*+",
     re.IGNORECASE | re.MULTILINE,
 )
-_BULLETS = re.compile(r"(?:\s*+(?:[-*•]|\d\.).*)*+\s*+")
+# With these options the reply has a fixed form, or its text also comes back where it cannot be stripped.
+_CONSTRAINTS = (
+    *("grammar", "json_schema", "structured_outputs", "guided_json", "guided_choice", "guided_regex"),
+    *("guided_grammar", "logprobs", "top_logprobs", "audio", "background"),
+)
+_ANSWER_TYPES = (None, "message", "text", "output_text", "response.output_text.done")
+_ANSWER_FIELDS = ("choices", "message", "output", "content", "text", "output_text")
 
 
 def inline_instruction(zh: bool) -> str:
-    """What to tell the main model. It is the same for every request, so prompt caches hold."""
+    """Return what to tell the main model. It is the same for every request, so prompt caches hold."""
     return _fill("extract_inline", zh, open=OPEN, close=CLOSE)
 
 
+def allows_notes(request: dict[str, Any]) -> bool:
+    """Return whether a request leaves the model free to end its reply with notes."""
+    forms = [request.get("response_format"), request.get("output_format")]
+    forms += [get(request.get(name), "format") for name in ("text", "output_config")]
+    choice = request.get("tool_choice")
+    forced = (get(choice, "type") or choice) not in (None, "auto", "none")
+    structured = any(form and get(form, "type") != "text" for form in forms)
+    return not (structured or forced or any(request.get(name) for name in _CONSTRAINTS))
+
+
 class NoteStripper:
-    """Takes the notes out of a reply as it streams. However the reply is split, the result is the same.
+    """Moves the notes from one text into `written`. The result is the same however the text is split."""
 
-    `exchange` is the request's history, which the notes are checked against.
-    """
-
-    def __init__(self, exchange: Iterable[Any], known_notes: Sequence[Note] = ()) -> None:
-        self._exchange, self._known = list(exchange), known_notes
-        self._written: list[Draft] = []
-        self._held = ""
-        self.answered = self.noted = False
-
-    @property
-    def drafts(self) -> list[Draft]:
-        """The notes so far that the user's words bear out."""
-        return grounded(self._written, parse(self._exchange), self._known) if self._written else []
+    def __init__(self) -> None:
+        self.written = self._held = ""
 
     def feed(self, chunk: str) -> str:
-        """The text that may be shown now. White space, and all from what may begin our tag, is held back."""
+        """Return the text that can be shown now. Anything that may begin our tag is held back."""
         held = self._held + chunk
         opens = held.find(OPEN)
-        words = held[: opens if opens >= 0 else len(held) - _partial(held)].rstrip()
-        self._held, self.answered = held[len(words) :], self.answered or bool(words)
+        words = held[: opens if opens >= 0 else len(held) - _partial_tag(held)].rstrip()
+        self._held = held[len(words) :]
         return words
 
     def finish(self) -> str:
-        """What was held back and is no note, even if it stands inside the tags."""
+        """Return the text that was held back and is no note, even if it stands inside the tags."""
         held, self._held = self._held, ""
-        if (partial := _partial(held)) >= _SURELY_OURS:
+        if (partial := _partial_tag(held)) >= len("<taskmem"):
             held = held[:-partial].rstrip()
         visible, *blocks = held.split(OPEN)
         for block in blocks:
-            body, end, after = block.partition(CLOSE)
-            answered = self.answered or bool(visible.strip())
+            body, closed, after = block.partition(CLOSE)
             rest = _NOTES.sub("", body, count=1)
-            rest = _BULLETS.sub("", rest, count=1) if answered else rest
-            self._written += drafts_in(body.removesuffix(rest), self._known, cut_off=not end)
-            if rest and rest == body.lstrip() and answered and not visible.endswith("\n"):
+            if rest and rest == body.lstrip() and not visible.endswith("\n"):
                 visible += OPEN + block  # The answer only mentions the tag.
             else:
+                # Without the closing tag, the last note may be cut off. A line counts only with its newline.
+                self.written += body.removesuffix(rest) + ("\n" if closed else "")
                 visible = (visible + rest).rstrip() + (after if after.strip() else "")
-        self.answered, self.noted = self.answered or bool(visible.strip()), self.noted or bool(blocks)
         return visible
 
 
-def _partial(text: str) -> int:
-    """How many characters at the end of the text may be the start of the opening tag."""
+class InlineNotes:
+    """Strips the notes from one reply of any of the three APIs. Each choice or text part is handled apart."""
+
+    def __init__(self) -> None:
+        self._strippers = defaultdict[Any, NoteStripper](NoteStripper)
+        self._last_chunk: dict[str, Any] = {}
+
+    @property
+    def written(self) -> str:
+        return next((stripper.written for stripper in self._strippers.values() if stripper.written), "")
+
+    def strip_body(self, value: Any) -> None:
+        """Edit the answer's whole texts in place. Calls, results and reasoning are left alone."""
+        for holder in value if isinstance(value, list) else [value]:
+            is_answer = isinstance(holder, dict) and holder.get("type") in _ANSWER_TYPES
+            for name in _ANSWER_FIELDS if is_answer else ():
+                if isinstance(text := holder.get(name), str):
+                    stripper = self._strippers[object()]
+                    holder[name] = stripper.feed(text) + stripper.finish()
+                else:
+                    self.strip_body(text)
+
+    def strip_event(self, event: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return the edited event. If it ends a text, one with the text that was held back comes first."""
+        self.strip_body([event, *map(event.get, ("response", "item", "part"))])
+        for choice in event.get("choices") or ():
+            self._last_chunk, delta = event, choice.get("delta") or {}
+            stripper = self._strippers[choice.get("index") or 0]
+            if isinstance(delta.get("content"), str):
+                delta["content"] = stripper.feed(delta["content"])
+            if choice.get("finish_reason") and (rest := stripper.finish()):
+                choice["delta"] = {**delta, "content": (delta.get("content") or "") + rest}
+        kind = event.get("type")
+        stripper = self._strippers[event.get("item_id"), event.get("content_index"), event.get("index")]
+        if kind == "response.output_text.delta":
+            event["delta"] = stripper.feed(event["delta"])
+        elif kind == "response.output_text.done" and (rest := stripper.finish()):
+            at = {name: value for name, value in event.items() if name != "text"}
+            return [{**at, "type": "response.output_text.delta", "delta": rest}, event]
+        elif get(event.get("delta"), "type") == "text_delta":
+            event["delta"]["text"] = stripper.feed(event["delta"]["text"])
+        elif kind == "content_block_stop" and (rest := stripper.finish()):
+            delta = {"type": "text_delta", "text": rest}
+            return [{**event, "type": "content_block_delta", "delta": delta}, event]
+        return [event]
+
+    def last_chunks(self) -> list[dict[str, Any]]:
+        """Return chunks with the text that is still held back, for a chat stream without a finish reason."""
+        return [
+            {**self._last_chunk, "choices": [{"index": index, "delta": {"content": rest}}]}
+            for index, stripper in self._strippers.items()
+            if isinstance(index, int) and (rest := stripper.finish())
+        ]
+
+
+def _partial_tag(text: str) -> int:
+    """Return how many characters at the end of the text may be the start of the opening tag."""
     start = text.rfind("<", -len(OPEN))
     return len(text) - start if start >= 0 and OPEN.startswith(text[start:]) else 0

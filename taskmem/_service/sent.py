@@ -1,4 +1,4 @@
-"""The advice that a run has been given: what a turn may add to it, and what must leave it."""
+"""Splits a block into lines, and decides what a turn may add to the blocks that its run was sent."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,19 +12,17 @@ from taskmem._core.runtime.memo import Memo
 from taskmem._core.text.frame import CLOSE, OPEN, split_block
 from taskmem._service.service import Service
 
-NOTHING = Recall([], [], [], "", 0, "none")
-
-# A run's advice in all, in blocks' budgets.
-_MOST = 2
-# Every later request pays for an example again, so further ones come only as the history grows.
-_EXAMPLES_SHARE = 0.1
+# All the advice of one run may total this many budgets.
+_MOST_BUDGETS = 2
+# Each later request pays for a quote again, so quotes get half a budget, or this share of a long history.
+_QUOTES_SHARE = 0.1
 _CHARS_A_TOKEN = 4
 
 _WORDINGS: "Memo[frozenset[Line], str]" = Memo(4_000_000)
 
 
 class Line(NamedTuple):
-    """A line of a block's frame, or an item with its code. It lasts as long as the records that it quotes."""
+    """One item of a block, with the ids of the records that it quotes. Tags and headings have no ids."""
 
     text: str
     quotes: tuple[str, ...] = ()
@@ -38,7 +36,7 @@ Block: TypeAlias = tuple[Line, ...]
 
 
 def lines_of(block: str, rules: Iterable[Rule] = ()) -> Block:
-    """`rules` say which other steps a quoted step's line draws on."""
+    """Split a block into lines. `rules` tell which further steps each quote draws on."""
     others = {rule.id: rule.source_ids for rule in rules if rule.id[0] == "s"}
     lines: list[tuple[list[str], list[str]]] = []
     for text in block.split("\n"):
@@ -51,12 +49,12 @@ def lines_of(block: str, rules: Iterable[Rule] = ()) -> Block:
 
 
 def text_of(block: Block) -> str:
-    """The block as it is sent; nothing if it has no item left."""
+    """Return the block as text, or "" if it has no item left."""
     return "\n".join(line.text for line in block) if any(line.id for line in block) else ""
 
 
 def steady(block: str, earlier: str = "") -> str:
-    """The block in the order that its lines first came in, so that ranking alone changes no prompt."""
+    """Return the block with its lines in the order first seen, so that ranking alone changes no prompt."""
     lines = frozenset(lines_of(block))
     if lines == frozenset(lines_of(earlier)):
         return earlier
@@ -72,9 +70,9 @@ async def more_advice(
     most: float = math.inf,
     **asked: Any,
 ) -> Recall:
-    """What a turn adds to the blocks that its run has had: whole items, within the run's bound.
+    """Recall the items that the `earlier` blocks lack, as many as keep the run's advice within its limit.
 
-    `most` is a further bound in tokens, and `asked` go to `Service.recall`.
+    `most` is a further limit in tokens, and `asked` go to `Service.recall`.
     """
     sent = [line.id for block in earlier for line in block if line.id]
     recall = await service.recall(messages, budget=budget, sent=sent, **asked)
@@ -84,20 +82,21 @@ async def more_advice(
     whole = service.parts.policy.retrieve.budget if budget is None else budget
     lines, spent = lines_of(recall.text), sum(count(text_of(block)) for block in earlier)
     kept = {"", *(note.id for note in recall.notes if note.pinned)}
-    lessons, size = _lessons_in(recall), sum(len(render(message)) for message in messages) / _CHARS_A_TOKEN
-    for_lessons = min(most, _MOST * whole)
-    for_examples = min(for_lessons, max(whole / 2, _EXAMPLES_SHARE * size))
-    for name in sorted((line.id for line in lines), key=lambda name: name not in lessons):
+    essential = _essential_ids(recall)
+    size = sum(len(render(message)) for message in messages) / _CHARS_A_TOKEN
+    for_essentials = min(most, _MOST_BUDGETS * whole)
+    for_quotes = min(for_essentials, max(whole / 2, _QUOTES_SHARE * size))
+    for name in sorted((line.id for line in lines), key=lambda name: name not in essential):
         tokens = count(text_of(tuple(line for line in lines if line.id in kept or line.id == name)))
-        if spent + tokens <= (for_lessons if name in lessons else for_examples):
+        if spent + tokens <= (for_essentials if name in essential else for_quotes):
             kept.add(name)
     text = text_of(tuple(line for line in lines if line.id in kept))
     rules, notes = [r for r in recall.rules if r.id in kept], [n for n in recall.notes if n.id in kept]
     return replace(recall, rules=rules, notes=notes, text=text, tokens=count(text) if text else 0)
 
 
-def _lessons_in(recall: Recall) -> set[str]:
-    """The items that are more than examples of what worked: the playbook's rules, notes and corrections."""
+def _essential_ids(recall: Recall) -> set[str]:
+    """Return the ids of the rules, notes, corrections and repairs, as against quotes of what worked."""
     corrected = (
         step.id
         for step in recall.steps

@@ -14,7 +14,7 @@ _END = object()
 
 
 class Blocking:
-    """Has each method of a memory or its playbook, and waits for the result instead of awaiting it."""
+    """Offers each method of a memory or its playbook as a plain call that waits for the result."""
 
     def __init__(self, memory: Any) -> None:
         self._memory = memory
@@ -42,7 +42,7 @@ class Blocking:
 
 
 def blocking(memory: MemoryLike) -> Blocking:
-    """A memory, or the one at a path, whose methods are called without `await`.
+    """Return the memory, or the one at a path, as an object whose methods need no `await`.
 
     It works in any thread, also one whose event loop is running, as in a notebook.
     """

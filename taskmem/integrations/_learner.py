@@ -27,7 +27,7 @@ class _Borrowed(Clients):
 
 
 def learning_with(memory: TaskMem, model: str, client: Any, *, awaited: bool) -> TaskMem:
-    """A view of the memory whose chat client is `model`, reached with the client's address and key."""
+    """Return a view of the memory whose chat client is `model`, reached with the client's address and key."""
     is_openai = hasattr(client, "chat")
 
     async def create(**request: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What gives a client of the openai or the anthropic SDK memory.
+"""The classes that add memory to a client of the openai or the anthropic SDK.
 
 A wrapped client is a copy of the caller's, of a subclass that steps in at two places: where the SDK has a
 request ready, and where it has a successful response. The helpers that the SDKs build on those need no code.
@@ -18,7 +18,6 @@ from taskmem.integrations._turns.apis import api_for
 from taskmem.integrations._turns.attached import BlockingFeedback
 from taskmem.integrations._turns.caller import CALLER_HEADERS, EPISODE_HEADER, Caller
 from taskmem.integrations._turns.exchange import Exchange
-from taskmem.integrations._turns.inline import Unanswered
 from taskmem.integrations._turns.link import FLUSH_SECONDS, Link
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ class _Wrapped(_Client):  # type: ignore[misc]
     """The module of the client's SDK."""
 
     def copy(self, **options: Any) -> Self:
-        """A client with other options and the same memory."""
+        """Return a client with other options and the same memory."""
         copied: Self = super().copy(**options)
         copied._link = self._link
         return copied
@@ -43,7 +42,7 @@ class _Wrapped(_Client):  # type: ignore[misc]
     with_options = copy
 
     def _opening(self, options: Any) -> Callable[[], Awaitable[Exchange | None]] | None:
-        """What begins the exchange, if this request is one that gets memory."""
+        """Return a function that begins the exchange, or None if this request gets no memory."""
         api = api_for(options.url) if options.method.lower() == "post" else None
         if api is None or inside_memory.get():
             return None
@@ -58,7 +57,7 @@ class _Wrapped(_Client):  # type: ignore[misc]
         return lambda: Exchange.begin(self._link, api, headers, request)
 
     def _sending(self, options: Any, exchange: Exchange) -> Any:
-        """The request's options with the exchange's body, and without the headers that were meant for us."""
+        """Return the request's options with the exchange's body, and without the headers meant for us."""
         given = options.headers or {}
         ours = (name for name in (*self._custom_headers, *given) if name.lower() in CALLER_HEADERS)
         headers = {**given, **dict.fromkeys(ours, self._sdk.Omit())}
@@ -67,7 +66,7 @@ class _Wrapped(_Client):  # type: ignore[misc]
 
 
 class SyncClient(BlockingFeedback, _Wrapped):
-    """The part of a wrapped sync client that is ours."""
+    """The methods that `with_memory` adds to a sync client, or overrides."""
 
     @property
     def memory(self) -> Blocking:
@@ -87,8 +86,8 @@ class SyncClient(BlockingFeedback, _Wrapped):
             while exchange:
                 try:
                     return super().request(cast_to, self._sending(options, exchange), **rest)
-                except (self._sdk.APIStatusError, Unanswered) as error:
-                    if not block_on(partial(exchange.retry, getattr(error, "response", error))):
+                except self._sdk.APIStatusError as error:
+                    if not block_on(partial(exchange.retry, error.response)):
                         raise
             return super().request(cast_to, _passing(options), **rest)
 
@@ -99,13 +98,11 @@ class SyncClient(BlockingFeedback, _Wrapped):
         elif exchange and _follow(response, exchange):
             events = exchange.read_stream(response.iter_bytes())
             response.iter_bytes = lambda chunk_size=None: events
-            if exchange.notes:
-                next(events)
         return super()._process_response(response=response, **rest)
 
 
 class AsyncClient(_Wrapped):
-    """The part of a wrapped async client that is ours."""
+    """The methods that `with_memory` adds to an async client, or overrides."""
 
     @property
     def memory(self) -> TaskMem:
@@ -113,11 +110,11 @@ class AsyncClient(_Wrapped):
         return self._link.own(Caller())
 
     async def feedback(self, episode_id: str, outcome: VerdictLike) -> None:
-        """Attach an outcome to an episode, named by its id or by the id of one of its responses."""
+        """Give a run its outcome. Name the run by its id, or by the id of any of its replies."""
         await self._link.feedback(episode_id, outcome, Caller())
 
     async def flush(self, timeout: float | None = FLUSH_SECONDS) -> bool:
-        """Wait for recording, judging and learning, and say whether they finished within `timeout`."""
+        """Wait for recording, judging and learning, and return whether they finished within `timeout`."""
         return await self._link.backlog.flush(timeout)
 
     async def close(self) -> None:
@@ -133,8 +130,8 @@ class AsyncClient(_Wrapped):
             while exchange:
                 try:
                     return await super().request(cast_to, self._sending(options, exchange), **rest)
-                except (self._sdk.APIStatusError, Unanswered) as error:
-                    if not await exchange.retry(getattr(error, "response", error)):
+                except self._sdk.APIStatusError as error:
+                    if not await exchange.retry(error.response):
                         raise
             return await super().request(cast_to, _passing(options), **rest)
 
@@ -145,26 +142,25 @@ class AsyncClient(_Wrapped):
         elif exchange and _follow(response, exchange):
             events = exchange.aread_stream(response.aiter_bytes())
             response.aiter_bytes = lambda chunk_size=None: events
-            if exchange.notes:
-                await anext(events)
         return await super()._process_response(response=response, **rest)
 
 
 @contextmanager
 def _taking(exchange: Exchange | None) -> Iterator[Exchange | None]:
+    """Make the exchange known to `_process_response`, and close its turn if the request fails."""
     token = _current.set(exchange)
     try:
         yield exchange
     except BaseException:
         if exchange:
-            exchange.close()
+            exchange.turn.close()
         raise
     finally:
         _current.reset(token)
 
 
 def _passing(options: Any) -> Any:
-    """A request that gets no memory here. If memory itself makes it, a proxy is told to add none either."""
+    """Return the options for a request without memory. Our own calls tell any proxy to add none either."""
     headers = {**(options.headers or {}), MEMORY_HEADER: "off"}
     return options.model_copy(update={"headers": headers}) if inside_memory.get() else options
 
@@ -179,15 +175,15 @@ def _pass_body(response: Any, exchange: Exchange, body: bytes) -> None:
 
 
 def _follow(response: Any, exchange: Exchange) -> bool:
-    """Have the exchange end with a streamed response. False if that is in Bedrock's binary frames."""
+    """Close the turn when this stream closes. Return False if it is unreadable, as Bedrock's frames are."""
     shut, async_shut = response.close, response.aclose
 
     def close() -> None:
-        exchange.close()
+        exchange.turn.close()
         shut()
 
     async def aclose() -> None:
-        exchange.close()
+        exchange.turn.close()
         await async_shut()
 
     response.close, response.aclose = close, aclose

@@ -73,7 +73,7 @@ def with_memory(
     extract: Extraction | None = None,
     tags: Mapping[str, str] | None = None,
 ) -> Any:
-    """A copy of a client whose Chat Completions, Responses or Messages calls recall and are recorded.
+    """Return a copy of a client whose Chat Completions, Responses and Messages calls have memory.
 
     The copy also has `feedback(episode_id, outcome)`, `flush(timeout)` and `memory`.
 
@@ -114,7 +114,7 @@ def with_memory(
 
 @functools.cache
 def _subclass(kind: type) -> type:
-    """Azure's clients and the caller's own keep their behaviour, and their name, which is sent upstream."""
+    """Return a subclass of the client's class that has memory. It keeps the name, which the SDK sends."""
     if issubclass(kind, SyncClient | AsyncClient):
         return kind
     for base in kind.__mro__:

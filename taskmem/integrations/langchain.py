@@ -1,10 +1,12 @@
 """Memory for LangChain and LangGraph agents: `create_agent(model, middleware=[MemoryMiddleware(...)])`."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 from taskmem._core.errors import missing_extra
-from taskmem._core.history.parse import get
+from taskmem._core.history.values import get
 from taskmem._core.runtime.loops import block_on
 from taskmem.integrations._turns.attached import Attached
 from taskmem.integrations._turns.turn import Turn
@@ -32,16 +34,14 @@ class MemoryMiddleware(Attached, AgentMiddleware):
         """Called by LangChain around each model call of `invoke` and `stream`."""
         if (turn := block_on(lambda: self._turn(request, awaited=False))) is None:
             return handler(request)
-        try:
-            try:
-                response = handler(block_on(lambda: _advised(turn, request)))
-            except Exception as error:
-                if not turn.unbinds(str(error)):
-                    raise
-                response = handler(block_on(lambda: _advised(turn, request)))
-            return block_on(lambda: _finish(turn, response))
-        finally:
-            turn.abandon()
+        with closing(turn):
+            while True:
+                try:
+                    response = handler(block_on(lambda: _advised(turn, request)))
+                    return block_on(partial(_finish, turn, response))
+                except Exception as error:
+                    if not turn.can_retry(str(error)):
+                        raise
 
     async def awrap_model_call(
         self, request: ModelRequest, handler: Callable[..., Awaitable[ModelResponse]]
@@ -49,20 +49,17 @@ class MemoryMiddleware(Attached, AgentMiddleware):
         """Called by LangChain around each model call of `ainvoke` and `astream`."""
         if (turn := await self._turn(request, awaited=True)) is None:
             return await handler(request)
-        try:
-            try:
-                response = await handler(await _advised(turn, request))
-            except Exception as error:
-                if not turn.unbinds(str(error)):
-                    raise
-                response = await handler(await _advised(turn, request))
-            return await _finish(turn, response)
-        finally:
-            turn.abandon()
+        with closing(turn):
+            while True:
+                try:
+                    return await _finish(turn, await handler(await _advised(turn, request)))
+                except Exception as error:
+                    if not turn.can_retry(str(error)):
+                        raise
 
     async def _turn(self, request: ModelRequest, *, awaited: bool) -> Turn | None:
         context, configured = get(request.runtime, "context"), ensure_config().get("configurable", {})
-        if context is None or (self._by_name and get(context, "user_id") is None):
+        if context is None or (not self._user_of and get(context, "user_id") is None):
             context = configured
         system = [request.system_message] if request.system_message else []
         tools = [tool if isinstance(tool, dict) else tool.name for tool in request.tools]

@@ -38,7 +38,7 @@ class MemoryCapability(Attached, AbstractCapability[Any]):
 
     @classmethod
     def get_serialization_name(cls) -> str | None:
-        """It holds a live memory, so an agent's spec cannot name it."""
+        """Return None: this capability holds a live memory, so an agent's spec cannot name it."""
         return None
 
     async def wrap_model_request(
@@ -58,14 +58,14 @@ class MemoryCapability(Attached, AbstractCapability[Any]):
             return response
         finally:
             _turns.reset(token)
-            _abandon(attempts)
+            _close(attempts)
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         """Called by Pydantic AI before each attempt. What changes here is sent, but not kept."""
         attempts, parameters = _turns.get([]), request_context.model_request_parameters
-        _abandon(attempts)
+        _close(attempts)
         instructions = parameters.instruction_parts or []
         system = {"role": "system", "content": InstructionPart.join(instructions) or ""}
         items = [system, *_items(request_context.messages)]
@@ -81,13 +81,13 @@ class MemoryCapability(Attached, AbstractCapability[Any]):
         return replace(request_context, messages=messages, model_request_parameters=parameters)
 
 
-def _abandon(attempts: Sequence[Turn | None]) -> None:
+def _close(attempts: Sequence[Turn | None]) -> None:
     for turn in filter(None, attempts):
-        turn.abandon()
+        turn.close()
 
 
 def _items(messages: Sequence[ModelMessage]) -> Iterator[Json]:
-    """Messages in Anthropic's shape. Each says `at` which message and part it came from."""
+    """Yield the messages in Anthropic's shape. `at` is the message and the part that each came from."""
     for number, message in enumerate(messages):
         if isinstance(message, ModelResponse):
             blocks = list(filter(None, map(_block, message.parts)))
@@ -127,7 +127,7 @@ def _block(part: Any) -> Json | None:
 
 
 def _is_bound(part: Any) -> bool:
-    """Other providers sign thinking too, but want it back whatever came before it."""
+    """Return whether the provider refuses this thinking once earlier text changes. Only Anthropic does."""
     provider = part.provider_name or ""
     return bool(part.signature) and any(name in provider for name in ("anthropic", "bedrock", "openrouter"))
 
@@ -144,7 +144,7 @@ def _words(content: Any) -> str:
 def _edited(
     messages: Sequence[ModelMessage], items: Sequence[Json], sent: Sequence[Json]
 ) -> list[ModelMessage]:
-    """The messages with the changes that turned `items` into `sent`."""
+    """Return the messages with the changes that turned `items` into `sent`: advice in, thinking out."""
     edited: list[Any] = list(messages)
     now = {item["at"]: item for item in sent}
     for item in items:

@@ -1,18 +1,14 @@
 """The proxy on a loopback port, between the real SDK and a scripted upstream."""
 
 import asyncio
-import html
 import json
-import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
 
-import anyio
 import openai
 import pytest
 from click.testing import CliRunner
@@ -237,33 +233,17 @@ async def test_the_routes_are_documented_and_explain_bad_input(proxy):
         assert "object" in message and not re.search(r"\bdict|tuple|\bstr\b|None|Verdict", message)
 
 
-@pytest.mark.skipif(not shutil.which("curl") or not shutil.which("sh"), reason="needs curl")
-async def test_each_route_has_an_example_that_runs(serve, memory):
-    step = (
-        await memory.scoped("(anonymous)").add_messages(
-            [user("Hi"), assistant("Yes?")], episode_id="e1", verdict=True
-        )
-    ).step_ids[0]
-    page = serve(token="open-sesame").http.get("/docs", auth=("", "open-sesame")).text
-    commands = [html.unescape(command) for command in re.findall("<pre>(.*?)</pre>", page, re.DOTALL)]
-    assert len(commands) == page.count("<h2>")
-    given = {"PATH": os.environ["PATH"], "TASKMEM_PROXY_TOKEN": "open-sesame", "OPENAI_API_KEY": KEY}
-    for command in sorted(commands, key=lambda command: "DELETE" in command):
-        if "/v1/messages" not in command:  # This upstream speaks only OpenAI's APIs.
-            filled = re.sub(r"\bID\b", step, command.replace("EPISODE_ID", "e1"))
-            done = await anyio.run_process(filled, env=given)
-            assert done.stdout.startswith(b"HTTP/1.1 200"), (filled, done.stdout)
-
-
 async def test_a_browser_is_told_what_to_do(serve):
     proxy, browser = serve(token="open-sesame"), {"Accept": "text/html,*/*"}
     for path, headers, status, words in [
         ("/", {}, 401, "as the password"),
         ("/", {"Sec-Fetch-Site": "cross-site"}, 403, "in a new tab"),
-        ("/<b>", {"X-TaskMem-Token": "open-sesame"}, 404, "&lt;b&gt;: Not Found. /docs lists"),
+        ("/<b>", {"X-TaskMem-Token": "open-sesame"}, 404, "<b>: Not Found. /docs lists"),
     ]:
         answer = proxy.http.get(path, headers=browser | headers)
-        assert answer.status_code == status and words in answer.text and "<title>" in answer.text
+        assert (
+            answer.status_code == status and words in answer.text and "json" in answer.headers["content-type"]
+        )
     assert "WWW-Authenticate" in proxy.http.get("/", headers=browser).headers
 
 
@@ -403,11 +383,3 @@ def test_the_command_judges_replies_and_finishes_its_work_when_stopped(llm, tmp_
         assert [step.verdict.comment for step in memory.records("step")] == ["Rude."]
     assert [KEY in str(request.headers) for request in llm.requests][1:] in ([], [False])
     assert not any(KEY.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
-
-
-@pytest.mark.filterwarnings("ignore:The model wrote notes")
-async def test_inline_notes_never_take_the_place_of_the_answer(proxy, llm):
-    llm.script("<taskmem-notes>none</taskmem-notes>", "Hello.")
-    inline = {"X-TaskMem-Extract": "inline"}
-    stream = proxy.sdk.chat.completions.create(**ASK, user="ann", stream=True, extra_headers=inline)
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "Hello."

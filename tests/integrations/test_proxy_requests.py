@@ -12,7 +12,7 @@ from upstream import LESSON, QUESTION, stored
 
 from taskmem import TaskMemWarning
 from taskmem._memory import service_of
-from taskmem.integrations._proxy.body import zstd
+from taskmem.integrations._proxy.forward import zstd
 from taskmem.integrations._turns.link import Link
 
 ASK = {"model": "m", "messages": [user(QUESTION)]}

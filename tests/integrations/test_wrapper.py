@@ -17,7 +17,7 @@ from upstream import LESSON, QUESTION, chunk, has_block, serve_responses, sse, s
 
 from taskmem import InputError, NotFoundError, TaskMemWarning, with_memory
 from taskmem._core.runtime.backlog import Backlog
-from taskmem.integrations._turns.events import Splitter
+from taskmem.integrations._turns.exchange import Splitter
 
 ASK = {"model": "m", "messages": [user(QUESTION)]}
 LOOK_UP = Reply(tool_calls=[("look_up", {"order": 17})])
@@ -199,6 +199,20 @@ async def test_previous_response_id_continues_the_episode(sdk, llm, make_memory,
     assert episode.id == client.memory.episode(first.id).id
     assert [(step.task, step.result) for step in episode.steps] == [(QUESTION, "Shipped"), (QUESTION, "")]
     assert all(step.verdict for step in episode.steps)
+
+
+@pytest.mark.parametrize("options", [{}, {"project": "shop", "share": True}])
+async def test_a_held_history_that_is_redacted_or_clipped_in_the_store_is_stored_once(
+    sdk, llm, memory, options
+):
+    client, said = with_memory(sdk, memory, "ann", **options), f"I am ann@example.com, key ghp_{'a1B2' * 9}"
+    llm.script(Reply(said, tool_calls=[("look_up", {"who": said})]), LOOK_UP, said, "Done.")
+    reply = client.responses.create(model="m", instructions="Be brief.", input=said)
+    for text in (f"{said} " + "word " * 30_000, "Shipped"):
+        output = [{"type": "function_call_output", "call_id": reply.output[-1].call_id, "output": text}]
+        reply = client.responses.create(model="m", previous_response_id=reply.id, input=output)
+    client.responses.create(model="m", previous_response_id=reply.id, input="Thanks")
+    assert client.flush() and (await memory.count("episode"), await memory.count("step")) == (1, 4)
 
 
 async def test_a_conversation_that_the_provider_holds_is_one_episode(sdk, memory):

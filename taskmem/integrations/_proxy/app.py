@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from html import escape
 from importlib.metadata import version
 from typing import Any, NoReturn
 
@@ -12,10 +13,9 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from taskmem._core.errors import InputError, NotFoundError, ReadOnlyError, TaskMemError
-from taskmem.integrations._proxy import page, routes
+from taskmem.integrations._proxy import routes
 from taskmem.integrations._proxy.forward import Forwarder
 from taskmem.integrations._proxy.guard import HEALTH, Guard, Refused
-from taskmem.integrations._proxy.manual import render_manual
 from taskmem.integrations._turns.link import Link
 
 _ABOUT = (
@@ -35,7 +35,7 @@ def create_app(
     max_body: int = 32 * 2**20,
     timeout: float = 600.0,
 ) -> FastAPI:
-    """The proxy as an ASGI application. When it stops, it finishes pending work and closes the memory."""
+    """Return the proxy as an ASGI application. On stopping, it finishes its work and closes the memory."""
     forwarder = Forwarder(link, upstream, upstream_key, timeout, max_body)
 
     @asynccontextmanager
@@ -43,7 +43,7 @@ def create_app(
         async with link.memory:
             link.resume()
             yield
-            await forwarder.aclose()
+            await forwarder.client.aclose()
 
     app = FastAPI(
         title="taskmem proxy",
@@ -60,7 +60,6 @@ def create_app(
     # Azure's clients put /openai after the endpoint that they are given.
     app.router.routes.extend(Route(f"/{prefix}/{{route:path}}", forwarder) for prefix in ("v1", "openai"))
     app.include_router(routes.router)
-    app.include_router(page.router)
 
     @app.get(HEALTH)
     async def health() -> dict[str, str]:
@@ -68,8 +67,15 @@ def create_app(
         return {"status": "ok"}
 
     @app.get("/docs", include_in_schema=False)
-    async def docs(request: Request) -> HTMLResponse:
-        return HTMLResponse(render_manual(app.openapi(), str(request.base_url).rstrip("/"), bool(token)))
+    async def docs() -> HTMLResponse:
+        # The usual pages load a script from another site, which could then read every memory.
+        links = '<a href="memory/report">The report page</a> · <a href="openapi.json">The full schema</a>'
+        listed = (
+            f"<h3>{method.upper()} {escape(path)}</h3><p>{escape(operation['description'])}"
+            for path, operations in app.openapi()["paths"].items()
+            for method, operation in operations.items()
+        )
+        return HTMLResponse(f"<!doctype html><title>{app.title}</title>{links}<p>{_ABOUT}{''.join(listed)}")
 
     @app.get("/", include_in_schema=False)
     async def root(request: Request) -> RedirectResponse:
@@ -87,7 +93,7 @@ async def _explain(request: Request, error: Any) -> NoReturn:
         faults = (
             f"{'.'.join(map(str, f['loc']))}: {_IN_JSON.get(f['type'], f['msg'])}" for f in error.errors()
         )
-        raise Refused(422, "invalid", f"{'; '.join(faults)}. Bodies are application/json; see /docs.")
+        raise Refused(422, "invalid", f"{'; '.join(faults)}. Bodies are application/json; see /openapi.json.")
     if isinstance(error, NotFoundError):
         raise Refused(404, "not_found", str(error))
     if isinstance(error, ReadOnlyError):

@@ -1,10 +1,14 @@
 """Relays the `/v1` routes to the upstream, with memory on those that hold a conversation."""
 
+import gzip
+import io
 import json
 import re
+import sys
+import zlib
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
-from typing import cast
+from typing import Any
 
 import anyio
 import httpx2
@@ -14,17 +18,20 @@ from starlette.types import Receive, Scope, Send
 from taskmem._core.errors import InputError
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import in_thread
-from taskmem.integrations._proxy.body import decoded
 from taskmem.integrations._proxy.guard import KEY_HEADERS, Refused
 from taskmem.integrations._turns.apis import api_for
 from taskmem.integrations._turns.caller import EPISODE_HEADER
 from taskmem.integrations._turns.exchange import Exchange
-from taskmem.integrations._turns.inline import Unanswered
 from taskmem.integrations._turns.link import Link
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 RawHeaders = list[tuple[bytes, bytes]]
 
-_ONE_HOP = {
+_ONE_HOP = (
     b"connection",
     b"keep-alive",
     b"te",
@@ -32,7 +39,7 @@ _ONE_HOP = {
     b"transfer-encoding",
     b"upgrade",
     b"content-length",
-}
+)
 _NOT_SENT = (b"host", b"accept-encoding", b"expect", b"cookie", b"proxy-", b"x-taskmem-")
 # The upstream's leave for web pages to call it must not become ours.
 _NOT_RETURNED = (b"content-encoding", b"date", b"server", b"alt-svc", b"set-cookie", b"access-control-")
@@ -41,10 +48,12 @@ _SANDBOX = (b"content-security-policy", b"sandbox")
 _FORM_TYPES = ("text/plain", "application/x-www-form-urlencoded", "multipart/form-data")
 _OTHER_CONVERSATION = re.compile(r"(?:completions|responses|interactions|[gG]enerateContent|converse[\w-]*)$")
 _CONNECT_SECONDS = 10.0
+_MOST_PARTS = 1_000_000
+"""Decoding JSON cannot be interrupted. No model's window holds a request with more parts than this."""
 
 
 def upstream_url(given: str) -> httpx2.URL:
-    """The upstream's base URL. One that names only a server gets `/v1`."""
+    """Return the upstream's base URL. One that names only a server gets `/v1`."""
     with suppress(httpx2.InvalidURL):
         url = httpx2.URL(given)
         if url.scheme in ("http", "https") and url.host and not url.userinfo:
@@ -53,33 +62,30 @@ def upstream_url(given: str) -> httpx2.URL:
 
 
 def text_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
-    """Headers as UTF-8, so that a user has one name in a header and in a body. Other bytes make no name."""
+    """Decode headers as UTF-8, so that a user's name is the same in a header as in a body."""
     return {name.decode("latin-1"): value.decode(errors="surrogateescape") for name, value in raw}
 
 
 class Forwarder:
-    """An ASGI application. `key` is for requests that bring no key of their own."""
+    """The ASGI application that relays. `key` is the upstream's, for requests that bring none."""
 
     def __init__(self, link: Link, upstream: str, key: str | None, timeout: float, max_body: int) -> None:
         self._link, self._base, self._key, self._max_body = link, upstream_url(upstream), key, max_body
         self._timeout = httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS))
         # Many servers drop an idle connection after 5 s, perhaps just as a request is sent on it.
-        self._client = httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None, keepalive_expiry=4))
-
-    async def aclose(self) -> None:
-        await self._client.aclose()
+        self.client = httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None, keepalive_expiry=4))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         body = await request.body()
         async with anyio.create_task_group() as group:
 
-            async def watch() -> None:
+            async def cancel_on_hang_up() -> None:
                 while (await receive())["type"] != "http.disconnect":
                     pass
                 group.cancel_scope.cancel()
 
-            group.start_soon(watch)
+            group.start_soon(cancel_on_hang_up)
             await self._serve(request, body, send)
             group.cancel_scope.cancel()
 
@@ -94,30 +100,21 @@ class Forwarder:
             report("A request goes without memory, which only Chat Completions, Responses and Messages get.")
         headers = text_headers(request.headers.raw)
         encoding = headers.get("content-encoding", "")
-        asked = await in_thread(lambda: decoded(body, encoding, self._max_body)) if api else None
+        asked = await in_thread(lambda: _decoded(body, encoding, self._max_body)) if api else None
         exchange = await Exchange.begin(self._link, api, headers, asked) if api else None
-
-        async def ask() -> httpx2.Response:
-            edited = None
-            if exchange and exchange.request is not asked:
-                edited = await in_thread(lambda: json.dumps(exchange.request).encode())
-            outgoing = self._outgoing(request, edited or body)
-            if edited:
-                outgoing.headers.pop("content-encoding", None)
-            return await self._client.send(outgoing, stream=True)
 
         response = None
         try:
             while True:
-                response = await ask()
+                edited = None
+                if exchange and exchange.request is not asked:
+                    edited = await in_thread(lambda: json.dumps(exchange.request).encode())
+                response = await self.client.send(self._outgoing(request, body, edited), stream=True)
                 if exchange and response.is_error:
                     await response.aread()
                     if await exchange.retry(response):
                         continue
-                try:
-                    return await _relay(response, exchange, send)
-                except Unanswered as unanswered:
-                    await cast("Exchange", exchange).retry(unanswered)
+                return await _relay(response, exchange, send)
         except httpx2.RequestError as error:
             # Only the kind of error is told: its text may quote a header, and so the caller's key.
             late = isinstance(error, httpx2.TimeoutException)
@@ -126,13 +123,13 @@ class Forwarder:
             raise Refused(504 if late else 502, "upstream", f"{message} Check that it is running.") from None
         finally:
             if exchange:
-                exchange.close()
+                exchange.turn.close()
             if response is not None:
                 with anyio.CancelScope(shield=True):
                     await response.aclose()
 
-    def _outgoing(self, request: Request, content: bytes) -> httpx2.Request:
-        headers = _without(request.headers.raw, _NOT_SENT)
+    def _outgoing(self, request: Request, body: bytes, edited: bytes | None) -> httpx2.Request:
+        headers = _without(request.headers.raw, (*_NOT_SENT, b"content-encoding") if edited else _NOT_SENT)
         if self._key and not any(name in KEY_HEADERS for name, _ in headers):
             headers.append(_key_header(request, self._key))
         base, route = self._base.raw_path.partition(b"?")[0], request.scope["raw_path"].split(b"/", 2)[2]
@@ -141,8 +138,27 @@ class Forwarder:
         query = b"&".join(filter(None, (self._base.query, request.scope["query_string"])))
         url = self._base.copy_with(raw_path=b"?".join(filter(None, (path, query))))
         # Built without the client, whose cookie jar would be shared by all callers.
-        extensions = {"timeout": self._timeout.as_dict()}
+        content, extensions = edited or body, {"timeout": self._timeout.as_dict()}
         return httpx2.Request(request.method, url, headers=headers, content=content, extensions=extensions)
+
+
+def _decoded(body: bytes, encoding: str, most: int) -> Any:
+    """Return the JSON value in a body with this Content-Encoding, or None if we can read none."""
+    with suppress(ValueError, RecursionError, OSError, EOFError, zlib.error, zstd.ZstdError):
+        match encoding.strip().lower():
+            case "gzip" | "x-gzip":
+                body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(most + 1)
+            case "zstd":
+                body = zstd.ZstdFile(io.BytesIO(body)).read(most + 1)
+            case "deflate":
+                body = zlib.decompressobj().decompress(body, most + 1)
+        if len(body) > most:
+            raise Refused(413, "body_too_large", f"The body unpacks to over {most:,} bytes. See --max-body.")
+        if len(body) > _MOST_PARTS and sum(map(body.count, b",[{")) > _MOST_PARTS:
+            message = f"The body has over {_MOST_PARTS:,} commas and opening brackets. Send fewer parts."
+            raise Refused(413, "too_many_parts", message)
+        return json.loads(body)
+    return None
 
 
 async def _relay(response: httpx2.Response, exchange: Exchange | None, send: Send) -> None:
@@ -160,8 +176,6 @@ async def _relay(response: httpx2.Response, exchange: Exchange | None, send: Sen
         await send({"type": "http.response.body", "body": body})
         return
     pieces = reader.aread_stream(response.aiter_bytes()) if reader else response.aiter_bytes()
-    if reader and reader.notes:
-        await anext(pieces)
     await send(start)
     try:
         async with aclosing(pieces):
@@ -175,14 +189,14 @@ async def _relay(response: httpx2.Response, exchange: Exchange | None, send: Sen
 
 
 def _is_stream(response: httpx2.Response, exchange: Exchange) -> bool:
-    """Some servers send their events as plain text, or with no type."""
+    """Return whether a response is a stream. Some servers label their events as plain text."""
     kind = response.headers.get("content-type", "").lower()
     asked = bool(exchange.request.get("stream")) and response.is_success
     return "text/event-stream" in kind or (asked and "application/json" not in kind)
 
 
 def _key_header(request: Request, key: str) -> tuple[bytes, bytes]:
-    """The operator's key, in the header that the caller's kind of client would have used."""
+    """Return the operator's key in the header that the caller's kind of client would have used."""
     if "anthropic-version" in request.headers:
         return b"x-api-key", key.encode()
     if "api-version" in request.query_params:
@@ -191,7 +205,5 @@ def _key_header(request: Request, key: str) -> tuple[bytes, bytes]:
 
 
 def _without(headers: RawHeaders, prefixes: tuple[bytes, ...]) -> RawHeaders:
-    lowered = ((name.lower(), value) for name, value in headers)
-    return [
-        (name, value) for name, value in lowered if name not in _ONE_HOP and not name.startswith(prefixes)
-    ]
+    kept = ((name.lower(), value) for name, value in headers if name.lower() not in _ONE_HOP)
+    return [(name, value) for name, value in kept if not name.startswith(prefixes)]

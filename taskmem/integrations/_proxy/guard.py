@@ -5,45 +5,29 @@ import hmac
 import ipaddress
 from collections.abc import Mapping
 from contextlib import suppress
-from html import escape
 from typing import cast
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from taskmem._core.text.strings import clean
-from taskmem.integrations._proxy.manual import plain_page
 
 HEALTH = "/health"
-TOKEN_HEADER = "x-taskmem-token"
 KEY_HEADERS = (b"authorization", b"api-key", b"x-api-key", b"x-goog-api-key")
-MAX_MEMORY_BODY = 2**20
-_IN_A_BROWSER = {
-    "token": "This proxy needs its token. Reload, and give the token as the password, with any user name.",
-    "web_page": "Another site cannot open this page. Follow a link below, or paste the address in a new tab.",
-}
+_MAX_MEMORY_BODY = 2**20
 
 
 class Refused(Exception):
-    """An error of our own. It answers in the shape that both providers' clients read, or with a page."""
+    """An error of the proxy's own. Its `response` has the shape that both providers' clients read."""
 
     def __init__(
         self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
     ) -> None:
-        self._status, self._code, self._message, self._headers = status, code, clean(message), headers
-
-    def response(self, request: Request) -> Response:
-        if request.method == "GET" and request.headers.get("accept", "").startswith("text/html"):
-            words = escape(_IN_A_BROWSER.get(self._code, self._message))
-            links = '<p><a href="/memory/report">The report page</a> · <a href="/docs">The routes</a></p>'
-            return HTMLResponse(
-                plain_page("taskmem proxy", f"<p>{words}</p>", links), self._status, self._headers
-            )
-        error = {"message": self._message, "type": "taskmem_error", "param": None, "code": self._code}
-        return JSONResponse({"type": "error", "error": error}, self._status, self._headers)
+        error = {"message": clean(message), "type": "taskmem_error", "param": None, "code": code}
+        self.response = JSONResponse({"type": "error", "error": error}, status, headers)
 
 
 def is_loopback(host: str) -> bool:
@@ -77,7 +61,7 @@ class Guard:
             kept = [(name, value) for name, value in scope["headers"] if not self._is_token(name, value)]
             await self._app({**scope, "headers": kept}, replay, send)
         except* Refused as refused:
-            await cast("Refused", refused.exceptions[0]).response(request)(scope, receive, send)
+            await cast("Refused", refused.exceptions[0]).response(scope, receive, send)
         except* ClientDisconnect:
             pass
 
@@ -85,7 +69,9 @@ class Guard:
         host = headers.get("host", "")
         foreign = headers.get("origin") not in (None, f"http://{host}", f"https://{host}")
         if foreign or headers.get("sec-fetch-site") not in (None, "none", "same-origin"):
-            raise Refused(403, "web_page", "This proxy does not answer requests made by web pages.")
+            raise Refused(
+                403, "web_page", "Web pages cannot call this proxy. Paste the address in a new tab."
+            )
         if self._token is None:
             # A page can point its own name at 127.0.0.1, and is then of the same origin.
             with suppress(ValueError):
@@ -93,11 +79,11 @@ class Guard:
                     return
             raise Refused(403, "host", "Address this proxy as localhost, or start it with --token.")
         if not any(self._is_token(name, value) for name, value in headers.raw):
-            message = "Give this proxy's token in the X-TaskMem-Token header, or as the API key."
+            message = "Give this proxy's token in X-TaskMem-Token, as the API key, or as the password."
             raise Refused(401, "token", message, {"WWW-Authenticate": 'Basic realm="taskmem"'})
 
     def _is_token(self, name: bytes, value: bytes) -> bool:
-        if self._token is None or name not in (TOKEN_HEADER.encode(), *KEY_HEADERS):
+        if self._token is None or name not in (b"x-taskmem-token", *KEY_HEADERS):
             return False
         if name == b"authorization":
             scheme, _, value = value.partition(b" ")
@@ -108,8 +94,8 @@ class Guard:
 
     async def _read(self, request: Request) -> bytes:
         body, most, cure = bytearray(), self._max_body, "See --max-body."
-        if request.scope["path"].startswith("/memory/") and most > MAX_MEMORY_BODY:
-            most, cure = MAX_MEMORY_BODY, "Shorten it."
+        if request.scope["path"].startswith("/memory/") and most > _MAX_MEMORY_BODY:
+            most, cure = _MAX_MEMORY_BODY, "Shorten it."
         too_large = Refused(413, "body_too_large", f"The body is past the limit of {most:,} bytes. {cure}")
         if (length := request.headers.get("content-length", "")).isdecimal() and int(length) > most:
             raise too_large

@@ -1,14 +1,22 @@
-"""The `/memory` routes: feedback, and looking at what is stored."""
+"""The `/memory` routes: feedback, looking at what is stored, and the report page."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Header, Query, Request
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import APIRouter, Body, Depends, Header, Query, Request
+from fastapi.responses import HTMLResponse
+from pydantic import BaseModel, Field
 
 from taskmem._core.errors import InputError, NotFoundError
 from taskmem._core.model.records import as_json
+from taskmem._core.model.scope import ANONYMOUS
 from taskmem._core.model.tags import parse_tags
 from taskmem._core.model.verdict import Verdict, as_verdict
+from taskmem._core.storage.schema import StoredEpisode
+from taskmem._core.write.credit import RecentRecalls
+from taskmem._lab.report.entries import whole_runs
+from taskmem._lab.report.page import RUNS_A_READ, overview_of, page_of
 from taskmem._lab.summary import summarise
 from taskmem._memory import RecordKind, TaskMem, narrowed, service_of
 from taskmem.integrations._proxy.forward import text_headers
@@ -18,28 +26,19 @@ from taskmem.integrations._turns.link import Link
 router = APIRouter(prefix="/memory")
 
 
-class Feedback(BaseModel):
-    """One of the two ids, and the verdict."""
+class Feedback(BaseModel, extra="forbid"):
+    """One of the two ids, and the run's outcome."""
 
-    model_config = ConfigDict(extra="forbid")
-
-    episode_id: str | None = Field(
-        None, description="From the X-TaskMem-Episode header.", examples=["EPISODE_ID"]
-    )
-    response_id: str | None = Field(None, description="The id of any reply in the episode.")
-    verdict: Any = Field(
-        description="An object with correctness, score and comment; a boolean; or a number.",
-        examples=[{"correctness": False, "comment": "Ask for the receipt."}],
-    )
+    episode_id: str | None = Field(None, description="From the X-TaskMem-Episode header.")
+    response_id: str | None = Field(None, description="The id of any reply in the run.")
+    verdict: Any = Field(description="An object with correctness, score and comment; a boolean; or a number.")
 
 
-class Decision(BaseModel):
-    """A rule or a quoted step, and what becomes of it."""
+class Decision(BaseModel, extra="forbid"):
+    """A review of a rule or of a quote."""
 
-    model_config = ConfigDict(extra="forbid")
-
-    id: str = Field(description="Of a rule, or of a step whose quote is meant.")
-    status: str = Field(description="approved, rejected, or learned to undo a review.", examples=["approved"])
+    id: str = Field(description="The id of a rule, or of the step that is quoted.")
+    status: str = Field(description="approved, rejected, or learned to undo a review.")
     text: str | None = Field(None, description="A new wording.")
 
 
@@ -50,18 +49,20 @@ async def _link(request: Request) -> Any:
 async def _caller(
     request: Request,
     user: Annotated[str | None, Query(description="Whose records; by default the anonymous user's.")] = None,
-    project: Annotated[str | None, Query(description="The project.")] = None,
-    _user: Annotated[str | None, Header(alias="X-TaskMem-User", description="Outranks `user`.")] = None,
-    _project: Annotated[
-        str | None, Header(alias="X-TaskMem-Project", description="Outranks `project`.")
-    ] = None,
+    project: str | None = None,
+    _user: Annotated[str | None, Header(alias="X-TaskMem-User")] = None,
+    _project: Annotated[str | None, Header(alias="X-TaskMem-Project")] = None,
 ) -> Caller:
+    """Return who is asking. The headers outrank the query, and are read again here as UTF-8."""
     caller = caller_of(text_headers(request.headers.raw), {"user": user})
     return caller._replace(project=caller.project or project or None)
 
 
 Linked = Annotated[Link, Depends(_link)]
 Asking = Annotated[Caller, Depends(_caller)]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Text = Annotated[str, Body(embed=True)]
+OptionalText = Annotated[str | None, Body()]
 Everyone = Annotated[bool, Query(alias="all", description="With no user: the records of everyone.")]
 
 
@@ -83,11 +84,11 @@ Overview = Annotated[TaskMem, Depends(_overview)]
 
 @router.post("/feedback")
 async def give_feedback(given: Feedback, link: Linked, caller: Asking) -> dict[str, Any]:
-    """Judge an episode, named by its id or by the id of one of its responses."""
+    """Give a run its outcome. Send a `verdict`, and the run's `episode_id` or a `response_id`."""
     if not (name := given.episode_id or given.response_id):
         raise InputError("Name the episode with episode_id or response_id.")
     try:
-        await link.feedback(name, verdict := verdict_in(given.verdict), caller)
+        await link.feedback(name, verdict := _verdict_in(given.verdict), caller)
     except NotFoundError:
         raise NotFoundError(
             f'There is no episode {name!r}. "episode_id" is the X-TaskMem-Episode header of a reply, and '
@@ -100,21 +101,18 @@ async def give_feedback(given: Feedback, link: Linked, caller: Asking) -> dict[s
 async def search(
     link: Linked,
     caller: Asking,
-    q: Annotated[str, Query(description="A situation, in words.", examples=["Refund order 17."])],
-    budget: Annotated[int | None, Query(ge=0, description="The most tokens for the block.")] = None,
-    explain: Annotated[bool, Query(description="Say what became of each candidate.")] = False,
+    q: str,
+    budget: Annotated[int | None, Query(ge=0)] = None,
+    explain: bool = False,
 ) -> dict[str, Any]:
-    """What memory would offer: the steps, rules and notes, and the block of text."""
+    """Recall for the words `q`, within `budget` tokens. `explain` says what became of each candidate."""
     await link.backlog.stored()
     return as_json(await link.own(caller).recall(q, budget=budget, explain=explain))
 
 
 @router.get("/records")
 async def list_records(
-    view: View,
-    kind: Annotated[RecordKind | None, Query(description="step, note, rule or episode.")] = None,
-    limit: Annotated[int, Query(ge=1, le=1000, description="50 by default.")] = 50,
-    offset: Annotated[int, Query(ge=0, description="How many to skip.")] = 0,
+    view: View, kind: RecordKind | None = None, limit: Limit = 50, offset: Annotated[int, Query(ge=0)] = 0
 ) -> dict[str, Any]:
     """A page of records, newest first. With no kind, notes and steps."""
     found = view.records(kind, limit=limit + 1, offset=offset, newest_first=True)
@@ -124,7 +122,7 @@ async def list_records(
 
 @router.get("/records/{id:path}")
 async def inspect_record(id: str, view: View) -> dict[str, Any]:
-    """A step, note or rule; or an episode, by its id or a response's."""
+    """A step, note or rule, or a run by its id or a reply's."""
     try:
         return _plain(await view.get(id) or await view.episode(id))
     except NotFoundError:
@@ -133,15 +131,13 @@ async def inspect_record(id: str, view: View) -> dict[str, Any]:
 
 @router.delete("/records/{id:path}")
 async def delete_record(id: str, view: View) -> dict[str, Any]:
-    """Remove a record or an episode. Rules go with their steps."""
+    """Forget a step, note, rule or run."""
     await view.forget(id)
     return {"id": id, "deleted": True}
 
 
 @router.get("/review")
-async def waiting(
-    view: Overview, limit: Annotated[int, Query(ge=1, le=1000, description="50 by default.")] = 50
-) -> dict[str, Any]:
+async def waiting(view: Overview, limit: Limit = 50) -> dict[str, Any]:
     """What waits for a review, each with its evidence: flagged rules, learned rules, then corrections."""
     found = await service_of(view).waiting(limit + 1)
     return {"data": [*map(as_json, found[:limit])], "has_more": len(found) > limit}
@@ -155,17 +151,66 @@ async def review(given: Decision, view: Overview) -> dict[str, Any]:
 
 @router.get("/stats")
 async def stats(
-    view: Overview,
-    link: Linked,
-    tag: Annotated[list[str] | None, Query(description="NAME=VALUE: only episodes with this tag.")] = None,
-    by: Annotated[str | None, Query(description="The name of a tag: figures for each of its values.")] = None,
+    view: Overview, link: Linked, tag: Annotated[list[str] | None, Query()] = None, by: str | None = None
 ) -> dict[str, Any]:
-    """Figures for the whole store, or for the user or project that is named."""
+    """The store's figures. `tag=NAME=VALUE` selects runs, and `by=NAME` splits them by a tag's values."""
     return {**await summarise(view, tags=parse_tags(tag or ()), by=by), "pending": link.backlog.pending}
 
 
-def verdict_in(value: Any) -> Verdict:
-    """The `verdict` of a body. Its faults are told in JSON's words, not Python's."""
+@router.get("/report", response_class=HTMLResponse)
+async def report_page(view: Overview) -> HTMLResponse:
+    """The report as a page, on which you can also review, roll back, judge runs and try requests."""
+    headers = {"X-Frame-Options": "DENY", "Cache-Control": "no-store"}
+    return HTMLResponse(page_of({"overview": await overview_of(view)}), headers=headers)
+
+
+# Only the report page's script calls the routes below.
+@router.get("/report/overview", include_in_schema=False)
+async def overview(view: Overview) -> dict[str, Any]:
+    return await overview_of(view)
+
+
+@router.post("/report/episodes", include_in_schema=False)
+async def episodes(
+    keys: Annotated[list[str], Body(embed=True, max_length=RUNS_A_READ)], view: Overview
+) -> list[dict[str, Any]]:
+    service = service_of(view)
+    return await service.read(partial(whole_runs, service.scope, keys))
+
+
+@router.post("/report/episodes/{key}", include_in_schema=False)
+async def judge(
+    key: str, verdict: Annotated[Any, Body(embed=True)], view: Overview, link: Linked
+) -> dict[str, str]:
+    """Give a run its outcome. `key` is the run's row in the store, since two runs may have one name."""
+    service = service_of(view)
+    stored = await service.read(lambda tx: tx.one(StoredEpisode, key))
+    if stored is None or not service.scope.owns(stored.scope):
+        raise NotFoundError("This run is not stored any more, or belongs to another user or project.")
+    await link.judge(replace(service, scope=stored.scope), stored.episode_id, _verdict_in(verdict))
+    return {"id": stored.episode_id}
+
+
+@router.post("/report/rollback", include_in_schema=False)
+async def rollback(version: Text, view: Overview) -> dict[str, Any]:
+    return {"changes": [*map(as_json, await view.playbook.rollback(version))]}
+
+
+@router.post("/report/recall", include_in_schema=False)
+async def recall(
+    q: Text, view: Overview, link: Linked, as_user: OptionalText = None, in_project: OptionalText = None
+) -> dict[str, Any]:
+    """Try a request as that user. It is never held out, and its advice is not credited to a later run."""
+    service = service_of(view)
+    service = service.scoped(service.scope.user or as_user or ANONYMOUS, in_project or None)
+    policy = service.parts.policy.replace(retrieve={"holdout": 0.0})
+    service = replace(service, parts=replace(service.parts, policy=policy, recent=RecentRecalls()))
+    found = as_json(await service.recall(q, budget=link.budget, explain=True))
+    return {"user": service.scope.user, "project": service.scope.project, **found}
+
+
+def _verdict_in(value: Any) -> Verdict:
+    """Return a body's `verdict` as a Verdict. Errors describe it in JSON's terms, not Python's."""
     try:
         verdict = as_verdict(value)
     except InputError:

@@ -1,1 +1,1 @@
-"""One turn with memory, as the wrapper, the proxy and the middleware all take it."""
+"""One request to a model, with memory. The wrapper, the proxy and the frameworks' adapters share this."""

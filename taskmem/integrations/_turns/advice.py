@@ -1,8 +1,7 @@
-"""One request's advice: the blocks that its run was sent, in their places, and one more for what is new."""
+"""The advice in one request: the blocks that its run was sent before, and one more with what is new."""
 
-import operator
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -13,197 +12,182 @@ from taskmem._core.history.inject import in_system_prompt, signatures_of, withou
 from taskmem._core.history.rounds import attached, holder_of, read_rounds
 from taskmem._core.model.messages import StateMessage
 from taskmem._core.model.records import Note, Recall
-from taskmem._core.storage.lookup import records_of
 from taskmem._core.storage.public import public_note
-from taskmem._core.storage.schema import Credited, StoredNote
+from taskmem._core.storage.schema import StoredNote
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.write.credit import Served, served_of
-from taskmem._service.sent import (
-    NOTHING,
-    Block,
-    lines_of,
-    more_advice,
-    steady,
-    text_of,
-)
+from taskmem._service.sent import Block, lines_of, more_advice, steady, text_of
 from taskmem._service.service import Service
 from taskmem.integrations._turns.link import Link
-from taskmem.integrations._turns.replay import IN_SYSTEM, LOOK_BACK, Key, Sent, Trail, is_usable, load, save
+from taskmem.integrations._turns.runs import Key, Sent, keys_of, load, save
 
-Found = tuple[Key, Sent] | None
-
+_IN_SYSTEM = -1
+"""The turn number of a block that stands in the system prompt."""
 _SHARE_OF_WINDOW = 0.2
+_NOTHING = Recall([], [], [], "", 0, "none")
 
 
 class Advice:
-    """`behind` names the earlier messages if the provider holds them, and with them the earlier blocks."""
+    """If the provider holds the earlier messages, and so the earlier blocks, `held_as` is their id there."""
 
-    def __init__(
-        self, link: Link, service: Service, items: Sequence[Any], trail: Trail, behind: str | None
-    ) -> None:
-        self._link, self._service, self._items, self._behind = link, service, items, behind
-        self.trail, self._number = trail, trail.number
-        self._keys = [Key(f"held {behind}")] if behind else trail.earlier()
-        self._has_place = holder_of(items, trail.rounds, trail.number) is not None
-        self._began = time.time()
-        self.recall: Recall = NOTHING
-        self.sent: Sent = Sent()
-        self._notes: list[Note] = []
-        known = ((key, link.conversations.sent.get((service.scope.key, key.name))) for key in self._keys)
-        self._adopt(next(((key, sent) for key, sent in known if sent and is_usable(key, sent)), None))
+    def __init__(self, link: Link, service: Service, items: Sequence[Any], held_as: str | None) -> None:
+        self._link, self._service, self._items, self._held_as = link, service, items, held_as
+        self._turns, self._began = read_rounds(items), time.time()
+        self._replies = sum(bool(turn.replied) for turn in self._turns)
+        self._recall, self._notes = _NOTHING, list[Note]()
+        # The keys under which earlier turns may have left the run's advice, the latest first.
+        self._keys = [held_key(held_as)] if held_as else keys_of(items)[::-1]
+        if not held_as:
+            del self._keys[1 if self._turns[-1].replied else 0]
+        self.key = self._keys[0] if self._keys else None
+        """The key of the history up to its last reply. None at a run's first request."""
+        known = ((key, link.state.sent.get((service.scope.key, key))) for key in self._keys)
+        found = next(((key, sent) for key, sent in known if sent and key.is_current(sent.at)), None)
+        self.resume(*found or (None, Sent()))
 
     @property
     def notes(self) -> list[Note]:
         """The notes that the model can see."""
-        return list({note.id: note for note in (*self._notes, *self.recall.notes)}.values())
+        return list({note.id: note for note in (*self._notes, *self._recall.notes)}.values())
 
     @property
     def served(self) -> Served:
-        new, count = served_of(self.recall), self._service.parts.count_tokens
-        tokens = sum(count(text_of(block)) for block in self.sent.blocks.values())
-        return new._replace(ids=[*new.ids, *(line.id for line in self.sent.lines)], tokens=tokens)
+        """All the advice that the model can see, as it is stored with the step."""
+        new, count = served_of(self._recall), self._service.parts.count_tokens
+        tokens = sum(count(text_of(block)) for block in self._sent.blocks.values())
+        return new._replace(ids=[*new.ids, *(line.id for line in self._sent.lines)], tokens=tokens)
 
     @property
     def texts(self) -> list[str]:
-        """The blocks that go into this request."""
-        return [text_of(block) for number, block in self.sent.blocks.items() if self._is_here(number)]
+        return [text_of(block) for block in self._sent.blocks.values()]
 
     @property
     def episodes(self) -> tuple[str, ...]:
-        """The episodes that are known to have stood where this history stands."""
-        key, sent = self._found or (None, Sent())
-        return sent.episodes if key and key.exact and (key.own or key == self._keys[0]) else ()
-
-    @property
-    def may_continue(self) -> bool:
-        return bool(self._keys)
+        """The ids of the runs that are known to have had this history."""
+        key = self._found
+        return self._before.episodes if key and key.has_reply and (key.is_unique or key == self.key) else ()
 
     @property
     def may_grow(self) -> bool:
-        """Whether this round can take a block. One that was answered in part must stay as it was sent."""
-        if self._link.placement == "system":
-            return True
-        replied = self.trail.rounds[-1].replied
-        answered = replied and self._found and self._found[0] == self._keys[0]
-        return self._has_place and not answered and not any(signatures_of(self._items[at]) for at in replied)
+        """Whether the request can take a new block. One that was answered in part must stay as it was."""
+        replied = self._turns[-1].replied
+        answered = self._found == self.key or any(signatures_of(self._items[at]) for at in replied)
+        has_place = holder_of(self._items, self._turns, len(self._turns) - 1) is not None
+        return self._link.placement == "system" or (has_place and not (replied and answered))
 
-    async def look_up(self) -> tuple[Found, dict[str, Credited]]:
-        """What any worker last sent this run, and those of the records that it quotes which still exist."""
-        mine = self._found
+    async def look_up(self) -> tuple[Key | None, Sent, dict[str, Any]]:
+        """Read the latest advice that any worker sent this run. Pass the result to `resume`."""
 
-        def read(tx: Transaction) -> tuple[Found, dict[str, Credited]]:
-            keys = self._keys[: self._keys.index(mine[0]) + 1] if mine else self._keys
-            found = load(tx, self._service.scope, keys) or mine
-            if mine and found and found[0] == mine[0] and found[1].saved <= mine[1].saved:
-                episodes = tuple(dict.fromkeys((*found[1].episodes, *mine[1].episodes)))
-                found = mine[0], replace(mine[1], episodes=episodes)
-            return found, records_of(tx, found[1].quoted if found else ())
+        def read(tx: Transaction) -> tuple[Key | None, Sent, dict[str, Any]]:
+            ours = self._found, self._before
+            newer = self._keys[: self._keys.index(self._found) + 1] if self._found else self._keys
+            key, sent = load(tx, self._service.scope, newer) or ours
+            if key == self._found and sent.at <= self._before.at:
+                sent = replace(self._before, episodes=tuple({*sent.episodes, *self._before.episodes}))
+            return key, sent, sent.intact(tx)
 
-        return await self._service.parts.db.read(read)
+        return await self._service.read(read)
 
-    def resume(self, found: Found, alive: dict[str, Credited]) -> None:
-        """Take what `look_up` gave. Forgetting outranks the prefix."""
-        self._adopt(found)
-        self.sent = self.sent.keeping(self.sent.unchanged(alive), self._replies)
-        notes = (record for record in alive.values() if isinstance(record, StoredNote))
+    def resume(self, key: Key | None, sent: Sent, intact: Mapping[str, Any] | None = None) -> None:
+        """Start from the advice saved under `key`. With `intact`, drop the lines of forgotten records."""
+        self._found, self._before = key, sent
+        self._number = max([0, *sent.blocks]) + 1 if self._held_as else len(self._turns) - 1
+        self._sent = sent if intact is None else sent.keeping(intact, self._replies)
+        notes = (record for record in (intact or {}).values() if isinstance(record, StoredNote))
         self._notes = [public_note(note) for note in notes if not note.replaced_by]
 
     async def find(self, messages: Sequence[StateMessage], **asked: Any) -> Recall:
-        """What memory offers for this round."""
-        service, budget = self._service, self._link.budget
-        if self._link.placement == "system":
-            recall = await service.recall(messages, budget=budget, steady=True, **asked)
-            recall = replace(recall, text=steady(recall.text, text_of(self.sent.blocks.get(IN_SYSTEM, ()))))
-        else:
-            earlier, condenser = list(self.sent.blocks.values()), self._link.condenser
-            asked |= {"most": condenser.max_tokens * _SHARE_OF_WINDOW} if condenser else {}
-            recall = await more_advice(service, messages, earlier, budget=budget, **asked)
-        return recall
+        """Recall the advice for this turn. Pass the result to `add`."""
+        link, blocks = self._link, self._sent.blocks
+        if link.placement == "system":
+            recall = await self._service.recall(messages, budget=link.budget, steady=True, **asked)
+            return replace(recall, text=steady(recall.text, text_of(blocks.get(_IN_SYSTEM, ()))))
+        if link.condenser:
+            asked["most"] = link.condenser.max_tokens * _SHARE_OF_WINDOW
+        return await more_advice(self._service, messages, [*blocks.values()], budget=link.budget, **asked)
 
     def add(self, recall: Recall) -> None:
-        """Take what `find` gave."""
-        block = lines_of(recall.text, recall.rules) if recall.text else ()
-        self.recall, number = recall, IN_SYSTEM if self._link.placement == "system" else self._number
-        if number == IN_SYSTEM and text_of(block) != text_of(self.sent.blocks.get(IN_SYSTEM, ())):
+        self._recall, number = recall, _IN_SYSTEM if self._link.placement == "system" else self._number
+        if number == _IN_SYSTEM and recall.text != text_of(self._sent.blocks.get(_IN_SYSTEM, ())):
             self.unbind()
-        blocks = {**self.sent.blocks, number: block}
-        self.sent = replace(self.sent, blocks={n: lines for n, lines in blocks.items() if lines})
+        blocks = {**self._sent.blocks, number: lines_of(recall.text, recall.rules)}
+        self._sent = replace(self._sent, blocks={n: block for n, block in blocks.items() if text_of(block)})
 
     def unbind(self) -> bool:
-        """Leave out all thinking so far, now and in later turns. True if the request had any left."""
+        """Leave out all thinking so far, in this and later turns. Return whether the request had any."""
         had = any(map(signatures_of, self.history()))
-        self.sent = replace(self.sent, unbound=frozenset(range(self._replies)))
+        self._sent = replace(self._sent, unbound=frozenset(range(self._replies)))
         return had
 
-    def withdraw(self) -> None:
-        """Take all advice out, as the request is too long with it."""
-        self.recall, self.sent = NOTHING, self.sent.keeping((), self._replies)
+    def withdraw(self) -> bool:
+        """Take all advice out of the request. Return whether it had any."""
+        had = bool(self._sent.blocks)
+        self._recall, self._sent = _NOTHING, self._sent.keeping((), self._replies)
+        return had
 
-    def history(self) -> Sequence[Any]:
-        """The caller's items, without the thinking that a change of ours has made invalid."""
-        rounds, items = self.trail.rounds, list(self._items)
-        for number in () if self._behind else self.sent.unbound.intersection(range(len(rounds))):
-            for at in range(rounds[number].start, max(rounds[number].replied, default=-1) + 1):
-                items[at] = without_thinking(items[at])
+    def history(self) -> list[Any]:
+        """Return the caller's items, without the thinking that a change of advice has made invalid."""
+        items = list(self._items)
+        for number, turn in enumerate(self._turns):
+            if number in self._sent.unbound and turn.replied and not self._held_as:
+                for at in range(turn.start, turn.replied[-1] + 1):
+                    items[at] = without_thinking(items[at])
         return [item for item in items if item is not None]
 
     def placed(self, items: Sequence[Any]) -> list[Any]:
-        """`history`, or what a condenser has left of it, with each block on the message that it came with."""
-        places, placed = {id(item): at for at, item in enumerate(items)}, list(items)
-        blocks, lost = dict(self.sent.blocks), list[Block]()
-        for number in sorted(filter(self._is_here, blocks.keys() - {IN_SYSTEM, self._number})):
-            held = holder_of(self._items, self.trail.rounds, number)
-            if held is None or (at := places.get(id(self._items[held]))) is None:
+        """Return `history`, or what a condenser left of it, with each block on the message it came with."""
+        positions, placed = {id(item): at for at, item in enumerate(items)}, list(items)
+        blocks, lost = dict(self._sent.blocks), list[Block]()
+        for number in () if self._held_as else sorted(blocks.keys() - {_IN_SYSTEM, self._number}):
+            holder = holder_of(self._items, self._turns, number)
+            if holder is None or (at := positions.get(id(self._items[holder]))) is None:
                 lost.append(blocks.pop(number))
             else:
                 placed[at] = attached(items[at], text_of(blocks[number]))
-        # Notes hold for the whole run, so they move on when their message is condensed away.
+        # Notes hold for the whole run, so they move to the new block when their message is condensed away.
         if moved := [line for block in lost for line in block if line.id[:1] == "n"]:
             frame = blocks.get(self._number) or tuple(line for line in lost[0] if not line.id)
             blocks[self._number] = (*frame[:-1], *moved, frame[-1])
         if block := blocks.pop(self._number, None):
-            same = len(items) == len(self._items) and all(map(operator.is_, items, self._items))
-            rounds = self.trail.rounds if same else read_rounds(items)
-            if (at := holder_of(items, rounds, len(rounds) - 1)) is not None:
+            turns = read_rounds(items)
+            if (at := holder_of(items, turns, len(turns) - 1)) is not None:
                 placed[at], blocks[self._number] = attached(items[at], text_of(block)), block
-        self.sent = replace(self.sent, blocks=blocks)
-        return in_system_prompt(placed, text_of(blocks[IN_SYSTEM])) if IN_SYSTEM in blocks else placed
+        self._sent = replace(self._sent, blocks=blocks)
+        return in_system_prompt(placed, text_of(blocks[_IN_SYSTEM])) if _IN_SYSTEM in blocks else placed
 
-    def keep(self, episode_id: str, after: Trail | None, names: Sequence[str] = ()) -> Future[None] | None:
-        """Leave this round's advice for the next. Returns the write, if that round must not overtake it.
+    def keys_after(self, reply: Sequence[Any]) -> list[Key]:
+        """Return the keys of this request and, if there is one, of the history with the reply."""
+        if self._held_as:
+            return []
+        last = self._turns[-1]
+        earlier = self._keys[1:] if last.replied else self._keys
+        request, *later = keys_of([*self._items[last.start :], *reply], earlier[0] if earlier else None)
+        return [request, *[key for key in later if key.has_reply][-1:]]
 
-        `after` is the history with the reply, if one came. The provider holds it under `names`.
+    def keep(self, episode_id: str, keys: Sequence[Key], *, store: bool) -> Future[None] | None:
+        """Leave the advice under `keys` for the run's next turn: in this process and, with `store`, for all.
+
+        Return the write if the advice has changed, because another worker would then need it.
         """
-        key, before = self._found or (Key(""), Sent())
-        sent = replace(self.sent, episodes=(episode_id,), saved=self._number, at=self._began)
-        keys = [] if self._behind else [self.trail.request, *(after.earlier()[:1] if after else ())]
-        keys += [Key(f"held {name}") for name in names if sent.blocks]
-        same = (sent.blocks, sent.unbound) == (before.blocks, before.unbound)
-        due = not (same and key.own and before.episodes == sent.episodes) or bool(names and sent.blocks)
-        if not due and self._number - before.saved < LOOK_BACK - 1:
-            sent, after = replace(sent, saved=before.saved), None
+        service, sent = self._service, replace(self._sent, episodes=(episode_id,), at=self._began)
         size = 1000 + sum(200 + len(line.text) for line in sent.lines)
-        for each in keys:
-            self._link.conversations.sent.put((self._service.scope.key, each.name), sent, size)
-        if after is None or not keys or self._service.parts.db.read_only:
+        for key in keys:
+            self._link.state.sent.put((service.scope.key, key), sent, size)
+        changed = sent != self._before
+        # The next turn also looks under earlier keys, so one that is unique to the run spares this write.
+        findable = self._found and self._found.is_unique and self._before.episodes == sent.episodes
+        findable = findable and all(key.is_unique for key in keys)
+        if not (store and keys) or service.parts.db.read_only or (findable and not changed):
             return None
 
-        async def store() -> None:
+        async def write() -> None:
             with suppress(TaskMemError):  # The step's own write reports a store that fails.
-                await self._service.parts.db.write(lambda tx: save(tx, self._service.scope, keys, sent))
+                await service.parts.db.write(lambda tx: save(tx, service.scope, keys, sent))
 
-        written = self._link.backlog.write([f"sent {episode_id}"], store)
-        return None if same and not (names and sent.blocks) else written
+        written = self._link.backlog.write([f"sent {episode_id}"], write)
+        return written if changed or self._held_as else None
 
-    @property
-    def _replies(self) -> int:
-        return self.trail.number + bool(self.trail.rounds[-1].replied)
 
-    def _adopt(self, found: Found) -> None:
-        self._found = found
-        self.sent = found[1] if found else Sent()
-        if self._behind and found:
-            self._number = self.sent.saved + 1
-
-    def _is_here(self, number: int) -> bool:
-        return not self._behind or number in (IN_SYSTEM, self._number)
+def held_key(name: str) -> Key:
+    """Return the key of a history that the provider holds under a reply's or a conversation's id."""
+    return Key(f"held {name}")

@@ -21,7 +21,7 @@ class Reply(NamedTuple):
 
 
 class Thread(NamedTuple):
-    """A history that the provider holds: up to the reply `previous`, or under the name `conversation`.
+    """Names earlier messages that the provider holds: by their last reply's id, or a conversation's.
 
     With `keeps_reply`, the next request may name this one's reply instead of sending the history again.
     """
@@ -56,7 +56,7 @@ class Chat:
         return Reply([{**message, "role": "assistant"}], _name(body.get("id"))) if message else None
 
     def read_event(self, event: Json) -> Reply | None:
-        """Take in a chunk. The one that gives a reason for finishing ends the reply."""
+        """Take in a chunk. Return the whole reply if the chunk gives a reason for finishing."""
         self._id = self._id or _name(event.get("id"))
         choice = _first_choice(event)
         delta = get(choice, "delta") or {}
@@ -71,7 +71,7 @@ class Chat:
         return self.read_done() if ending else None
 
     def read_done(self) -> Reply | None:
-        """The reply so far, once the stream says that it is done."""
+        """Return the reply that the chunks so far add up to, or None if the stream reported an error."""
         message = {"role": "assistant", "content": "".join(self._words), "tool_calls": self._calls}
         return None if self._failed else Reply([message], self._id)
 
@@ -132,16 +132,13 @@ class Messages:
         self._pieces: dict[tuple[Any, str], list[str]] = {}
 
     def items(self, request: Json) -> list[Any]:
-        return [
-            {"role": "system", "content": request.get("system") or ""},
-            *as_list(request.get("messages", "")),
-        ]
+        conversation = as_list(request.get("messages", ""))
+        return [{"role": "system", "content": request.get("system") or ""}, *conversation]
 
     def with_items(self, request: Json, items: Sequence[Any]) -> Json:
         system, *conversation = items
-        return {**request, "messages": conversation} | (
-            {"system": system["content"]} if system["content"] else {}
-        )
+        changed = {**request, "messages": conversation}
+        return {**changed, "system": system["content"]} if system["content"] else changed
 
     def thread(self, request: Json) -> Thread:
         thread = request.get("thread")
@@ -181,14 +178,14 @@ Api: TypeAlias = Chat | Responses | Messages
 
 
 def api_for(path: str) -> Api | None:
-    """A reader for one exchange, if the route under the base URL is one that gets memory."""
+    """Return a reader for one exchange, or None if this route under the base URL gets no memory."""
     if (route := _ROUTE.fullmatch(path.partition("?")[0].strip("/"))) is None:
         return None
     return Messages() if route[1] else Responses() if route[2] == "responses" else Chat()
 
 
 def _starts_another(call: Json, id: Any, arguments: str) -> bool:
-    """Some servers give every call the same index, or none, and some give no id either."""
+    """Return whether a streamed piece begins a new call. Some servers give all calls one index and no id."""
     return id != call["id"] if id else call["arguments"].endswith("}") and arguments.startswith("{")
 
 
@@ -197,6 +194,6 @@ def _first_choice(body: Json) -> Any:
 
 
 def _name(value: Any) -> str | None:
-    """An id that the store and a header can both take."""
+    """Return the value if it is an id that both the store and a header can take, or else None."""
     usable = isinstance(value, str) and value.strip() and len(value) <= 512 and value.isprintable()
     return value if usable else None

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from taskmem._core.history.inject import Placement
-from taskmem._core.history.parse import get
+from taskmem._core.history.values import get
 from taskmem._core.model.verdict import VerdictLike
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import block_on
@@ -14,8 +14,6 @@ from taskmem.integrations._turns.caller import Caller
 from taskmem.integrations._turns.link import DEADLINE, FLUSH_SECONDS, Link, MemoryLike, link_to
 from taskmem.integrations._turns.turn import Turn
 
-UserOf: TypeAlias = Callable[[Any], object]
-
 
 class BlockingFeedback:
     """`feedback` and `flush` for sync code, which the adapters share with a wrapped sync client."""
@@ -23,21 +21,21 @@ class BlockingFeedback:
     _link: Link
 
     def feedback(self, episode_id: str, outcome: VerdictLike) -> None:
-        """Attach an outcome to an episode, named by its id or by the id of one of its responses."""
+        """Give a run its outcome. Name the run by its id, or by the id of any of its replies."""
         block_on(lambda: self._link.feedback(episode_id, outcome, Caller()))
 
     def flush(self, timeout: float | None = FLUSH_SECONDS) -> bool:
-        """Wait for recording, judging and learning, and say whether they finished within `timeout`."""
+        """Wait for recording, judging and learning, and return whether they finished within `timeout`."""
         return block_on(lambda: self._link.backlog.flush(timeout))
 
 
 class Attached(BlockingFeedback):
-    """A memory attached to a framework's agent."""
+    """The base class of the adapters that attach a memory to a framework's agent."""
 
     def __init__(
         self,
         memory: MemoryLike,
-        user_id: str | UserOf | None = None,
+        user_id: str | Callable[[Any], object] | None = None,
         *,
         project: str | None = None,
         share: bool = False,
@@ -46,8 +44,7 @@ class Attached(BlockingFeedback):
         deadline: float = DEADLINE,
         tags: Mapping[str, str] | None = None,
     ) -> None:
-        self._by_name = not callable(user_id)
-        self._user_of: UserOf = user_id if callable(user_id) else lambda context: get(context, "user_id")
+        self._user_of = user_id if callable(user_id) else None
         self._link = link_to(
             memory,
             None if callable(user_id) else user_id,
@@ -68,9 +65,9 @@ class Attached(BlockingFeedback):
         return await self._link.backlog.flush(timeout)
 
     async def _begin(self, context: Any, items: list[Any], tools: Any, *, awaited: bool) -> Turn | None:
-        """A turn for the user that a call's context names."""
+        """Begin a turn for the user whom a call's context names. None if the call must go without memory."""
         try:
-            user = self._user_of(context)
+            user = self._user_of(context) if self._user_of else get(context, "user_id")
         except Exception as error:  # noqa: BLE001 - guessing a user would mix their records with others'
             report("user_id could not name this call's user, so the call goes without memory.", error)
             return None

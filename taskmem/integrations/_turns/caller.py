@@ -7,13 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 EPISODE_HEADER = "x-taskmem-episode"
-CALLER_HEADERS = (
-    "x-taskmem-user",
-    "x-taskmem-project",
-    EPISODE_HEADER,
-    "x-taskmem-extract",
-    "x-taskmem-tags",
-)
+CALLER_HEADERS = tuple(f"x-taskmem-{name}" for name in ("user", "project", "episode", "extract", "tags"))
 
 _CLAUDE_CODE = ("account_uuid", "device_id")
 """Of the fields in Claude Code's `user_id`, those that say who is asking. The others describe the launch."""
@@ -31,14 +25,14 @@ class Caller(NamedTuple):
 
 
 def caller_of(headers: Mapping[str, str], request: Mapping[str, Any]) -> Caller:
-    """Who is asking, by our headers (in lower case) or else by the request's own fields."""
+    """Return who is asking, from our headers (named in lower case) or else the request's own fields."""
     user, *rest = (headers.get(name) or None for name in CALLER_HEADERS)
     named = (request.get("user"), request.get("safety_identifier"))
     return Caller(user or next((_stable(str(name)) for name in named if name not in (None, "")), None), *rest)
 
 
 def _stable(user: str) -> str:
-    """The name without a session's id, which would make each launch of a client a new user.
+    """Return the name without a session's id, which would make each launch of a client a new user.
 
     `{"device_id": "d1", "account_uuid": "", "session_id": "s7"}` becomes `device_id=d1`.
     """

@@ -1,12 +1,12 @@
-"""A memory with the options of the edge that uses it, and the views that each caller gets."""
+"""A memory together with the options of the wrapper, proxy or adapter that uses it."""
 
 import os
 import threading
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from uuid import UUID
 
 from taskmem._core.errors import InputError, NotFoundError
@@ -16,11 +16,13 @@ from taskmem._core.model.tags import checked_tags, parse_tags
 from taskmem._core.model.verdict import VerdictLike
 from taskmem._core.runtime.backlog import Backlog
 from taskmem._core.runtime.loops import Loop, current_loop
+from taskmem._core.runtime.memo import Memo
 from taskmem._core.storage.lookup import own_episode
 from taskmem._memory import TaskMem, narrowed, service_of, with_service
 from taskmem._service.service import Service
 from taskmem.integrations._turns.caller import Caller
-from taskmem.integrations._turns.conversations import Conversations
+from taskmem.integrations._turns.outage import Outage
+from taskmem.integrations._turns.runs import Key, Sent, WaitingRuns
 
 if TYPE_CHECKING:
     from taskmem._condense.condenser import Condenser
@@ -31,18 +33,32 @@ MemoryLike: TypeAlias = TaskMem | str | os.PathLike[str]
 DEADLINE = 10.0
 FLUSH_SECONDS = 30.0
 
-# A server may wrap its client anew for each request; what those wrappers know must be the same.
+
+class State:
+    """What this process remembers between the turns of one memory. It covers the last few thousand."""
+
+    def __init__(self) -> None:
+        self.waiting, self.outage = WaitingRuns(), Outage()
+        self.sent: Memo[tuple[str, Key], Sent] = Memo(16_000_000)
+        """Each run's advice, by scope and key. It serves while the store is down or read-only."""
+        self.limits: Memo[str, int] = Memo(10_000)
+        """The most tokens to send, for each run that has overflowed the model's context."""
+        self.resumed: Memo[str, bool] = Memo(10_000)
+        """The scopes whose unjudged steps have been handed to the critic."""
+
+
+# A server may wrap its client anew for each request, and those wrappers must share a memory and its state.
 _opened: "weakref.WeakValueDictionary[str, TaskMem]" = weakref.WeakValueDictionary()
-_conversations: "weakref.WeakKeyDictionary[Backlog, Conversations]" = weakref.WeakKeyDictionary()
+_states: "weakref.WeakKeyDictionary[Backlog, State]" = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
 def memory_at(memory: MemoryLike) -> TaskMem:
-    """The memory itself, or this process's one for a path or a URL."""
+    """Return the memory itself or, for a path or a URL, the one that this process has opened there."""
     if isinstance(memory, TaskMem):
         return memory
-    if isinstance(held := getattr(memory, "_memory", None), TaskMem):  # From blocking().
-        return held
+    if isinstance(inner := getattr(memory, "_memory", None), TaskMem):  # From blocking().
+        return inner
     if not isinstance(memory, str | os.PathLike) or memory == "":
         raise InputError(f"memory must be a TaskMem, a folder or a URL, not this {type(memory).__name__}.")
     place = str(memory) if "://" in str(memory) else str(Path(memory).expanduser().resolve())
@@ -52,7 +68,7 @@ def memory_at(memory: MemoryLike) -> TaskMem:
 
 @dataclass(frozen=True, kw_only=True)
 class Link:
-    """`user` and `project` outrank those of a request. `on_callers_loop` says where async critics run."""
+    """The options are those of `with_memory`. `user` and `project` outrank those that a request names."""
 
     memory: TaskMem
     user: str | None = None
@@ -64,17 +80,17 @@ class Link:
     condenser: "Condenser | None" = None
     extract: Extraction | None = None
     tags: Mapping[str, str] | None = None
-    on_callers_loop: bool = False
     tool: str = "wrapper"
+    on_callers_loop: bool = False
+    """Whether async critics run on the caller's event loop, and not on a background one."""
     opened: TaskMem | None = None
-    """The memory of which `memory` is a view. `memory_at` finds it again only while something holds it."""
-    conversations: Conversations = field(init=False)
+    """The memory of which `memory` is a view. This reference keeps it alive for `memory_at`."""
 
     def __post_init__(self) -> None:
         check_placement(self.placement)
         narrowed(self.memory, self.user, self.project)
         self.extraction(Caller())
-        self.tags_of(Caller())
+        checked_tags(self.tags)
         if not isinstance(self.deadline, int | float) or not self.deadline > 0:
             raise InputError(f"deadline must be a number of seconds above 0, not {self.deadline!r}.")
         if self.budget is not None and (type(self.budget) is not int or self.budget < 0):
@@ -82,54 +98,57 @@ class Link:
         if self.condenser is not None and not hasattr(self.condenser, "condense"):
             raise InputError(f"condenser must be a Condenser, not this {type(self.condenser).__name__}.")
         with _lock:
-            known = _conversations.get(self.backlog) or Conversations()
-            object.__setattr__(self, "conversations", _conversations.setdefault(self.backlog, known))
+            _states.setdefault(self.backlog, State())
 
     @property
     def backlog(self) -> Backlog:
         return service_of(self.memory).parts.backlog
 
+    @property
+    def state(self) -> State:
+        return _states[self.backlog]
+
     def own(self, caller: Caller) -> TaskMem:
-        """The view that a caller recalls from and keeps notes in."""
+        """Return the view that a caller recalls from and keeps notes in."""
         return narrowed(self.memory, self._user(caller) or ANONYMOUS, self._project(caller))
 
     def steps(self, caller: Caller) -> TaskMem:
-        """The view that a caller's steps go to."""
+        """Return the view that a caller's steps are stored in: the project's with `share`, else their own."""
         own = self.own(caller)
         return with_service(own, service_of(own).shared()) if self.share and self._project(caller) else own
 
     def extraction(self, caller: Caller) -> str | None:
-        """How notes are taken from this caller's words, if at all."""
-        mode = caller.extract or self.extract
+        """Return how notes are taken on this caller's words: "background", "inline" or None."""
+        mode, parts = caller.extract or self.extract, service_of(self.memory).parts
         if mode not in (None, "off", "background", "inline"):
             raise InputError(f"extract must be 'background' or 'inline', not {mode!r:.40}.")
-        if mode == "background" and service_of(self.memory).parts.chat is None:
+        if mode == "background" and parts.chat is None:
             raise InputError(
                 "Background extraction needs an LLM. Give the wrapper learn_with, the TaskMem a chat_client "
                 "or the proxy --model; or extract inline."
             )
-        return None if mode == "off" or service_of(self.memory).parts.db.read_only else mode
+        return None if mode == "off" or parts.db.read_only else mode
 
     def tags_of(self, caller: Caller) -> dict[str, str]:
-        """What a caller's runs are stored with."""
         return parse_tags(filter(str.strip, (caller.tags or "").split(","))) | checked_tags(self.tags)
 
     def resume(self) -> None:
-        """Once for each memory, take up the judging that an earlier process left unfinished."""
-        service, resumed = service_of(self.memory), self.conversations.resumed
-        if service.parts.judge and not resumed.get(service.scope.key):
-            resumed.put(service.scope.key, True)
+        """Judge the steps that an earlier process left unjudged. Only the first call does anything."""
+        service = service_of(self.memory)
+        if service.parts.judge and not self.state.resumed.get(service.scope.key):
+            self.state.resumed.put(service.scope.key, True)
             self.backlog.follow(None, self.memory.judge_pending, self.home())
 
     def home(self) -> Loop | None:
+        """Return the event loop for the critic and the distiller, or None for the background one."""
         return current_loop() if self.on_callers_loop else None
 
     async def feedback(self, name: str, outcome: VerdictLike, caller: Caller) -> None:
-        """Judge an episode, by its id or a response's. A user or project that is named must be its."""
+        """Give a run its outcome, by its id or a reply's. A named user or project must be the run's."""
         try:
             await self.judge(service_of(self.steps(caller)), name, outcome)
         except NotFoundError:
-            # Its request may have named a user or a project that this call leaves out.
+            # The run's request may have named a user or a project that this call leaves out.
             root = replace(service_of(self.memory), scope=Scope())
             episode = await root.read(lambda tx: own_episode(tx, root.scope, name))
             theirs = episode.scope
@@ -140,9 +159,9 @@ class Link:
             await self.judge(replace(root, scope=theirs), episode.episode_id, outcome)
 
     async def judge(self, view: Service, name: str, outcome: VerdictLike) -> None:
-        """Judge an episode of this view, and learn from it in the background."""
+        """Give a run of this view its outcome, and learn from it in the background."""
         await view.feedback(name, outcome)
-        if view.parts.chat:  # The next run then finds the playbook ready.
+        if view.parts.chat:
             self.backlog.follow(None, lambda: view.learn_if_due(name), self.home(), what="Learning")
 
     def _user(self, caller: Caller) -> str | None:
@@ -152,10 +171,9 @@ class Link:
         return service_of(self.memory).scope.project or self.project or caller.project
 
 
-def link_to(memory: MemoryLike, user_id: object, **options: Any) -> Link:
-    """The link for an edge that is set up in code, where sharing needs its project from the start."""
-    user = str(user_id) if isinstance(user_id, int | UUID) else user_id
-    link = Link(memory=memory_at(memory), user=cast("str | None", user), **options)
+def link_to(memory: MemoryLike, user: Any, **options: Any) -> Link:
+    """Return the link for a wrapper or an adapter. Unlike the proxy, these need a project to share in."""
+    link = Link(memory=memory_at(memory), user=str(user) if isinstance(user, int | UUID) else user, **options)
     if link.share and not link._project(Caller()):
         raise InputError("share=True shares steps within a project. Name it with project=.")
     return link

@@ -1,4 +1,4 @@
-"""Spares later requests the wait, once the store or the embedder has kept one waiting in vain."""
+"""Spares later requests the wait, once the store or the embedder has kept one request waiting in vain."""
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,7 +17,7 @@ _WRITE_SECONDS = 2.0
 
 
 class Outage:
-    """While it is on, one request at a time tries memory for a moment, and its work goes on without it."""
+    """During an outage, one request at a time tries memory for a moment, and the others skip it."""
 
     def __init__(self) -> None:
         self._on = False
@@ -25,9 +25,9 @@ class Outage:
         self._overdue: Sequence[Future[None]] = ()
 
     async def within(
-        self, backlog: Backlog, seconds: float, work: Callable[[], Awaitable[T]], *, ends_it: bool = False
+        self, backlog: Backlog, seconds: float, work: Callable[[], Awaitable[T]], *, ends_it: bool
     ) -> T:
-        """The result of `work`, or TimeoutError. With `ends_it`, its success shows that all is well."""
+        """Return the result of `work`, or raise TimeoutError. With `ends_it`, success ends an outage."""
         began, probing = time.monotonic(), self._on
         if probing and began < self._next_probe:
             raise TimeoutError("it has not answered an earlier request yet")
@@ -48,10 +48,8 @@ class Outage:
             self._on |= isinstance(error, TimeoutError) or time.monotonic() - began > _SLOW_SECONDS
             raise
 
-    @property
-    def takes_writes(self) -> bool:
-        return not self._on and all(write.done() for write in self._overdue)
-
     async def wait_for(self, writes: Sequence[Future[None]]) -> None:
-        if not await finished(writes, _WRITE_SECONDS):
+        """Wait briefly for these writes, unless memory is down or an earlier write is still overdue."""
+        healthy = not self._on and all(write.done() for write in self._overdue)
+        if healthy and not await finished(writes, _WRITE_SECONDS):
             self._overdue = writes

@@ -1,13 +1,13 @@
-"""A turn: recall, put the advice into a copy, and record the original in the background."""
+"""One turn: recall, put the advice into a copy of the request, and record the original in the background."""
 
 import re
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Self, TypeVar
-
-import anyio
+from functools import partial
+from typing import Any, Literal, Self, TypeVar
 
 from taskmem._condense.condenser import with_runners
 from taskmem._core.errors import ContextError, NotFoundError
@@ -17,20 +17,17 @@ from taskmem._core.model.records import Provenance
 from taskmem._core.model.scope import check_name
 from taskmem._core.runtime.backlog import Job, report
 from taskmem._core.runtime.loops import in_thread, inside_memory
+from taskmem._core.storage.schema import StoredEpisode, StoredResponse, episode_row, response_row
+from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.overflow import share_that_fits
-from taskmem._core.write.credit import Served
-from taskmem._extract.background import extract_notes
-from taskmem._extract.drafts import Draft
-from taskmem._extract.keep import keep_drafts
-from taskmem._memory import service_of
-from taskmem.integrations._turns.advice import Advice
+from taskmem._core.upkeep.erase import interrupted
+from taskmem._extract.notes import take_notes
+from taskmem._memory import service_of, with_service
+from taskmem.integrations._turns.advice import Advice, held_key
 from taskmem.integrations._turns.apis import Thread
 from taskmem.integrations._turns.caller import Caller
-from taskmem.integrations._turns.conversations import Held, Point, Run, new_episode_id, point_of
 from taskmem.integrations._turns.link import Link
-from taskmem.integrations._turns.replay import Trail
-from taskmem.integrations._turns.said import answers_only, brings_results, brings_words, parse_each
-from taskmem.integrations._turns.watch import Watch, stored_history
+from taskmem.integrations._turns.runs import Key, answers_only
 
 T = TypeVar("T")
 
@@ -38,76 +35,81 @@ UNREAD = "Memory cannot read this request, so it goes through unchanged and is n
 
 # A write holds the interpreter's lock, so it waits until the request has left.
 _SENDING_SECONDS = 0.05
-# Under the strategy "llm", a model picks the examples. A late one then costs a request 2 s at most.
+# Under the strategy "llm", a model picks the examples. A slow one then costs a request 2 s at most.
 _PICKING_SECONDS = 1.7
-_UNBOUND = re.compile(r"signature.{0,20}thinking|thinking.{0,60}(?:signature|bound to|be modified)")
+_THINKING_REFUSED = re.compile(r"signature.{0,20}thinking|thinking.{0,60}(?:signature|bound to|be modified)")
 
 
 class Turn:
-    """One request and its reply. No method raises: a fault is reported, and the agent carries on.
+    """One request and its reply. No method raises: a fault gives a warning, and the agent carries on.
 
-    `items` are the request's messages in the caller's shape. `thread` names earlier ones.
+    Call `begin`, send what `prompt` returns, and pass the reply to `finish`. Call `close` however it ends.
     """
 
-    def __init__(self, link: Link, caller: Caller, items: Sequence[Any], thread: Thread) -> None:
-        self.link, self._watch = link, Watch(link.own(caller), link.steps(caller), lambda: self.episode_id)
-        self.own, self._steps = self._watch.views
+    def __init__(self, link: Link, caller: Caller, items: Sequence[Any], tools: Any, thread: Thread) -> None:
+        self.link, self._tools, self._thread = link, tools, thread
+        self._own, self._steps = (
+            with_service(view, service_of(view).unless(self._was_removed))
+            for view in (link.own(caller), link.steps(caller))
+        )
         self.extraction, self._tags = link.extraction(caller), link.tags_of(caller)
         self._named = caller.episode_id or thread.conversation
-        self.episode_id = self._named or new_episode_id()
+        self.episode_id = self._named or f"ep_{secrets.token_hex(12)}"
         check_name("episode_id", self.episode_id)
-        self.messages = answers_only(parse(items))
-        self._behind, self._thread = thread.previous or thread.conversation, thread
-        self._scope = service_of(self.own).scope
-        self.advice = Advice(link, service_of(self.own), items, Trail(items, parse_each(items)), self._behind)
+        self._messages, self._prompt = answers_only(parse(items)), items
+        self._held_as = thread.previous or thread.conversation
+        self._advice = Advice(link, service_of(self._own), items, self._held_as)
         self._until = time.monotonic() + link.deadline
-        self._taken: tuple[Point, Run] | None = None
+        self._began: float | None = None
         self._writes: list[Future[None]] = []
-        self._over = self._abandoned = self._failed = False
+        self.finished = self._closed = self._failed = self._unbound = self._shortened = False
 
     @classmethod
     async def begin(
         cls, link: Link, caller: Caller, items: Sequence[Any], tools: Any, thread: Thread
     ) -> Self | None:
-        """A turn that knows its episode and what memory offers. None if the request must go as it is."""
+        """Return a turn that has found its run and its advice, or None if the request must go as it is."""
         if inside_memory.get():
             return None
         try:
-            turn = await in_thread(lambda: cls(link, caller, items, thread))
+            turn = await in_thread(lambda: cls(link, caller, items, tools, thread))
             link.resume()
-            await turn._begin(tools)
+            await turn._begin()
         except Exception as error:  # noqa: BLE001 - memory never takes the agent down
             report(UNREAD, error)
             return None
         return turn
 
-    async def _begin(self, tools: Any) -> None:
-        advice = self.advice
-        if advice.may_continue and (saved := await self._in_time(advice.look_up)):
-            advice.resume(*saved)
-        unrecorded = await self._find_episode()
-        asked = {"episode_id": self.episode_id, "tools": tools or None}
-        asked["wait"] = min(_PICKING_SECONDS, self.link.deadline / 2)
+    async def _begin(self) -> None:
+        advice, continued = self._advice, None
+        if advice.key:
+            if saved := await self._in_time(advice.look_up):
+                advice.resume(*saved)
+            continued = await (self._held_run if self._held_as else self._waiting_run)(advice.key)
+            self.episode_id = self._named or continued or self.episode_id
+        wait = min(_PICKING_SECONDS, self.link.deadline / 2)
+        asked = {"episode_id": self.episode_id, "tools": self._tools or None, "wait": wait}
         if advice.may_grow and (
-            found := await self._in_time(lambda: advice.find(self.messages, **asked), True)
+            found := await self._in_time(lambda: advice.find(self._messages, **asked), True)
         ):
             advice.add(found)
-        self._watch.begin()
-        if brings_results(self.messages):
-            self._record(self.messages, delay=_SENDING_SECONDS)
-        elif unrecorded and self.link.condenser:
-            # It would store what it condenses itself, reasoning and all.
-            self._record(self.messages, judge=False)
+        self._began = self._began or self._store_time()
+        last = next((message for message in reversed(self._messages) if message.role == "assistant"), None)
+        if last and calls_of(last) and last is not self._messages[-1]:
+            self._record(self._messages, delay=_SENDING_SECONDS)  # The calls' results can now be judged.
+        elif last and self.link.condenser and not continued:
+            # The condenser would otherwise store these steps itself, with their reasoning text.
+            self._record(self._messages, judge=False)
 
-    async def prompt(self, tools: Any = None, *, room_for: str = "") -> Sequence[Any]:
-        """The messages to send. Those that don't change are the caller's own objects."""
-        items, condenser, limits = self.advice.history(), self.link.condenser, self.link.conversations.limits
-        if condenser and not self._behind:
+    async def prompt(self, room_for: str = "") -> Sequence[Any]:
+        """Return the messages to send, condensed if need be. Those that don't change are the caller's own."""
+        self._prompt, condenser, limits = self._advice.history(), self.link.condenser, self.link.state.limits
+        if condenser and not self._held_as:
             try:
-                items = await with_runners(condenser, self._read_anew, self._write_later).condense(
-                    items,
-                    tools=tools,
-                    reserve=condenser.count(UserMessage(t) for t in (*self.advice.texts, room_for) if t),
+                self._prompt = await with_runners(condenser, self._read_anew, self._write_later).condense(
+                    self._prompt,
+                    tools=self._tools,
+                    reserve=condenser.count(UserMessage(t) for t in (*self._advice.texts, room_for) if t),
                     max_tokens=limits.get(self.episode_id),
                     memory=self._steps,
                     episode_id=self.episode_id,
@@ -117,153 +119,151 @@ class Turn:
                 if isinstance(error, ContextError):  # A limit guessed too low must not stick.
                     limits.put(self.episode_id, condenser.max_tokens)
         try:
-            return await in_thread(lambda: self.advice.placed(items))
+            self._prompt = await in_thread(lambda: self._advice.placed(self._prompt))
         except Exception as error:  # noqa: BLE001 - memory never takes the agent down
             report("The advice could not be put into the request, so it goes without.", error)
-            return items
+        return self._prompt
 
-    def shortens(self, error: str, sent: Sequence[Any], tools: Any) -> bool:
-        """Whether the provider found what was `sent` too long, so that `prompt` will try for less."""
-        condenser = None if self._behind else self.link.condenser
-        size = min(condenser.count(sent, tools=tools), condenser.max_tokens) if condenser else 0
-        if (share := share_that_fits(error, size)) is None:
-            return False
-        if condenser:
-            self.link.conversations.limits.put(self.episode_id, max(int(size * share), 1))
-        else:
-            self.advice.withdraw()
-        return True
+    def can_retry(self, error: str) -> bool:
+        """Return whether another `prompt` may cure the provider's error. Each cure is tried once.
 
-    def unbinds(self, error: str) -> bool:
-        """Whether the provider refused thinking that `prompt` will leave out from now on.
-
-        That happens where a run's advice is lost, as with a restart while the store is down.
+        Refused thinking is left out. A request that is too long is condensed further, or loses its advice.
         """
-        return _UNBOUND.search(error[:2000].lower()) is not None and self.advice.unbind()
+        if not self._unbound and _THINKING_REFUSED.search(error[:2000].lower()) and self._advice.unbind():
+            self._unbound = True
+            return True
+        condenser = None if self._held_as else self.link.condenser
+        size = min(condenser.count(self._prompt, tools=self._tools), condenser.max_tokens) if condenser else 0
+        if self._shortened or (share := share_that_fits(error, size)) is None:
+            return False
+        self._shortened = True
+        if condenser:
+            self.link.state.limits.put(self.episode_id, max(int(size * share), 1))
+        return bool(condenser) or self._advice.withdraw()
 
-    def finish(self, reply: Sequence[Any], response_id: str | None, drafts: Sequence[Draft] = ()) -> None:
-        """Record a whole reply, and the notes that the model wrote in it."""
-        if self._over:
-            return
+    def finish(self, reply: Sequence[Any], response_id: str | None, written_notes: str = "") -> None:
+        """Record a whole reply, and any notes that the model wrote at its end."""
         try:
             answer = [m for m in answers_only(parse(reply)) if m.content or calls_of(m) or m.role == "tool"]
-            messages = [*self.messages, *answer]
-            if not answer or (point := point_of(self._scope, messages)) is None:
-                self.abandon()
+            if self.finished or not answer:
                 return
-            self._over, known = True, self.link.conversations
-            if self._abandoned and self._taken:  # A connection closes before its last bytes are read.
-                known.take(self._taken[0], self.episode_id)
-            after = self.advice.trail.after(reply, parse_each(reply))
-            known.leave(point, Run(self.episode_id, after.marks))
-            kept_as = response_id if self._thread.keeps_reply else None
-            names = list(filter(None, (kept_as, self._thread.conversation)))
-            for name in names:
-                known.hold(self._scope, name, Held(self.episode_id, messages, self._watch.began))
-            advice = self.advice.keep(self.episode_id, after, names)
+            self.finished, advice, waiting = True, self._advice, self.link.state.waiting
+            if self._closed and advice.key:  # A connection may close before its last bytes are read.
+                waiting.take(self._scoped(advice.key), self.episode_id)
+            names = (response_id if self._thread.keeps_reply else None, self._thread.conversation)
+            held, keys = [held_key(name) for name in names if name], advice.keys_after(reply)
+            for key in (*keys[1:], *held):
+                waiting.add(self._scoped(key), self.episode_id)
+            advice_write = advice.keep(self.episode_id, keys + held if advice.texts else keys, store=True)
             # A call is judged once the next request brings its result.
-            judge = not calls_of(answer[-1])
-            step = self._record(messages, response_id, served=self.advice.served, judge=judge)
-            self._writes = list(filter(None, (advice, step if names else None)))
-            self._take_notes(drafts)
+            judge, messages = not calls_of(answer[-1]), [*self._messages, *answer]
+            step_write = self._record(messages, judge=judge, served=advice.served, response_id=response_id)
+            self._writes = list(filter(None, (advice_write, step_write if held else None)))
+            self._take_notes(written_notes)
         except Exception as error:  # noqa: BLE001 - memory never takes the agent down
             report("Memory cannot read this reply, so it is not stored.", error)
-            self.abandon()
 
     @property
     def saving(self) -> bool:
-        """Whether the caller should get the reply only after `saved`."""
-        return bool(self._writes) and self.link.conversations.outage.takes_writes
+        """Whether `saved` has anything to wait for."""
+        return bool(self._writes)
 
     async def saved(self) -> None:
-        """Wait until the store has what the next request will not bring, since any worker may get it.
+        """Wait until the store has any new advice, and the step of a history that the provider holds.
 
-        That is new advice, and a history that the provider holds.
+        The run's next request will not bring these, and it may go to another worker.
         """
-        if self.saving:
-            await self.link.conversations.outage.wait_for(self._writes)
-        self._writes = []
+        writes, self._writes = self._writes, []
+        if writes:
+            await self.link.state.outage.wait_for(writes)
 
-    def abandon(self) -> None:
-        """End a turn that got no whole reply. A retry of its request continues the same episode."""
-        if not (self._over or self._abandoned):
-            self.advice.keep(self.episode_id, None)
-            if self._taken:
-                self.link.conversations.leave(*self._taken)
-        self._abandoned = True
+    def close(self) -> None:
+        """End the turn. If it got no whole reply, a retry of its request continues the same run."""
+        if not (self.finished or self._closed):
+            self._advice.keep(self.episode_id, self._advice.keys_after(())[:1], store=False)
+            if self._advice.key:
+                self.link.state.waiting.add(self._scoped(self._advice.key), self.episode_id)
+        self._closed = True
 
-    async def _find_episode(self) -> bool:
-        """Take up the run that the history continues. True if it has steps, yet continues none."""
-        known, wanted, held = self.link.conversations, self._named, None
-        if self._behind and (held := await self._held(known.held(self._scope, self._behind))):
-            own_prompt = [message for message in self.messages[:1] if message.role == "system"]
-            earlier = held.messages[1:] if own_prompt and held.messages[0].role == "system" else held.messages
-            self.messages = [*own_prompt, *earlier, *self.messages[len(own_prompt) :]]
-            wanted = wanted or held.episode_id
-        if (point := point_of(self._scope, self.messages)) is None:
-            return False
-        marks = () if self._behind else self.advice.trail.marks
-        new = known.is_new(point, marks)
-        if wanted:
-            found = wanted if known.take(point, wanted) or new else None
-        else:
-            found = await self._only_run(point, new)
-        self.episode_id = found or self.episode_id
-        self._taken = (point, Run(self.episode_id, marks))
-        return found is None
-
-    async def _only_run(self, point: Point, new: bool) -> str | None:
-        """The run that waits at this point, here or in another worker. None unless just one can be meant."""
-        known, saved = self.link.conversations, self.advice.episodes
-        runs = known.waiting(point)
-        here = [run.episode_id for run in runs if run.marks == self.advice.trail.marks]
-        if not here and not saved and new:  # The caller may give calls ids of its own.
-            here = [run.episode_id for run in runs]
-        if len(here) > 1 or not (here or new):
+    async def _waiting_run(self, key: Key) -> str | None:
+        """Return the id of the run that this history continues. None if no run does, or several might."""
+        waiting, saved, key = self.link.state.waiting, self._advice.episodes, self._scoped(key)
+        if self._named:
+            return self._named if waiting.take(key, self._named) else None
+        seen, alike = waiting.find(key)
+        here = [name for name, theirs in alike.items() if theirs == key]
+        if not (here or saved or seen):  # The caller may have given the calls ids of its own.
+            here = list(alike)
+        if len(here) > 1 or (seen and not here):
             return None
-        if others := [name for name in saved if name not in here]:
-            others = await self._in_time(lambda: self._still_waiting(others)) or []
-        if not here and not saved:
-            return await self._in_time(lambda: service_of(self._steps).continued_episode(self.messages))
-        if len(here) + len(others) != 1:
+        if not (here or saved):
+            return await self._in_time(lambda: service_of(self._steps).continued_episode(self._messages))
+        elsewhere = [n for n in saved if n not in here and await self._in_time(partial(self._is_waiting, n))]
+        if len(here) + len(elsewhere) != 1:
             return None
-        return others[0] if others else here[0] if known.take(point, here[0]) else None
+        return elsewhere[0] if elsewhere else here[0] if waiting.take(key, here[0]) else None
 
-    async def _still_waiting(self, names: Sequence[str]) -> list[str]:
-        """Those of the episodes that have gone no further than this history."""
-        waiting, steps = list(names), sum(message.role == "assistant" for message in self.messages)
-        for name in names:
-            with suppress(NotFoundError):  # Another worker may not have stored it yet.
-                if len((await self._steps.episode(name)).steps) > steps:
-                    waiting.remove(name)
-        return waiting
+    async def _is_waiting(self, episode_id: str) -> bool:
+        """Return whether another worker's run has gone no further than this request's history."""
+        with suppress(NotFoundError):  # That worker may not have stored it yet.
+            steps = (await self._steps.episode(episode_id)).steps
+            return len(steps) <= sum(message.role == "assistant" for message in self._messages)
+        return True
 
-    async def _held(self, known: Held | None) -> Held | None:
-        """The earlier messages: as this process knows them, unless they were forgotten or added to since."""
-        is_gone = await self._in_time(lambda: self._watch.outdates(known)) if known else None
-        if known and not is_gone:
-            self._watch.begin(known.began if is_gone is None else None)
-            if not self._thread.conversation:  # A response's history is final.
-                return known
-        stored = await self._in_time(lambda: stored_history(self._steps, self._behind or ""))
-        found = filter(None, (None if is_gone else known, stored))
-        return max(found, key=lambda held: len(held.messages), default=None)
+    async def _held_run(self, key: Key) -> str | None:
+        """Prepend the messages that the provider holds, as stored. Return the id of the run to continue."""
+        waiting, key = self.link.state.waiting, self._scoped(key)
+        seen, here = waiting.find(key)
+        episode_id, earlier = await self._in_time(self._held_history) or (next(iter(here), None), [])
+        system = [message for message in self._messages[:1] if message.role == "system"]
+        earlier = earlier[1:] if system and earlier and earlier[0].role == "system" else earlier
+        self._messages = [*system, *earlier, *self._messages[len(system) :]]
+        return episode_id if episode_id and (waiting.take(key, episode_id) or not seen) else None
+
+    async def _held_history(self) -> tuple[str | None, Sequence[StateMessage]]:
+        """Return the stored run's id and messages. The id is None if the run has gone on past this reply."""
+        service, name = service_of(self._steps), self._held_as or ""
+        await self.link.backlog.stored(name)
+        response = await service.read(lambda tx: tx.one(StoredResponse, response_row(service.scope, name)))
+        self._began = self._store_time()
+        try:
+            episode = await self._steps.episode(name)
+        except NotFoundError:
+            return None, []
+        if response and 0 < response.steps < len(episode.steps):
+            replies = [at for at, message in enumerate(episode.messages) if message.role == "assistant"]
+            return None, episode.messages[: replies[response.steps - 1] + 1]
+        return episode.id, episode.messages
+
+    def _scoped(self, key: Key) -> Key:
+        """Return the key with the user and project in it, so that no other user's run can match."""
+        return key._replace(words=f"{service_of(self._own).scope.key} {key.words}")
+
+    def _store_time(self) -> float:
+        """Return the time by the store's clock. For a server, that is known only after a first read."""
+        return service_of(self._own).parts.db.store.clock()
+
+    def _was_removed(self, tx: Transaction) -> bool:
+        """Return whether the run or its user was removed since the turn began. Its writes then lapse."""
+        scopes, name = [service_of(view).scope for view in (self._own, self._steps)], self.episode_id
+        runs = [StoredEpisode(id=episode_row(each, name), scope=each, episode_id=name) for each in scopes]
+        keys = {key for run in runs for key in (*run.removal_keys(), interrupted(run.id))}
+        return self._began is not None and tx.removed_since(keys, self._began)
 
     async def _in_time(self, work: Callable[[], Awaitable[T]], is_recall: bool = False) -> T | None:
+        """Return the result of `work`, or None if memory has failed or passed its deadline in this turn."""
         if self._failed:
             return None
-        outage, seconds = self.link.conversations.outage, self._until - time.monotonic()
+        link, seconds = self.link, self._until - time.monotonic()
         try:
-            return await outage.within(self.link.backlog, seconds, work, ends_it=is_recall)
+            return await link.state.outage.within(link.backlog, seconds, work, ends_it=is_recall)
         except Exception as error:  # noqa: BLE001 - memory never takes the agent down
             self._failed = True
-            report(
-                f"Memory failed or took over {self.link.deadline:g} s, so the request goes without it.", error
-            )
+            report(f"Memory failed or took over {link.deadline:g} s, so the request goes without it.", error)
             return None
 
     async def _read_anew(self, work: Job) -> object:
-        """A read with a deadline of its own, since it may come after a wait for the provider."""
+        """Run the condenser's read with a fresh deadline, since it may follow a wait for the provider."""
         self._until = time.monotonic() + self.link.deadline
         return await self._in_time(work)
 
@@ -271,53 +271,36 @@ class Turn:
         self.link.backlog.follow(None, work, what="Saving the summary")
 
     def _record(
-        self,
-        messages: Sequence[StateMessage],
-        response_id: str | None = None,
-        *,
-        served: Served | Sequence[str] = (),
-        judge: bool = True,
-        delay: float = 0,
+        self, messages: Sequence[StateMessage], *, judge: bool = True, delay: float = 0, **given: Any
     ) -> Future[None] | None:
-        if service_of(self._steps).parts.db.read_only:
+        """Store the history in the background and then judge it. `given` are options of `Service.add`."""
+        service, judging = service_of(self._steps), None
+        if service.parts.db.read_only:
             return None
-        judgings: list[Job] = []
 
         async def store() -> None:
-            _, judging = await service_of(self._steps).add(
-                messages,
-                "later" if judge else "never",
-                episode_id=self.episode_id,
-                served=served,
-                response_id=response_id,
-                tags=self._tags,
+            nonlocal judging
+            when: Literal["later", "never"] = "later" if judge else "never"
+            _, judging = await service.add(
+                messages, when, episode_id=self.episode_id, tags=self._tags, **given
             )
-            judgings.extend([judging] if judging else [])
 
         async def run_critic() -> None:
-            for judging in judgings:
+            if judging:
                 await judging()
 
-        names = [self.episode_id, response_id] if response_id else [self.episode_id]
+        names = list(filter(None, (self.episode_id, given.get("response_id"))))
         written = self.link.backlog.write(names, store, delay=delay)
-        if written and judge and service_of(self._steps).parts.judge:
+        if written and judge and service.parts.judge:
             self.link.backlog.follow(written, run_critic, self.link.home())
         return written
 
-    def _take_notes(self, drafts: Sequence[Draft]) -> None:
-        """Notes go to the user's own view, also where steps are shared."""
-        parts = service_of(self.own).parts
-        provenance = Provenance(source=self.episode_id, tool=self.link.tool)
-
-        async def extract() -> None:
-            assert parts.chat is not None
-            chat = parts.costs.metered(parts.chat, "notes", self._scope)
-            with anyio.fail_after(parts.policy.encode.distill_timeout):
-                found = await extract_notes(chat, self.messages, self.advice.notes, parts.zh)
-            await keep_drafts(self.own, found, provenance)
-            await parts.costs.save()
-
-        if drafts:
-            self.link.backlog.write([self.episode_id], lambda: keep_drafts(self.own, drafts, provenance))
-        elif self.extraction == "background" and brings_words(self.messages):
-            self.link.backlog.follow(None, extract, self.link.home(), what="Extracting notes")
+    def _take_notes(self, written: str) -> None:
+        """Keep notes on the user's latest words. They stay the user's own, also where runs are shared."""
+        source = Provenance(source=self.episode_id, tool=self.link.tool)
+        job = partial(take_notes, self._own, self._messages, self._advice.notes, source, written)
+        speakers = [message.role for message in self._messages if message.role in ("user", "assistant")]
+        if written:
+            self.link.backlog.write([self.episode_id], job)
+        elif self.extraction == "background" and speakers[-1:] == ["user"]:
+            self.link.backlog.follow(None, job, self.link.home(), what="Extracting notes")
