@@ -7,10 +7,10 @@ from typing import Any
 from taskmem._core.errors import InputError
 
 
-def check_model(model: object) -> str:
+def check_model(model: object, kind: str = "a chat model") -> str:
     """Return a model's name or folder as text."""
     if not isinstance(model, str | os.PathLike) or not str(model).strip():
-        raise InputError(f"model must be the name of a model, not {model!r}.")
+        raise InputError(f"model must be the name of {kind}, not {model!r}.")
     return str(model)
 
 

@@ -35,7 +35,8 @@ class OpenAIEmbed:
         max_chars: int = _MAX_CHARS,
     ) -> None:
         check_positive(max_chars=max_chars, dimensions=1 if dimensions is None else dimensions)
-        self.model = f"openai:{check_model(model)}" + (f"#{dimensions}" if dimensions else "")
+        check_model(model, "an embedding model")
+        self.model = f"openai:{model}" + (f"#{dimensions}" if dimensions else "")
         self._request = {"model": model, **({"dimensions": dimensions} if dimensions else {})}
         self._max_chars = max_chars
         self._clients = Clients({"timeout": _TIMEOUT, **(client_kwargs or {})})

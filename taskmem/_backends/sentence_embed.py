@@ -53,7 +53,7 @@ class SentenceTransformerEmbed:
     ) -> None:
         if revision is not None and not re.fullmatch(r"\w[\w.-]*", str(revision)):
             raise InputError(f"revision must be a commit, a tag or a branch, not {revision!r:.60}.")
-        self.model = _canonical(check_model(model))
+        self.model = _canonical(check_model(model, "an embedding model"))
         self.revision = None if revision is None else str(revision)
         self.device = None if device is None else str(device)
         fits_onnx = self.model == DEFAULT_MODEL and self.device in (None, "cpu") and revision is None
