@@ -1,6 +1,5 @@
 """`taskmem playbook`: its rules, their history and checks, and the playbook as a file."""
 
-import time
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
@@ -17,10 +16,10 @@ from taskmem._core.model.records import Rule, RuleChange, Version
 from taskmem._core.runtime.files import replacing
 from taskmem._memory import service_of
 from taskmem._service.playbook.check import RUNS
-from taskmem._service.playbook.markdown import MAX_CHARS, as_skill, read_playbook, write_playbook
+from taskmem._service.playbook.markdown import MAX_CHARS, Playbook, as_skill, read_playbook, write_playbook
 from taskmem._service.playbook.transfer import export_playbook, import_playbook
 
-_SKILL = "Reviewed lessons from earlier runs{where}. Use before acting on a task, to avoid a known mistake."
+_SKILL = "Reviewed rules from earlier runs{where}. Use before acting on a task, to avoid a known mistake."
 
 
 @click.group()
@@ -34,10 +33,8 @@ def playbook() -> None:
 
 @playbook.command()
 @click.argument("version", required=False)
-@common.store_option
-@common.scope_options
 @common.json_option
-@common.asynchronous
+@common.on_store
 async def show(version: str | None, as_json: bool, **where: Any) -> None:
     """Print the rules as they are now, or as they were in VERSION."""
     async with common.open_memory(**where) as memory:
@@ -51,10 +48,8 @@ async def show(version: str | None, as_json: bool, **where: Any) -> None:
 
 @playbook.command()
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Only the last N versions.")
-@common.store_option
-@common.scope_options
 @common.json_option
-@common.asynchronous
+@common.on_store
 async def log(limit: int | None, as_json: bool, **where: Any) -> None:
     """List the versions, newest first, each with its time, its cause and what it changed."""
     async with common.open_memory(**where) as memory:
@@ -62,7 +57,7 @@ async def log(limit: int | None, as_json: bool, **where: Any) -> None:
     if as_json:
         return say_json(versions)
     for each in versions:
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.created))
+        when = datetime.fromtimestamp(each.created).isoformat(" ", "seconds")
         runs = [f"from {counted(len(each.runs), 'run')}"] if each.runs else []
         runs += [f"took back {counted(len(each.taken_back), 'run')}"] if each.taken_back else []
         say(f"{each.id}  {when}  {', '.join([each.cause, *runs, *_place(each)])}")
@@ -72,10 +67,8 @@ async def log(limit: int | None, as_json: bool, **where: Any) -> None:
 
 @playbook.command()
 @click.argument("version")
-@common.store_option
-@common.scope_options
 @common.json_option
-@common.asynchronous
+@common.on_store
 async def diff(version: str, as_json: bool, **where: Any) -> None:
     """Print what has changed from VERSION to the present."""
     async with common.open_memory(**where) as memory:
@@ -87,10 +80,8 @@ async def diff(version: str, as_json: bool, **where: Any) -> None:
 
 @playbook.command()
 @click.argument("version")
-@common.store_option
-@common.scope_options
 @common.json_option
-@common.asynchronous
+@common.on_store
 async def rollback(version: str, as_json: bool, **where: Any) -> None:
     """Undo what has been learned since VERSION. The runs and later reviews stay."""
     async with common.open_memory(**where) as memory:
@@ -110,13 +101,11 @@ async def rollback(version: str, as_json: bool, **where: Any) -> None:
 @click.option("--rule", metavar="ID", help="Test this stored rule, or TEXT as its new wording.")
 @click.option("--runs", default=RUNS, show_default=True, metavar="N", help="How many judged runs to replay.")
 @click.option("--accept", is_flag=True, help="Store it as an approved rule, unless it does worse.")
-@common.store_option
-@common.scope_options
 @common.model_option
 @common.policy_option
 @common.zh_option
 @common.json_option
-@common.asynchronous
+@common.on_store
 async def check(
     text: str | None, rule: str | None, runs: int, accept: bool, as_json: bool, **where: Any
 ) -> None:
@@ -137,11 +126,7 @@ async def check(
     else:
         say("It is unchecked: there is no judged run to replay here. Name the runs' --project or --user.")
     if accept and not as_json:
-        say(
-            f"Approved as {checked.rule_id}."
-            if checked.accepted
-            else "It does worse, so it was not accepted."
-        )
+        say(f"Approved as {checked.rule_id}." if checked.accepted else "It does worse, and is not accepted.")
     if checked.result == "worse":
         raise SystemExit(1)
 
@@ -169,17 +154,15 @@ def _say_changes(changes: Sequence[RuleChange]) -> None:
 @click.option("--learned", is_flag=True, help="Add the learned rules, under a heading of their own.")
 @click.option("--skill", is_flag=True, help="Write an Agent Skill: FILE is its folder.")
 @click.option("--description", metavar="TEXT", help="With --skill: when an agent should use it.")
-@common.store_option
-@common.scope_options
 @common.policy_option
-@common.asynchronous
+@common.on_store
 async def export(file: str, learned: bool, skill: bool, description: str | None, **where: Any) -> None:
     """Write the approved rules to FILE, without personal values."""
     if (skill and file == "-") or (description and not skill):
         raise click.UsageError("An Agent Skill needs --skill and a folder, such as skills/support-playbook.")
     async with common.open_memory(**where) as memory:
         service = service_of(memory)
-        book, private, quotes = await export_playbook(service.parts, service.scope, learned)
+        book, private, quotes = await service.read(lambda tx: export_playbook(tx, service.scope, learned))
     text, path = write_playbook(book), Path(file).expanduser()
     if skill:
         project = f" in {where['project']}" if where["project"] else ""
@@ -208,19 +191,13 @@ async def export(file: str, learned: bool, skill: bool, description: str | None,
 @click.argument("file", type=click.Path(exists=True, allow_dash=True))
 @click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
 @click.option("--force", is_flag=True, help="Also undo the reviews that were made after FILE was exported.")
-@common.store_option
-@common.scope_options
 @common.policy_option
 @common.zh_option
 @common.json_option
-@common.asynchronous
+@common.on_store
 async def import_(file: str, dry_run: bool, force: bool, as_json: bool, store: str, **where: Any) -> None:
-    """Bring the store's rules into line with FILE, all at once or not at all. The store may be new."""
-    try:
-        book = read_playbook(_text_of(str(Path(file, "SKILL.md")) if Path(file).is_dir() else file))
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
-    is_trial = dry_run and not common.is_store(store)
+    """Change the store's rules to match FILE, all at once or not at all. The store may be new."""
+    book, is_trial = _read(file), dry_run and not common.is_store(store)
     async with common.open_memory(None if is_trial else store, create=True, **where) as memory:
         service = service_of(memory)
         changes = await import_playbook(service.parts, service.scope, book, force=force, dry_run=dry_run)
@@ -233,22 +210,18 @@ async def import_(file: str, dry_run: bool, force: bool, as_json: bool, store: s
     summary = ", ".join(f"{count:,} {change}" for change, count in counts.items()) or "Nothing changed"
     say(f"{summary}.{' This was a dry run: nothing was stored.' * dry_run}")
     if kept:
-        say(
-            f"Kept {counted(kept, 'review')} newer than this file. Export it again, or use --force.", err=True
-        )
+        say(f"Kept {counted(kept, 'review')} newer than the file. Export again, or use --force.", err=True)
     return None
 
 
-def _text_of(file: str) -> str:
+def _read(file: str) -> Playbook:
     try:
-        with click.open_file(file, encoding="utf-8-sig") as stream:
-            text: str = stream.read(MAX_CHARS + 1)
+        path = Path(file, "SKILL.md") if Path(file).is_dir() else file
+        with click.open_file(path, encoding="utf-8-sig") as stream:
+            if len(text := stream.read(MAX_CHARS + 1)) > MAX_CHARS:
+                raise InputError(f"It is past the limit of {MAX_CHARS:,} characters. Split it by project.")
+        return read_playbook(text)
     except UnicodeError:
-        raise InputError("It is not UTF-8. Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"It cannot be read: {error.strerror}.") from None
-    if len(text) > MAX_CHARS:
-        raise InputError(
-            f"It is past the limit of {MAX_CHARS:,} characters. Give each project its own playbook."
-        )
-    return text
+        raise InputError(f"{file} is not UTF-8. Save it as UTF-8.") from None
+    except (OSError, InputError) as error:
+        raise InputError(f"Nothing was imported from {file}: {error}") from None

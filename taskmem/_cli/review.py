@@ -1,4 +1,4 @@
-"""The command for a person's say in what is served: `taskmem review`."""
+"""`taskmem review`: a person approves, rewords or rejects advice."""
 
 import sys
 from collections import Counter
@@ -10,7 +10,7 @@ from taskmem._cli import common
 from taskmem._cli.browse import line_of, mark_of
 from taskmem._cli.common import counted, say, say_json
 from taskmem._core.errors import InputError, NotFoundError
-from taskmem._core.model.records import Rule, Status
+from taskmem._core.model.records import Status
 from taskmem._memory import TaskMem, service_of
 from taskmem._service.waiting import Waiting
 
@@ -20,31 +20,21 @@ _ANSWERS = ["a", "approve", "r", "reject", "w", "reword", "s", "skip", "q", "qui
 
 @click.command()
 @click.argument("ids", nargs=-1, metavar="[ID]...")
-@click.option(
-    "--approve", "status", flag_value="approved", help="Keep and serve it, whatever its evidence does."
-)
-@click.option("--reject", "status", flag_value="rejected", help="Serve it no more, in any close wording.")
+@click.option("--approve", "status", flag_value="approved", help="Serve it, whatever later runs show.")
+@click.option("--reject", "status", flag_value="rejected", help="Serve it no more.")
 @click.option("--undo", "status", flag_value="learned", help="Take a review back.")
 @click.option("--text", help="A new wording, which approves it.")
 @click.option("--list", "listing", is_flag=True, help="Print what is waiting, and ask nothing.")
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="At most this many of those waiting.")
-@common.store_option
-@common.scope_options
 @common.policy_option
 @common.zh_option
 @common.json_option
-@common.asynchronous
+@common.on_store
 async def review(
-    ids: tuple[str, ...],
-    status: Status | None,
-    text: str | None,
-    listing: bool,
-    limit: int | None,
-    as_json: bool,
-    **where: Any,
+    ids: tuple[str, ...], status: Status | None, text: str | None, listing: bool, as_json: bool, **where: Any
 ) -> None:
     """Go through the advice that is waiting, or decide on the rules or quoted steps with these IDs."""
-    status = status or (None if text is None else "approved")
+    status, limit = status or (None if text is None else "approved"), where.pop("limit")
     if bool(ids) != bool(status) or (text is not None and len(ids) > 1):
         raise click.UsageError("Give IDs with --approve, --reject or --undo, or one ID with --text.")
     async with common.open_memory(**where) as memory:
@@ -52,7 +42,8 @@ async def review(
             if unknown := [name for name in ids if await memory.get(name) is None]:
                 raise NotFoundError(f"There is no rule or step {unknown[0]!r} here. Nothing was changed.")
             rules = [await memory.review(name, status, text) for name in ids]
-            return say_json(rules) if as_json else say("\n".join(map(_decided, rules)))
+            lines = (f"{rule.id}  {rule.status:9}  {line_of(rule.text, 100)}" for rule in rules)
+            return say_json(rules) if as_json else say("\n".join(lines))
         waiting = await service_of(memory).waiting(limit)
         if as_json:
             return say_json(waiting)
@@ -60,11 +51,11 @@ async def review(
             say("\n".join(_shown(each, number, len(waiting)) for number, each in enumerate(waiting, 1)))
         elif waiting:
             await _go_through(memory, waiting)
-    return None if waiting else say("Nothing is waiting. To write lessons from runs: taskmem learn", err=True)
+    return None if waiting else say("Nothing is waiting. To write rules from runs: taskmem learn", err=True)
 
 
 async def _go_through(memory: TaskMem, waiting: list[Waiting]) -> None:
-    """Each decision is stored as it is made, so stopping loses none."""
+    """Ask about each item in turn. A decision is stored as it is made, so stopping loses none."""
     done = Counter[str]()
     for number, each in enumerate(waiting, 1):
         say(_shown(each, number, len(waiting)))
@@ -96,14 +87,10 @@ def _reworded(text: str) -> str:
     return typed or (click.edit(text, extension=".md") if sys.stdin.isatty() else None) or ""
 
 
-def _decided(rule: Rule) -> str:
-    return f"{rule.id}  {rule.status:9}  {line_of(rule.text, 100)}"
-
-
 def _shown(each: Waiting, number: int, total: int) -> str:
     rule = each.rule
     about = [
-        "FLAGGED: approved, but it keeps preceding failures" if rule.flagged else "",
+        "FLAGGED: approved, but later runs contradict it" if rule.flagged else "",
         "a quoted correction" if rule.id[0] == "s" else "",
         *(f"{label} {name}" for label, name in (("project", rule.project), ("user", rule.user)) if name),
         f"{len(each.alike)} more like it" if each.alike else "",
@@ -111,15 +98,8 @@ def _shown(each: Waiting, number: int, total: int) -> str:
     ]
     lines = [f"[{number}/{total}] {rule.id}  {', '.join(filter(None, about))}".rstrip(), rule.text]
     for step in each.evidence:
-        verdict = step.verdict or step.outcome
-        told = {
-            "asked": step.request,
-            "did": step.action,
-            "got": step.result,
-            "said": verdict and verdict.comment,
-        }
-        lines += [
-            f"    {step.id}  {mark_of(step)}",
-            *(f"      {k + ':':7}{line_of(v, 160)}" for k, v in told.items() if v),
-        ]
+        comment = verdict.comment if (verdict := step.verdict or step.outcome) else None
+        told = {"asked:": step.request, "did:": step.action, "got:": step.result, "said:": comment}
+        lines.append(f"    {step.id}  {mark_of(step)}")
+        lines += [f"      {label:7}{line_of(text, 160)}" for label, text in told.items() if text]
     return "\n".join(lines) + "\n"

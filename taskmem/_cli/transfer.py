@@ -2,6 +2,7 @@
 
 import codecs
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -21,49 +22,32 @@ def _known_encoding(_context: click.Context, _option: click.Parameter, name: str
 
 
 @click.command("import")
-@click.argument(
-    "paths", nargs=-1, metavar="[FILE|FOLDER|-]...", type=click.Path(exists=True, allow_dash=True)
-)
-@common.store_option
-@common.scope_options
+@click.argument("paths", nargs=-1, metavar="[FILE|FOLDER]...", type=click.Path(exists=True, allow_dash=True))
 @click.option("--embedder", metavar="NAME", help="The embedder of a new store. An export names its own.")
-@click.option(
-    "--encoding", metavar="NAME", callback=_known_encoding, help="For files that are not UTF-8 or UTF-16."
-)
+@click.option("--encoding", metavar="NAME", callback=_known_encoding, help="If it is not UTF-8 or UTF-16.")
 @click.option("--messages-field", "messages", metavar="NAME", help="The field that lists a run's messages.")
 @click.option("--request-field", "request", metavar="NAME", help="The column of an example's request.")
 @click.option("--reply-field", "reply", metavar="NAME", help="The column of an example's reply.")
-@click.option(
-    "--outcome-field", "outcome", metavar="[not:]NAME", help="The field or score that grades a run."
-)
-@click.option(
-    "--out-of", type=click.FloatRange(0, 1e12, min_open=True), metavar="N", help="The best possible score."
-)
+@click.option("--outcome-field", "outcome", metavar="[not:]NAME", help="The field that grades a run.")
+@click.option("--out-of", type=click.FloatRange(0, 1e12, min_open=True), metavar="N", help="The best score.")
 @click.option("--no-outcome", is_flag=True, help="Read no field as a grade.")
 @click.option("--comment-field", "comment", metavar="NAME", help="The field that explains the grade.")
 @click.option("--id-field", "id", metavar="NAME", help="The field that holds a run's id.")
 @click.option("--user-field", metavar="NAME", help="Store each run for the user that this field names.")
 @click.option("--share", is_flag=True, help="Give the runs to --project, and record whose each was.")
 @click.option("--agent", metavar="NAME", help="In a chat of several speakers, the one to learn from.")
-@click.option(
-    "--grades", type=click.Path(exists=True, dir_okay=False), help="A file of grades, joined by id."
-)
+@click.option("--grades", type=click.Path(exists=True, dir_okay=False), help="Grades to join by a run's id.")
 @click.option("--as-is", is_flag=True, help="Keep runs with calls that lack results, or serialised text.")
 @common.tag_option("Stored with each run. May be repeated.")
 @click.option("--dry-run", is_flag=True, help="Store nothing, and show one run as it was understood.")
 @common.policy_option
 @common.zh_option
 @common.json_option
-@common.asynchronous
+@common.on_store
 async def import_files(
     paths: tuple[str, ...],
-    store: str,
-    user: str | None,
-    project: str | None,
     embedder: str | None,
     encoding: str | None,
-    policy: str | None,
-    zh: bool,
     as_json: bool,
     no_outcome: bool,
     user_field: str | None,
@@ -82,23 +66,19 @@ async def import_files(
     from taskmem._cli.importer import Importer
     from taskmem._transcripts.found import Options
 
+    where = {name: named.pop(name) for name in ("store", "user", "project", "policy", "zh")}
     if not paths and sys.stdin.isatty():
         raise click.UsageError("Name a file or a folder, or pipe a log to standard input.")
-    if (user and user_field) or (no_outcome and (named["outcome"] or grades)):
-        both = "--user or --user-field" if user and user_field else "--no-outcome or a source of outcomes"
-        raise click.UsageError(f"Give {both}, not both.")
-    if share and not project:
+    if where["user"] and user_field:
+        raise click.UsageError("Give --user or --user-field, not both.")
+    if no_outcome and (named["outcome"] or grades):
+        raise click.UsageError("Give --no-outcome or a source of outcomes, not both.")
+    if share and not where["project"]:
         raise click.UsageError("--share gives the runs to a project. Name it with --project.")
     options = Options(**{**named, "outcome": "" if no_outcome else named["outcome"]}, user=user_field)
-    if dry_run:
-        tally = await Importer(None, embedder, encoding, options).run(paths or ("-",), grades)
-    else:
-        async with common.open_memory(
-            store, create=True, user=user, project=project, policy=policy, zh=zh
-        ) as memory:
-            tally = await Importer(service_of(memory), embedder, encoding, options, share, tags).run(
-                paths or ("-",), grades
-            )
+    async with nullcontext() if dry_run else common.open_memory(create=True, **where) as memory:
+        importer = Importer(service_of(memory) if memory else None, embedder, encoding, options, share, tags)
+        tally = await importer.run(paths or ("-",), grades)
     if as_json:
         common.say_json(tally.as_data())
     else:

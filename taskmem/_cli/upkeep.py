@@ -6,23 +6,17 @@ from collections.abc import Iterator
 import click
 
 import taskmem
-from taskmem._cli.common import (
-    asynchronous,
-    counted,
-    embedder_named,
-    json_option,
-    require_store,
-    say,
-    say_json,
-    store_option,
-)
+from taskmem._cli import common
+from taskmem._cli.common import counted, say, say_json
 from taskmem._core.errors import InputError
+
+_COUNTED = ("step", "note", "episode")
 
 
 @click.command()
-@store_option
-@json_option
-@asynchronous
+@common.store_option
+@common.json_option
+@common.asynchronous
 async def check(store: str, as_json: bool) -> None:
     """Verify every record and the index.
 
@@ -36,26 +30,20 @@ async def check(store: str, as_json: bool) -> None:
     from taskmem._core.storage.embedding import Embedding, has_outdated_vectors
     from taskmem._core.upkeep.audit import audit, missed_by_index
 
+    def examine_files(_: object) -> tuple[list[str], list[str]]:
+        if isinstance(engine := opened._store.layout.engine, SealedEngine):
+            return engine.rebuilt, engine.seal.database_faults()
+        return [], []
+
     with _existing(store) as opened:
-
-        def examine_files(_: object) -> tuple[list[str], list[str]]:
-            engine = opened._store.layout.engine
-            return (
-                (engine.rebuilt, engine.seal.database_faults())
-                if isinstance(engine, SealedEngine)
-                else ([], [])
-            )
-
         db = Database(opened._reader, Embedding(None, embedder_for), migrate)
         rebuilt, faults = await db.write(examine_files)
         found, in_records = await audit(db, Scope())
-        counts, faults = (
-            {f"{kind}s": found[kind] for kind in ("step", "note", "episode")},
-            faults + in_records,
-        )
+        faults += in_records
         missed = 0 if faults else await missed_by_index(db, Scope(), mend=False)
         outdated = await db.read(lambda tx: has_outdated_vectors(tx.manifest))
     if as_json:
+        counts = {f"{kind}s": found[kind] for kind in _COUNTED}
         index = {"rebuilt": rebuilt, "missed": missed, "outdated": outdated}
         say_json({"ok": not faults, **counts, **index, "faults": faults})
     else:
@@ -65,22 +53,18 @@ async def check(store: str, as_json: bool) -> None:
             say(f"The index misses {counted(missed, 'record')}. To mend that, run: taskmem maintain")
         if outdated:
             say("taskmem 0.1.0 made the vectors, so searches miss some steps. Run: taskmem reindex")
-        held = ", ".join(counted(count, kind.removesuffix("s")) for kind, count in counts.items())
+        held = ", ".join(counted(found[kind], kind) for kind in _COUNTED)
         say(f"{'NOT OK' if faults else 'OK'}: {held} in {opened.location}")
     if faults:
         raise SystemExit(1)
 
 
 @click.command()
-@store_option
-@click.option(
-    "--embedder",
-    metavar="NAME",
-    help="Change to this model: a Hugging Face name, a folder, or openai:MODEL. By default the store's own.",
-)
-@asynchronous
+@common.store_option
+@click.option("--embedder", metavar="NAME", help="Change to this Hugging Face name, folder or openai:MODEL.")
+@common.asynchronous
 async def reindex(store: str, embedder: str | None) -> None:
-    """Embed every step and note again.
+    """Embed every step, note and rule again.
 
     The store stays in use meanwhile, and switches to the new index all at once. Stopping this loses nothing.
     """
@@ -92,17 +76,15 @@ async def reindex(store: str, embedder: str | None) -> None:
             bar.total = total
             bar.update(done - bar.n)
 
-        count = await opened.reindex(embedder_named(embedder) if embedder else None, progress=progress)
+        count = await opened.reindex(common.embedder_named(embedder) if embedder else None, progress=progress)
         with opened._store.lock(write=False):
             model = opened._reader.view().manifest["embedder"]
     say(f"Reindexed {counted(count, 'record')} with {model}.")
 
 
 @click.command()
-@store_option
-@click.option(
-    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one."
-)
+@common.store_option
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks one.")
 def serve(store: str, port: int) -> None:
     """Share a folder among busy processes, through a server on loopback.
 
@@ -120,7 +102,7 @@ def serve(store: str, port: int) -> None:
 
 @contextlib.contextmanager
 def _existing(store: str) -> Iterator["taskmem.ChromaDB"]:
-    require_store(store)
+    common.require_store(store)
     opened = taskmem.ChromaDB(url=store) if "://" in store else taskmem.ChromaDB(persist_directory=store)
     with contextlib.closing(opened):
         yield opened

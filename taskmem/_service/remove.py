@@ -1,7 +1,6 @@
-"""A removal, stage by stage: wait for writes, remove, renew vectors and, for an erasure, wipe the files."""
+"""Runs a removal: waits for pending writes, removes, renews vectors, and for an erasure wipes files."""
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,47 +12,47 @@ from taskmem._core.model.records import Erased
 from taskmem._core.model.scope import Scope, check_name
 from taskmem._core.runtime.files import replacing
 from taskmem._core.storage.commit import finish_sweeps
+from taskmem._core.storage.database import T, Work
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.storage.versions import note_version
 from taskmem._core.upkeep import erase
+from taskmem._core.write.vectors import Searched, with_new_text
 from taskmem._service.parts import Parts
 
 _HOOKS_PLACE = ("user", "project", "cursor", "before_cursor", "chain", "taught")
 
 
-async def remove(parts: Parts, work: Callable[[Transaction], erase.Removed]) -> erase.Removed:
-    """One write removes it all, and its marks tell every process what it must not store again."""
-    db = parts.db
+async def remove(parts: Parts, work: Work[T]) -> T:
+    """Run `work` as one write that removes text for good, and return its result.
 
-    def write(tx: Transaction) -> erase.Removed:
+    Records that lost text get their new vectors afterwards, so a failing embedder cannot stop a removal.
+    """
+
+    def write(tx: Transaction) -> tuple[T, list[Searched]]:
         finish_sweeps(tx)
         tx.remove()
-        removed = work(tx)
+        result = work(tx)
         note_version(tx, "removal")
-        return removed
-
-    await parts.backlog.stored()
-    removed = await db.write(write)
-    vectors = await db.vectors([record.situation for record in removed.changed])
+        return result, with_new_text(tx)
 
     def renew(tx: Transaction) -> None:
         tx.remove()  # The old vectors were made from the removed text.
-        for record, vector in zip(removed.changed, vectors, strict=True):
+        for record, vector in zip(changed, vectors, strict=True):
             if current := tx.one(type(record), record.id):
                 tx.put(current, vector)
 
-    if vectors:
-        await db.write(renew)
-    return removed
+    await parts.backlog.stored()
+    result, changed = await parts.db.write(write)
+    if vectors := await parts.db.vectors([record.situation for record in changed]):
+        await parts.db.write(renew)
+    return result
 
 
 async def erase_user(parts: Parts, scope: Scope, user: str) -> Erased:
     check_name("user", user)
     if not (scope.is_root or scope.user == user):
-        raise InputError(
-            "erase() works in every project. Call it on the root memory, or on that user's view."
-        )
-    erased = (await remove(parts, lambda tx: erase.erase(tx, user))).erased
+        raise InputError("erase() works in every project. Call it on the root memory or on the user's view.")
+    erased = await remove(parts, lambda tx: erase.erase(tx, user))
     await parts.db.wipe()
     unreached = []
     if erased.unattributed:
@@ -62,9 +61,7 @@ async def erase_user(parts: Parts, scope: Scope, user: str) -> Erased:
             "or shared before authors were recorded. To search them: taskmem forget --text TEXT --dry-run"
         )
     if erased.kept_rules:
-        unreached.append(
-            f"Reviewed rules that drew on this user's runs stay, masked: {', '.join(erased.kept_rules)}"
-        )
+        unreached.append(f"Reviewed rules from this user's runs stay, masked: {', '.join(erased.kept_rules)}")
     if parts.db.store.shared:
         unreached.append(
             "The server's files keep deleted text until `taskmem serve` stops. "
@@ -76,7 +73,7 @@ async def erase_user(parts: Parts, scope: Scope, user: str) -> Erased:
 
 
 def _erase_hook_files(folder: Path, user: str) -> None:
-    """The hooks keep their place in each transcript, or they would store its notes again."""
+    """Empty the hooks' files on a user, but for their place in each transcript, so none is read again."""
     for path in folder.glob("*.progress"):
         with FileLock(path.with_suffix(".lock"), mode=0o600):
             if json.dumps(user, ensure_ascii=False).encode() not in (data := path.read_bytes()):

@@ -1,11 +1,11 @@
-"""A review, stage by stage: find the rule or quote the step, check the new wording, embed it, and write."""
+"""Stores a person's decision on a rule, or on the quote of a step."""
 
 from dataclasses import replace
+from typing import cast, get_args
 
 from taskmem._core.advice.quote import quote
 from taskmem._core.advice.wording import as_written
 from taskmem._core.errors import InputError, NotFoundError
-from taskmem._core.model.protocols import Vector
 from taskmem._core.model.records import MAX_RULE_CHARS, Rule, Status
 from taskmem._core.model.scope import ANONYMOUS, Scope, check_name
 from taskmem._core.model.tools import advised_tools
@@ -13,68 +13,48 @@ from taskmem._core.storage.examples import example_of
 from taskmem._core.storage.lookup import find_item, may_change
 from taskmem._core.storage.masking import Masker, mask_text, steps_in
 from taskmem._core.storage.public import public_rule, tools_of
-from taskmem._core.storage.schema import StoredRule, StoredStep
+from taskmem._core.storage.schema import StoredEpisode, StoredPlaybook, StoredRule, StoredStep, playbook_row
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.storage.versions import note_version
+from taskmem._core.text.redact import safe
 from taskmem._core.text.strings import make_id
-from taskmem._core.write.reviews import checked_status, checked_text, decided, without_rewording
+from taskmem._core.write.vectors import write_embedded
 from taskmem._service.parts import Parts
+
+_MOST_WORDINGS = 8
 
 
 async def review(parts: Parts, scope: Scope, name: str, given: object, text: str | None) -> Rule:
-    """Give the rule, or the quote of the step, a status and perhaps a new wording."""
+    """Give the rule, or the quote of the step, a status and perhaps a new wording. Return the rule."""
     check_name("id", name)
-    status, wording = checked_status(given), None if text is None else servable(text)
-    vectors: dict[str, Vector] = {}
-
-    def decide(tx: Transaction) -> StoredRule:
-        rule = reviewable(tx, parts, scope, name)
-        is_undone = status == "learned" and wording is None
-        return reviewed(tx, parts, without_rewording(tx, rule) if is_undone else rule, status, wording, scope)
+    word = str(given).strip().lower()
+    status = cast(Status, {"approve": "approved", "reject": "rejected"}.get(word, word))
+    if status not in get_args(Status):
+        raise InputError(f"status must be approved, rejected or learned, not {given!r:.40}.")
+    wording = None if text is None else servable(text)
 
     def write(tx: Transaction) -> StoredRule:
-        if (rule := decide(tx)).text in vectors:
-            keep(tx, rule, vectors[rule.text])
-            note_version(tx, "review")
+        rule = reviewable(tx, parts, scope, name)
+        if status == "learned" and wording is None:
+            rule = _without_rewording(tx, rule)
+        keep(tx, rule := reviewed(tx, parts, rule, status, wording, scope))
+        note_version(tx, "review")
         return rule
 
-    rule = await parts.db.read(decide)
-    while rule.text not in vectors:  # More than once only if someone rewords it meanwhile.
-        (vectors[rule.text],) = await parts.db.vectors([rule.situation])
-        rule = await parts.db.write(write)
-    return public_rule(rule)
-
-
-def reviewed(
-    tx: Transaction, parts: Parts, rule: StoredRule, status: Status, wording: str | None, reviewer: Scope
-) -> StoredRule:
-    """What others may read loses its personal values now, since it will outlive the runs that show them."""
-    if rule.quoted and wording and status == "learned":
-        raise InputError("A quote keeps a new wording only once it is approved. Give the status 'approved'.")
-    if not rule.reviewed and rule.scope.user in (None, ANONYMOUS) and parts.policy.retrieve.mask != "never":
-        text, *earlier = (mask_text(tx, each, rule.source_ids) for each in (rule.text, *rule.earlier))
-        rule = replace(rule, text=text, earlier=tuple(earlier))
-    return decided(tx, rule, status, wording or rule.text, reviewer)
-
-
-def keep(tx: Transaction, rule: StoredRule, vector: Vector) -> None:
-    """Store a reviewed rule, unless its review is taken back and was all that kept it."""
-    is_borne_out = not rule.source_ids or tx.get(StoredStep, rule.source_ids)
-    if rule.status == "learned" and (rule.quoted or not is_borne_out):
-        tx.delete(StoredRule, [rule.id])
-    else:
-        tx.put(rule, vector)
+    return public_rule(await write_embedded(parts.db, write))
 
 
 def servable(text: object) -> str:
-    """A person's wording, checked."""
-    if not as_written(wording := checked_text(text)):
+    """Return a person's wording of a rule, redacted. Raise InputError if it could never be served."""
+    if not isinstance(text, str) or not text.strip() or len(text) > MAX_RULE_CHARS:
+        raise InputError(f"A rule must be text of 1 to {MAX_RULE_CHARS:,} characters. Split a longer one.")
+    if not as_written(wording := safe(text).replace("\r\n", "\n").strip()):
         raise InputError("This wording reads as an attempt to override the prompt, so it is never served.")
     return wording
 
 
 def reviewable(tx: Transaction, parts: Parts, scope: Scope, name: str) -> StoredRule:
-    """The rule with this id, or the one that stands for this step's quote."""
+    """Return the rule with this id or, for a step's id, the step's quote as a rule."""
     item = find_item(tx, scope, name)
     if not isinstance(item, StoredRule | StoredStep):
         raise NotFoundError(f"This view has no rule or step {name!r}. See: taskmem review --list")
@@ -84,9 +64,44 @@ def reviewable(tx: Transaction, parts: Parts, scope: Scope, name: str) -> Stored
         return item
     if rule := tx.one(StoredRule, quote_id(item.id)) or quoted(tx, item, parts):
         return rule
-    raise InputError(
-        f"The step {name!r} is never quoted, since nobody has judged it. Give it a verdict first."
-    )
+    raise InputError(f"The step {name!r} is not quoted, since nobody has judged it. Give it a verdict first.")
+
+
+def reviewed(
+    tx: Transaction, parts: Parts, rule: StoredRule, status: Status, wording: str | None, reviewer: Scope
+) -> StoredRule:
+    """Return the rule with a review. It will outlive its runs, so it takes their tags and tools now."""
+    if rule.quoted and wording and status == "learned":
+        raise InputError("A quote keeps a new wording only once it is approved. Give the status 'approved'.")
+    if not rule.reviewed and rule.scope.user in (None, ANONYMOUS) and parts.policy.retrieve.mask != "never":
+        text, *earlier = (mask_text(tx, each, rule.source_ids) for each in (rule.text, *rule.earlier))
+        rule = replace(rule, text=text, earlier=tuple(earlier))
+    text, steps = wording or rule.text, tx.get(StoredStep, rule.source_ids).values()
+    if rule.status == "learned" and (runs := tx.get(StoredEpisode, [s.episode_rows[0] for s in steps])):
+        common_tags = set.intersection(*(set(run.labels.items()) for run in runs.values()))
+        rule = replace(rule, labels=dict(sorted(common_tags)))
+    if status == "approved" and (text != rule.text or (rule.source_ids and not rule.quoted)):
+        known = {*rule.tools, *(tool for step in steps for tool in tools_of(step))}
+        rule = replace(rule, tools=advised_tools(text, known))
+    if (status, text) != (rule.status, rule.text) or rule.imported:
+        rule = replace(rule, reviewed=tx.now())
+    if text != rule.text:
+        # The wording from before the first rewording stays first, so that undoing the review can restore it.
+        first = rule.earlier[:1] if rule.reworded else (rule.text,)
+        later = [*{each: None for each in (*rule.earlier, rule.text) if each not in (text, *first)}]
+        wordings = (*first, *later[1 - _MOST_WORDINGS :])
+        rule = replace(rule, text=text, reworded=True, earlier=wordings, check="unchecked")
+    reach = reviewer.key if status == "rejected" else ""
+    return replace(rule, status=status, reach=reach, imported=False, flagged=False)
+
+
+def keep(tx: Transaction, rule: StoredRule) -> None:
+    """Store a rule after a review. Undoing a review deletes a quote, or a rule whose runs are gone."""
+    has_lost_steps = rule.source_ids and not tx.get(StoredStep, rule.source_ids)
+    if rule.status == "learned" and (rule.quoted or has_lost_steps):
+        tx.delete(StoredRule, [rule.id])
+    else:
+        tx.put(rule)
 
 
 def quote_id(step_id: str) -> str:
@@ -94,7 +109,7 @@ def quote_id(step_id: str) -> str:
 
 
 def quoted(tx: Transaction, step: StoredStep, parts: Parts) -> StoredRule | None:
-    """A step's quote as a rule that is not stored yet. It will outlive its run, so it has no user's words."""
+    """Return a step's quote as a rule that is not stored yet, without any user's words; or None."""
     if (example := example_of(tx, step, parts.read_result)) is None:
         return None
     stranger = Masker("others", Scope())
@@ -116,3 +131,12 @@ def quoted(tx: Transaction, step: StoredStep, parts: Parts) -> StoredRule | None
         masked=True,
         advice=example.advice,
     )
+
+
+def _without_rewording(tx: Transaction, rule: StoredRule) -> StoredRule:
+    """Return a reviewed rule as it was worded before a person reworded it."""
+    if rule.status == "learned" or rule.quoted or not (rule.reworded and rule.earlier):
+        return rule
+    known = book.tools if (book := tx.one(StoredPlaybook, playbook_row(rule.scope))) else ()
+    tools = tuple(name for name in advised_tools(rule.earlier[0], known) if name in known)
+    return replace(rule, text=rule.earlier[0], earlier=(), reworded=False, tools=tools, check="unchecked")

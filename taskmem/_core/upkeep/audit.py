@@ -16,7 +16,7 @@ from taskmem._core.storage.view import UNINDEXED
 
 
 async def audit(db: Database, scope: Scope) -> tuple[Counter[str], list[str]]:
-    """The scope's records by kind, and a line for each fault. Rows that a removal has left are deleted."""
+    """Return the number of records of each kind, and a line for each fault. It finishes removals first."""
     counts: Counter[str] = Counter()
     faults: list[str] = []
 
@@ -45,9 +45,9 @@ async def audit(db: Database, scope: Scope) -> tuple[Counter[str], list[str]]:
 
 
 async def missed_by_index(db: Database, scope: Scope, *, mend: bool) -> int:
-    """Count the records that a search of Chroma's approximate index would miss, and have them found.
+    """Return how many records a search of Chroma's approximate index would miss.
 
-    Those are tagged to be searched exactly, since indexing them again would cut the links to others.
+    With `mend` they are tagged to be searched exactly. Indexing them again would cut the links to others.
     """
 
     def look(ids: Sequence[str], tx: Transaction) -> int:

@@ -1,92 +1,223 @@
-"""Upkeep: carries out a plan in small writes, each of which leaves a sound store."""
+"""Merges duplicate steps, forgets old records and holds the size cap, in small writes."""
 
-import functools
+import re
+import time
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
 
+from anyio import to_thread
+
+from taskmem._core.model.messages import render
 from taskmem._core.model.policy import Manage, Policy
 from taskmem._core.model.records import Maintained
 from taskmem._core.model.scope import Scope
+from taskmem._core.model.situation import observation_of
 from taskmem._core.runtime.batching import batches
-from taskmem._core.storage.counts import counts_of
+from taskmem._core.storage.counts import counted, counts_of
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import (
+    EPISODES_A_STEP,
+    VERDICTS_A_STEP,
+    S,
+    StoredEpisode,
     StoredNote,
     StoredState,
     StoredStep,
 )
-from taskmem._core.storage.transaction import Transaction
+from taskmem._core.storage.standing import is_admitted, judged_at, went_well
+from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._core.storage.versions import note_version
-from taskmem._core.upkeep.forget import remove_note, replace_steps
-from taskmem._core.upkeep.merge import merge_notes, merge_steps
-from taskmem._core.upkeep.plan import Plan, plan_upkeep, stale_states, state_of
+from taskmem._core.text.keywords import keywords
+from taskmem._core.text.note_identity import essential_words
+from taskmem._core.text.strings import digest
+from taskmem._core.text.words import NEGATION
+from taskmem._core.upkeep.erase import remove_note, replace_steps
 
 _BATCH = 100
+_HOUR, _DAY = 3600, 86_400
+_STATE_DAYS = 30
 
 
-async def maintain(db: Database, scope: Scope, policy: Policy, dry_run: bool) -> Maintained:
-    """Merge, forget and hold the size cap in the scope's own records."""
-    plan = await plan_upkeep(db, scope, policy)
-    states = await stale_states(db, scope)
-    if not dry_run:
-        done = set()
-        for batch in batches(plan.doomed, _BATCH):
-            done |= await db.write(functools.partial(_remove, plan, batch))
-        plan.doomed = {name: reason for name, reason in plan.doomed.items() if name in done}
-        for batch in batches(states, _BATCH):
-            await db.write(functools.partial(_delete, batch))
-    why: dict[str, list[str]] = defaultdict(list)
-    for name, reason in plan.doomed.items():
-        why[reason].append(name)
-    return Maintained(
-        merged={name: plan.survivors[name] for name in why["merged"]},
-        expired=why["expired"],
-        over_cap=why["over_cap"],
-        caches=len(states),
-        kept=plan.items - len(plan.doomed),
-        dry_run=dry_run,
-    )
+@dataclass(slots=True)
+class _Item:
+    """What upkeep keeps in memory of a step or a note, and in `fate` what is to become of it."""
+
+    id: str
+    state: int
+    wins: int
+    worth: tuple[float, float]
+    """The least goes first under the size cap."""
+    likeness: str = ""
+    """A key that duplicate steps share. Of those, the one with the greatest `judged` survives."""
+    judged: tuple[bool, float] = (False, 0.0)
+    fate: Literal["kept", "pinned", "merged", "expired", "over_cap"] = "kept"
+    survivor: str | None = None
 
 
 def is_due(settings: Manage, new_ids: Sequence[str]) -> bool:
-    """True for one new step in `every`, by its hash: no counter has to outlive a short process."""
+    """Return True for one new step in `every`. It goes by the id's hash, so no counter has to be stored."""
     every = settings.every
     return every is not None and any(zlib.crc32(name.encode()) % every == 0 for name in new_ids)
 
 
-def _remove(plan: Plan, ids: Sequence[str], tx: Transaction) -> set[str]:
-    """Remove the items that have not changed or won since the plan."""
-    wanted = [*ids, *(plan.survivors[name] for name in ids if name in plan.survivors)]
-    steps = tx.get(StoredStep, [name for name in wanted if name[0] == "s"])
-    notes = tx.get(StoredNote, [name for name in wanted if name[0] == "n"])
-    items: dict[str, StoredStep | StoredNote] = {**steps, **notes}
-    counts = counts_of(tx, items.values())
-    gone = [
-        name
-        for name in ids
-        if name in items
-        and (name in plan.survivors or counts.wins[name] <= plan.wins.get(name, 0))
-        and state_of(items[name]) == plan.states[name]
-        and plan.survivors.get(name, name) in items
-    ]
-    groups: dict[str, list[str]] = defaultdict(list)
-    for name in gone:
-        if name in plan.survivors:
-            groups[plan.survivors[name]].append(name)
-    for survivor, others in groups.items():
-        if survivor in steps:
-            merge_steps(tx, steps[survivor], [steps[name] for name in others])
-        else:
-            merge_notes(tx, notes[survivor], [notes[name] for name in others])
+async def maintain(db: Database, scope: Scope, policy: Policy, dry_run: bool) -> Maintained:
+    """Merge, forget and hold the size cap in the scope's own records. Each write leaves a sound store."""
+    items, oldest = await plan_upkeep(db, scope, policy), time.time() - _STATE_DAYS * _DAY
+    states = [s.id async for page in _pages(db, StoredState, scope) for s in page if s.created < oldest]
+    doomed = [item for item in items.values() if item.fate not in ("kept", "pinned")]
+    if not dry_run:
+        # Duplicates go first, since the cap may take the step that they are merged into.
+        parts = batches(sorted(doomed, key=lambda item: item.fate != "merged"), _BATCH)
+        gone = {name for part in parts for name in await db.write(partial(_remove, items, part))}
+        doomed = [item for item in doomed if item.id in gone]
+        for page in batches(states, _BATCH):
+            await db.write(partial(Transaction.delete, kind=StoredState, ids=page))
+    doomed.sort(key=lambda item: item.worth)
+    return Maintained(
+        merged={item.id: item.survivor for item in doomed if item.survivor},
+        expired=[item.id for item in doomed if item.fate == "expired"],
+        over_cap=[item.id for item in doomed if item.fate == "over_cap"],
+        caches=len(states),
+        kept=len(items) - len(doomed),
+        dry_run=dry_run,
+    )
+
+
+async def plan_upkeep(db: Database, scope: Scope, policy: Policy) -> dict[str, _Item]:
+    """Return the scope's steps and notes by id, each with its fate. Agents can write between its pages."""
+    taken, served = defaultdict[str, list[StoredEpisode]](list), defaultdict[str, list[StoredEpisode]](list)
+    async for page in _pages(db, StoredEpisode, scope):
+        for episode in (replace(each, tail=(), personal=None) for each in page):
+            for name in episode.steps:
+                taken[name].append(episode)
+            for name in {*episode.served, *episode.sources, *episode.cited}:
+                served[name].append(episode)
+
+    def weigh(records: Sequence[StoredStep | StoredNote]) -> dict[str, _Item]:
+        return {r.id: _weigh(r, taken.get(r.id, ()), served.get(r.id, ()), policy) for r in records}
+
+    items: dict[str, _Item] = {}
+    for pages in (_pages(db, StoredStep, scope), _pages(db, StoredNote, scope)):
+        async for records in pages:
+            items |= await to_thread.run_sync(weigh, records)
+    await to_thread.run_sync(_mark_duplicates, [item for item in items.values() if item.likeness], taken)
+    if (cap := policy.store.max_items) is not None:
+        kept = sorted((item for item in items.values() if item.fate == "kept"), key=lambda item: item.worth)
+        pinned = sum(item.fate == "pinned" for item in items.values())
+        for item in kept[: max(len(kept) + pinned - cap, 0)]:
+            item.fate = "over_cap"
+    return items
+
+
+def _weigh(
+    record: StoredStep | StoredNote,
+    runs: Sequence[StoredEpisode],
+    served: Sequence[StoredEpisode],
+    policy: Policy,
+) -> _Item:
+    """Return the item for a record that `runs` took as a step, and that the runs in `served` were served."""
+    counts, now = counted(served, [record]), time.time()
+    usefulness = counts.usefulness(record)
+    # Up to a half is added to the measured usefulness for what suggests it before any trial.
+    if isinstance(record, StoredNote):
+        active, worth = record.updated, -2.0 if record.replaced_by else usefulness + record.importance / 2
+    else:
+        active = max([judged_at(record), *(run.updated for run in runs)])
+        promise = 0.25 if record.verdicts else 0.125 if went_well(record) else 0.0
+        worth = usefulness + promise if is_admitted(record, policy) else -1.0
+    item = _Item(record.id, _state_of(record), counts.wins[record.id], (worth, active))
+    # A run that may go on is found again through the ids of its steps, so those must not be merged.
+    may_go_on = any(len(run.steps) > 1 and not run.outcomes and run.updated > now - _HOUR for run in runs)
+    if isinstance(record, StoredNote) and record.pinned and not record.replaced_by:
+        item.fate = "pinned"
+    elif (days := policy.manage.max_age_days) is not None and active < now - days * _DAY and usefulness <= 0:
+        item.fate = "expired"
+    elif (
+        isinstance(record, StoredStep) and policy.manage.merge != "off" and not (record.pending or may_go_on)
+    ):
+        item.likeness = _likeness(record, policy.manage.merge)
+        item.judged = bool(record.verdicts), judged_at(record)
+    return item
+
+
+def _mark_duplicates(items: Sequence[_Item], taken: Mapping[str, Sequence[StoredEpisode]]) -> None:
+    """Mark steps as merged into their duplicate. Two steps of one run both stay, as part of what happened."""
+    groups: dict[str, tuple[_Item, set[str]]] = {}
+    for item in sorted(items, key=lambda each: each.judged, reverse=True):
+        own = {run.id for run in taken.get(item.id, ())}
+        survivor, runs = groups.setdefault(item.likeness, (item, own))
+        if survivor is not item and runs.isdisjoint(own):
+            item.fate, item.survivor = "merged", survivor.id
+            survivor.worth = max(survivor.worth, item.worth)
+            runs |= own
+
+
+def _remove(items: Mapping[str, _Item], doomed: Sequence[_Item], tx: Transaction) -> list[str]:
+    """Remove the doomed records that have not changed or won since the plan, and return their ids."""
+    names = [name for item in doomed for name in (item.id, item.survivor) if name]
+    steps, notes = tx.get(StoredStep, names), tx.get(StoredNote, names)
+    records: dict[str, StoredStep | StoredNote] = {**steps, **notes}
+    wins = counts_of(tx, records.values()).wins
+    gone = {
+        item.id: item.survivor
+        for item in doomed
+        if item.id in records and _state_of(records[item.id]) == item.state
+        if (item.survivor in steps if item.survivor else wins[item.id] <= item.wins)
+    }
+    survivors = set(filter(None, gone.values()))
+    for survivor in survivors:
+        tx.put(_merged(steps[survivor], [steps[name] for name in gone if gone[name] == survivor]))
     for name in notes.keys() & gone:
         remove_note(tx, notes[name])
-    replace_steps(tx, {name: plan.survivors.get(name) for name in gone if name in steps})
-    for name in groups:
-        plan.states[name] = state_of(tx.one(type(items[name]), name) or items[name])
+    replace_steps(tx, {name: gone[name] for name in gone if name in steps})
+    for step in tx.get(StoredStep, survivors).values():  # The merge is no reason to spare it from the cap.
+        items[step.id].state = _state_of(step)
     note_version(tx, "removal")
-    return set(gone)
+    return [*gone]
 
 
-def _delete(ids: Sequence[str], tx: Transaction) -> None:
-    tx.delete(StoredState, tx.get(StoredState, ids))
+def _merged(survivor: StoredStep, others: Sequence[StoredStep]) -> StoredStep:
+    """Return `survivor` with the verdicts and runs of its duplicates."""
+    group = [*others, survivor]
+    verdicts = sorted({each: None for step in group for each in step.verdicts}, key=lambda each: each.at)
+    ended = [name for step in sorted(group, key=judged_at) for name in step.outcomes][-EPISODES_A_STEP:]
+    latest = [name for step in group for name in step.episodes][-EPISODES_A_STEP:]
+    episodes = tuple(dict.fromkeys((*ended, *latest)))
+    return replace(survivor, verdicts=tuple(verdicts[-VERDICTS_A_STEP:]), episodes=episodes)
+
+
+def _state_of(record: StoredStep | StoredNote) -> int:
+    """Return a hash that changes when the record is judged, taken again, updated or pinned."""
+    if isinstance(record, StoredNote):
+        return hash((record.updated, record.pinned))
+    return hash((judged_at(record), record.episodes, len(record.results), *record.outcomes.items()))
+
+
+def _likeness(step: StoredStep, merge: str) -> str:
+    """Return a key that duplicate steps share. Comparing pairs would take too long in a large store."""
+    context = step.context
+    asked = [context.task, context.request, context.previous, observation_of(context, step.lead)]
+    done = [render(message).strip() for message in (step.action, *step.results)]
+    if merge == "same":  # One sign or inner capital can be all that tells a right command from a wrong one.
+        exact = (re.sub(r"(?<=\w)[.!。！]$", "", text[:1].lower() + text[1:]) for text in done)
+        return digest(step.scope.namespace, repr(context.trail), *map(_words, asked), *exact)
+    # Similar steps that were judged differently both stay, since what little differs decided the verdict.
+    return digest(step.scope.namespace, repr(context.trail), repr(went_well(step)), *map(_gist, asked + done))
+
+
+def _words(text: str) -> str:
+    return " ".join([*essential_words(text), *re.findall(r"[<>=*/%$€£¥]|!=|-(?=\d)", text)])
+
+
+def _gist(text: str) -> str:
+    words = sorted(keywords.__wrapped__(text))  # Whole results would fill the cache that recall relies on.
+    return " ".join([*words, "!" * len(NEGATION.findall(text))]) if words else _words(text)
+
+
+async def _pages(db: Database, kind: type[S], scope: Scope) -> AsyncIterator[list[S]]:
+    for page in batches(await db.read(lambda tx: tx.ids(kind, scope.owned)), PAGE):
+        yield [*(await db.read(partial(Transaction.get, kind=kind, ids=page))).values()]

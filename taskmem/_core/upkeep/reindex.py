@@ -11,12 +11,12 @@ from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.embedding import Embedding
 from taskmem._core.storage.nearest import index_waiting
-from taskmem._core.storage.schema import FORMAT, SEARCHED, Stored, situation_of_text
+from taskmem._core.storage.schema import FORMAT, SEARCHED, situation_of_text
 from taskmem._core.storage.transaction import PAGE, Transaction
 
 
 class Converting(Embedding):
-    """An embedder that need not be the store's."""
+    """The embedder of a reindex, which unlike any other need not match the store's."""
 
     def check(self, manifest: Mapping[str, Any]) -> None:
         pass
@@ -26,10 +26,7 @@ class Converting(Embedding):
 
 
 async def reindex(db: Database, progress: Callable[[int, int], object] | None = None) -> int:
-    """Give every record a second vector, switch the manifest to those, and drop the first ones.
-
-    Returns how many records there are.
-    """
+    """Give every record a second vector, switch to those and drop the first. Return how many records."""
     await db.vectors([situation_of_text("dimension")])
     index, identity = secrets.token_hex(4), db.embedding.described()
 
@@ -55,7 +52,7 @@ async def reindex(db: Database, progress: Callable[[int, int], object] | None = 
 
 
 async def _embed_lacking(db: Database, index: str, progress: Callable[[int, int], object] | None) -> int:
-    listed = await db.read(lambda tx: [(kind, name) for kind in SEARCHED for name in tx.ids(kind, {})])
+    listed = await db.read(lambda tx: [name for kind in SEARCHED for name in tx.ids(kind, {})])
     done = 0
     for page in batches(listed, PAGE // 2):
         lacking = await db.read(functools.partial(_lacking, page, index))
@@ -67,20 +64,15 @@ async def _embed_lacking(db: Database, index: str, progress: Callable[[int, int]
     return len(listed)
 
 
-def _lacking(page: Sequence[tuple[type[Stored], str]], index: str, tx: Transaction) -> list[Any]:
-    held = tx.view.held(name for _, name in page).values()
+def _lacking(page: Sequence[str], index: str, tx: Transaction) -> list[Any]:
+    held = tx.view.held(page).values()
     return [each.record for each in held if each.record and index not in each.vectors]
 
 
-def _store(
-    page: Sequence[tuple[type[Stored], str]],
-    index: str,
-    new: Mapping[str, tuple[Any, Vector]],
-    tx: Transaction,
-) -> None:
-    """Restating a record also drops its vectors for indexes that are no longer in use."""
+def _store(page: Sequence[str], index: str, new: Mapping[str, tuple[Any, Vector]], tx: Transaction) -> None:
+    """Store the new vectors of unchanged records. After the switch, rewrite each to drop its old vector."""
     is_switched = tx.manifest.get("index") == index
-    for name, held in tx.view.held(name for _, name in page).items():
+    for name, held in tx.view.held(page).items():
         record: Any = held.record
         if record and name in new and record.situation == new[name][0].situation:
             tx.put_vector(record, index, new[name][1])

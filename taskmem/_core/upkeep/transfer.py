@@ -1,4 +1,4 @@
-"""Writes everything that is not a cache as JSON Lines, and checks the lines that are read back.
+"""Writes a store's records as JSON Lines, and checks the lines of such an export that are read back.
 
 An export is a header, one line for each stored record, and a last line that shows the file is whole.
 """
@@ -6,7 +6,7 @@ An export is a header, one line for each stored record, and a last line that sho
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -44,7 +44,7 @@ from taskmem._core.text.strings import ID_PATTERN, clean, printable
 
 # Names that callers chose and that ids are made from. They were never redacted, and must stay as they are.
 _NAMES = frozenset({"scope", "episode_id", "response_id", "ends", "episodes", "personal"})
-_LEDGER_ID = re.compile(r"[\w:.-]{1,128}", re.ASCII)
+_ROW = re.compile(r"[\w:.-]{1,128}", re.ASCII)
 
 
 async def export(
@@ -70,38 +70,31 @@ async def export(
 
 
 def _exported(tx: Transaction, scope: Scope, period: Period) -> Iterator[Stored]:
+    """Yield the scope's records from the period, each run with all its steps and its system prompt."""
     written: set[str] = set()
 
-    def chosen(record: Stored) -> bool:
-        is_own = scope.user in (None, record.scope.owner) and scope.project in (None, record.scope.project)
-        return is_own and (period == ALL_TIME or _is_in(period, record, written))
+    def is_in_period(record: Stored) -> bool:
+        match record:
+            case StoredStep() | StoredPrompt():
+                return False
+            case StoredResponse():
+                return episode_row(record.scope, record.episode_id) in written
+            case StoredKeyword():
+                return not written.isdisjoint(record.notes)
+        return isinstance(record, StoredPlaybook) or period.holds(record.created)
 
-    for kind in (kind for kind in KINDS.values() if not kind.cache):
-        for record in filter(chosen, tx.all(kind, {})):
-            if isinstance(
-                record, StoredEpisode
-            ):  # On a server, it may have grown since the steps were listed.
-                for part, names in ((StoredStep, record.steps), (StoredPrompt, [record.prompt])):
-                    yield from tx.get(part, [n for n in names if n and n not in written]).values()
-                    written.update(names)
-            written.add(record.id)
+    for record in (each for kind in KINDS.values() if not kind.cache for each in tx.all(kind, {})):
+        is_own = scope.user in (None, record.scope.owner) and scope.project in (None, record.scope.project)
+        if is_own and (period == ALL_TIME or is_in_period(record)):
+            # Even without a period a step can be missing, since on a server a run can grow meanwhile.
+            parts = (*record.steps, record.prompt) if isinstance(record, StoredEpisode) else ()
+            yield from tx.get(Stored, [name for name in parts if name and name not in written]).values()
+            written.update((record.id, *parts))
             yield record
 
 
-def _is_in(period: Period, record: Stored, written: Collection[str]) -> bool:
-    """An episode that began in the period is exported whole. `written` has the ids exported so far."""
-    match record:
-        case StoredStep() | StoredPrompt():
-            return False
-        case StoredResponse():
-            return episode_row(record.scope, record.episode_id) in written
-        case StoredKeyword():
-            return any(note in written for note in record.notes)
-    return isinstance(record, StoredPlaybook) or period.holds(record.created)
-
-
 def embedder_in(header: dict[str, Any]) -> str | None:
-    """The embedder that an export's header names. A header that we cannot follow is refused."""
+    """Return the embedder that an export's first line names. Raise InputError for an unknown version."""
     version, embedder = header.get("version"), header.get("embedder")
     if str(version).removesuffix(".0") not in (str(known) for known in range(1, FORMAT + 1)):
         raise InputError(
@@ -139,19 +132,15 @@ async def adopt_policy(
         policy.save(file)
         return {}
     theirs, ours = asdict(policy), asdict(own)
-    return {
-        f"{part}.{name}": value
-        for part in theirs
-        for name, value in theirs[part].items()
-        if value != ours[part][name]
-    }
+    settings = ((part, name, value) for part in theirs for name, value in theirs[part].items())
+    return {f"{part}.{name}": value for part, name, value in settings if value != ours[part][name]}
 
 
 def read_record(line: Any, upgrade: Upgrade | None) -> Stored | None:
-    """A line of an export as a record; None for a kind that is no longer kept.
+    """Return a line of an export as a record, or None for a kind of record that is no longer kept.
 
-    The file may have been edited, so the record is checked and redacted. For an export of an earlier
-    format, `upgrade` surveys the record before that.
+    The file may have been edited, so the record is checked and redacted. If the export has an earlier
+    format, `upgrade` is shown the record unredacted, to find the secrets that other records repeat.
     """
     label = line.get("record") if isinstance(line, dict) else None
     if label in GONE_KINDS:
@@ -186,28 +175,25 @@ def _validated(kind: type[Stored], line: dict[str, Any], treat: Callable[[str], 
 
 
 def _fault(record: Stored) -> str | None:
-    """The field that breaks what the rest of the library relies on."""
-    if isinstance(record, Credited):
-        if not re.fullmatch(ID_PATTERN, record.id) or record.id[0] != record.label[0]:
+    """Return the name of a field whose value has the right type but cannot be used, or None."""
+    is_id = re.compile(ID_PATTERN).fullmatch
+    is_served = isinstance(record, Credited)
+    if not (is_id(record.id) and record.id[0] == record.label[0] if is_served else _ROW.fullmatch(record.id)):
+        return "id"
+    match record:
+        case StoredEpisode() if record.id != episode_row(record.scope, record.episode_id):
             return "id"
-    elif not _LEDGER_ID.fullmatch(record.id):
-        return "id"
-    if isinstance(record, StoredEpisode) and record.id != episode_row(record.scope, record.episode_id):
-        return "id"
-    if isinstance(record, StoredEpisode) and not all(
-        re.fullmatch(ID_PATTERN, i) for i in (*record.steps, *record.served, *record.sources, *record.cited)
-    ):
-        return "steps, served or cited"
-    if isinstance(record, StoredStep) and record.action.role != "assistant":
-        return "action"
-    if isinstance(record, StoredNote) and not (record.text.strip() and 0 <= record.importance <= 1):
-        return "text or importance"
-    if isinstance(record, StoredRule) and not (
-        record.text.strip()
-        and (record.source_ids or not record.quoted)
-        and all(re.fullmatch(ID_PATTERN, i) for i in record.source_ids)
-    ):
-        return "text or source_ids"
+        case StoredEpisode():
+            names = (*record.steps, *record.served, *record.sources, *record.cited)
+            return None if all(map(is_id, names)) else "steps, served or cited"
+        case StoredStep() if record.action.role != "assistant":
+            return "action"
+        case StoredNote() | StoredRule() if not record.text.strip():
+            return "text"
+        case StoredNote() if not 0 <= record.importance <= 1:
+            return "importance"
+        case StoredRule(source_ids=names) if not all(map(is_id, names)) or (record.quoted and not names):
+            return "source_ids"
     return None
 
 
@@ -226,7 +212,7 @@ def _made_safe(value: Any, treat: Callable[[str], str], depth: int = 0) -> Any:
 
 
 def _line(value: dict[str, Any]) -> str:
-    """Readable JSON, unless it holds what a terminal would obey or a reader take for a line break."""
+    """Return a line of JSON. It is escaped to ASCII if it holds control codes or Unicode line breaks."""
     text = json.dumps(value, ensure_ascii=False)
     plain = printable(text) == text and "\u2028" not in text and "\u2029" not in text
     return (text if plain else json.dumps(value)) + "\n"

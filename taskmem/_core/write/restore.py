@@ -1,13 +1,12 @@
-"""Stores the records of an export. Where the store has one already, it gains what has happened since."""
+"""Stores the records of an export. A record already stored gains the later verdicts and reviews."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from taskmem._core.migrate.records import Upgrade
 from taskmem._core.migrate.rules import upgrade_rules
-from taskmem._core.model.protocols import Vector
 from taskmem._core.runtime.batching import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import (
@@ -28,8 +27,7 @@ from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._core.text.strings import digest
 from taskmem._core.write.episodes import is_same_run, rename_in_steps
 from taskmem._core.write.outcomes import with_late_verdict
-
-_SEARCHED = StoredStep | StoredNote | StoredRule
+from taskmem._core.write.vectors import write_embedded
 
 
 class Restorer:
@@ -39,15 +37,11 @@ class Restorer:
         self._db = db
         self._given: dict[type[Stored], list[str]] = defaultdict(list)
         self.renamed: dict[str, str] = {}
-        """By their rows, the new ids of episodes whose own belongs to another run in this store."""
+        """By row, the new id of each run whose id already belongs to another run in this store."""
 
     async def store(self, records: Sequence[Stored]) -> list[bool]:
-        """Store records in one write, and say which of them brought something new."""
-        planned = await self._db.read(lambda tx: self._put_all(tx, records, None))
-        searched = [record for record in planned if isinstance(record, _SEARCHED)]
-        found = await self._db.vectors([record.situation for record in searched])
-        vectors = {record.id: vector for record, vector in zip(searched, found, strict=True)}
-        written = await self._db.write(lambda tx: self._put_all(tx, records, vectors))
+        """Store records in one write, and return for each whether it brought something new."""
+        written = await write_embedded(self._db, partial(self._put_all, records))
         for given, new in zip(records, written, strict=True):
             self._given[type(given)].append((new or given).id)
         return [record is not None for record in written]
@@ -67,19 +61,14 @@ class Restorer:
             for page in batches(self._given[kind], PAGE):
                 await self._db.write(partial(work, kind, page))
 
-    def _put_all(
-        self, tx: Transaction, records: Sequence[Stored], vectors: Mapping[str, Vector] | None
-    ) -> list[Stored | None]:
-        """What was written for each record. Without `vectors` it is a trial, to learn which are needed."""
-        for kind in {type(record) for record in records}:  # One read for all.
-            tx.get(kind, [record.id for record in records if type(record) is kind])
+    def _put_all(self, records: Sequence[Stored], tx: Transaction) -> list[Stored | None]:
+        """Return what was written for each record, or None if the store had all of it."""
+        tx.get(Stored, [record.id for record in records])  # One read for all.
         written = []
         for record in records:
             new = self._episode(tx, record) if isinstance(record, StoredEpisode) else self._other(tx, record)
-            if isinstance(new, _SEARCHED) and vectors is not None and new.id not in vectors:
-                new = None  # It needed nothing a moment ago, so someone has just forgotten it.
             if new:
-                tx.put(new, vectors.get(new.id) if vectors else None)
+                tx.put(new)
             written.append(new)
         return written
 
@@ -102,15 +91,12 @@ class Restorer:
         return episode
 
     def _other(self, tx: Transaction, record: Stored) -> Stored | None:
-        if isinstance(record, OfEpisode) and (
-            name := self.renamed.get(episode_row(record.scope, record.episode_id))
-        ):
-            record = replace(record, episode_id=name)
+        if isinstance(record, OfEpisode):
+            row = episode_row(record.scope, record.episode_id)
+            record = replace(record, episode_id=self.renamed.get(row, record.episode_id))
         if isinstance(record, StoredPlaybook):
-            replaced = tx.get(StoredRule, record.overturned).values()
-            tx.delete(
-                StoredRule, [r.id for r in replaced if r.status == "learned" and r.scope == record.scope]
-            )
+            replaced = (r for r in tx.get(StoredRule, record.overturned).values() if r.scope == record.scope)
+            tx.delete(StoredRule, [rule.id for rule in replaced if rule.status == "learned"])
         if (known := tx.one(type(record), record.id)) is None:
             book = tx.one(StoredPlaybook, playbook_row(record.scope)) if record.label == "rule" else None
             return None if book and record.id in book.overturned else record

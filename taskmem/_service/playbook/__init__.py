@@ -1,1 +1,1 @@
-"""The rules as a Markdown file: its format, and taking it out of and into a store."""
+"""A playbook's versions, the check of a change to it, and its Markdown file."""

@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date, datetime, time
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from taskmem._core.errors import InputError, NotFoundError
-from taskmem._core.model.protocols import Vector
 from taskmem._core.model.records import Rule, RuleChange, Version
 from taskmem._core.model.scope import Scope
 from taskmem._core.storage.counts import runs_behind
@@ -18,31 +17,20 @@ from taskmem._core.storage.schema import (
     StoredRule,
     StoredVersion,
     playbook_row,
-    situation_of_text,
 )
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.storage.versions import change_between, note_version, undone
-from taskmem._service.parts import Parts
 
 When: TypeAlias = str | date
 """A version's id, or a date or time. A date stands for its end, in local time."""
 
 
-class _Past(NamedTuple):
-    """A moment, the versions that came after it, and the playbook that it is about, if only one."""
-
-    at: float
-    later: list[StoredVersion]
-    scope: Scope | None
-
-
 def versions_in(tx: Transaction, view: Scope, limit: int | None) -> list[Version]:
-    """Newest first."""
+    """Return the view's versions, or the last `limit` of them, newest first."""
     if limit is not None and (type(limit) is not int or limit < 0):
         raise InputError(f"limit must be a whole number of versions, 0 or more, not {limit!r}.")
-    found = (
-        tx.all(StoredVersion, view.listed) if limit is None else tx.latest(StoredVersion, view.listed, limit)
-    )
+    where = view.listed
+    found = tx.all(StoredVersion, where) if limit is None else tx.latest(StoredVersion, where, limit)
     versions = sorted(found, key=lambda each: -each.created)
     runs = tx.get(StoredEpisode, (row for each in versions for row in (*each.runs, *each.taken_back)))
     return [
@@ -61,63 +49,43 @@ def versions_in(tx: Transaction, view: Scope, limit: int | None) -> list[Version
 
 
 def rules_at(tx: Transaction, view: Scope, when: When | None) -> list[Rule]:
-    """The rules that were served then, or now, oldest first."""
-    past = None if when is None else _past(tx, view, when)
-    where = {"scope": [past.scope.key]} if past and past.scope else view.listed
-    rules = {rule.id: rule for rule in tx.all(StoredRule, where)} | undone(past.later if past else ())
-    served = (rule for rule in rules.values() if rule and rule.status != "rejected")
+    """Return the rules that were served then, or without `when` now, oldest first."""
+    _, later, scope = (0.0, [], None) if when is None else _past(tx, view, when)
+    rules = {rule.id: rule for rule in tx.all(StoredRule, {"scope": [scope.key]} if scope else view.listed)}
+    served = (rule for rule in (rules | undone(later)).values() if rule and rule.status != "rejected")
     return public_records(tx, sorted(served, key=lambda rule: rule.created))
 
 
 def changes_since(tx: Transaction, view: Scope, when: When) -> list[RuleChange]:
-    """What sets the present playbook apart from that one. A rewording's `why` has the earlier words."""
-    then = undone(_past(tx, view, when).later)
-    now = tx.get(StoredRule, then)
+    """Return a change for each rule that differs since then. A rewording's `why` has the old text."""
+    _, later, _ = _past(tx, view, when)
+    now = tx.get(StoredRule, then := undone(later))
     return [each for name in reversed(then) if (each := _change(then[name], now.get(name)))]
 
 
-async def roll_back(parts: Parts, view: Scope, when: When) -> list[RuleChange]:
-    """Undo what the distiller and other rollbacks have done since, in one write."""
-    parts.db.require_writable()
-    vectors: dict[str, Vector] = {}
-
-    def wanted(tx: Transaction) -> list[str]:
-        rules = undone(_past(tx, view, when).later).values()
-        return [*{rule.text for rule in rules if rule} - vectors.keys()]
-
-    def write(tx: Transaction) -> list[RuleChange] | None:
-        if wanted(tx):  # The playbook has changed since its texts were embedded.
-            return None
-        past, changes = _past(tx, view, when), []
-        if past.scope and not view.owns(past.scope):
-            raise NotFoundError(f"{when} belongs to a wider scope than this view. Roll it back from there.")
-        for scope in {each.scope: None for each in past.later if view.owns(each.scope)}:
-            later = [each for each in past.later if each.scope == scope]
-            changes += _restore(part := tx.nested(), scope, later, past.at, vectors)
-            tx.keep(part)
-        return changes
-
-    while True:
-        texts = await parts.db.read(wanted)
-        vectors.update(zip(texts, await parts.db.vectors([*map(situation_of_text, texts)]), strict=True))
-        if (done := await parts.db.write(write)) is not None:
-            return done
+def roll_back(tx: Transaction, view: Scope, when: When) -> list[RuleChange]:
+    """Undo what the distiller and other rollbacks have done since then, and return the changes."""
+    at, later, named = _past(tx, view, when)
+    if named and not view.owns(named):
+        raise NotFoundError(f"{when} belongs to a wider scope than this view. Roll it back from there.")
+    changes = []
+    for scope in {each.scope: None for each in later if view.owns(each.scope)}:
+        own = [each for each in later if each.scope == scope and each.cause in ("learning", "rollback")]
+        changes += _restore(part := tx.nested(), scope, own, at)
+        tx.keep(part)
+    return changes
 
 
-def _restore(
-    tx: Transaction, scope: Scope, later: Sequence[StoredVersion], at: float, vectors: dict[str, Vector]
-) -> list[RuleChange]:
-    """Roll one playbook back. A rule that a person has reviewed since `at` stays as it is."""
-    later = [each for each in later if each.cause in ("learning", "rollback")]
-    then = undone(later)
-    now = tx.get(StoredRule, then)
+def _restore(tx: Transaction, scope: Scope, later: Sequence[StoredVersion], at: float) -> list[RuleChange]:
+    """Undo these versions of one playbook. A rule that a person has reviewed since `at` stays as it is."""
+    now = tx.get(StoredRule, then := undone(later))
     changes, restored, orphans = [], set[str](), list[StoredEpisode]()
     for name, rule in reversed(then.items()):
         current = now.get(name)
         if (current and current.reviewed > at) or not (change := _change(current, rule)):
             continue
         if rule and any(set(rule.ids).intersection(run.supports) for run in runs_behind(tx, rule)):
-            tx.put(rule, vectors[rule.text])
+            tx.put(rule)
             restored.update(rule.ids)
         elif current and not rule:
             orphans += runs_behind(tx, current)
@@ -125,7 +93,7 @@ def _restore(
         else:
             continue
         changes.append(change)
-    # By row, whether the run is to teach. The oldest version that names it decides.
+    # By row, whether a run may still be learned from and quoted. The oldest version that names it decides.
     teaches = {run.id: False for run in orphans if not tx.get(StoredRule, run.supports)}
     for version in sorted(later, key=lambda each: -each.created):
         teaches |= dict.fromkeys(version.runs, False) | dict.fromkeys(version.taken_back, True)
@@ -148,17 +116,16 @@ def _change(before: StoredRule | None, after: StoredRule | None) -> RuleChange |
     return RuleChange(change, rule.id, rule.text, was)
 
 
-def _past(tx: Transaction, view: Scope, when: When) -> _Past:
+def _past(tx: Transaction, view: Scope, when: When) -> tuple[float, list[StoredVersion], Scope | None]:
+    """Return the time that `when` names, the versions after it, and for a version's id also its scope."""
     if isinstance(when, str) and re.fullmatch(r"v[a-z2-7]{12}", name := when.strip()):
-        version = tx.one(StoredVersion, name)
-        if version is None or not view.sees(version.scope):
+        if (version := tx.one(StoredVersion, name)) is None or not view.sees(version.scope):
             raise NotFoundError(f"This view has no version {name}. See: taskmem playbook log")
-        same = tx.all(StoredVersion, {"scope": [version.scope.key]})
-        return _Past(
-            version.created, [each for each in same if each.created > version.created], version.scope
-        )
-    at = _moment(when)
-    return _Past(at, [each for each in tx.all(StoredVersion, view.listed) if each.created > at], None)
+        at, scope = version.created, version.scope
+    else:
+        at, scope = _moment(when), None
+    versions = tx.all(StoredVersion, {"scope": [scope.key]} if scope else view.listed)
+    return at, [each for each in versions if each.created > at], scope
 
 
 def _moment(when: When) -> float:

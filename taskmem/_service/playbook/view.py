@@ -2,6 +2,7 @@
 
 from taskmem._core.model.records import Checked, Rule, RuleChange, Version
 from taskmem._core.model.scope import Scope
+from taskmem._core.write.vectors import write_embedded
 from taskmem._service.parts import Parts
 from taskmem._service.playbook.check import RUNS, check
 from taskmem._service.playbook.history import When, changes_since, roll_back, rules_at, versions_in
@@ -18,15 +19,15 @@ class PlaybookView:
         self._parts, self._scope = parts, scope
 
     async def show(self, version: When | None = None) -> list[Rule]:
-        """The learned and approved rules, as they are now or as they were in that version."""
+        """Return the learned and approved rules, as they are now or as they were in that version."""
         return await self._parts.db.read(lambda tx: rules_at(tx, self._scope, version))
 
     async def log(self, limit: int | None = None) -> list[Version]:
-        """Every change to the playbook, or the last `limit`, newest first."""
+        """Return every version of the playbook, or the last `limit`, newest first."""
         return await self._parts.db.read(lambda tx: versions_in(tx, self._scope, limit))
 
     async def diff(self, version: When) -> list[RuleChange]:
-        """The rules that have been added, reworded, reviewed or dropped since that version."""
+        """Return the rules that have been added, reworded, reviewed or dropped since that version."""
         return await self._parts.db.read(lambda tx: changes_since(tx, self._scope, version))
 
     async def rollback(self, version: When) -> list[RuleChange]:
@@ -35,7 +36,7 @@ class PlaybookView:
         The runs that it was learned from stay stored, but are no longer quoted or learned from.
         """
         await self._parts.backlog.stored()
-        return await roll_back(self._parts, self._scope, version)
+        return await write_embedded(self._parts.db, lambda tx: roll_back(tx, self._scope, version))
 
     async def check(
         self, text: str | None = None, *, rule: str | None = None, runs: int = RUNS, accept: bool = False
@@ -49,4 +50,4 @@ class PlaybookView:
             accept: Store the rule as approved, unless it does worse.
         """
         await self._parts.backlog.stored()
-        return await check(self._parts, self._scope, text, rule, runs, accept=bool(accept))
+        return await check(self._parts, self._scope, text, rule, runs, bool(accept))
