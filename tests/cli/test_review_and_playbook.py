@@ -144,6 +144,11 @@ def test_rules_under_a_mistyped_heading_are_not_approved():
         read_playbook("## Approved\n### Refunds\n- Good.\n## Rejcted\n- Bad.\n")
 
 
+def test_a_rule_that_is_indented_into_a_code_block_is_not_taken_for_a_comment():
+    with pytest.raises(InputError, match="line 3: this is no list item"):
+        read_playbook("## Approved\n\n    - Good. <!-- raaaaaaaaaaaa -->\n")
+
+
 @pytest.mark.parametrize("char", "`\\<&*_[ -1\t>")
 def test_long_runs_of_one_character_are_read(char):
     line = Line(f"a{char * 9000}b", id="r" + "a" * 12)

@@ -119,10 +119,9 @@ class Editor:
         if same and (same := self._tx.one(StoredRule, same.id)):
             self._keep(same, edit, support)
             return None
-        name = make_id("r", self._book.id, repr(now := self._tx.now()), edit.text)
-        rule = StoredRule(
-            id=name, scope=self._scope, created=now, text=edit.text, source_ids=(), judged=False
-        )
+        now, text = self._tx.now(), edit.text
+        name = make_id("r", self._book.id, repr(now), text)
+        rule = StoredRule(id=name, scope=self._scope, created=now, text=text, source_ids=(), judged=False)
         self._keep(rule, edit, support, edit.text)
         self._changes.append(RuleChange(change, name, edit.text, edit.why))
         return None

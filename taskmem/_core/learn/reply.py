@@ -77,11 +77,10 @@ def _list_items(text: str) -> list[str]:
     unfenced = re.sub(r"(?s)\A\s*```\w*\n(.*)\n```\s*\Z", r"\1", text)
     for line in textwrap.dedent(unfenced).splitlines():
         bare = line.strip()
+        continues = is_code or bare.startswith("```") or line[:1].isspace() or _CITATIONS.match(bare)
         if bullet := not is_code and _BULLET.match(line):
             items.append([line[bullet.end() :]])
-        elif items[-1] and (
-            is_code or bare.startswith("```") or line[:1].isspace() or _CITATIONS.match(bare)
-        ):
+        elif items[-1] and continues:
             items[-1].append(line)
         elif bare:  # Prose around a list is no rule, unless it cites a run.
             items.append([line] if _CITATIONS.search(bare) else [])

@@ -87,10 +87,9 @@ class Request:
         # False if `mask` shows the distiller values that the default would hide from the playbook's readers.
         self.is_masked = masker.hides(scope) or not Masker("others", scope).hides(scope)
         # A rejection that holds here may be of one user's own rule, whose words are not for this playbook.
-        rejected = tx.all(StoredRule, {"rejected_in": scope.recalls})
-        self._rejected = sorted(
-            (r for r in rejected if r.scope.key in scope.recalls), key=lambda r: -r.reviewed
-        )
+        keys = scope.recalls
+        rejected = (r for r in tx.all(StoredRule, {"rejected_in": keys}) if r.scope.key in keys)
+        self._rejected = sorted(rejected, key=lambda rule: -rule.reviewed)[:_MOST_REJECTED]
         self._names = {name: f"R{n}" for n, rule in enumerate(rules, 1) for name in rule.ids}
         self._authors: dict[str, int] = {}
         self._letters: dict[str, str] = {}
@@ -110,7 +109,7 @@ class Request:
 
         listed = _fitting(map(self._rule, self.rules), int(_PLAYBOOK * window))
         playbook = [phrase("heading_playbook", zh), *(listed or [phrase("playbook_empty", zh)])]
-        rejected = (f"- {long_excerpt(rule.text, 400)}" for rule in self._rejected[:_MOST_REJECTED])
+        rejected = (f"- {long_excerpt(rule.text, 400)}" for rule in self._rejected)
         if shown := _fitting(rejected, window // 20):
             playbook += ["", phrase("heading_rejected", zh), *shown]
 
@@ -201,10 +200,8 @@ class Request:
             text = clip(text, max(len(text) * tokens // max(estimate_tokens(text), 1), 200))
             tokens -= estimate_tokens(text)
             first, last = map(_time, book.instructions.get(name, [case.run.episode.created] * 2))
-            heading = phrase(
-                "heading_instructions", self._zh, name=self._letter(name), first=first, last=last
-            )
-            yield f"{heading}\n{text}"
+            marks = {"name": self._letter(name), "first": first, "last": last}
+            yield f"{phrase('heading_instructions', self._zh, **marks)}\n{text}"
 
     def _mark(self, kind: str, **values: object) -> str:
         return phrase(f"mark_{kind}", self._zh, **values)

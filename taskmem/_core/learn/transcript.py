@@ -44,8 +44,8 @@ def cases_of(tx: Transaction, runs: Sequence[Run], masker: Masker) -> list[Case]
     """Load each run's system prompt, and the personal values that `masker` hides from its reader."""
     prompts = tx.get(StoredPrompt, (run.episode.prompt for run in runs if run.episode.prompt))
     texts = {name: "\n".join(each.content for each in prompt.messages) for name, prompt in prompts.items()}
-    hidden = (values_in_run(tx, run.episode) if masker.hides(run.episode.scope) else {} for run in runs)
-    return [Case(run, texts.get(run.episode.prompt, ""), next(hidden)) for run in runs]
+    values = [values_in_run(tx, run.episode) if masker.hides(run.episode.scope) else {} for run in runs]
+    return [Case(run, texts.get(run.episode.prompt, ""), own) for run, own in zip(runs, values, strict=True)]
 
 
 class _Line(NamedTuple):
@@ -69,9 +69,8 @@ class Transcriber:
 
     def unnumbered(self, text: str) -> str:
         """Return the text with `<card>` for `<card_2>`: the number means nothing outside the request."""
-        return re.sub(
-            r"<(\w{1,60})_\d+>", lambda tag: f"<{tag[1]}>" if tag[1] in self._used else tag[0], text
-        )
+        numbered = re.compile(r"<(\w{1,60})_\d+>")
+        return numbered.sub(lambda found: f"<{found[1]}>" if found[1] in self._used else found[0], text)
 
     def run(self, case: Case, tokens: int, until: int | None = None) -> str:
         """Return the run in about `tokens` tokens. Results are clipped first, and then steps are left out.
@@ -142,9 +141,8 @@ def _verdict_line(verdict: Verdict | None, of: str, step: int) -> _Line:
         return _Line("run_unjudged", "", _VERDICT, step)
     word = {True: "right", False: "wrong", None: "undecided"}[succeeded(verdict)]
     out_of = f"/{verdict.out_of:g}" if verdict.out_of else ""
-    score = (
-        "" if verdict.score is None or verdict.correctness is not None else f"({verdict.score:g}{out_of}) "
-    )
+    is_scored = verdict.score is not None and verdict.correctness is None
+    score = f"({verdict.score:g}{out_of}) " if is_scored else ""
     return _Line(f"{of}_{word}", score + (verdict.comment or ""), _VERDICT, step)
 
 

@@ -132,14 +132,13 @@ def _weigh(
     item = _Item(record.id, _state_of(record), counts.wins[record.id], (worth, active))
     # A run that may go on is found again through the ids of its steps, so those must not be merged.
     may_go_on = any(len(run.steps) > 1 and not run.outcomes and run.updated > now - _HOUR for run in runs)
+    days, merge = policy.manage.max_age_days, policy.manage.merge
     if isinstance(record, StoredNote) and record.pinned and not record.replaced_by:
         item.fate = "pinned"
-    elif (days := policy.manage.max_age_days) is not None and active < now - days * _DAY and usefulness <= 0:
+    elif days is not None and active < now - days * _DAY and usefulness <= 0:
         item.fate = "expired"
-    elif (
-        isinstance(record, StoredStep) and policy.manage.merge != "off" and not (record.pending or may_go_on)
-    ):
-        item.likeness = _likeness(record, policy.manage.merge)
+    elif isinstance(record, StoredStep) and merge != "off" and not (record.pending or may_go_on):
+        item.likeness = _likeness(record, merge)
         item.judged = bool(record.verdicts), judged_at(record)
     return item
 

@@ -95,10 +95,9 @@ def _rule(tx: Transaction, view: Scope, name: str | None, wording: str) -> Store
 
 def _written_from(tx: Transaction, rule: StoredRule) -> set[str]:
     """Return the rows of the runs that the distiller was reading when it wrote or reworded a rule."""
-    versions = (
-        each for each in tx.all(StoredVersion, {"scope": [rule.scope.key]}) if each.cause == "learning"
-    )
-    rows = {row for each in versions if any(edit.id == rule.id for edit in each.edits) for row in each.runs}
+    versions = tx.all(StoredVersion, {"scope": [rule.scope.key]})
+    edited = (each for each in versions if any(edit.id == rule.id for edit in each.edits))
+    rows = {row for each in edited if each.cause == "learning" for row in each.runs}
     return rows or {run.id for run in runs_behind(tx, rule)}
 
 
@@ -123,9 +122,8 @@ async def _replayed(
 ) -> list[Replayed]:
     """Return the cases in which the answers under the old rules and under the new were marked differently."""
     assert parts.chat
-    replay = Replay(
-        parts.costs.metered(parts.chat, "check", view), cases, parts.policy.encode.window, parts.zh
-    )
+    chat = parts.costs.metered(parts.chat, "check", view)
+    replay = Replay(chat, cases, parts.policy.encode.window, parts.zh)
     try:
         before, after = [await replay.decide([rules] * len(cases)) for rules in (old, new)]
         marks = await replay.judge([*zip(before, after, strict=True)])

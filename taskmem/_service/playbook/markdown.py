@@ -64,11 +64,8 @@ def write_playbook(book: Playbook) -> str:
         items = [_item(line) for line in book.lines if (line.status, line.project) == (status, project)]
         if project and not re.fullmatch(r"[\w.@/-]*[^\W_]", project):
             project = json.dumps(project, ensure_ascii=False)
-        if items or status == "approved":
-            blocks += [
-                f"## {status.title()}" + (f" in project {_escaped(project)}" if project else ""),
-                *items,
-            ]
+        where = f" in project {_escaped(project)}" if project else ""
+        blocks += [f"## {status.title()}{where}", *items] if items or status == "approved" else []
     return "\n\n".join(blocks) + "\n"
 
 
@@ -89,8 +86,11 @@ def read_playbook(text: str) -> Playbook:
     if number := next((n for n, line in enumerate(source, 1) if _CONFLICT.match(line)), None):
         raise InputError(f"line {number}: a merge conflict is not resolved.")
     tokens = MarkdownIt("commonmark").disable("inline").parse(text)
-    titles = {at: tokens[at + 1].content for at, token in enumerate(tokens) if token.type == "heading_open"}
-    headings = {at: _HEADING.fullmatch(" ".join(title.split())) for at, title in titles.items()}
+    headings = {
+        at: _HEADING.fullmatch(" ".join(tokens[at + 1].content.split()))
+        for at, token in enumerate(tokens)
+        if token.type == "heading_open" and token.level == 0
+    }
     # The items of a plain list, without any of our headings, are approved.
     section = None if stamp or any(headings.values()) else Line("")
     lines, projects, level, ids = list[Line](), list[str | None](), "", set[str]()
@@ -99,7 +99,7 @@ def read_playbook(text: str) -> Playbook:
         if not token.map or not (is_item or (token.level == 0 and not token.type.endswith("list_open"))):
             continue
         # A comment that is never closed would swallow the rules after it.
-        is_remark = token.type in ("blockquote_open", "hr") or token.content.strip().endswith("-->")
+        is_comment = token.type == "html_block" and token.content.strip().endswith("-->")
         start, end = token.map
         try:
             if named := headings.get(at):
@@ -113,10 +113,8 @@ def read_playbook(text: str) -> Playbook:
                     raise InputError("an earlier rule has the same id. Delete the <!-- --> of a copy.")
                 ids.add(line.id)
             elif is_item:
-                raise InputError(
-                    'this rule is under no heading "## Approved", "## Learned" or "## Rejected".'
-                )
-            elif level and section and not is_remark:
+                raise InputError('this rule is under no heading "## Approved", "Learned" or "Rejected".')
+            elif level and section and not (is_comment or token.type in ("blockquote_open", "hr")):
                 raise InputError('this is no list item. Start a rule with "- ", or a remark with "> ".')
         except InputError as error:
             raise InputError(f"line {start + 1}: {error}") from None
@@ -156,13 +154,11 @@ def _line(source: Sequence[str], place: Line) -> Line:
         raise InputError('the line after this rule would be joined to it. Start it with "- ", or indent it.')
     width = len(marker[0]) if (marker := _MARKER.match(written)) else 0
     text, comments = _unescaped(re.sub(rf"\n(?: {{1,{width}}}|\t)", "\n", written[width:]))
-    (name, details), *others = [found.groups() for found in map(_ID.fullmatch, comments) if found] or [
-        ("", "")
-    ]
-    if others:
+    if len(ids := [found.groups() for found in map(_ID.fullmatch, comments) if found]) > 1:
         raise InputError("this list item has two ids. Give each rule an item of its own, without an indent.")
     if not text:
         raise InputError("this rule has no text. Write one, or delete the line.")
+    name, details = ids[0] if ids else ("", "")
     about = _json(details) if details else {}
     if not isinstance(tools := about.get("tools", []), list) or not all(isinstance(t, str) for t in tools):
         raise InputError('"tools" must be a list of names.')

@@ -114,9 +114,9 @@ def _differences(
             rule = StoredRule(id=name, scope=scope, created=tx.now(), text=line.text, source_ids=())
             rule = replace(rule, tools=tools, labels=dict(line.tags))
             yield "rejected" if line.status == "rejected" else "added", rule, line, True
-        elif (
-            is_reworded := line.text not in (flat(rule.text), exported[name])
-        ) or rule.status != line.status:
+            continue
+        is_reworded = line.text not in (flat(rule.text), exported[name])
+        if is_reworded or rule.status != line.status:
             yield "reworded" if rule.status == line.status else line.status, rule, line, is_reworded
     # An exported file lists every approved rule of its projects, so a missing one was deleted on purpose.
     whole = {_place(Scope(view.user, view.project or project)) for project in book.projects}
