@@ -1,1 +1,1 @@
-"""Turns steps into rules, and rules and notes into a block of text."""
+"""Turns examples into quotes, and rules, quotes and notes into the block."""

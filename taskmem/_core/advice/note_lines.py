@@ -1,4 +1,4 @@
-"""How notes read in a block."""
+"""Words each note as a line of the block, labelled with its kind and date."""
 
 import re
 import time
@@ -20,7 +20,7 @@ _SAME_SUBJECT = 0.25
 
 
 def note_lines(notes: Sequence[Note], zh: bool) -> list[tuple[Note, str]]:
-    """The notes in the order in which they get room, each with its line. They come best first."""
+    """Return each note with its line: pinned notes, then the open thread, then the rest as given."""
     ordered = sorted(notes, key=lambda note: (not note.pinned, note.kind != "open_thread"))
     first_pinned = min((_day(note) for note in notes if note.pinned), default="")
     lines = []
@@ -39,7 +39,7 @@ def note_lines(notes: Sequence[Note], zh: bool) -> list[tuple[Note, str]]:
 
 
 def _follows(later: Note, note: Note) -> bool:
-    """Whether it came after `note` on the same day and may update it, which their dates would not show."""
+    """Whether `later` follows `note` on the same day and subject, which their dates would not show."""
     return (
         later.updated > note.updated
         and "open_thread" not in (later.kind, note.kind)

@@ -1,8 +1,7 @@
-"""Rules and notes as one framed block within a hard token budget."""
+"""Builds the block: as many rules, quotes and notes as fit a hard token budget."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from itertools import chain, zip_longest
+from dataclasses import dataclass, field
 
 from taskmem._core.advice.note_lines import note_lines
 from taskmem._core.advice.wording import as_written
@@ -16,7 +15,7 @@ _NO_LIMIT = 10**9
 _SHORTEST_CLIP = 24
 """Fewer characters than this would say nothing."""
 PLAYBOOK_SHARE = 2 / 3
-"""Of the budget: the distiller's room, and what a playbook gets that does not fit whole."""
+"""The share of the budget that the distiller may fill, and that a playbook gets if it doesn't fit whole."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +38,11 @@ def pack(
     whole: Collection[str] = (),
     playbook: Sequence[Rule] = (),
 ) -> Packed:
-    """The block for as many items as fit. Each list comes best first.
+    """Return the block of the items that fit. Give each list with its best item first.
 
-    Pinned notes get their room first, then the playbook's rules. They, code, and the items named in `whole`
-    are never clipped. A playbook that fits is listed oldest rule first, so it reads the same for any request.
+    Pinned notes get room first, then the playbook. The other notes and the quotes in `rules` share the rest.
+    Only those can be clipped, and not if they hold code or their id is in `whole`. A playbook that fits is
+    listed oldest rule first, so that it reads the same for any request.
     """
     lead = [note for note in notes if note.pinned]
     if playbook and (alone := pack(playbook, lead, budget=_NO_LIMIT, count=count, zh=zh)).tokens <= budget:
@@ -69,66 +69,49 @@ def pack(
         others = [at for at in texts if at >= len(rules) and at not in pinned]
         # Pinned notes leave just enough room for the best of the other notes.
         best = [at for at in others if pinned and notes[at - len(rules)].kind != "open_thread"][:1]
-        pinned += [*(at for at in texts if at < len(playbook)), *best]
-        sides = [side for side in (others, [at for at in texts if len(playbook) <= at < len(rules)]) if side]
-        exact = {at for at, line in texts.items() if items[at].id in whole or "`" in line}
-        texts = _choose(texts, pinned, sides, exact, lambda some: count(block(some)), budget)
+        quotes = [at for at in texts if len(playbook) <= at < len(rules)]
+        clippable = {at for at, line in texts.items() if items[at].id not in whole and "`" not in line}
+        choice = _Choice(texts, clippable, lambda some: count(block(some)))
+        for place in (*pinned, *(at for at in texts if at < len(playbook)), *best):
+            choice.take(place, texts[place], budget)
+        choice.fill(others, (budget + choice.size(choice.chosen)) // 2 if quotes else 0)
+        choice.fill(quotes, budget)
+        choice.fill(others, budget)
+        texts = choice.chosen
         tokens = count(text := block(texts))
     if not texts:
         return Packed("", 0, [], [])
-    return Packed(
-        text,
-        tokens,
-        [rule for at, rule in enumerate(rules) if at in texts],
-        [note for at, note in enumerate(notes, len(rules)) if at in texts],
-    )
+    served_notes = [note for at, note in enumerate(notes, len(rules)) if at in texts]
+    return Packed(text, tokens, [rule for at, rule in enumerate(rules) if at in texts], served_notes)
 
 
 def _item(text: str, item_id: str) -> str:
-    """The id ends the first line, so that code can follow on lines of its own."""
+    """Return an item as `- text [id]`. The id ends the first line, so code can follow on lines of its own."""
     first, newline, rest = (f"\n{text}" if text.lstrip().startswith("```") else text).partition("\n")
     return f"- {first} [{item_id}]{newline}{rest}"
 
 
-def _choose(
-    texts: dict[int, str],
-    first: list[int],
-    sides: list[list[int]],
-    exact: set[int],
-    size: Callable[[dict[int, str]], int],
-    budget: int,
-) -> dict[int, str]:
-    """The texts to keep: after `first`, each side fills an equal share, then both use what is left.
+@dataclass
+class _Choice:
+    """The texts chosen for a block, by position. `size` counts a whole block, as counts don't add up."""
 
-    Counters need not be additive, so every choice is checked by counting the whole block.
-    """
-    chosen: dict[int, str] = {}
+    texts: dict[int, str]
+    clippable: set[int]
+    size: Callable[[dict[int, str]], int]
+    chosen: dict[int, str] = field(default_factory=dict)
 
-    def take(place: int, text: str, limit: float) -> bool:
-        if fits := size({**chosen, place: text}) <= min(limit, budget):
-            chosen[place] = text
+    def take(self, place: int, text: str, limit: int) -> bool:
+        if fits := self.chosen.get(place) == text or self.size({**self.chosen, place: text}) <= limit:
+            self.chosen[place] = text
         return fits
 
-    def take_clipped(place: int, limit: float) -> None:
-        low, high = max(_SHORTEST_CLIP, len(chosen.get(place, "")) + 1), len(texts[place]) - 1
-        while low <= high and place not in exact:
-            middle = (low + high) // 2
-            if take(place, clip(texts[place], middle), limit):
-                low = middle + 1
-            else:
-                high = middle - 1
-
-    for place in first:
-        take(place, texts[place], budget)
-    share = (budget - size(chosen)) / max(len(sides), 1)
-    for side in sides:
-        limit = size(chosen) + share
-        if not sum(take(place, texts[place], limit) for place in side):
-            take_clipped(side[0], limit)
-    for place in chain.from_iterable(zip_longest(*sides)):
-        if place is not None and chosen.get(place) != texts[place]:
-            take(place, texts[place], budget)
-    for best, *_ in sides:
-        if chosen.get(best) != texts[best]:
-            take_clipped(best, budget)
-    return chosen
+    def fill(self, places: list[int], limit: int) -> None:
+        """Take each text that fits whole. If none does, take as much of the first as fits."""
+        if sum(self.take(place, self.texts[place], limit) for place in places):
+            return
+        for place in self.clippable.intersection(places[:1]):
+            low, high = max(_SHORTEST_CLIP, len(self.chosen.get(place, "")) + 1), len(self.texts[place]) - 1
+            while low <= high:
+                middle = (low + high) // 2
+                fits = self.take(place, clip(self.texts[place], middle), limit)
+                low, high = (middle + 1, high) if fits else (low, middle - 1)

@@ -30,7 +30,7 @@ async def pick(
     zh: bool,
     seconds: float,
 ) -> list[Example]:
-    """The steps that the model names, in its order. If it fails, the ranking's best stand."""
+    """Return up to `top_k` examples that the model chose. If it fails, return the first of the shortlist."""
 
     def case(step: StoredStep) -> str:
         seen, done = (masker.text(t, [step.id]) for t in (step.situation.observation, action_of(step)))

@@ -1,4 +1,4 @@
-"""Words an example as one item of a block, with what to do first."""
+"""Words an example from a run as a quote, which is one item of the block."""
 
 from taskmem._core.advice.wording import score_of, shown_action, shown_comment
 from taskmem._core.model.records import Rule
@@ -10,14 +10,14 @@ from taskmem._core.text.phrases import excerpt, long_excerpt, phrase
 _QUOTATION_MARKS = str.maketrans('"“”＂', "''''")
 _FAILED_CHARS = 200
 _LINE_CHARS = 160
-# What was merely said in a run is not worth the room of a call.
+# A reply within a run is clipped, while a call is shown whole.
 _TALK_CHARS = 300
 # A longer run is mostly the exploring that its own task needed, which is no advice for another.
 _RUN_CHARS = {"won": 1500, "lost": 600}
 
 
 def quote(example: Example, zh: bool, room: int = 2000, most_steps: int = 12) -> Rule | None:
-    """The example as a rule under its step's id; None if nothing is left to say.
+    """Return the quote as a `Rule` with its step's id, or None if there is nothing that may be shown.
 
     A correction, or an action that worked, gets up to `room` characters, and a run shows `most_steps` steps.
     """
@@ -78,7 +78,7 @@ def _repair(example: Example, situation: str, comment: str, zh: bool, room: int)
 
 
 def _run(example: Example, situation: str, comment: str, zh: bool, room: int, most_steps: int) -> list[str]:
-    """A run is shown in order with no step left out, or else not at all."""
+    """List a run's actions in order. If one is hidden or they are too long, give only the comment."""
     actions = [shown_action(s) if tools_of(s) else excerpt(action_of(s), _TALK_CHARS) for s in example.shown]
     if not (all(actions) and most_steps) or sum(map(len, actions)) > room:
         name = "quote_said" if example.is_good else "quote_lost"
@@ -98,7 +98,7 @@ def _run(example: Example, situation: str, comment: str, zh: bool, room: int, mo
 
 
 def _situation(example: Example, zh: bool) -> str:
-    """The request that the example answered, if the reader may see it."""
+    """Return how a quote opens: with its request, or with "In a similar case" if that is hidden."""
     if not (request := example.shown[0].context.request):
         return phrase("quote_similar", zh)
     # The excerpt must not end the quotation marks around it, and go on as advice.

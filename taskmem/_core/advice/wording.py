@@ -1,4 +1,4 @@
-"""Stored text as it stands in a block or a prompt. Code keeps its spacing, since that can be its meaning."""
+"""Formats stored text for the block. Prose goes on one line, and code keeps its lines and spacing."""
 
 import re
 
@@ -19,7 +19,7 @@ _LIST_ITEM = re.compile(r"^- ", re.MULTILINE)
 
 
 def as_written(text: str, *, labels: bool = False) -> str:
-    """Harmless text unchanged, except that only fenced code keeps its line breaks. Other text is defused."""
+    """Return the text on one line, apart from fenced code. Unsafe text is defused instead."""
     safe = defuse(text, labels=labels)
     if safe != " ".join(text.split()) or not text.replace("\n", "").replace("\t", "").isprintable():
         return safe
@@ -29,26 +29,26 @@ def as_written(text: str, *, labels: bool = False) -> str:
 
 
 def shown_action(step: StoredStep) -> str:
-    """A step's whole action. A reply that is code over several lines is fenced."""
+    """Return a step's whole action for the block. A reply that is several lines of code is fenced."""
     action = action_of(step)
     return _apart(action, is_code=not calls_of(step.action) and bool(_CODE_LINE.search(action)))
 
 
 def shown_comment(comment: str, room: int) -> str:
-    """What a critic said, as one line unless it holds code over several."""
+    """Return a comment in at most `room` characters, on one line unless it holds several lines of code."""
     is_code = "```" in comment or _NEEDS_LINES.search(comment)
     return _apart(comment, is_code=True) if is_code and len(comment) <= room else long_excerpt(comment, room)
 
 
 def score_of(verdict: Verdict | None, zh: bool) -> str:
-    """The score as it was given, if it is all that the verdict has to go by."""
+    """Return a phrase such as "(score 0.4)" for a verdict with a score and no correctness, or else ""."""
     if verdict is None or verdict.score is None or verdict.correctness is not None:
         return ""
     return phrase("score", zh, score=f"{verdict.score:g}")
 
 
 def _apart(text: str, *, is_code: bool) -> str:
-    """Text with fenced code stands on lines of its own."""
+    """Fence the text if it is code. If it then has several lines, put a line break before and after it."""
     if is_code and "```" not in text:
         text = f"```\n{text.strip(chr(10))}\n```"
     shown = as_written(text, labels=True)
@@ -60,5 +60,5 @@ def _one_line(text: str) -> str:
 
 
 def _code(fenced: str) -> str:
-    """Code is indented only if one of its lines could pass for an item of the block."""
+    """Indent fenced code if one of its lines starts with "- ", and so could pass for an item of the block."""
     return "  " + fenced.replace("\n", "\n  ") if _LIST_ITEM.search(fenced) else fenced

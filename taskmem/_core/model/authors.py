@@ -1,4 +1,4 @@
-"""Whose verdicts may overturn earlier ones, for quotes and for the playbook's rules alike."""
+"""Decides whether newer verdicts may overturn older ones, by who gave them."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ _CLOCK = re.compile(
 
 
 class Voice(NamedTuple):
-    """Where one verdict came from."""
+    """The source of one verdict: the run's user and system prompt, and whether the critic gave it."""
 
     author: str | None
     """The run's user. All unknown users are None or anonymous, and so count as one author."""
@@ -26,7 +26,7 @@ class Voice(NamedTuple):
 
 
 def instructions_id(prompt: Sequence[StateMessage]) -> str:
-    """A hash of a system prompt without its dates and times; empty if there is no system prompt."""
+    """Return a hash of a system prompt without its dates and times, or "" if there is no prompt."""
     return _hash_without_clock(" ".join(message.content for message in prompt))
 
 
@@ -50,7 +50,10 @@ def may_overturn(dissent: Collection[Voice], support: Collection[Voice]) -> bool
 
 
 def has_new_instructions(dissent: Collection[Voice], support: Collection[Voice]) -> bool:
-    """A system prompt that is written anew for each user differs in every run, and shows no change."""
+    """Whether a dissenting run had another system prompt than the supporting runs.
+
+    It counts only if those shared a prompt, since a prompt that is written for each user always differs.
+    """
     old = {voice.instructions for voice in support}
     were_shared = len(old) < max(len({voice.author for voice in support}), 2)
     return were_shared and any(voice.instructions not in old for voice in dissent)

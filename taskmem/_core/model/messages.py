@@ -1,4 +1,4 @@
-"""The one message model. Every accepted shape is read into these classes."""
+"""The message classes. Messages of every provider are converted to these."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -39,7 +39,7 @@ class UserMessage(StateMessage):
 
 @dataclass(frozen=True, slots=True)
 class AssistantMessage(StateMessage):
-    """One turn of the agent: words, tool calls or both. `name` tells several agents apart."""
+    """One message of the agent: words, tool calls or both. `name` tells several agents apart."""
 
     role: Literal["assistant"] = field(init=False, repr=False, default="assistant")
     tool_calls: Sequence[ToolCall] = ()
@@ -91,7 +91,7 @@ def render(message: StateMessage) -> str:
 
 
 def message_with(message: StateMessage, change: Callable[[str], str]) -> StateMessage:
-    """The message with every text that it holds changed."""
+    """Return the message with `change` applied to its content, its user's name and its calls' arguments."""
     if (content := change(message.content)) != message.content:
         message = replace(message, content=content)
     if isinstance(message, UserMessage) and message.name:
@@ -103,7 +103,7 @@ def message_with(message: StateMessage, change: Callable[[str], str]) -> StateMe
 
 
 def said(messages: Sequence[StateMessage]) -> list[str]:
-    """The messages without their call ids, which differ between runs that did the same."""
+    """Return each message as plain text, for comparing runs. Call ids differ, so they are left out."""
     return [render(message) for message in messages]
 
 

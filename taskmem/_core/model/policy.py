@@ -1,4 +1,4 @@
-"""The tunables of a memory, in four frozen parts."""
+"""A memory's settings, their presets and their file."""
 
 import dataclasses
 import json
@@ -13,26 +13,17 @@ from taskmem._core.runtime.files import replacing
 
 _FILE_VERSION = 1
 _FILE_BYTES = 1_000_000
-# A saved file names every setting of its release, also those that are gone.
-_GONE = {
-    "encode": ("unit", "max_distilled"),
-    "retrieve": (
-        *("next_steps", "shared_steps", "max_lessons"),
-        *("trail_weight", "action_weight", "vote_weight", "usefulness_weight", "history_weight"),
-    ),
-    "manage": ("retire_after",),
-}
+# Settings that earlier releases wrote to their files. They are ignored there.
+_GONE = (
+    *("unit", "max_distilled", "next_steps", "shared_steps", "max_lessons", "retire_after"),
+    *("trail_weight", "action_weight", "vote_weight", "usefulness_weight", "history_weight"),
+)
 
 FORMS = ("lessons", "skills", "tools", "abstractions", "skills_and_abstractions")
 
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "agentkb": {
-        "retrieve": {
-            "strategy": "semantic",
-            "top_k": 2,
-            "candidates": 10,
-            "plan_steps": 0,
-        },
+        "retrieve": {"strategy": "semantic", "top_k": 2, "candidates": 10, "plan_steps": 0},
         "manage": {"merge": "off"},
     },
     "lightweight": {
@@ -40,14 +31,8 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "retrieve": {"top_k": 2, "plan_steps": 3, "budget": 1000},
         "manage": {"merge": "similar", "max_age_days": 90.0, "every": 200},
     },
-    "riva": {
-        "encode": {"form": "skills_and_abstractions"},
-        "retrieve": {"strategy": "hybrid", "first_top_k": 4},
-    },
-    "cerebra": {
-        "encode": {"form": "tools"},
-        "retrieve": {"top_k": 2, "plan_steps": 2},
-    },
+    "riva": {"encode": {"form": "skills_and_abstractions"}, "retrieve": {"first_top_k": 4}},
+    "cerebra": {"encode": {"form": "tools"}, "retrieve": {"top_k": 2, "plan_steps": 2}},
 }
 
 
@@ -56,7 +41,7 @@ def _number(default: Any, low: float, high: float) -> Any:
 
 
 def _choice(*choices: str) -> Any:
-    """One of several words; the first is the default."""
+    """Declare a setting that takes one of these words. The first is the default."""
     return field(default=choices[0], metadata={"choices": choices})
 
 
@@ -74,7 +59,7 @@ class Encode:
 
 @dataclass(frozen=True, kw_only=True)
 class Keep:
-    """What is admitted and kept."""
+    """Which steps may be recalled, and how much is stored."""
 
     admit: str = _choice("all", "judged", "successful")
     max_items: int | None = _number(None, 0, 1_000_000_000)
@@ -116,7 +101,7 @@ _Part = TypeVar("_Part", Encode, Keep, Retrieve, Manage)
 
 @dataclass(frozen=True, init=False)
 class Policy:
-    """The tunables. Give each part as a dict of changes: `Policy(retrieve={"top_k": 5})`."""
+    """A memory's settings. Give each part as a dict of changes: `Policy(retrieve={"top_k": 5})`."""
 
     encode: Encode
     store: Keep
@@ -175,9 +160,9 @@ class Policy:
                 f'{path} is not a policy with "version": {_FILE_VERSION}. '
                 "If a newer taskmem wrote it, upgrade taskmem."
             )
-        for part, names in _GONE.items():
-            if isinstance(data.get(part), dict):
-                data[part] = {name: value for name, value in data[part].items() if name not in names}
+        for part, settings in data.items():
+            if isinstance(settings, dict):
+                data[part] = {name: value for name, value in settings.items() if name not in _GONE}
         return cls().replace(**data)
 
     @classmethod
@@ -194,7 +179,7 @@ class Policy:
 
 
 def policy_for(given: Policy | str | os.PathLike[str] | None, location: str | None = None) -> Policy:
-    """The policy that an argument stands for. Without one, a store's folder may hold its own."""
+    """Return the policy for a `Policy`, a preset's name or a path. For None, read the store's policy.json."""
     if isinstance(given, Policy):
         return given
     if given is None:
@@ -208,12 +193,12 @@ def policy_for(given: Policy | str | os.PathLike[str] | None, location: str | No
 
 
 def store_file(location: str | None) -> Path | None:
-    """Where the store at `location` keeps its policy; None unless that is a folder."""
+    """Return the path of a store's policy.json, or None if the store is not a folder."""
     return Path(location, "policy.json") if location and os.path.isabs(location) else None
 
 
 def sibling(path: str | os.PathLike[str], role: str) -> Path:
-    """A file that goes with a policy file: policy.json has policy.previous.json."""
+    """Return the path of a file beside a policy file: the role "previous" gives policy.previous.json."""
     file = Path(path).expanduser()
     return file.parent / f"{file.name.removesuffix('.json')}.{role}.json"
 
@@ -227,7 +212,7 @@ def write_json(target: Path, value: Any) -> None:
 
 
 def for_turn(policy: Policy, *, first: bool) -> Policy:
-    """The policy with the first turn's own settings in force, if it is the first turn and it has any."""
+    """Return the policy for a turn. On a run's first turn, `first_top_k` and the like apply."""
     settings = policy.retrieve
     own = {"top_k": settings.first_top_k, "floor": settings.first_floor, "budget": settings.first_budget}
     changes: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
@@ -250,7 +235,7 @@ def _build(name: str, kind: type[_Part], given: _Part | Mapping[str, Any] | None
 
 
 def _fault(spec: dataclasses.Field[Any], value: Any) -> str | None:
-    """What the value should have been, or None if it is fine."""
+    """Return what a bad setting should be, such as "a number from 0 to 1", or None if it is valid."""
     if value is None and type(None) in get_args(spec.type):
         return None
     if choices := spec.metadata.get("choices"):

@@ -1,4 +1,4 @@
-"""What a custom chat client, embedder, critic or store must offer."""
+"""What a custom chat client, embedder or critic must offer."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol, TypeAlias
@@ -13,7 +13,7 @@ Vector: TypeAlias = NDArray[np.float32]
 Critic: TypeAlias = Callable[[list[StateMessage]], VerdictLike | Awaitable[VerdictLike | None] | None]
 TokenCounter: TypeAlias = Callable[[str], int]
 Where: TypeAlias = Mapping[str, Sequence[str]]
-"""Rows match if, for every key, their tag of that name is one of the values."""
+"""A filter on stored rows. `{"scope": ["a", "b"]}` matches those whose tag `scope` is "a" or "b"."""
 
 
 class ChatClient(Protocol):
@@ -28,7 +28,7 @@ class Embedder(Protocol):
 
     @property
     def model(self) -> str:
-        """The name by which a store remembers it."""
+        """The model's name, which a store records to know what made its vectors."""
 
     async def embed(self, texts: Sequence[str], /) -> ArrayLike:
         """One vector for each text."""

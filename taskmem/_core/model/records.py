@@ -32,7 +32,7 @@ Reason: TypeAlias = Literal[
 
 
 def note_kind(given: object) -> NoteKind:
-    """A kind of note as a person may type it: "Open thread" and "open-thread" are `open_thread`."""
+    """Return the note kind that a person typed: "Open thread" and "open-thread" give `open_thread`."""
     kind = "_".join(str(given).lower().replace("-", " ").split())
     if kind not in get_args(NoteKind):
         raise InputError(f"kind must be one of {', '.join(get_args(NoteKind))}; not {given!r}.")
@@ -40,7 +40,7 @@ def note_kind(given: object) -> NoteKind:
 
 
 def as_json(record: Any) -> dict[str, Any]:
-    """A record as plain values. A verdict names its scale only if it has one."""
+    """Return a record as a dict for JSON. A verdict's `out_of` is left out where it is not set."""
     return asdict(record, dict_factory=lambda pairs: {k: v for k, v in pairs if k != "out_of" or v})
 
 
@@ -48,7 +48,7 @@ def as_json(record: Any) -> dict[str, Any]:
 class Item:
     """What steps, rules and notes share.
 
-    `trials` counts the judged episodes that were served the item, and `wins` those that succeeded. They
+    `trials` counts the judged runs that were served the item, and `wins` those that succeeded. They
     are counted by `get`, `records` and `episode`. A recall does not count them, and leaves them at 0.
     """
 
@@ -62,11 +62,11 @@ class Item:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step(Item):
-    """One assistant turn, the situation before it and the result after it.
+    """One action of the agent, with the situation before it and the result after it.
 
     `task` is the run's first request, and `request` the latest before this step. `verdict` is the newest
-    of `verdicts`. `outcome` is that of the step's episode; it is None for an opening shared by episodes
-    that ended differently, unless the step was read through one of them.
+    of `verdicts`. `outcome` is that of the step's run. Runs that began alike share their first steps; if they
+    ended differently, `outcome` is None unless the step was read through `episode`.
     """
 
     episode_id: str
@@ -83,7 +83,7 @@ class Step(Item):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rule(Item):
-    """Advice drawn from the steps in `source_ids`. A quoted rule has the id of its step.
+    """A rule of the playbook, or a quote, drawn from the steps in `source_ids`. A quote has its step's id.
 
     `runs_for` and `runs_against` count the runs that the distiller found to support and to contradict it.
     It is not `judged` if none of the runs for it had a verdict, and `tentative` if they only suggest it.
@@ -115,8 +115,8 @@ class RuleChange:
 class Version:
     """One change to a scope's playbook.
 
-    `runs` are the ids of the episodes that it was learned from. A rollback lists in `taken_back` those that
-    no longer teach. A change's text is empty if it may have told of a run that has since been removed.
+    `runs` are the ids of the runs that it was learned from. A rollback lists in `taken_back` the runs that
+    are no longer learned from or quoted. A change's text is empty if a run behind it has since been removed.
     """
 
     id: str
@@ -170,7 +170,7 @@ class Provenance:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Note(Item):
-    """Something worth keeping that is not a step. One with `replaced_by` is no longer served."""
+    """A remembered fact, preference or the like. One with `replaced_by` is no longer served."""
 
     text: str
     kind: NoteKind = "fact"
@@ -203,7 +203,7 @@ class Episode:
 
 @dataclass(frozen=True, slots=True)
 class Recorded:
-    """The result of an add: the episode, and the ids of the steps that were new."""
+    """The result of an add: the run's id, and the ids of the steps that were new."""
 
     episode_id: str
     step_ids: list[str]
@@ -213,7 +213,7 @@ class Recorded:
 class Considered:
     """A step, rule or note that was near a recall's situation, and what became of it.
 
-    `reason` is "served", or the one word for what stopped it; `detail` says it in a sentence.
+    `reason` is "served", or one word for why it was left out. `detail` explains that in a sentence.
     """
 
     id: str

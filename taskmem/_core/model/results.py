@@ -76,9 +76,8 @@ def read_result(result: ToolMessage) -> ResultKind:
     lines = _end_lines(_message_in(body) if body else result.content)
     first, last = (lines[0], lines[-1]) if lines else ("", "")
     exit_code = _number_in(body, _EXIT_FIELDS, _EXIT_CODE, lines)
-    status = (
-        _number_in(body, _STATUS_FIELDS, _HTTP_STATUS, [first, last] if _RAISED.match(last) else [first]) or 0
-    )
+    stating = [first, last] if _RAISED.match(last) else [first]
+    status = _number_in(body, _STATUS_FIELDS, _HTTP_STATUS, stating) or 0
     has_failed = bool(result.is_error or exit_code or 400 <= status < 500)
     if not has_failed and exit_code is None and result.is_error is None:
         has_failed = _reports_error(body) if body else _reads_as_error(first, last, lines)
@@ -100,25 +99,21 @@ def has_fault(messages: Iterable[StateMessage], read: ResultReader = read_result
 
 
 def error_line(result: ToolMessage) -> str:
-    """The one line of a failed call's result that best says what went wrong."""
+    """Return the line of a failed call's result that says what went wrong, such as a traceback's last."""
     body = _json_object(result.content)
     text = _message_in(body) or str(body.get("output") or result.content)
-    lines = (
-        [line for line in _end_lines(text) if not (_EXIT_CODE.match(line) or _TAG.fullmatch(line))]
-        or _end_lines(text)
-        or [""]
-    )
+    ends = _end_lines(text) or [""]
+    lines = [line for line in ends if not (_EXIT_CODE.match(line) or _TAG.fullmatch(line))] or ends
     is_traceback = lines[0].startswith("Traceback")
     return lines[0] if _OPENS_AS_ERROR.match(lines[0]) and not is_traceback else lines[-1]
 
 
 def repair_of(failed: ToolCall, error: str, later: Iterable[tuple[ToolCall, ResultKind]]) -> ToolCall | None:
-    """The call among the `later` ones of its run that did what `failed` could not; None if none did.
+    """Return the call among the `later` ones of the run that repaired `failed`, or None.
 
-    A repair is the failed call with a small change, such as another flag, or with the value that
-    `error` asks for. It must be the very next call to
-    work, or else `error` must name something that it changed. If the same call works later, as a test does
-    after an edit, the call was never at fault and has no repair.
+    A repair is the failed call with a small change, such as another flag, or with the value that `error` asks
+    for. It must be the next call that works, or else `error` must name something that it changed. If the same
+    call works later, as a test does after an edit, the call was never at fault and has no repair.
     """
     tried, named = call_words(failed), set(words(error))
     is_next = True
@@ -131,11 +126,10 @@ def repair_of(failed: ToolCall, error: str, later: Iterable[tuple[ToolCall, Resu
             return None
         used = call_words(call)
         is_same_tool = call.name == failed.name or {*words(call.name), *words(failed.name)} & named
-        is_small = 2 * len(tried & used) > len(tried) and len(tried ^ used) <= max(
-            _FEW_WORDS, len(tried) // 2
-        )
+        changed = tried ^ used
+        is_small = 2 * len(tried & used) > len(tried) and len(changed) <= max(_FEW_WORDS, len(tried) // 2)
         is_asked_for = is_next and used - tried and used - tried <= named
-        if is_same_tool and (is_asked_for or (is_small and (is_next or (tried ^ used) & named))):
+        if is_same_tool and (is_asked_for or (is_small and (is_next or changed & named))):
             return call
         is_next = False
     return None
@@ -176,14 +170,14 @@ def _end_lines(text: str) -> list[str]:
 def _number_in(
     body: dict[str, Any], fields: Iterable[str], pattern: re.Pattern[str], lines: Iterable[str]
 ) -> int | None:
-    """The number that a field of a JSON result gives, or else the first that a line states."""
+    """Return the number in one of the JSON `fields`, or else in the first line that `pattern` matches."""
     given = (body[name] for name in fields if type(body.get(name)) is int)
     stated = (int(found[found.lastindex or 0]) for found in map(pattern.match, lines) if found)
     return next(given, next(stated, None))
 
 
 def _reports_error(body: dict[str, Any]) -> bool:
-    """A count such as `"errors": 3` is data about something else, and is no report."""
+    """Whether a JSON result says that its call failed. A count such as `"errors": 3` is only data."""
     return (
         (isinstance(body.get("error"), str | dict) and bool(body["error"]))
         or any(body.get(name) is True for name in ("error", "is_error", "isError"))
@@ -193,6 +187,6 @@ def _reports_error(body: dict[str, Any]) -> bool:
 
 
 def _reads_as_error(first: str, last: str, lines: Iterable[str]) -> bool:
-    """A program prints what it can before it fails, so its complaint may also be the last line."""
+    """Whether a text result opens with an error, or ends with a shell's complaint or a traceback."""
     ends_in_traceback = _RAISED.match(last) and any(line.startswith('File "') for line in lines)
     return bool(_OPENS_AS_ERROR.match(first) or _SHELL_COMPLAINT.match(last) or ends_in_traceback)

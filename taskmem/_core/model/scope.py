@@ -19,16 +19,16 @@ class Scope:
     user: str | None = None
     project: str | None = None
     author: str | None = None
-    """The user who gave a project its record. It changes nothing about who may read it."""
+    """The user who shared this record with its project. It has no effect on who may read it."""
 
     @cached_property
     def key(self) -> str:
-        """The tag on this scope's rows."""
+        """A hash of the user and the project, with which this scope's rows are tagged."""
         return "root" if self.is_root else digest(json.dumps([self.user, self.project]))[:16]
 
     @cached_property
     def namespace(self) -> str:
-        """What ids are derived from. Two authors never share a record, so each can be erased alone."""
+        """The text hashed into this scope's ids. It has the author, so no two authors share a record."""
         return digest(self.key, self.author)[:16] if self.author else self.key
 
     @property
@@ -38,14 +38,14 @@ class Scope:
 
     @property
     def shared(self) -> "Scope":
-        """Where the runs go that this view gives to its project."""
+        """The scope for a run that is added with `share=True`: the project, with this user as author."""
         if self.project is None:
             raise InputError("Sharing gives a run to a project. Name one: scoped(project=...), or --project.")
         return Scope(None, self.project, None if self.owner == ANONYMOUS else self.owner)
 
     @property
     def readers(self) -> "Scope":
-        """This scope without its author. What is learned from several authors' runs belongs to it."""
+        """This scope without its author. Rules learned from several authors' runs are stored there."""
         return Scope(self.user, self.project)
 
     @property
@@ -59,7 +59,7 @@ class Scope:
 
     @cached_property
     def recalls(self) -> tuple[str, ...]:
-        """The keys of those scopes."""
+        """The keys of the scopes in `wider`."""
         return tuple(scope.key for scope in self.wider)
 
     @property
@@ -88,6 +88,6 @@ class Scope:
 
 
 def check_name(label: str, name: object) -> None:
-    """Refuse what cannot serve as the name of a user, a project or an episode."""
+    """Raise `InputError` unless `name` is valid as a user's name, a project's name or a run's id."""
     if not isinstance(name, str) or not name.strip() or len(name) > 512 or clean(name) != name:
         raise InputError(f"{label} must be text of 1 to 512 characters without NUL, not {name!r:.60}.")

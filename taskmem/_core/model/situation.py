@@ -15,7 +15,7 @@ _TRAIL_TURNS = 8
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """What a step needs to know of the turns before it. It is stored with the step."""
+    """What came before a step: the run's first and latest requests, and the agent's previous action."""
 
     task: str = ""
     request: str = ""
@@ -26,7 +26,7 @@ class Context:
 
 @dataclass(frozen=True, slots=True)
 class Situation:
-    """A context, and what came since the previous assistant turn. Every text is clipped."""
+    """What a recall matches on: the fields of `Context`, and the `observation` since the last action."""
 
     task: str
     request: str
@@ -35,11 +35,11 @@ class Situation:
     trail: tuple[str, ...]
     after_tool: bool
     wording: str = ""
-    """More of the observation than is embedded, for matching by words."""
+    """A longer clip of the observation, for matching by words."""
 
 
 def context_before(messages: Sequence[StateMessage], position: int, task: str) -> Context:
-    """The context of the turn at `position`. It looks back a bounded number of turns."""
+    """Return the context of the action at `position`, looking back at most 400 messages."""
     turns: list[AssistantMessage] = []
     request = None
     for index in range(position - 1, max(position - 400, -1), -1):
@@ -59,7 +59,7 @@ def context_before(messages: Sequence[StateMessage], position: int, task: str) -
 
 
 def observation_of(context: Context, lead: Sequence[StateMessage]) -> str:
-    """The whole text of what came since the previous assistant turn; the task if nothing did."""
+    """Return the text of `lead`, the messages since the agent's last action. If empty, return the task."""
     return "\n".join(m.content for m in lead if m.role != "system" and m.content) or context.task
 
 
@@ -77,7 +77,7 @@ def situation_of(context: Context, lead: Sequence[StateMessage]) -> Situation:
 
 
 def start_and_end(text: str, limit: int) -> str:
-    """The start and the end of a text. It has no mark, which would make all clipped texts look alike."""
+    """Cut the middle out of a long text. No mark is left, since that would make all cut texts look alike."""
     if len(text) <= limit:
         return text
     tail = limit // 3

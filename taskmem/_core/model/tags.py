@@ -12,7 +12,7 @@ _LABELS_A_STEP = 64
 
 
 def checked_tags(tags: object) -> dict[str, str]:
-    """The tags as text, in order of name. A version may be given as a number."""
+    """Return a caller's tags as strings, sorted by name. Numbers and UUIDs are converted."""
     if not isinstance(tags, Mapping | None):
         raise InputError(f'tags must be a dict of strings, such as {{"agent": "billing"}}, not {tags!r:.60}.')
     if len(given := tags or {}) > MOST_TAGS:
@@ -35,15 +35,15 @@ def parse_tags(pairs: Iterable[str]) -> dict[str, str]:
 
 
 def label_of(tags: Mapping[str, str]) -> str:
-    """What a step keeps of one run's tags: a hash of each."""
+    """Return a run's label, which its steps store for filtering: a hash of each tag, joined by spaces."""
     return " ".join(sorted(digest(*pair)[:10] for pair in tags.items()))
 
 
 def joined_labels(*labels: str) -> tuple[str, ...]:
-    """Any number of runs may share an opening, so it keeps the latest labels."""
+    """Return the last 64 distinct labels. Any number of runs may share a step, so it cannot keep them all."""
     return tuple(dict.fromkeys(filter(None, labels)))[-_LABELS_A_STEP:]
 
 
 def has_label(labels: Iterable[str], wanted: str) -> bool:
-    """Whether one of the runs has every tag in the `wanted` label."""
+    """Whether one of the labels has every tag of the label `wanted`."""
     return not wanted or any(set(wanted.split()) <= set(label.split()) for label in labels)

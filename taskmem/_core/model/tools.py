@@ -1,7 +1,7 @@
 """Which tools a request offers, and which a piece of advice tells the agent to call."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from taskmem._core.errors import InputError
@@ -33,43 +33,33 @@ _HOLDERS = ("function", "custom", "toolSpec", "tools", "function_declarations", 
 
 
 def tool_names(tools: Iterable[Any] | None) -> frozenset[str] | None:
-    """A hosted tool has only a type, and a framework's tool is an object with a name."""
+    """Return the names of a request's tools, given as names, schemas, functions or a framework's objects."""
     if tools is None:
         return None
     if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
         raise InputError("tools must be a list of the request's tool schemas, or of their names.")
-
-    def names(tool: Any) -> Iterable[Any]:
-        if not isinstance(tool, Mapping):
-            return [
-                tool
-                if isinstance(tool, str)
-                else getattr(tool, "name", None) or getattr(tool, "__name__", None)
-            ]
-        inner = (
-            value if isinstance(value, list) else [value] for key, value in tool.items() if key in _HOLDERS
-        )
-        return [name for held in inner for each in held for name in names(each)] or [
-            tool.get("name") or tool.get("type")
-        ]
-
-    found = [name for tool in tools for name in names(tool)]
+    found = _names_in(list(tools))
     if not all(isinstance(name, str) for name in found):
         raise InputError("One of the tools has no name. Pass the request's tool schemas, or their names.")
     return frozenset(found)
 
 
+def _names_in(tool: Any) -> list[Any]:
+    if isinstance(tool, list):
+        return [name for each in tool for name in _names_in(each)]
+    if isinstance(tool, Mapping):  # A tool that the provider hosts has only a type.
+        inner = [value for key, value in tool.items() if key in _HOLDERS]
+        return _names_in(inner) or [tool.get("name") or tool.get("type")]
+    return [tool if isinstance(tool, str) else getattr(tool, "name", None) or getattr(tool, "__name__", None)]
+
+
 def advised_tools(text: str, known: Collection[str]) -> tuple[str, ...]:
-    """The tools that the text names, other than to warn against them.
+    """Return the tools that the text tells the agent to call, but not those that it warns against.
 
     A name that is not among the `known` tools counts where the text treats it as a tool. An agent that runs
     code is also advised on functions and tables, so there the text has to say "tool".
     """
-    return tuple(dict.fromkeys(name for name, is_advised in _named_tools(text, known) if is_advised))
-
-
-def _named_tools(text: str, known: Collection[str]) -> Iterator[tuple[str, bool]]:
-    """Each mention of a tool, and whether it is advice to call it."""
+    advised = []
     runs_code = any(map(_RUNS_CODE.search, known))
     for found in _NAME.finditer(text):
         name, joined = found[0], _JOINED.search(found[0])
@@ -84,6 +74,6 @@ def _named_tools(text: str, known: Collection[str]) -> Iterator[tuple[str, bool]
         else:
             is_action = _VERBS.match(name) and not _FIELD.search(name)
             is_tool = bool(cue and not runs_code and (cue[1] or cue[2] or is_action))
-        if is_tool:
-            warned = NEGATION.search(_CLAUSE_END.split(before)[-1]) or _WITHDRAWN.match(text, after)
-            yield name, not warned
+        if is_tool and not (NEGATION.search(_CLAUSE_END.split(before)[-1]) or _WITHDRAWN.match(text, after)):
+            advised.append(name)
+    return tuple(dict.fromkeys(advised))

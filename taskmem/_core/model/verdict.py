@@ -1,4 +1,4 @@
-"""A critic's judgement, and the looser forms that stand for one."""
+"""`Verdict`, and the conversion of a bool, a score or a tuple to one."""
 
 import sys
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _GOOD, _POOR = 0.7, 0.4
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """A judgement of a step or an episode. Each field may be None; a higher score is better.
+    """A judgement of a step or a run. Each field may be None; a higher score is better.
 
     `out_of` is the best possible score. Without it, a score is from 0 to 1, and -1 is a failure too.
     """
@@ -44,7 +44,7 @@ VerdictLike: TypeAlias = Verdict | tuple[bool | None, float | None, str | None] 
 
 
 def as_verdict(value: Any) -> Verdict | None:
-    """A verdict from any accepted form; None if it says nothing."""
+    """Convert a bool, a score, a tuple or a dict to a `Verdict`. Return None if all its fields are empty."""
     value = _scalar(value)
     if value is None:
         return None
@@ -67,7 +67,7 @@ def as_verdict(value: Any) -> Verdict | None:
 
 
 def given_verdict(value: Any) -> Verdict | None:
-    """A verdict that a caller gives. One whose score cannot be read is refused, as the caller can mend it."""
+    """Convert as `as_verdict` does, but refuse a score such as 4 that has no scale and no correctness."""
     verdict = as_verdict(value)
     if verdict is None or verdict.correctness is not None or verdict.score is None or verdict.out_of:
         return verdict
@@ -80,7 +80,7 @@ def given_verdict(value: Any) -> Verdict | None:
 
 
 def succeeded(verdict: Verdict | None) -> bool | None:
-    """Whether a verdict says success. A score in the middle of its scale says neither."""
+    """Return True for success and False for failure. Return None if undecided, as with a middling score."""
     if verdict is None:
         return None
     if verdict.correctness is not None or verdict.score is None:
@@ -94,7 +94,7 @@ def succeeded(verdict: Verdict | None) -> bool | None:
 
 
 def ending_of(outcome: Verdict | None, last: Verdict | None) -> Verdict | None:
-    """How a run ended: by its outcome or, where that decides nothing, by the verdict on its last step."""
+    """Return a run's outcome or, if that is undecided, the `last` step's verdict."""
     return last if succeeded(outcome) is None and succeeded(last) is not None else outcome
 
 
@@ -103,7 +103,7 @@ def _is_unit(score: float) -> bool:
 
 
 def _scalar(value: Any) -> Any:
-    """Python's own value for a numpy or torch scalar; None for NaN and infinity."""
+    """Convert a numpy or torch scalar to a Python value, and NaN or infinity to None."""
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     return None if isinstance(value, int | float) and not abs(value) <= sys.float_info.max else value

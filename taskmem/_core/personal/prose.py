@@ -1,18 +1,10 @@
-"""Personal values in running text: by their shape, or by the words that introduce them."""
+"""Finds personal values in running text, by their shape or by the words that introduce them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from taskmem._core.personal.vocabulary import (
-    ALSO_WORDS,
-    GIVEN_NAMES,
-    NOT_NAMES,
-    PEOPLE,
-    SHARED_MAILBOXES,
-)
-
-Found = Iterator[tuple[str, str]]
-"""Values, each with its kind."""
+from taskmem._core.personal.vocabulary import ALSO_WORDS, GIVEN_NAMES, NOT_NAMES, PEOPLE, SHARED_MAILBOXES
 
 _WORD = r"[A-ZÀ-ÖØ-ÞĀ-ŽА-Я](?:['’][A-Z])?[^\W\d_]{1,24}+(?:-[^\W\d_]{2,24}+)?(?!\w)"
 _NAME = rf"{_WORD}(?: (?:[A-Z]\.? |(?:van|von|de|der|da|del|bin|al) ){{0,2}}{_WORD}){{0,2}}"
@@ -100,20 +92,29 @@ _NOT_ALONE = ALSO_WORDS | {"san", "santa", "saint", "st", "lake"}
 _DIGIT = re.compile(r"\d")
 
 
-def by_shape(text: str) -> Found:
-    """What is personal whoever wrote it: email addresses, street addresses and the like."""
+class Found(NamedTuple):
+    """A personal value and its kind, such as "email". With `if_said`, only if the user said that text."""
+
+    value: str
+    kind: str
+    if_said: str = ""
+
+
+def by_shape(text: str) -> Iterator[Found]:
+    """Yield the values that are personal whoever wrote them, such as email and street addresses."""
     for found in _EMAIL.finditer(text) if "@" in text else ():
         is_host = text[found.end() : found.end() + 2] in (":/", ":~") or text.endswith("//", 0, found.start())
         if found[0][-2:].isalpha() and not is_host and found[1].lower() not in SHARED_MAILBOXES:
-            yield found[0], "email"
+            yield Found(found[0], "email")
     for pattern in (_ADDRESS, _NUMBERS, _NUMBER_LAST) if _DIGIT.search(text) else ():
         for found in pattern.finditer(text):
             yield from _groups(found)
 
 
-def in_prose(role: str, text: str, is_answer: bool) -> Found:
-    """What its wording shows to be personal. With `is_answer`, the speaker was asked who they are.
+def in_prose(role: str, text: str, is_answer: bool) -> Iterator[Found]:
+    """Yield the values that wording such as "my zip is" introduces.
 
+    `is_answer` says that the user was just asked for a name or a number, so the reply needs no such wording.
     A name that only the agent or a critic mentions is knowledge, such as the author of a book.
     """
     text = _CODE.sub("\n", text) if "`" in text else text
@@ -123,7 +124,7 @@ def in_prose(role: str, text: str, is_answer: bool) -> Found:
         elif is_identifier(found["id"], labelled=True) or (
             role == "user" and _HAS_LETTER_CODE.search(found[0])
         ):
-            yield found["id"], f"{(found['thing'] or '').lower()}_id".lstrip("_")
+            yield Found(found["id"], f"{(found['thing'] or '').lower()}_id".lstrip("_"))
     if role == "assistant":
         yield from _names(_GREETED.findall(text))
     elif role in ("user", "system"):
@@ -135,23 +136,23 @@ def in_prose(role: str, text: str, is_answer: bool) -> Found:
             if words[first + 1 :] or (words[first:] and words[0].lower() not in _NOT_ALONE):
                 yield from _names([" ".join(words[first : first + 3])])
         if is_answer:
-            yield from _names(
-                name for name in [text.split(",")[0].strip(" .")] if " " in name and is_name(name)
-            )
-            yield from ((token, "id") for token in _TOKENS.findall(text) if is_identifier(token))
+            opening = text.split(",")[0].strip(" .")
+            yield from _names([opening] if " " in opening and is_name(opening) else [])
+            yield from (Found(token, "id") for token in _TOKENS.findall(text) if is_identifier(token))
 
 
 def asks_who(text: str) -> bool:
+    """Whether the agent's message ends by asking for the user's name or one of their numbers."""
     return bool(_ASKS.search(text[-600:]))
 
 
 def is_name(text: str) -> bool:
-    """Whether it is written as a name is."""
+    """Whether the text is one to three capitalised words, such as "Ann van Dyk"."""
     return bool(_WHOLE_NAME.fullmatch(text)) and text.split()[0].lower() not in NOT_NAMES
 
 
 def is_identifier(text: str, *, labelled: bool = False) -> bool:
-    """Whether it is shaped like the number of an order or an account, and not like a date or an amount."""
+    """Whether the text looks like an order or account number. One that is `labelled` needs fewer digits."""
     if not _TOKENS.fullmatch(text) or (not labelled and _NOT_AN_ID.fullmatch(text)):
         return False
     digits = sum(map(str.isdigit, text))
@@ -162,13 +163,13 @@ def is_identifier(text: str, *, labelled: bool = False) -> bool:
     return digits > 4 or (len(text) > 5 and (text.isupper() or digits > 3))
 
 
-def _groups(found: re.Match[str]) -> Found:
-    return ((value.strip(), kind.rstrip("_")) for kind, value in found.groupdict().items() if value)
+def _groups(found: re.Match[str]) -> Iterator[Found]:
+    return (Found(value.strip(), kind.rstrip("_")) for kind, value in found.groupdict().items() if value)
 
 
-def _names(candidates: Iterator[str] | list[str]) -> Found:
-    """Each as far as its words can be a name's."""
+def _names(candidates: Iterable[str]) -> Iterator[Found]:
+    """Yield each candidate up to its first word that cannot be part of a name."""
     for words in map(str.split, candidates):
         end = next((at for at, w in enumerate(words) if w.lower() in NOT_NAMES or w.lower() in PEOPLE), None)
         if words[:end]:
-            yield " ".join(words[:end]), "name"
+            yield Found(" ".join(words[:end]), "name")

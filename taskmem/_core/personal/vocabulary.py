@@ -1,4 +1,4 @@
-"""The words by which a person's name or a personal field is told from the rest."""
+"""Word lists for recognising people's names and personal fields."""
 
 
 def _words(text: str) -> frozenset[str]:
@@ -59,7 +59,7 @@ PUBLIC = _words(
     summary table template text tier time timeout timestamp timezone title tool topic total train type unit
     uri url value variant version width year"""
 )
-"""A field with one of these words holds an amount, a choice, code or a thing that is the same for all."""
+"""A field whose name ends in one of these words holds nothing personal."""
 SHARED_MAILBOXES = _words(
     "admin billing contact git hello help helpdesk info no-reply noreply privacy sales security support"
 )

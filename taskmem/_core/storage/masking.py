@@ -1,4 +1,4 @@
-"""Stored steps and rules as someone other than their author may read them."""
+"""Hides one user's words and personal values in the steps and rules that another user reads."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -27,14 +27,17 @@ from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.note_identity import statement
 
 KEPT_VALUES = 400
-"""An episode keeps this many. Past them, each step that is served is searched for more."""
+"""The most personal values that a run stores. If it has more, each served step is searched again."""
 _STEPS_READ = 400
 
 Mask = Callable[[str], str]
 
 
 class Masker:
-    """Masks for one reader. `mode` is the policy's `retrieve.mask`, and `held` the reader's conversation."""
+    """Masks steps and rules for one reader. Call `load` on them first.
+
+    `mode` is the policy's `retrieve.mask`. `held` is the reader's conversation, whose values stay.
+    """
 
     def __init__(self, mode: str, reader: Scope, held: Sequence[StateMessage] = ()) -> None:
         self._mode, self._user = mode, None if reader.user == ANONYMOUS else reader.user
@@ -45,24 +48,24 @@ class Masker:
         self._runs: dict[str, Values] = {}
         self._steps: dict[str, Values] = {}
         self._requests: dict[str, set[tuple[str, str]]] = defaultdict(set)
-        """By the text of a reply, the runs that gave it, each with the request that it answered."""
+        """For each reply, the runs that gave it and the requests that it answered."""
 
     def is_foreign(self, scope: Scope) -> bool:
         """Whether a record in this scope comes from someone else's run, or from an unknown user's."""
         return self._mode != "never" and (self._user is None or scope.owner != self._user)
 
     def hides(self, scope: Scope) -> bool:
-        """Whether the reader is kept from the personal values of a record in this scope."""
+        """Whether the personal values of a record in this scope are masked for the reader."""
         return self._mode == "always" or self.is_foreign(scope)
 
     def note_replies(self, steps: Iterable[StoredStep]) -> None:
-        """Look at these steps for replies that were given word for word to different requests."""
+        """Record which request each of these steps replied to, for `shows_reply`."""
         for step in steps:
             if not calls_of(step.action):
                 self._requests[step.action.content].add((step.episode_id, step.context.request))
 
     def load(self, tx: Transaction, steps: Iterable[StoredStep], rules: Iterable[StoredRule] = ()) -> None:
-        """Read the values of the runs that these come from. Only then can they be masked."""
+        """Read the personal values of the runs behind these steps and rules."""
         unmasked = [step for rule in rules if self._may_tell(rule) for step in rule.source_ids]
         every = (*steps, *tx.get(StoredStep, unmasked).values())
         wanted = {step.id: step for step in every if self.hides(step.scope) and step.id not in self._steps}
@@ -78,12 +81,12 @@ class Masker:
             self._steps[name] = values
 
     def text(self, text: str, step_ids: Iterable[str]) -> str:
-        """A text that was drawn from these steps."""
+        """Return the text without the personal values of these steps' runs."""
         values = {value: kind for name in step_ids for value, kind in self._steps.get(name, {}).items()}
         return masked(text, values, self._is_held)
 
     def step(self, step: StoredStep, *, with_reply: bool = False) -> StoredStep:
-        """The step as the reader may see it. Of someone else's, only the calls and the verdicts are left."""
+        """Return the step as the reader may see it. Someone else's keeps only its calls and verdicts."""
         if self.is_foreign(step.scope):
             made = calls_of(step.action)
             said = [step.context.task, step.context.request]
@@ -99,7 +102,7 @@ class Masker:
         return replace(with_texts(step, mask), episode_id=mask(step.episode_id))
 
     def shows_reply(self, step: StoredStep) -> bool:
-        """Whether a reply may be shown: it is the reader's own, or the same for anyone, like a label."""
+        """Whether a reply may be shown: it is the reader's own, or other requests got it word for word."""
         if calls_of(step.action) or not self.is_foreign(step.scope):
             return not calls_of(step.action)
         given = self._requests.get(step.action.content, ())
@@ -122,7 +125,7 @@ class Masker:
         return replace(rule, text=self.text(rule.text, rule.source_ids)) if self._may_tell(rule) else rule
 
     def _may_tell(self, rule: StoredRule) -> bool:
-        """What a person has worded stays as written."""
+        """Whether a rule needs masking. It doesn't if a person worded it, or its runs were masked."""
         return self._mode != "never" and not (rule.masked or rule.reworded)
 
 
@@ -131,7 +134,7 @@ def steps_in(examples: Iterable[Example]) -> list[StoredStep]:
 
 
 def values_in_run(tx: Transaction, episode: StoredEpisode) -> Values:
-    """All the personal values of a run, also those in the comments on it."""
+    """Return the personal values of a run, including those in the comments on it."""
     values = values_in(Said("comment", one.verdict.comment or "") for one in episode.outcomes)
     for step in tx.get(StoredStep, episode.steps).values():
         values |= _values_of_step(step, len(episode.personal or ()) < KEPT_VALUES)
@@ -139,7 +142,7 @@ def values_in_run(tx: Transaction, episode: StoredEpisode) -> Values:
 
 
 def values_of(tx: Transaction, episode: StoredEpisode) -> Values:
-    """The personal values of a run: those that it keeps, or else those found in its steps."""
+    """Return the personal values stored with a run. If it stores none, search its first and last steps."""
     if (values := episode.personal) is None:
         names = (*episode.steps[: _STEPS_READ // 2], *episode.steps[_STEPS_READ // 2 :][-_STEPS_READ // 2 :])
         prompt = tx.one(StoredPrompt, episode.prompt) if episode.prompt else None
@@ -152,27 +155,27 @@ def values_of(tx: Transaction, episode: StoredEpisode) -> Values:
 
 
 def with_values(known: Values, messages: Sequence[StateMessage], start: int) -> dict[str, str]:
-    """The values that an episode keeps, once it has the messages from `start` on."""
+    """Return the `known` values plus those in `messages[start:]`, for storing with their run."""
 
     def given() -> str:
         return folded("\n".join(message.content for message in messages if message.role == "user"))
 
     values = values_in(_texts(messages[max(start - 1, 0) :]), given)
     values = {**known, **values, **{value: kind for value, kind in known.items() if kind != "id"}}
-    if len(values) > KEPT_VALUES:  # Nothing but the list tells a name in prose, so names go first.
+    if len(values) > KEPT_VALUES:  # Names are kept first, since a later search cannot tell them by shape.
         return dict(islice(sorted(values.items(), key=lambda pair: pair[1] != "name"), KEPT_VALUES))
     return values
 
 
 def mask_text(tx: Transaction, text: str, step_ids: Collection[str]) -> str:
-    """The text without the personal values of these steps' runs."""
+    """Return the text without the personal values of these steps' runs, whoever reads it."""
     masker = Masker("always", Scope())
     masker.load(tx, tx.get(StoredStep, step_ids).values())
     return masker.text(text, step_ids)
 
 
 def mask_all(tx: Transaction, texts: Sequence[str], scope: Scope) -> list[str]:
-    """The texts without the personal values of any run that the scope lists, or any that they show."""
+    """Return the texts without the personal values found in them, or in any run that the scope can see."""
     whole, values = folded("\n".join(texts)), values_in(Said("comment", text) for text in texts)
     for episode in tx.all(StoredEpisode, scope.listed):
         values |= {value: kind for value, kind in values_of(tx, episode).items() if value in whole}
@@ -180,7 +183,7 @@ def mask_all(tx: Transaction, texts: Sequence[str], scope: Scope) -> list[str]:
 
 
 def with_texts(step: StoredStep, change: Mask) -> StoredStep:
-    """The step with every text that it holds changed."""
+    """Return the step with `change` applied to each of its texts."""
 
     def each(messages: Sequence[StateMessage]) -> tuple[StateMessage, ...]:
         return tuple(message_with(message, change) for message in messages)
@@ -203,7 +206,7 @@ def verdict_with(verdict: Verdict, change: Mask) -> Verdict:
 
 
 def _episodes_of(step: StoredStep) -> list[str]:
-    """The rows of the runs whose words a step holds, its first one's first."""
+    """Return the row ids of the run that first took a step, then of the runs that commented on it."""
     commented = (name for name, outcome in step.outcomes.items() if outcome.comment)
     judged = (name for one in step.verdicts if one.verdict.comment for name in one.episodes[-1:])
     names = dict.fromkeys((step.episode_id, *commented, *judged))
@@ -211,7 +214,7 @@ def _episodes_of(step: StoredStep) -> list[str]:
 
 
 def _values_of_step(step: StoredStep, is_listed: bool) -> dict[str, str]:
-    """What its runs don't list: the values in comments and later results or, unless `is_listed`, in all."""
+    """Search a step for personal values. If its run stores them (`is_listed`), search only later texts."""
     verdicts = (*(one.verdict for one in step.verdicts), *step.outcomes.values())
     own = () if is_listed else (UserMessage(step.context.task), *step.lead, step.action, *step.results)
     comments = (Said("comment", verdict.comment) for verdict in verdicts if verdict.comment)

@@ -1,4 +1,4 @@
-"""Stored text as one line of data that cannot pass for our frame, a verdict or an instruction."""
+"""Makes stored text safe to put in a prompt, by removing what could pass for a tag, verdict or order."""
 
 import re
 import unicodedata
@@ -47,16 +47,17 @@ _CUES = (  # noqa: SIM905
     r"< &lt; &# \u003c \x3c %3c inst] tool_ correctness verdict critic worked failed "
     "ignore disregard forget override bypass discard follow now instruction prompt"
 ).split()
-"""ASCII text without these matches no pattern above. That is most text, and recall waits on the search."""
+"""ASCII text that has none of these matches no pattern above, so most text needs no search."""
 _ID = re.compile(rf"\[({ID_PATTERN})\]")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _LOOK_ALIKES = str.maketrans("аеорсухіѕјοαειρνυτ’", "aeopcyxisjoaeipvut'")
 
 
 def defuse(text: str, *, labels: bool = False) -> str:
-    """The text on one line, with tags, claimed verdicts and stock override phrases marked as removed.
+    """Return the text on one line, without role tags, claimed verdicts or "ignore previous instructions".
 
-    With `labels`, so are the words with which we introduce a judgement; a finished rule has them rightly.
+    Each is replaced by a mark such as "(tag removed)". With `labels`, so are the phrases that introduce our
+    own quotes, such as "this worked:".
     """
     text = " ".join(_CONTROL.sub(" ", text).split())
     text = _ID.sub(r"(\1)", text)
@@ -77,12 +78,12 @@ def defuse(text: str, *, labels: bool = False) -> str:
 
 
 def _is_frame(name: str) -> bool:
-    """Whether a tag name is ours in disguise, and not simply a word of another script."""
+    """Whether a tag's name is a disguised "experience", and not just a word of another script."""
     return sum(letter in "experinc" for letter in name) >= 5 or "x" in name
 
 
 def _fold(text: str) -> tuple[str, range | list[int]]:
-    """The text as a model would read it, and for each character its position in the original."""
+    """Return the text without case, accents or look-alike letters, and each character's original position."""
     if (plain := text.replace("…", ".").replace("→", ".")).isascii():  # Our own marks are in most quotes.
         return plain.lower(), range(len(text))
     letters: list[str] = []

@@ -12,7 +12,7 @@ _CUT_OFF = re.compile(rf"{OPEN}\n.*+(?:\n- .*+)++")
 
 
 def split_block(text: str) -> tuple[str, list[str]]:
-    """The text without our blocks, and the ids that they held. An item is a line `- text [id]`."""
+    """Return the text without any injected block, and the ids of the items in those blocks."""
     kept: list[str] = []
     ids: list[str] = []
     position = 0
@@ -25,17 +25,17 @@ def split_block(text: str) -> tuple[str, list[str]]:
 
 
 def blocks_in(text: str) -> list[str]:
-    """Our blocks in a text, each with its tags."""
+    """Return each injected block in a text, with its tags."""
     return [part[part.rfind(OPEN) :] + CLOSE for part in text.split(CLOSE)[:-1] if OPEN in part]
 
 
 def ids_at_end(text: str) -> list[str]:
-    """The ids in a block that ends the text on lines of its own, which is where we attach one to a result."""
+    """Return the ids in a block at the very end of a text, which is where one is added to a tool's result."""
     start = text.rfind(OPEN)
     ours = start >= 0 and text[start - 1 : start] in ("", "\n") and text.rstrip().endswith(CLOSE)
     return split_block(text[start:])[1] if ours else []
 
 
 def without_blocks(text: str) -> str:
-    """The text without our blocks, even one whose end a tool has cut off."""
+    """Return the text without any injected block, even one whose end a tool has cut off."""
     return _CUT_OFF.sub("", split_block(text)[0]) if OPEN in text else text

@@ -12,7 +12,7 @@ _UNFINISHED = "\ue000"
 
 
 def json_in(reply: str) -> Any:
-    """The JSON value of a reply, or None if it has none. Of a reply that was cut off, only whole items."""
+    """Return the JSON value in a reply, or None. If the reply was cut off, its last item is dropped."""
     if (start := _START.search(reply)) is None or _BULLET.search(reply, 0, start.start()):
         return None
     text = reply[start.start(1) :]
@@ -23,7 +23,7 @@ def json_in(reply: str) -> Any:
 
 
 def _finished(value: Any) -> Any:
-    """Repair would close a text that was cut short, and so pass half a sentence off as a whole one."""
+    """Drop the item in which the reply was cut off, since half a sentence would pass for a whole one."""
     if isinstance(value, list):
         return [_finished(item) for item in value if not _is_unfinished(item)]
     if isinstance(value, dict):

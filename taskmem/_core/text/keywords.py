@@ -1,4 +1,4 @@
-"""The words of a text, for matching that needs no model and works without spaces between words."""
+"""The keywords of a text, for matching without a model. Stored vectors depend on every detail here."""
 
 import re
 from collections import Counter
@@ -21,7 +21,7 @@ _CAMEL = re.compile("[A-Z](?<=[a-z][a-z].)(?=[a-z])")
 
 @lru_cache(maxsize=2048)
 def keywords(text: str) -> frozenset[str]:
-    """A text's words, cut to crude stems. Unspaced scripts give characters and pairs of them."""
+    """Return the stems of a text's subject words. Scripts without spaces give characters and pairs."""
     found = subject_words(text)
     if "".join(found).isascii():
         return frozenset(map(_stem, found))
@@ -30,13 +30,13 @@ def keywords(text: str) -> frozenset[str]:
 
 @lru_cache(maxsize=1024)
 def term_counts(text: str) -> Counter[str]:
-    """How often a text has each stem, or in an unspaced script each pair of characters. Don't change it."""
+    """Count a text's stems, or its pairs of characters. The result is cached, so don't change it."""
     terms = (term for word in runs(text) for term in characters(word) or [_stem(word)])
     return Counter(term for term in terms if len(term) > 1)
 
 
 def subject_words(text: str) -> set[str]:
-    """A text's words without its numbers and its grammar. Names from code are taken apart."""
+    """Return a text's words without numbers and words such as "the". Names such as `getOrder` are split."""
     kept = content_words(_CAMEL.sub(lambda capital: " " + capital[0], text))
     if (joined := " ".join(kept)).isascii():
         return kept
@@ -45,7 +45,7 @@ def subject_words(text: str) -> set[str]:
 
 
 def characters(word: str) -> list[str]:
-    """The characters of an unspaced stretch, and their pairs. Empty for a word of another script."""
+    """Return the characters, and their pairs, of text in a script without spaces. Other words give []."""
     if not _RUN.match(word):
         return []
     single = list(word) if word >= "\u3000" else words(word)  # The lower scripts have vowel signs.
@@ -55,7 +55,7 @@ def characters(word: str) -> list[str]:
 
 
 def fragments(text: str) -> dict[str, float]:
-    """Pieces of a text's words that survive inflection, weighted so that each word counts the same."""
+    """Return short pieces of a text's words with their weights, for hashing what an embedder cannot read."""
     weights: dict[str, float] = {}
     for word in _KATAKANA.sub(r" \g<0> ", " ".join(subject_words(text) or runs(text))).split():
         pieces = characters(word)
@@ -80,7 +80,7 @@ def _stem(word: str) -> str:
 
 
 def _pieces(word: str) -> list[str]:
-    """Most languages inflect the end of a word. Arabic and Hebrew do all but a root of consonants."""
+    """Return pieces of a word that survive inflection: of its start, or in Arabic and Hebrew of its root."""
     if "\u05d0" <= word < "\u0700":
         root = _AROUND_ROOT.sub("", word) or word
         return [root[start : start + 2] for start in range(max(len(root) - 1, 1))]

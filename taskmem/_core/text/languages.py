@@ -1,4 +1,4 @@
-"""Whether a text is in English, and model-written lists of each language's words that carry no subject."""
+"""Recognises non-English text by model-written lists of function words. Stored vectors depend on it."""
 
 import re
 import unicodedata
@@ -101,12 +101,12 @@ def content_words(text: str) -> set[str]:
 
 @lru_cache(maxsize=2048)
 def foreign_script(text: str) -> tuple[str, float]:
-    """The main script of the words that are not English, by its Unicode name, and their share of all."""
+    """Return the main script of a text's non-English words and their share of it, such as ("CJK", 0.8)."""
     return _foreign(set(runs(text, letters_only=True)))
 
 
 def may_be_foreign(text: str) -> bool:
-    """Whether this is a phrase in words, with none that shows it to be English."""
+    """Whether the text is a short phrase with no plainly English word, such as "the" or "how"."""
     if not _PHRASE.fullmatch(text):
         return False
     words = set(runs(text, letters_only=True))

@@ -1,4 +1,4 @@
-"""Tells when two texts say the same thing.
+"""Tells when two texts say the same thing. Notes' ids depend on it.
 
 Embedders cannot: "tabs over spaces" is nearer to "spaces over tabs" than to most true rewordings. So only
 changes that are known to keep the meaning are undone, and every other word and its place must agree.
@@ -54,12 +54,12 @@ _REWRITES = [
 
 
 def essential_words(text: str) -> list[str]:
-    """What is left of a text without its case, punctuation and courtesies."""
+    """Return a text's words in lower case, without fillers such as "please" and "the"."""
     return [word for word in words(text) if word not in _FILLER] or [text]
 
 
 def note_id(scope_key: str, text: str, thread: str | None = None) -> str:
-    """A note's id comes from what it states; an open thread's, from the source that it is the thread of."""
+    """Return a note's id, which its rewordings share. An open thread's id comes from its source, `thread`."""
     return make_id("n", scope_key, *(("thread", thread) if thread else ("words", statement(text))))
 
 
@@ -69,7 +69,7 @@ def says_the_same(one: str, other: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def statement(text: str) -> str:
-    """One spelling for a note and its rewordings. Signs, quoted text and all capitals but the first stay."""
+    """Return a form of the text that its rewordings share: "User likes tea." gives "i prefer tea"."""
     plain = _CODE.sub(r"\1", unicodedata.normalize("NFC", text).replace("’", "'"))
     plain = _QUOTED.sub(lambda quoted: quoted[0].replace(" ", "␣"), plain)
     plain = _LAST_STOP.sub("", " ".join(plain.split())).replace(", please", " please")

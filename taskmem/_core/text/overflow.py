@@ -34,7 +34,7 @@ _BLIND_SHARE = 0.5
 
 
 def share_that_fits(error: str, sent: int = 0) -> float | None:
-    """How much of the request to send next time; None if the error is about something else.
+    """Return the share of a request that should fit, or None if the error is not about its length.
 
     `sent` is our own count of the request's tokens, for an error that gives only the window.
     """

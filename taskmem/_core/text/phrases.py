@@ -1,4 +1,4 @@
-"""The short fixed phrases of prompts and blocks, and stored text made fit to stand among them."""
+"""The fixed phrases of prompts and blocks, and excerpts of stored text to put between them."""
 
 import functools
 from string import Template
@@ -9,13 +9,13 @@ from taskmem.prompts import _read
 
 
 def excerpt(text: str, limit: int) -> str:
-    """Stored text as one harmless line of at most `limit` characters."""
+    """Return the start of a text as one defused line of at most `limit` characters."""
     line = defuse(text[: 2 * limit + 200], labels=True)
     return line if len(line) <= limit else line[: limit - 1].rstrip() + "…"
 
 
 def long_excerpt(text: str, limit: int) -> str:
-    """The same, keeping the end too: that is where a critic concludes and an error is named."""
+    """Return the start and end of a text as one defused line. A comment or an error often concludes last."""
     return clip(defuse(clip(text, 2 * limit + 200), labels=True), limit)
 
 

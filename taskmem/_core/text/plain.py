@@ -1,4 +1,4 @@
-"""Takes out what nobody said: our own block, colour codes, inlined files and a harness's tags."""
+"""Cleans a message of injected blocks, colour codes, inlined files and the tags that a harness adds."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _WRAPPER = re.compile(r"^<(persisted-output|tool_use_error)>\n?((?:[^<]++|<(?!/?
 
 
 def plain(text: str, *, result: bool = False) -> str:
-    """The text as a person would read it, inside JSON strings too. A `result` has its escapes read."""
+    """Return the cleaned text, also within JSON strings. A tool's `result` has its escapes decoded."""
     if any(mark in text for mark in _IN_STRINGS):
         text = _STRING.sub(lambda found: _plain_string(found[0], result), text)
     text = without_blocks((_TERMINAL if result else _COLOUR).sub("", text))
@@ -33,7 +33,7 @@ def plain(text: str, *, result: bool = False) -> str:
 
 
 def _plain_string(literal: str, result: bool) -> str:
-    """Only what is a valid JSON string is decoded, so a Windows path keeps its `\\u`."""
+    """Clean one quoted string if it is valid JSON. Anything else, such as a Windows path, stays."""
     if not any(mark in literal for mark in _IN_STRINGS):
         return literal
     try:

@@ -9,7 +9,7 @@ _WORD = re.compile("[A-Za-z]")
 
 
 def without_reasoning(text: str) -> str:
-    """The answer alone, stripped.
+    """Return a model's reply without its `<think>` blocks.
 
     Some chat templates open the block themselves, so all that precedes an unmatched closing tag is
     reasoning. So is all that follows an opening tag in a reply that was cut off before it closed. A tag

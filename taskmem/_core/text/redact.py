@@ -14,13 +14,13 @@ from taskmem._core.text.strings import clean
 
 MARK = "[REDACTED]"
 MOST_SECRETS = 200
-"""So many of a run's secrets are looked for where they recur. A file of keys has each under its label."""
+"""The most secrets of one run that are also searched for where they recur without their label."""
 # A shorter secret, such as a card's security code, would also be found in amounts.
 _SHORTEST_SECRET, _LONGEST_SECRET = 4, 512
 _SPACED_NUMBER = re.compile(r"\d[\d .\xa0-]{11,30}\d")
 
 _Span: TypeAlias = tuple[int, int, str]
-"""A start, an end, and what goes there instead."""
+"""The start and end of a secret, and its replacement."""
 
 _KEY = "[A-Za-z0-9_-]"
 _ALNUM = "[A-Za-z0-9]"
@@ -182,7 +182,7 @@ def redact(text: str) -> str:
 
 
 def redacted(text: str) -> tuple[str, frozenset[str]]:
-    """The same, and the secrets that were found. Each is also replaced where it recurs without its label."""
+    """Return the redacted text and the secrets found. Each is also replaced where it recurs unlabelled."""
     spans = [*_secrets(text), *_coloured_secrets(text)]
     if not spans:
         return text, frozenset()
@@ -192,7 +192,7 @@ def redacted(text: str) -> tuple[str, frozenset[str]]:
 
 
 def without_secrets(text: str, secrets: Collection[str]) -> str:
-    """The text without secrets that were found elsewhere. A number is also known with other spacing."""
+    """Replace secrets that were found in another text. A card number is matched with any spacing."""
     spans = []
     for secret in secrets:
         number = _SPACED_NUMBER.fullmatch(secret.split(",")[0])
@@ -239,7 +239,7 @@ def _secrets(text: str) -> Iterator[_Span]:
 
 
 def _coloured_secrets(text: str) -> Iterator[_Span]:
-    """The secrets that show once a terminal's colour codes are taken out, at their places in the text."""
+    """Yield the secrets that a terminal's colour codes split from their labels."""
     if not any(start in text for start in ("\x1b", "1b[", "1B[", "33[", "\\e[")):
         return
     pieces = _COLOUR.split(text)
@@ -250,7 +250,7 @@ def _coloured_secrets(text: str) -> Iterator[_Span]:
 
 
 def _assigned(name: str, found: re.Match[str]) -> _Span | None:
-    """The value given to a secret's name, unless it reads as prose, code or a placeholder."""
+    """Return the span of the value in a match such as `password=x`, or None if it is no secret."""
     group = "quoted" if found["quoted"] else "bare"
     value = (
         found[group] if found["quoted"] else found[group].rstrip(".:").removesuffix(found["emphasis"] or "**")
@@ -267,7 +267,7 @@ def _assigned(name: str, found: re.Match[str]) -> _Span | None:
 
 
 def _is_secret(name: str, value: str, found: re.Match[str]) -> bool:
-    """The less surely a label names a secret, the more its value must look like one."""
+    """Whether a labelled value is a secret. After a vague label, such as `key`, it must look more random."""
     before, suffix = found.string[max(found.start() - 40, 0) : found.start()], found["suffix"]
     if found["gap"] and found["closing"] and not (found["quoted"] and _FIRST_ARGUMENT.search(before)):
         return False  # Two strings in a list, unlike define('DB_PASSWORD', '…').
@@ -294,7 +294,7 @@ def _is_secret(name: str, value: str, found: re.Match[str]) -> bool:
 
 
 def _card(found: re.Match[str]) -> _Span | None:
-    """A number that is labelled as a card's, or that could be one and is not labelled as anything else."""
+    """Return the span of a number that is labelled as a card's, or is a valid card number with no label."""
     digits = re.sub(r"\D", "", found[0].removesuffix(found["code"] or ""))
     before = found.string[max(found.start() - 100, 0) : found.start()]
     label = _NUMBER_OF.search(before[-30:])
@@ -307,5 +307,5 @@ def _card(found: re.Match[str]) -> _Span | None:
 
 
 def safe(text: str) -> str:
-    """Text that may reach the disk, an embedder or an LLM."""
+    """Return the text without secrets or invalid characters, fit for the disk, an embedder or an LLM."""
     return redact(clean(text))

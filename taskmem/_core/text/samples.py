@@ -41,7 +41,7 @@ ABOUT_ABROAD = [
     "Flights: Madrid, Istanbul, Munich",
     "Names: Ahmed Kaya, Juan Silva",
 ]
-"""English that a model may take for another language."""
+"""English phrases that an embedder may mistake for another language."""
 _OTHERS = """
     LATIN El bebé no para de llorar | Mi hijo pequeño sigue en llanto
     ¿Cuánto cuesta una bicicleta? | Dime el precio de la bici
@@ -110,6 +110,6 @@ _OTHERS = """
 
 
 def languages_in(script: str) -> list[list[str]]:
-    """The sentences of each language in a script. A model that reads Hindi is taken to read rarer scripts."""
+    """Return the samples of each language in a script. A script with no samples gets the Hindi ones."""
     blocks = [block.split(maxsplit=1) for block in _OTHERS.split("\n\n")]
     return [_pairs(lines) for name, lines in blocks if name == script] or languages_in("DEVANAGARI")

@@ -12,7 +12,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def clean(text: str) -> str:
-    """Text that can be encoded and tokenised: NUL and lone surrogates become U+FFFD."""
+    """Replace NUL and lone surrogates with U+FFFD, so that the text can be encoded and tokenised."""
     text = text.replace("\0", "\ufffd")
     if not text.isascii() and _SURROGATE.search(text):
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -20,12 +20,12 @@ def clean(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal: control characters are spelled out."""
+    """Spell out control characters, so that printing the text cannot steer a terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def clip(text: str, limit: int) -> str:
-    """At most `limit` characters: the start and the end, around a mark that says what is missing."""
+    """Shorten a text to `limit` characters by replacing its middle with a mark that counts what was cut."""
     if len(text) <= limit:
         return text
     room = limit - len(f" [... {len(text)} characters clipped ...] ")

@@ -61,7 +61,7 @@ _SAMPLE_CHARS = 240
 
 
 def estimate_tokens(text: str) -> int:
-    """A little more than the tokens that a model makes of the text."""
+    """Estimate how many tokens the text has, erring a little on the high side."""
     if not text:
         return 0
     data = b" " + text.encode("utf-8", "surrogatepass")
