@@ -19,7 +19,7 @@ _NAME_PARTS = "|".join(("first|last|middle|full|given|family|sur|nick|maiden|leg
 _THREE_DIGITS = r"(?:\D*+\d){3}"
 # For each kind of value: how the name of its field ends, and how the value must begin.
 _KINDS = {
-    kind: (re.compile(rf"(?:^|_)(?:{field})(?:_?\d)?$"), re.compile(value))
+    kind: (re.compile(rf"(?:^|_)(?:{field})(?:_?\d)?$"), re.compile(rf"\A(?:{value})"))
     for kind, field, value in (
         ("user_id", "user_?name|login|handle", r"(?!root$|postgres$)\S{3,}$"),
         ("email", "e_?mail(?:_address)?|邮箱", r"[^\s@]*@\S*$"),
