@@ -36,7 +36,7 @@ class Calls:
         return time.monotonic() < self._rests_until
 
     async def start(self, key: str, work: Callable[[], Awaitable[object]], *, wait: bool) -> bool:
-        """Start `work` unless the scope has a call under way. With `wait`, return if it ended in time."""
+        """Start `work` unless the scope has a call under way. Return True if a `wait` saw the call end."""
         if self.is_resting or (not wait and len(self._running) >= _MOST_AT_ONCE):
             return False
         done: Future[None] = Future()

@@ -50,7 +50,7 @@ _ROW = re.compile(r"[\w:.-]{1,128}", re.ASCII)
 async def export(
     db: Database, scope: Scope, write: Callable[[str], object], location: str | None, period: Period
 ) -> dict[str, int]:
-    """Write the store's records, or those of a user or a project. Returns counts by kind."""
+    """Write the store's records, or a user's or a project's, and return how many of each kind."""
     file = store_file(location)
     policy = {"policy": {"version": 1, **asdict(Policy.load(file))}} if file and file.is_file() else {}
 
@@ -106,7 +106,7 @@ def embedder_in(header: dict[str, Any]) -> str | None:
 
 
 async def adopt(db: Database, choose: Callable[[], Embedder]) -> str:
-    """Give a store that has no embedder yet the chosen one. Returns the name of the one that it has."""
+    """Return the name of the store's embedder. A new store first gets the one that `choose` returns."""
     if held := await db.read(lambda tx: tx.manifest.get("embedder")):
         return str(held)
     embedder = choose()
@@ -123,7 +123,7 @@ async def adopt(db: Database, choose: Callable[[], Embedder]) -> str:
 async def adopt_policy(
     db: Database, header: dict[str, Any], location: str | None, own: Policy
 ) -> dict[str, Any]:
-    """Give a new folder the export's policy. Any other keeps its own: returns the settings that differ."""
+    """Save an export's policy in a new folder. For any other store, return the settings that differ."""
     if "policy" not in header:
         return {}
     policy, file = Policy._from_data(header["policy"], "its policy"), store_file(location)

@@ -31,7 +31,7 @@ from taskmem._core.write.vectors import write_embedded
 
 
 class Restorer:
-    """One import. It takes the records a batch at a time, in the order of their export."""
+    """Stores the records of one export, a batch at a time, in the order in which they were written."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -47,7 +47,7 @@ class Restorer:
         return [record is not None for record in written]
 
     async def upgrade(self, upgrade: Upgrade) -> None:
-        """Bring the stored records up to date, if their export had an earlier format."""
+        """Convert the records that were stored to the present format, for an export of an earlier one."""
 
         def work(kind: type[Stored], ids: Sequence[str], tx: Transaction) -> None:
             tx.remove()  # The rows that are replaced may hold a secret.
