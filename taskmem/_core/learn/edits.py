@@ -18,7 +18,7 @@ from taskmem._core.storage.examples import advice_hash
 from taskmem._core.storage.public import tools_of
 from taskmem._core.storage.runs import Run, voice_of
 from taskmem._core.storage.schema import READ_AGAIN, StoredEpisode, StoredRule, StoredStep
-from taskmem._core.storage.standing import verdict_of
+from taskmem._core.storage.standing import critics_verdict, verdict_of
 from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._core.storage.versions import note_version
 from taskmem._core.text.defuse import defuse
@@ -245,7 +245,7 @@ def _numbered(items: Sequence[_T], numbers: Sequence[int]) -> list[_T]:
 
 
 def _has_wrong_step(run: Run) -> bool:
-    return any(succeeded(verdict_of(step)) is False for step in run.steps)
+    return any(succeeded(critics_verdict(step)) is False for step in run.steps)
 
 
 def _decisive(run: Run) -> Sequence[StoredStep]:

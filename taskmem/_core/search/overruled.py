@@ -9,7 +9,7 @@ from taskmem._core.model.authors import Voice, has_new_instructions, may_overtur
 from taskmem._core.storage.examples import Example, names_used
 from taskmem._core.storage.public import tools_of
 from taskmem._core.storage.runs import voice_of
-from taskmem._core.storage.standing import verdict_of
+from taskmem._core.storage.standing import critics_verdict
 from taskmem._core.text.note_identity import says_the_same
 from taskmem._core.text.words import words
 
@@ -79,7 +79,7 @@ class Trials:
 
 
 def _voice(example: Example) -> Voice:
-    return voice_of(example.episode, is_critic=not example.is_run and bool(verdict_of(example.step)))
+    return voice_of(example.episode, is_critic=not example.is_run and bool(critics_verdict(example.step)))
 
 
 def _is_same_case(one: Example, other: Example) -> bool:

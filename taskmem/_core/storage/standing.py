@@ -12,6 +12,11 @@ def verdict_of(step: StoredStep) -> Verdict | None:
     return step.verdicts[-1].verdict if step.verdicts and step.verdicts[-1].at >= step.changed else None
 
 
+def critics_verdict(step: StoredStep) -> Verdict | None:
+    """Return `verdict_of(step)`, unless that is a user's rating from an imported log."""
+    return None if step.verdicts and step.verdicts[-1].is_rating else verdict_of(step)
+
+
 def outcome_of(step: StoredStep) -> Verdict | None:
     """Return how the runs that took this step ended, or None if some succeeded and others failed.
 

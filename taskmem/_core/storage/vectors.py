@@ -14,6 +14,7 @@ from taskmem._core.model.protocols import Vector
 from taskmem._core.model.situation import Situation, start_and_end
 from taskmem._core.storage.gauge import Gauge, signs
 from taskmem._core.text.keywords import fragments, keywords
+from taskmem._core.text.languages import has_english
 
 Embed = Callable[[Sequence[str]], Awaitable[Mapping[str, Vector]]]
 """A function from texts to their unit-length embeddings, by text."""
@@ -63,7 +64,8 @@ async def vectorise(
         trail = _trail_vector(situation.trail)
         vectors.append(np.concatenate([(1 - _TRAIL_SHARE) ** 0.5 * content, _TRAIL_SHARE**0.5 * trail]))
     requests = {situation.request for situation in situations}
-    if gauge and sum(not trust.get(request, 1) for request in requests) > _STRAY * len(requests):
+    unread = [request for request in requests if not trust.get(request, 1) and not has_english(request)]
+    if gauge and len(unread) > _STRAY * len(requests):
         gauge.tell()
     return vectors
 

@@ -113,6 +113,11 @@ def may_be_foreign(text: str) -> bool:
     return len(words) > 1 and words.isdisjoint(_ONLY_ENGLISH)
 
 
+def has_english(text: str) -> bool:
+    """Whether the text has a plainly English word, such as "the" or "how"."""
+    return not _ONLY_ENGLISH.isdisjoint(runs(text, letters_only=True))
+
+
 def _foreign(words: set[str]) -> tuple[str, float]:
     if "".join(words).isascii() and len(_LATIN & words) < 2:
         return "LATIN", 0.0

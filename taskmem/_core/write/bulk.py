@@ -4,7 +4,7 @@ They keep their order, so the same files give the same store.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from taskmem._core.history.history import History
 from taskmem._core.model.protocols import Vector
@@ -115,7 +115,8 @@ def _land(
     for number, verdict in run.verdicts.items():
         for step in tx.get(StoredStep, history.step_ids[number : number + 1]).values():
             if not any(earlier.verdict == verdict and name in earlier.episodes for earlier in step.verdicts):
-                tx.put(with_verdict(step, verdict, tx.now(), name))
+                *older, newest = with_verdict(step, verdict, tx.now(), name).verdicts
+                tx.put(replace(step, verdicts=(*older, replace(newest, is_rating=True)), pending=False))
                 note_verdict(tx, step, name, verdict)
                 graded = True
     after = tx.one(StoredEpisode, episode_row(scope, name))

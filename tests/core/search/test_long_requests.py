@@ -4,6 +4,8 @@ from random import Random
 
 import pytest
 
+from taskmem import TaskMemWarning
+
 # For each language: the pieces of its idle sentences, and two things that a request may be about.
 LANGUAGES = {
     "English": (
@@ -37,3 +39,10 @@ async def test_the_subject_in_the_middle_of_a_long_request_decides(make_memory, 
     for number, subject in enumerate(subjects):
         recall = await memory.recall(f"{chatter()}{subject} {chatter()}")
         assert recall.steps[0].action == f"desk {number}"
+
+
+async def test_a_foreign_request_draws_a_warning_and_foreign_courtesies_do_not(make_memory, embedder):
+    memory = make_memory(embedder)
+    await memory.recall("Bonjour! I want to cancel, s'il vous plaît. Merci, je suis très pressé.")
+    with pytest.warns(TaskMemWarning, match="cannot read this language"):
+        await memory.recall("我想取消明天飞往上海的航班。")

@@ -74,6 +74,8 @@ class Judgement:
     verdict: StoredVerdict
     episodes: tuple[str, ...] = ()
     """For a step's verdict, the ids of the latest runs that gave it. It is removed with the last of them."""
+    is_rating: bool = False
+    """The verdict is a rating from an imported log. It counts as its user's word, and not as the critic's."""
 
 
 EVERYTHING = "*"
