@@ -138,8 +138,10 @@ def _forget_run(tx: Transaction, episode: StoredEpisode) -> None:
     steps = tx.get(StoredStep, episode.steps)
     _delete_damaged(tx, StoredStep, episode.steps)
     _delete_episodes(tx, [episode])
-    unshared, scrubbed = set[str](), []
-    for step in steps.values():
+    # Most steps belong to one run alone, and one query confirms that for all of them.
+    unshared, scrubbed = {step.id for step in steps.values() if len(step.episodes) < 2}, []
+    unshared -= {name for other in _using(tx, StoredEpisode, unshared) for name in other.steps}
+    for step in (step for step in steps.values() if step.id not in unshared):
         if sharing := tx.some(StoredEpisode, {USES: [step.id]}, EPISODES_A_STEP):
             tx.put(left := _without_run(_as_seen_by(tx, step, sharing), episode, sharing))
             scrubbed += [left] if _own_texts(left) != _own_texts(step) else []
