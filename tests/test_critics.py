@@ -45,7 +45,9 @@ def call(result, arguments="{}", name="find"):
         ),
         ('{"correctness": true, "score": 85, "comment": null}', (True, None, None)),
         ("**Verdict:** Incorrect\n**Score:** 3/10\n**Reason:** Ask first.", (False, 0.3, "Ask first.")),
-        ("score: 0.8", (None, 0.8, None)),
+        ("Correct. It looked the order up.", (True, None, "It looked the order up.")),
+        ("score: 80%", (None, 0.8, None)),
+        ("判定：不正确\n得分：0\n建议：先查订单。", (False, 0, "先查订单。")),
     ],
 )
 async def test_the_judge_reads_many_forms_of_verdict(reply, verdict):

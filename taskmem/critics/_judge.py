@@ -22,14 +22,22 @@ from taskmem.prompts import _fill
 _MIN_CHARS = 1000
 _OUR_TAGS = re.compile(r"<(?=[\s/]{0,8}(?:conversation|step))", re.IGNORECASE)
 # A field of a JSON object or a labelled line: `"score": 0.3` or `**Score:** 3/10`.
-_IS = r"[\"'*]{0,3} ?[:=][\s\"'*]{0,8}"
-_CORRECTNESS = re.compile(
-    rf"(?i)\b(?:correctness|verdict|correct){_IS}"
-    r"(?:(false|incorrect|wrong|no|fail(?:ed)?)|true|correct|right|yes|pass(?:ed)?)\b(?!\W? ?(?:or\b|[/|]))"
+_IS = r"[\"'*]{0,3} ?[:：=][\s\"'*]{0,8}"
+# "true or false" is the model repeating the question.
+_RIGHT_OR_WRONG = (
+    r"(?:(false|incorrect|not correct|wrong|no|fail(?:ed|ure)?|不正确|不通过|错误|失败|不对|错|否)"
+    r"|true|correct|right|yes|pass(?:ed)?|success(?:ful)?|正确|通过|成功|对|是)\b(?!\W? ?(?:or\b|[或/|]))"
 )
-_SCORE = re.compile(rf"(?i)\bscore{_IS}(\d*\.?\d++)(?: ?/ ?(\d+))?(?! ?(?:to\b|%|-\d))")
+_CORRECTNESS = re.compile(
+    rf"(?i)(?:\b(?:correctness|verdict|correct)|正确性|是否正确|判定|评判|结论){_IS}{_RIGHT_OR_WRONG}"
+)
+_OPENING = re.compile(rf"(?i)\A[\s\"'*#]*+{_RIGHT_OR_WRONG}[\"'*]*(?:[.,:;!。，：；！\n]| [-–—]|\Z)")
+_SCORE = re.compile(
+    rf"(?i)(?:\bscore|得分|分数|评分){_IS}(\d*\.?\d++)(?: ?(?:/|out of) ?(\d++)|(%))?+(?! ?(?:to\b|到|-\d))"
+)
 _COMMENT = re.compile(
-    r"""(?i)\b(?:comment|reason)["'*]{0,3} ?:[\s*]{0,8}(?:"((?:[^"\\]|\\.)*+)|(?!null\b)(\S.*))"""
+    r"""(?i)(?:\b(?:comment|reason)|评语|建议|理由)["'*]{0,3} ?[:：][\s*]{0,8}"""
+    r"""(?:"((?:[^"\\]|\\.)*+)|(?!null\b)(\S.*))"""
 )
 
 
@@ -64,14 +72,19 @@ def llm_judge(
 
 
 def _read_verdict(reply: str, judged: str) -> Verdict:
-    """Read JSON or labelled lines. A field that the `judged` text holds too is ignored as a quotation."""
+    """Read JSON, labelled lines, or prose that opens with its verdict, such as "Wrong. Ask first."
+
+    What the `judged` text holds too is ignored as a quotation.
+    """
     claims = {not found[1] for found in _CORRECTNESS.finditer(reply) if _bare(found[0]) not in judged}
+    comment = ""
+    if not claims and (found := _OPENING.match(reply)) and _bare(reply[:80]) not in judged:
+        claims, comment = {not found[1]}, _SCORE.sub("", reply[found.end() :])
     marks = [found for found in _SCORE.finditer(reply) if _bare(found[0]) not in judged]
-    scores = {float(found[1]) / max(int(found[2] or 1), 1) for found in marks}
+    scores = {float(found[1]) / (100 if found[3] else max(int(found[2] or 1), 1)) for found in marks}
     score = scores.pop() if len(scores) == 1 and max(scores) <= 1 else None
     if len(claims) > 1 or (not claims and score is None):
         raise ModelError("The judge's reply holds no clear verdict. Try a clearer rubric or another model.")
-    comment = ""
     if found := _COMMENT.search(reply):
         comment = found[1] or (found[2] or "").rstrip(",} ").strip("'")
         with suppress(ValueError):
@@ -81,7 +94,7 @@ def _read_verdict(reply: str, judged: str) -> Verdict:
 
 def _bare(text: str) -> str:
     """Return a text without the quotes, case and spacing that a model changes when it repeats something."""
-    return re.sub(r"[\s\"'*`\\]+", "", text.casefold()).replace("=", ":")
+    return re.sub(r"[\s\"'*`\\]+", "", text.casefold()).replace("=", ":").replace("：", ":")
 
 
 def _conversation(messages: Sequence[StateMessage], room: int) -> str:
