@@ -304,12 +304,18 @@ async def test_a_repair_goes_once_the_command_that_it_replaces_works(tmp_path, m
     assert "instead of `npm test`" in await Agent(tmp_path, "s4").fire("SessionStart")
 
 
-async def test_a_repair_spans_events(tmp_path):
+async def test_a_repair_spans_events_and_its_citation_is_credited_once(tmp_path, memory):
     first, second = Agent(tmp_path, "s1"), Agent(tmp_path, "s2")
     first.run("pytest", "Exit code 127\nbash: pytest: command not found")
     await first.fire("Stop")
     first.run("uv run pytest")
     assert "Run `uv run pytest` instead of `pytest`" in await second.fire("SessionStart")
+    step, _ = [step async for step in memory.records("step")]
+    for words in ("Going through uv", "As before"):
+        second.say("assistant", f"{words} [{step.id}].")
+        await second.fire("Stop")
+    credited = await memory.get(step.id)
+    assert (credited.trials, credited.wins) == (1, 1)
 
 
 async def test_two_sessions_at_once_keep_their_own_threads(tmp_path, memory):

@@ -13,6 +13,7 @@ from taskmem._core.model.results import error_line, read_result, repair_of
 from taskmem._core.model.verdict import Verdict
 from taskmem._core.text.redact import safe
 from taskmem._core.text.strings import clip, digest
+from taskmem._core.write.credit import cited_in
 from taskmem._memory import TaskMem
 from taskmem._transcripts.claude_code import Conversation, is_scripted, sidechain_of
 from taskmem._transcripts.fields import decoded, mapping, word
@@ -22,6 +23,7 @@ from taskmem.integrations._hooks.prose import sentences, substance
 from taskmem.integrations._hooks.session import Attempt, Progress, Session
 from taskmem.integrations._hooks.thread import Thread
 
+_NO_REQUEST = "Work on this project."
 _CALLS_KEPT = 24
 _LONGEST_COMMAND = 400
 """A longer command is a script written for the occasion, and is not worth a repair."""
@@ -81,12 +83,16 @@ class Capture:
             self.progress.thread.read_next_step(said)
 
     async def _read_reply(self, reply: AssistantMessage, reply_id: str) -> None:
-        progress = self.progress
-        progress.calls = [*progress.calls, *(_attempt(call, reply_id) for call in reply.tool_calls)][
-            -_CALLS_KEPT:
-        ]
+        progress, text = self.progress, safe(reply.content)
+        progress.calls += [_attempt(call, reply_id) for call in reply.tool_calls]
+        del progress.calls[:-_CALLS_KEPT]
+        if citing := [line for line in text.splitlines() if set(cited_in(line)) & set(progress.served)]:
+            # A run credits an item once, so all of a session's citations go into one run.
+            step = [UserMessage(progress.request or _NO_REQUEST), AssistantMessage("\n".join(citing))]
+            name = f"cited-{digest(self.session.id)}"
+            await self.view.add_messages(step, episode_id=name, served=progress.served)
         if not progress.scripted:  # Else the reply is a program's output, such as a commit message.
-            await self._take_notes("assistant", text := safe(reply.content))
+            await self._take_notes("assistant", text)
             progress.thread.read_next_step(sentences(text, typed=False))
             for call in reply.tool_calls:
                 if call.name in ("TodoWrite", "TaskUpdate"):
@@ -139,7 +145,7 @@ class Capture:
         with suppress(NotFoundError):
             if len((await self.view.episode(name)).steps) > 1:
                 return
-        history: list[StateMessage] = [UserMessage(self.progress.request or "Work on this project.")]
+        history: list[StateMessage] = [UserMessage(self.progress.request or _NO_REQUEST)]
         history += [
             AssistantMessage("", [failed.call]),
             ToolMessage(failed.error, failed.call.id, is_error=True),

@@ -46,6 +46,8 @@ class Progress:
     calls: list[Attempt] = field(default_factory=list)
     known: list[str] = field(default_factory=list)
     """A hash of each text that the agent has seen: those that it was served, and those that it taught."""
+    served: list[str] = field(default_factory=list)
+    """The ids of the items that the agent was served, and so may cite."""
     block: str = ""
     """The latest block for the agent. The hook injects it if the session has an `unread` file."""
 

@@ -74,6 +74,7 @@ async def _prepare_block(memory: TaskMem, session: Session, job: dict[str, Any])
         items = [item for item in items if getattr(item, "kind", "") != "open_thread"]
         items = [item for item in items if digest(item.text) not in progress.known]
     progress.known += [digest(item.text) for item in items]
+    progress.served += [item.id for item in items if item.id not in progress.served]
     progress.block = block_of(items)
     session.save(progress)
     if progress.block:
