@@ -25,12 +25,17 @@ class CodexLog:
 
     def __init__(self) -> None:
         self.rows: list[tuple[int, dict[str, Any]]] = []
-        self._goal = ""
+        self._goal, self._is_early = "", False
 
     def take(self, line: int, entry: Mapping[str, Any]) -> bool:
         """Add an entry to its session. Return False if the entry is not Codex's."""
         kind, payload = word(entry, "type"), entry.get("payload")
-        if "payload" not in entry or not (kind in _CODEX_TYPES or self.rows):
+        # The earliest versions wrote a bare header and bare items, with no `payload` around them.
+        if {"id", "timestamp"} <= entry.keys() <= {"id", "timestamp", "instructions", "git"}:
+            kind, payload, self._is_early = "session_meta", entry, True
+        elif self._is_early and "payload" not in entry and entry.keys() & {"type", "role", "record_type"}:
+            kind, payload = "response_item", entry
+        elif "payload" not in entry or not (kind in _CODEX_TYPES or self.rows):
             return False
         name = (word(payload, "id") or None) if kind == "session_meta" else None
         latest = self.rows[-1][1] if self.rows else None

@@ -70,9 +70,7 @@ def _conversation(row: Mapping[str, Any], given: Mapping[str, Any], options: Opt
     columns = None if options.messages else _columns(row, options)
     unlisted = (row, "" if columns else "messages")
     request, name = (row, options.messages) if options.messages else _listing(row) or unlisted
-    items = field(request, name)
-    is_one_text = name in ("input", "contents") and isinstance(decoded(items), str)
-    items = [{"role": "user", "content": items}] if is_one_text else listed(items, name)
+    items = _items(field(request, name), name)
     # Beside a request and its reply, a `history` lists the turns before them. Other lists are the whole run.
     follows = name in ("history", "chat_history") and columns and columns[0] not in _TASKS
     question, reply = columns if columns and (follows or not items) else (options.request, options.reply)
@@ -102,6 +100,17 @@ def _listing(row: Mapping[str, Any]) -> tuple[Mapping[str, Any], str] | None:
         return None
     others = [name for name, one in row.items() if any(map(is_message, items_in(one)[:1]))]
     return (row, others[0]) if len(others) == 1 else None
+
+
+def _items(given: Any, name: str) -> list[Any]:
+    """Return a list of messages, which may also be given as one text or as [request, reply] pairs."""
+    if name in ("input", "contents") and isinstance(decoded(given), str):
+        return [{"role": "user", "content": given}]
+    turns: list[Any] = []
+    for item in listed(given, name):
+        is_pair = [type(one) for one in items_in(item)] == [str, str] and not is_message(item)
+        turns += zip(("user", "assistant"), item, strict=True) if is_pair else [item]
+    return turns
 
 
 def _columns(row: Mapping[str, Any], options: Options) -> tuple[str, str] | None:

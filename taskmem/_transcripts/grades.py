@@ -12,13 +12,7 @@ from taskmem._core.history.values import first
 from taskmem._core.model.verdict import Verdict, succeeded
 from taskmem._transcripts.fields import decoded, field, headed, heading, id_of, mapping, word
 from taskmem._transcripts.found import Options, Skipped
-from taskmem._transcripts.values import NO_COLUMNS, values
-
-COLLECTIONS = (
-    *("episodes", "simulations", "trajectories", "samples", "data"),
-    *("rows", "results", "items", "traces", "runs"),
-)
-"""The keys under which a JSON document may list its runs or its grades."""
+from taskmem._transcripts.values import COLLECTIONS, NO_COLUMNS, values
 
 _TRUTHS = ("success", "resolved", "is_correct", "correct", "passed", "pass", "succeeded", "successful")
 _GRADES = (

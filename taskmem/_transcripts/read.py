@@ -15,10 +15,13 @@ from taskmem._transcripts.agent_logs import CodexLog, GeminiLog
 from taskmem._transcripts.fields import field, headed, id_of, mapping, time_of, word
 from taskmem._transcripts.finish import finished, shared_fields
 from taskmem._transcripts.found import Exported, Found, Options, Run, Skipped
-from taskmem._transcripts.grades import COLLECTIONS, UnclearGradeError, is_bare, on_scale, scale_of
+from taskmem._transcripts.grades import UnclearGradeError, is_bare, on_scale, scale_of
 from taskmem._transcripts.messages import LISTS, is_message, messages_of, names_speaker, party_of
 from taskmem._transcripts.spans import Span, spans_in, spans_within
-from taskmem._transcripts.values import Edge, values
+from taskmem._transcripts.values import COLLECTIONS, Edge, values
+
+MAX_FAULTS = 10_000
+"""After so many unrecognised items in a row, the rest of a file is left out."""
 
 UNKNOWN = Skipped(
     "no conversation was recognised. Expected messages, a row that holds them, a trace, an agent's log or a "
@@ -50,6 +53,7 @@ def _read(pieces: Iterator[str], options: Options) -> Iterator[Found]:
         return is_turn or is_trace or chat.recognises(row, options)
 
     reader, records = _Reader(options, in_array=False), values(pieces, is_header)
+    faults = 0
     for line, value in records:
         if isinstance(value, Skipped):
             yield line, value
@@ -60,7 +64,12 @@ def _read(pieces: Iterator[str], options: Options) -> Iterator[Found]:
             yield line, Exported(value, is_header=True)
             yield from _export(line, records)
         else:
-            yield from _guarded(line, reader.read(line, value))
+            for found in _guarded(line, reader.read(line, value)):
+                faults = faults + 1 if found[1] is UNKNOWN else 0
+                yield found
+        if faults > MAX_FAULTS:
+            yield line, Skipped("too many items in a row are of no use, so the rest of the file is left out.")
+            break
     yield from reader.finish()
 
 

@@ -17,6 +17,11 @@ from taskmem._transcripts.found import Skipped
 
 MAX_RECORD_CHARS = 64_000_000
 MAX_RECORD_VALUES = 4_000_000
+COLLECTIONS = (
+    *("episodes", "simulations", "trajectories", "samples", "data"),
+    *("rows", "results", "items", "traces", "runs"),
+)
+"""The keys under which a JSON document may list its runs or its grades."""
 NO_COLUMNS = Skipped(
     "no conversation was recognised. For a table, name its columns with --request-field and --reply-field."
 )
@@ -26,8 +31,11 @@ _NOT_UTF8 = Skipped("it is not valid UTF-8. Save the file as UTF-8, or give --en
 _BETWEEN = re.compile("^[\\s,\ufeff\0\x1a]*")
 _JSON = re.compile(r'[\s\ufeff\0]*(?:\{|\[\s*[\[\]{"]|\Z)')
 _JSON_LINE = re.compile(r"^[ \t]*[\[{]", re.MULTILINE)
+_KEY = re.compile(r'"([^"\\]*+)"\s*:')
+_FIRST_WINDOW = 1 << 13
 _SEPARATORS = ",;\t|"
 _DECODER = json.JSONDecoder()
+_TOO_LARGE = object()
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +109,11 @@ def values(
         yield 1, NO_COLUMNS
     else:
         while start := text.skip_space():
-            yield from _items(text) if start == "[" else [_value(text)]
+            if start == "[":
+                yield from _items(text)
+            else:
+                found = _value(text)
+                yield from _listed_runs(text) if found[1] is _TOO_LARGE else [found]
     if text.fault:
         yield text.line, Skipped(text.fault)
 
@@ -119,6 +131,8 @@ def _items(text: _Text) -> Iterator[tuple[int, Any]]:
             yield last, Edge(spoilt=inline and last == opened)
             return
         line, value = _value(text)
+        if value is _TOO_LARGE:
+            line, value = _refused(text, _past_limits())
         yield line, value
         if isinstance(value, Skipped) and (line == opened or not text.skip_space()):
             yield line, Edge(spoilt=line == opened)
@@ -128,9 +142,42 @@ def _items(text: _Text) -> Iterator[tuple[int, Any]]:
     yield text.line, Edge()
 
 
-def _value(text: _Text) -> tuple[int, Any]:
-    """Read the next value. It is tried in a growing window, so that the work stays linear in its size."""
-    line, size = text.line, 1 << 13
+def _listed_runs(text: _Text) -> Iterator[tuple[int, Any]]:
+    """Yield the runs of an object that is too large to read at once, such as `{"samples": [...]}`."""
+    line, column, is_indented, has_runs = text.line, text.column, text.peek(2) == "{\n", False
+    text.advance(1)
+    while text.skip_space() == '"' and (key := _KEY.match(text.peek(1024))):
+        text.advance(key.end())
+        if text.skip_space() == "[" and key[1] in (*COLLECTIONS, "resourceSpans", "batches"):
+            has_runs = True
+            for found in _items(text):
+                yield found
+                if found[1] == Edge(spoilt=True):
+                    return
+        elif (found := _value(text, any_type=True))[1] is _TOO_LARGE:
+            break
+        elif isinstance(found[1], Skipped):
+            yield found
+            return
+    if has_runs and text.peek(1) == "}":
+        text.advance(1)
+    else:
+        yield line, Skipped(_past_limits())
+        text.column = column
+        _pass_value(text, is_indented=is_indented)
+
+
+def _past_limits() -> str:
+    limits = f"{MAX_RECORD_CHARS:,} characters or {MAX_RECORD_VALUES:,} values"
+    return f"it is past the limit of {limits}. Split it."
+
+
+def _value(text: _Text, *, any_type: bool = False) -> tuple[int, Any]:
+    """Read the next value, or leave it unread and return `_TOO_LARGE` in its place.
+
+    It is tried in a growing window, so that the work stays linear in its size.
+    """
+    line, size = text.line, _FIRST_WINDOW
     while True:
         window, is_last_try = text.peek(size), size >= MAX_RECORD_CHARS
         # A value takes far more memory than its text, so the values are counted before any is made.
@@ -146,15 +193,13 @@ def _value(text: _Text) -> tuple[int, Any]:
         except (RecursionError, ValueError):
             return _refused(text, "it is nested too deeply, or holds a number with too many digits.")
         else:
-            if not isinstance(value, dict | list):
+            if not (any_type or isinstance(value, dict | list)):
                 return _refused(text, "this is not a JSON object or array.")
             text.advance(end)
             undecoded = window.find(UNDECODED, 0, end)
             return (line, value) if undecoded < 0 else (line + window.count("\n", 0, undecoded), _NOT_UTF8)
         if is_last_try:
-            limits = f"{MAX_RECORD_CHARS:,} characters or {MAX_RECORD_VALUES:,} values"
-            cure = "Save its runs one to a line, as `jq -c '.samples[]'` does."
-            return _refused(text, f"it is past the limit of {limits}. {cure}")
+            return line, _TOO_LARGE
         size = min(size * 4, MAX_RECORD_CHARS)
 
 

@@ -76,7 +76,7 @@ BEFORE = exchange("Hi", "Hello")
         {"chat_history": BEFORE, "question": "Rain?", "answer": "No."},
         {"history": [*BEFORE, CHAT[0]], "input": "Rain?", "response": "No."},
         {"history": [*BEFORE, *CHAT], "prompt": "Rain?", "reply": "No."},
-        {"history": BEFORE, "instruction": "Rain?", "input": "", "output": "No."},
+        {"history": [["Hi", "Hello"]], "instruction": "Rain?", "input": "", "output": "No."},
         {"history": [*BEFORE, *CHAT], "task": "Tell the weather.", "answer": "Dry."},
         {"messages": [*BEFORE, CHAT[0]], "completion": "No.", "answer": "Dry."},
         {"messages": [*BEFORE, CHAT[0]], "response": [CHAT[1]]},
@@ -347,6 +347,13 @@ def test_a_record_of_too_many_values_costs_only_its_line(monkeypatch):
     monkeypatch.setattr(values, "MAX_RECORD_VALUES", 1000)
     fault, run = found([{"messages": [{}] * 5000}, {"id": "a", "messages": CHAT}])
     assert "1,000 values" in fault.reason and run.id == "a"
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_file_of_junk_is_given_up(indent, monkeypatch):
+    monkeypatch.setattr("taskmem._transcripts.read.MAX_FAULTS", 5)
+    faults = found(json.dumps([{}] * 100, indent=indent))
+    assert len(faults) == 7 and "rest of the file" in faults[-1].reason
 
 
 @pytest.mark.parametrize(

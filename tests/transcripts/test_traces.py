@@ -11,6 +11,7 @@ from fixtures import assistant, call, result, system, user
 
 from taskmem import Verdict
 from taskmem._core.model.messages import render
+from taskmem._transcripts import values
 from taskmem._transcripts.files import text_of
 from taskmem._transcripts.found import Options
 from taskmem._transcripts.read import read
@@ -307,10 +308,13 @@ SAMPLES = [
 ]
 
 
-@pytest.mark.parametrize("form", ["json", zipfile.ZIP_DEFLATED, zipfile.ZIP_ZSTANDARD])
-def test_inspects_samples_come_with_their_scores(form):
+@pytest.mark.parametrize("form", ["json", "large json", zipfile.ZIP_DEFLATED, zipfile.ZIP_ZSTANDARD])
+def test_inspects_samples_come_with_their_scores(form, monkeypatch):
     content = {"version": 2, "eval": {"task": "t"}, "samples": SAMPLES, "reductions": []}
-    if form != "json":
+    if form == "large json":
+        monkeypatch.setattr(values, "_FIRST_WINDOW", 400)
+        monkeypatch.setattr(values, "MAX_RECORD_CHARS", 400)
+    elif form != "json":
         with zipfile.ZipFile(stream := io.BytesIO(), "w", form) as archive:
             archive.writestr("header.json", "{}")
             for sample in SAMPLES:

@@ -305,7 +305,7 @@ FORMATS = {
             *(codex(**item) for item in ITEMS),
         ]
     ),
-    "responses items": lines(ITEMS),
+    "early codex": lines([{"id": "s1", "timestamp": "2025"}, {"record_type": "state"}, *ITEMS]),
 }
 
 
