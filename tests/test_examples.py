@@ -184,3 +184,10 @@ def test_the_demo_says_when_its_model_failed(llm):
     result = demo("--model", "m")
     assert "quotes the runs, because m gave no usable rule" in result.stdout
     assert "401" in result.stderr
+
+
+def test_the_demo_explains_what_local_needs(monkeypatch):
+    monkeypatch.setattr(hub, "has_local_extra", lambda: False)
+    for arguments, cure in [([], 'pip install ".[local]"'), (["a/b", "--model", "m"], "not both")]:
+        result = CliRunner().invoke(app, ["demo", "--local", *arguments], catch_exceptions=False)
+        assert result.exit_code and cure in result.stderr

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import click
+from click.core import ParameterSource
 
 import taskmem
 from taskmem._cli.common import asynchronous, json_option, model_option, say, say_json
@@ -41,17 +42,24 @@ Simulated: the customers, the tools, the supervisor and the agent. The agent is 
 its habit, unless its advice tells it to use another remedy."""
 _NO_MODEL = """\
 So is the LLM that keeps the playbook: a script that makes a rule of each correction in its request.
-To have a real one do it, run: taskmem demo --model NAME"""
+To have a real one do it, run: taskmem demo --model NAME, or taskmem demo --local"""
 _PATIENCE = 600  # Seconds. A model on a laptop's CPU may need more than the default allows.
 
 
 @click.command()
 @model_option
+@click.option(
+    "--local",
+    is_flag=False,
+    flag_value="",
+    metavar="[NAME]",
+    help="Learn with a Hugging Face model in this process; by default SmolLM2-1.7B, a 3.4 GB download.",
+)
 @json_option
 @asynchronous
-async def demo(model: str | None, as_json: bool) -> None:
+async def demo(model: str | None, local: str | None, as_json: bool) -> None:
     """Show a playbook that grows and is corrected. Needs no key and stores nothing."""
-    chat = taskmem.OpenAIChatClient(model) if model else None
+    chat = await _chat(model, local)
     show: Callable[[str], None] = (lambda _: None) if as_json else say
     show(f"{_INTRODUCTION}\n{f'The playbook is kept by {chat.model}.' if chat else _NO_MODEL}\n")
     store, policy = taskmem.ChromaDB(), taskmem.Policy(encode={"distill_timeout": _PATIENCE})
@@ -117,3 +125,16 @@ def _edits(request: list[StateMessage]) -> str:
                 {"op": "replace" if known else "add", "rules": known, "text": rule, "broken_by": [number]}
             )
     return json.dumps({"check": CHECK, "edits": edits})
+
+
+async def _chat(
+    model: str | None, local: str | None
+) -> "taskmem.OpenAIChatClient | taskmem.LocalChat | None":
+    if local is None:
+        return taskmem.OpenAIChatClient(model) if model else None
+    if click.get_current_context().get_parameter_source("model") is ParameterSource.COMMANDLINE:
+        raise click.UsageError("Give either --model or --local, not both.")
+    chat = taskmem.LocalChat(local) if local else taskmem.LocalChat()
+    say(f"Loading {chat.model}...", err=True)
+    await chat.load()
+    return chat

@@ -113,7 +113,7 @@ async def evolve(
     The `chat_client` reads the failures and proposes each next policy. Without one, policies are random.
 
     Args:
-        episodes: Recorded runs for the `chat_client` to replay: a memory, files, or rows with `messages`.
+        episodes: Recorded runs for the `chat_client` to replay: a memory, files, rows or lists of messages.
         out: The policy file. The search is saved beside it, and resumes on the same inputs and seed.
         policy: The policy to beat. By default the one in `out`, or else the default policy.
         budget: How many policies are tried in all, those of a resumed search included.

@@ -17,6 +17,7 @@ from taskmem._backends.chroma.store import ChromaDB
 from taskmem._backends.instant_embed import InstantEmbed
 from taskmem._core.errors import InputError
 from taskmem._core.history.history import read_history
+from taskmem._core.history.parse import parse
 from taskmem._core.learn.replay import Case, Replay, cases_of
 from taskmem._core.model.policy import Keep, Policy
 from taskmem._core.model.protocols import Embedder
@@ -41,7 +42,7 @@ from taskmem._transcripts.read import read
 
 _Item = TypeVar("_Item")
 _Path: TypeAlias = str | os.PathLike[str]
-Episodes: TypeAlias = TaskMem | _Path | Iterable[_Path | Episode | Mapping[str, Any]]
+Episodes: TypeAlias = TaskMem | _Path | Iterable[_Path | Episode | Mapping[str, Any] | Sequence[Any]]
 
 _NEWEST_RUNS, _MOST_LEARNED, _MOST_REPLAYED = 2000, 300, 60
 _RUNS_A_CALL, _RUNS_A_WRITE = 15, 50
@@ -182,7 +183,7 @@ def split(items: Sequence[tuple[str, _Item]], cuts: Sequence[float], seed: int) 
 
 
 async def load_runs(episodes: Episodes) -> list[Run]:
-    """Return the runs to replay: a memory's newest, or those in files, `Episode`s and rows of a log."""
+    """Return the runs to replay: a memory's newest, or those in files, `Episode`s, rows and message lists."""
     if isinstance(episodes, TaskMem):
         newest = episodes.records("episode", limit=_NEWEST_RUNS, newest_first=True)
         episodes = [episode async for episode in newest][::-1]
@@ -197,8 +198,10 @@ def _runs_in(item: object) -> Iterator[Run]:
         yield Run(item.messages, outcome=item.outcome, verdicts=verdicts)
     elif isinstance(item, Mapping):
         yield from chat.read(item)
+    elif isinstance(item, list | tuple):
+        yield Run(parse(item))
     elif not isinstance(item, str | os.PathLike):
-        raise InputError("episodes must be a TaskMem, or files, episodes or rows with messages and a grade.")
+        raise InputError("episodes must be a TaskMem, or files, episodes, rows or lists of messages.")
     elif (path := Path(item).expanduser()).is_dir():
         yield from (run for file in filter(named_like_json, files_under(path)) for run in _runs_in(file))
     else:

@@ -139,6 +139,12 @@ async def test_trials_of_one_task_are_never_both_learned_from_and_replayed(run, 
     assert sorted(trials) == [0] * 5 + [2] * 5
 
 
+async def test_lists_of_messages_are_learned_from_beside_graded_rows(run, chat):
+    lists = [exchange(f"Unlock my {thing}", "Done.") for thing in THINGS]
+    await run(episodes=[*ROWS, *lists], budget=1)
+    assert "Unlock my" in str([call for call in chat.calls if call[0].content.startswith("You keep")])
+
+
 def test_the_front_holds_what_nothing_beats_on_both_success_and_tokens():
     figures = {"cheap": (0.5, 50), "beaten": (0.8, 300), "accurate": (0.9, 300)}
     candidates = [
