@@ -13,11 +13,38 @@ from taskmem._core.text.words import NEGATION, words
 
 _SAID_CHARS = 4000
 _PASTED = re.compile(r"^ {0,3}```.*?(?:^ {0,3}```|\Z)|^ {0,3}>[^\n]*", re.MULTILINE | re.DOTALL)
+_FIRST_PERSON = r"(?:I|we|ich|wir|yo|je|eu|я)\b"
 _CLAUSE_END = re.compile(
-    r"(?<=[，、。；！？।\n])|(?<=[,.;!?])\s|\s(?=(?:but|and I|without|over|than)\b)", re.I
+    r"(?<=[，、。；！？।\n])|(?<=[,.;!?])\s|\s(?=(?:but|aber|pero|mais|mas|но|without|instead of"
+    r"|rather than|over|than)\b"
+    rf"|(?:and|und|y|et|и|because|so) (?:{_FIRST_PERSON}|my\b|do\b|don|never))",
+    re.IGNORECASE,
 )
 _DENIAL = re.compile(
-    r"^(?:over|than)\b|\b(?:(?:do|does|did|ca|wo|is|are)nt|dislik\w*|hate\w*|stop\w*|quit|used to)\b|-free\b",
+    r"\b(?:(?:do|does|did|ca|wo|is|are|have|has|would|should)nt|neither|dislik\w*|hate\w*|stop\w*|quit|skip\w*"
+    r"|^over|^than|g[ai]ven? up|used to)\b|-free\b|讨厌|戒",
+    re.IGNORECASE,
+)
+_PRONOUN = re.compile(r"(?:he|she|they|él|ella|er|elle|он|она)\b ?|[他她]", re.IGNORECASE)
+# Whom a clause is about, if that may be someone or something other than the speaker.
+_SUBJECT = re.compile(
+    r"(?:\b(?:my|our) |^(?!(?:it|this|that|there|here|what|you)\b))((?:[\w'-]{1,30} ){1,3}?)"
+    r"(?:(?:is|are|was|has|does)(?:n'?t)?|(?:like|love|hate|prefer|live|work|want|need|eat|drink|play|speak"
+    r"|use|drive|own|keep|take)s)\b|^(?:mis?|meine?|mon|ma|mes|meu|minha|mi[oa]|мо[йяи]) (\w+)"
+    rf"|^({_PRONOUN.pattern})|^我的?([爸妈哥姐弟妹儿女老朋同孩妻丈父母])",
+    re.IGNORECASE,
+)
+_SPEAKER = re.compile(rf"\b{_FIRST_PERSON}", re.IGNORECASE)
+_OWN = re.compile(rf"(?:\w+ )?{_FIRST_PERSON}|我", re.IGNORECASE)
+_CHANGE = re.compile(
+    r"\b(?:now|any ?more|instead|actually|changed?|moved?|switch\w*|updated?|correction|rather|forget|wrong"
+    r"|meant|these days|new \w+ (?:\w+ )?is|ahora|mud\w+|cambi\w+|jetzt|inzwischen"
+    r"|umgezogen|maintenant|désormais|agora|adesso|теперь|переехал\w?)\b|现在|改|换|搬|其实|更正|今は|이제",
+    re.IGNORECASE,
+)
+_ADDITION = re.compile(
+    r"\b(?:also|too|as well|another|second|besides|in addition|también|además|auch|außerdem|aussi"
+    r"|também|anche|тоже|также)\b|也|还|另外",
     re.IGNORECASE,
 )
 _LITERAL = re.compile(r"[a-z0-9_]++(?:[./@][a-z0-9_-]{2,}+)*+")
@@ -31,6 +58,8 @@ utente gebruiker пользователь пользователя użytkownik k
 _FRAMING = """prefers wants likes always name named called uses using now currently asked says said needs must
 when answers responses replies given written prefiere quiere gusta llama tiene bevorzugt möchte mag heißt
 préfère aime prefere gosta предпочитает 喜欢 希望 偏好 现在 总是 名字 使用 回答"""
+# What a person has only one of, so that stating it anew is a change.
+_ONLY_ONE = "lives name called address age old employer timezone birthday vive wohnt habite mora 住"
 
 
 def latest_words(history: Sequence[StateMessage]) -> tuple[str, str]:
@@ -53,12 +82,16 @@ def is_supported(note: str, kind: str, said: str, older: str, history: Sequence[
     """Return whether what the user `said` bears out a note. It may also draw on the `older` one it replaces.
 
     Half of its words must be the user's, with all of its numbers and names and the same negations.
-    It may have no word that only a tool's result had.
+    It may have no word that only a tool's result had, or that was said only of someone else.
     """
     # "Could you be brief?" states a preference, but no question states a fact.
-    clauses = [c for c in _clauses(said) if kind == "preference" or not c.endswith(("?", "？", "؟"))]
-    source, terms = " ".join([*clauses, older]).casefold(), _terms(note)
+    stated = [c for c in _clauses(said) if kind == "preference" or not c[0].endswith(("?", "？", "؟"))]
+    terms, named = _terms(note), _stems(note).union(words(note))
+    source = " ".join([*(clause for clause, _ in stated), older]).casefold()
+    clauses = [clause for clause, subject in stated if not subject or subject & named]
     added, borne_out = terms - _terms(source), terms & _terms(" ".join(clauses))
+    if terms - added - borne_out - _terms(older):  # It was said, but of someone whom the note does not name.
+        return False
     if not borne_out or 2 * len(added) > len(terms) or defuse(note) != note:
         return False
     names = {name.casefold() for name in _NAME.findall(note)} - _THE_USER
@@ -69,20 +102,48 @@ def is_supported(note: str, kind: str, said: str, older: str, history: Sequence[
     denied = borne_out - _terms(" ".join(clause for clause in clauses if not _is_negative(clause)))
     return all(
         bool(_terms(clause) & denied) == _is_negative(clause)
-        for clause in _clauses(note)
+        for clause, _ in _clauses(note)
         if _terms(clause) & borne_out and not (_is_negative(clause) and _terms(clause) <= _terms(older))
     )
 
 
-def stems(text: str) -> set[str]:
+def is_change(note: str, said: str, older: str) -> bool:
+    """Return whether the user withdrew or changed an `older` note, and did not merely add to it.
+
+    A model names whichever note it was shown, and would let an egg allergy replace a nut allergy.
+    """
+    was = _terms(older)
+    denials = (_terms(clause) for clause, _ in _clauses(said) if _is_negative(clause))
+    if any(terms & was and (terms <= was or was <= terms) for terms in denials):
+        return True
+    shared = _stems(f"{note} {said}") & _stems(older)
+    is_restated = shared & _stems(_ONLY_ONE) and _clauses(older)[0][1] == _clauses(note)[0][1]
+    return bool(shared and (_CHANGE.search(said) or is_restated) and not _ADDITION.search(said))
+
+
+def _stems(text: str) -> set[str]:
     """Return the first letters of a text's content words, so that "moved" matches "moving"."""
     kept = (word for word in set(words(text)) - _THE_USER if keywords(word) and not "ぁ" <= word <= "ゖ")
     starts = (word[: 2 if "가" <= word <= "힣" else 4] for word in kept)
     return {start[:3] if start[3:] in "aeiouystаеёиуюя" else start for start in starts}
 
 
-def _clauses(text: str) -> list[str]:
-    return [clause.strip() for clause in _CLAUSE_END.split(text.replace("’", "'"))]
+def _clauses(text: str) -> list[tuple[str, set[str]]]:
+    """Return each clause with the words for whom it is about. There are none if that is the speaker.
+
+    A clause without a subject of its own takes that of the one before it in the same sentence.
+    """
+    clauses, subject = list[tuple[str, set[str]]](), set[str]()
+    for clause in map(str.strip, _CLAUSE_END.split(text.replace("’", "'"))):
+        if (found := _SUBJECT.search(clause)) and not _SPEAKER.search(who := found[found.lastindex or 0]):
+            subject = _terms(who) - _stems("team project")
+            if _PRONOUN.fullmatch(who):  # "She" may be anyone in the last two clauses.
+                subject = set(words(who)).union(*(_terms(earlier) for earlier, _ in clauses[-2:]))
+        elif _OWN.match(clause):
+            subject = set()
+        clauses.append((clause, subject))
+        subject = set() if clause.endswith((".", "!", "?", "。")) else subject
+    return clauses
 
 
 def _is_negative(clause: str) -> bool:
@@ -91,7 +152,7 @@ def _is_negative(clause: str) -> bool:
 
 def _terms(text: str) -> set[str]:
     """Return what a text is about: its stems, ids and numbers, without the words that frame or negate."""
-    return (stems(_DENIAL.sub(" ", NEGATION.sub(" ", text))) - stems(_FRAMING)) | _literals(text)
+    return (_stems(_DENIAL.sub(" ", NEGATION.sub(" ", text))) - _stems(_FRAMING)) | _literals(text)
 
 
 def _literals(text: str) -> set[str]:

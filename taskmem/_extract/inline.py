@@ -13,9 +13,11 @@ CLOSE = "</taskmem-notes>"
 
 # Lines of notes, the word "none", JSON, or the start of the closing tag in a reply that was cut off.
 _NOTES = re.compile(
-    rf"(?:\s*+(?:(?:[-*•]|\d\.|\W{{0,3}}(?:{KIND})\b).*|(?:none|无)\W?$|[{{\[`](?s:.*)|</\S*$))*+\s*+",
+    rf"(?:\s*+(?:(?:[-*•]|\d\.)? ?\W{{0,3}}(?:kind|类型|{KIND})\b.*"
+    r"|[-*•\s]{0,3}(?:none|无)\W?$|[{\[`](?s:.*)|</\S*$))*+\s*+",
     re.IGNORECASE | re.MULTILINE,
 )
+_BULLETS = re.compile(r"(?:\s*+(?:[-*•]|\d\.).*)*+\s*+")
 # With these options the reply has a fixed form, or its text also comes back where it cannot be stripped.
 _CONSTRAINTS = (
     *("grammar", "json_schema", "structured_outputs", "guided_json", "guided_choice", "guided_regex"),
@@ -23,6 +25,11 @@ _CONSTRAINTS = (
 )
 _ANSWER_TYPES = (None, "message", "text", "output_text", "response.output_text.done")
 _ANSWER_FIELDS = ("choices", "message", "output", "content", "text", "output_text")
+_CALL = re.compile(rb'"(?:arguments|tool_use)"|_call"(?!:)|"tool_calls": ?\[\s*\{')
+
+
+class Unanswered(Exception):
+    """The model wrote notes in place of an answer. Nothing of its reply has been passed on."""
 
 
 def inline_instruction(zh: bool) -> str:
@@ -45,13 +52,14 @@ class NoteStripper:
 
     def __init__(self) -> None:
         self.written = self._held = ""
+        self.answered = self.noted = False
 
     def feed(self, chunk: str) -> str:
         """Return the text that can be shown now. Anything that may begin our tag is held back."""
         held = self._held + chunk
         opens = held.find(OPEN)
         words = held[: opens if opens >= 0 else len(held) - _partial_tag(held)].rstrip()
-        self._held = held[len(words) :]
+        self._held, self.answered = held[len(words) :], self.answered or bool(words)
         return words
 
     def finish(self) -> str:
@@ -63,12 +71,16 @@ class NoteStripper:
         for block in blocks:
             body, closed, after = block.partition(CLOSE)
             rest = _NOTES.sub("", body, count=1)
-            if rest and rest == body.lstrip() and not visible.endswith("\n"):
+            # Bullets that name no kind are notes after an answer. Without one, they are the answer.
+            if answered := self.answered or bool(visible.strip()):
+                rest = _BULLETS.sub("", rest, count=1)
+            if answered and rest and rest == body.lstrip() and not visible.endswith("\n"):
                 visible += OPEN + block  # The answer only mentions the tag.
             else:
                 # Without the closing tag, the last note may be cut off. A line counts only with its newline.
                 self.written += body.removesuffix(rest) + ("\n" if closed else "")
                 visible = (visible + rest).rstrip() + (after if after.strip() else "")
+        self.answered, self.noted = self.answered or bool(visible.strip()), self.noted or bool(blocks)
         return visible
 
 
@@ -82,6 +94,14 @@ class InlineNotes:
     @property
     def written(self) -> str:
         return next((stripper.written for stripper in self._strippers.values() if stripper.written), "")
+
+    def has_answer(self, latest: bytes, *, at_end: bool) -> bool:
+        """Return whether words or a call have come. Raise `Unanswered` at the end of mere notes."""
+        if _CALL.search(latest) or any(stripper.answered for stripper in self._strippers.values()):
+            return True
+        if at_end and any(stripper.noted for stripper in self._strippers.values()):
+            raise Unanswered
+        return at_end
 
     def strip_body(self, value: Any) -> None:
         """Edit the answer's whole texts in place. Calls, results and reasoning are left alone."""

@@ -4,18 +4,21 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import anyio
 
 from taskmem._core.errors import NotFoundError
+from taskmem._core.history.values import first
 from taskmem._core.model.messages import AssistantMessage, StateMessage, SystemMessage, UserMessage
 from taskmem._core.model.records import Note, NoteKind, Provenance
+from taskmem._core.text.json_reply import json_in
 from taskmem._core.text.keywords import keywords
 from taskmem._core.text.phrases import excerpt, long_excerpt, phrase
 from taskmem._core.text.reasoning import without_reasoning
 from taskmem._core.text.redact import safe
 from taskmem._core.text.strings import ID_PATTERN
-from taskmem._extract.grounds import is_supported, latest_words, stems
+from taskmem._extract.grounds import is_change, is_supported, latest_words
 from taskmem._memory import TaskMem, service_of
 from taskmem.prompts import _fill
 
@@ -29,8 +32,11 @@ _IMPORTANCE = {"preference": 0.7, "convention": 0.6, "insight": 0.6, "context": 
 _NAMES: tuple[NoteKind, ...] = ("preference", "fact", "context", "convention", "insight")
 _KINDS = dict(zip((*_NAMES, "偏好", "事实", "背景", "约定", "心得"), _NAMES * 2, strict=True))
 KIND = "|".join(_KINDS)
-_LINE = re.compile(rf"(?P<bullet>[-*•] ?|\d\d?[.)、] ?)?(?:(?P<kind>{KIND})s? ?[:：])?(?P<text>.*)", re.I)
-_REPLACES = re.compile(rf" ?[(（]?(?:replaces|supersedes|取代)[ :：]*\[?({ID_PATTERN})[)\]）]*", re.I)
+_LINE = re.compile(
+    rf"(?i)(?P<bullet>[-*•] ?|\d\d?[.)、] ?)?"
+    rf"(?:[(\[（]?(?P<kind>{KIND})s?(?:[)\]）]:?| ?[:：|]))?(?P<text>.*)"
+)
+_REPLACES = re.compile(rf" ?[(（|]? ?(?:replaces|supersedes|取代)[ :：]*\[?({ID_PATTERN})[)\]）]*", re.I)
 _NOD = re.compile(
     r"(?:\W|ok(?:ay)?|yes|no|sure|thanks?|you|great|hi|hello|bye|好的?|谢谢|你好|嗯){0,30}", re.I
 )
@@ -53,11 +59,9 @@ async def take_notes(
     known = [note for note in known if note.kind != "open_thread"][:_MOST_SHOWN]
     older = {note.id: note.text for note in known}
     source = replace(source, rules_version=_RULES_VERSION)
-    for kind, text, target in list(_notes_in(written or await _ask(memory, said, before, known)))[
-        :_MOST_NOTES
-    ]:
-        # A small model names whichever note it was shown, so the two must at least share a word.
-        replaces = target if stems(f"{text} {said}") & stems(older.get(target, "")) else None
+    reply = written or await _ask(memory, said, before, known)
+    for kind, text, target in list(_notes_in(reply))[:_MOST_NOTES]:
+        replaces = target if is_change(text, said, older.get(target, "")) else None
         if is_supported(text, kind, said, older.get(replaces or "", ""), history):
             importance = _IMPORTANCE.get(kind, 0.5)
             remember = partial(memory.remember, text, kind=kind, importance=importance, provenance=source)
@@ -95,12 +99,27 @@ async def _ask(memory: TaskMem, said: str, before: str, known: Sequence[Note]) -
 def _notes_in(reply: str) -> Iterator[tuple[NoteKind, str, str]]:
     """Yield the kind, text and replaced id of each line like `- fact: The user is 40. (replaces ID)`.
 
-    Other lines are passed over. So is a last line without a newline, which may have been cut off.
+    JSON is read too. Other lines are passed over, as is a last line without a newline, which may be cut off.
     """
-    for line in dict.fromkeys(safe(reply[:20_000]).split("\n")[:-1]):
+    value = json_in(reply := safe(reply[:20_000]))
+    for line in dict.fromkeys(reply.split("\n")[:-1] if value is None else _as_lines(value)):
         parts = _LINE.match(" ".join(line.replace("**", "").split()))
         if parts and (parts["bullet"] or parts["kind"]):
             target = _REPLACES.search(parts["text"])
             text = re.sub(rf" ?\[{ID_PATTERN}\]", "", _REPLACES.sub("", parts["text"])).strip(" |,，")
             if 0 < len(text) <= _NOTE_CHARS:
                 yield _KINDS.get((parts["kind"] or "").lower(), "fact"), text, target[1] if target else ""
+
+
+def _as_lines(value: Any) -> Iterator[str]:
+    """Yield a line for each note in a JSON value, whether it is a string or an object with a text."""
+    if isinstance(value, str):
+        yield f"- {value}"
+    elif isinstance(value, list):
+        yield from (line for item in value for line in _as_lines(item))
+    elif isinstance(value, dict) and isinstance(text := first(value, "text", "note", "content"), str):
+        kind = str(first(value, "kind", "type")).lower()
+        older = re.search(ID_PATTERN, str(first(value, "replaces", "supersedes")))
+        yield f"- {kind if kind in _KINDS else 'fact'}: {text}" + (f" (replaces {older[0]})" if older else "")
+    elif isinstance(value, dict):
+        yield from _as_lines([item for item in value.values() if isinstance(item, list)])

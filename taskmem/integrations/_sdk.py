@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from taskmem._core.model.verdict import VerdictLike
 from taskmem._core.runtime.loops import MEMORY_HEADER, block_on, inside_memory
+from taskmem._extract.inline import Unanswered
 from taskmem._memory import TaskMem
 from taskmem.integrations._blocking import Blocking
 from taskmem.integrations._turns.apis import api_for
@@ -86,8 +87,8 @@ class SyncClient(BlockingFeedback, _Wrapped):
             while exchange:
                 try:
                     return super().request(cast_to, self._sending(options, exchange), **rest)
-                except self._sdk.APIStatusError as error:
-                    if not block_on(partial(exchange.retry, error.response)):
+                except (self._sdk.APIStatusError, Unanswered) as error:
+                    if not block_on(partial(exchange.retry, getattr(error, "response", error))):
                         raise
             return super().request(cast_to, _passing(options), **rest)
 
@@ -98,6 +99,8 @@ class SyncClient(BlockingFeedback, _Wrapped):
         elif exchange and _follow(response, exchange):
             events = exchange.read_stream(response.iter_bytes())
             response.iter_bytes = lambda chunk_size=None: events
+            if exchange.notes:
+                next(events)
         return super()._process_response(response=response, **rest)
 
 
@@ -130,8 +133,8 @@ class AsyncClient(_Wrapped):
             while exchange:
                 try:
                     return await super().request(cast_to, self._sending(options, exchange), **rest)
-                except self._sdk.APIStatusError as error:
-                    if not await exchange.retry(error.response):
+                except (self._sdk.APIStatusError, Unanswered) as error:
+                    if not await exchange.retry(getattr(error, "response", error)):
                         raise
             return await super().request(cast_to, _passing(options), **rest)
 
@@ -142,6 +145,8 @@ class AsyncClient(_Wrapped):
         elif exchange and _follow(response, exchange):
             events = exchange.aread_stream(response.aiter_bytes())
             response.aiter_bytes = lambda chunk_size=None: events
+            if exchange.notes:
+                await anext(events)
         return await super()._process_response(response=response, **rest)
 
 

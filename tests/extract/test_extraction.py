@@ -1,3 +1,4 @@
+import json
 from itertools import pairwise
 
 import pytest
@@ -37,6 +38,8 @@ def notes_after(make_memory):
         LINE,
         f"<think>- fact: moved</think>Here are the notes:\n\n{LINE}\n{LINE}\nI have moved on.",
         "1. **Fact**: The user lives in Lisbon (supersedes: [OLDER]).",
+        "(fact) The user lives in Lisbon. | replaces OLDER",
+        f"```json\n{json.dumps({'notes': [{'text': LISBON, 'replaces': ['OLDER']}]})}\n```",
     ],
 )
 async def test_replies_are_read_in_any_usual_form(notes_after, reply):
@@ -90,13 +93,19 @@ async def test_only_a_note_that_the_model_was_shown_can_be_replaced(notes_after)
         ("I prefer tabs over spaces.", "preference", "The user prefers tabs rather than spaces.", True),
         ("I am allergic to nuts.", "fact", "The user is not allergic to nuts.", False),
         ("I am allergic to nuts.", "fact", "The user has a nut allergy.", True),
+        ("My sister is allergic to nuts.", "fact", "The user is allergic to nuts.", False),
         ("My sister is allergic to nuts.", "fact", "The user's sister is allergic to nuts.", True),
+        ("I think my landlord lives in Leeds.", "fact", "The user lives in Leeds.", False),
+        ("Anna is vegan and I eat fish.", "fact", "The user is vegan.", False),
         ("Anna is vegan and I eat fish.", "fact", "The user eats fish.", True),
+        ("I have a son. He plays chess.", "fact", "The user plays chess.", False),
         ("I have a son. He plays chess.", "fact", "The user's son plays chess.", True),
         ("My name is Ann.", "fact", "The user is called Ann.", True),
         ("Keep answers short.", "preference", "The user prefers short answers.", True),
         ("Use tabs for indentation.", "preference", "The user prefers tabs for indentation.", True),
         ("Our team deploys on Tuesdays.", "convention", "Deploys are on Tuesdays.", True),
+        ("Mi hermana vive en Lima.", "fact", "El usuario vive en Lima.", False),
+        ("我妈妈对花生过敏。", "fact", "用户对花生过敏。", False),
         ("Vivo en Lima.", "fact", "El usuario vive en Lima.", True),
         ("Soy vegetariana.", "fact", "La usuaria es vegetariana.", True),
         ("Ich trinke keinen Kaffee.", "preference", "Der Benutzer trinkt keinen Kaffee.", True),
@@ -115,13 +124,17 @@ async def test_a_note_needs_the_users_own_words(notes_after, said, kind, text, k
     ("older", "said", "text", "replaced"),
     [
         ("The user lives in Oslo.", "I play the oboe now.", "The user plays the oboe.", False),
+        ("The user is allergic to nuts.", "I am allergic to eggs.", "The user is allergic to eggs.", False),
+        ("The user speaks German.", "I now speak French too.", "The user speaks French.", False),
+        ("The user drinks tea.", "I don't drink coffee.", "The user does not drink coffee.", False),
+        ("The user lives in Oslo.", "My aunt lives in Rome.", "The user's aunt lives in Rome.", False),
         ("The user lives in Oslo.", "I live in Rome.", "The user lives in Rome.", True),
         ("The user drinks tea.", "I no longer drink tea.", "The user does not drink tea.", True),
         ("The user prefers tabs.", "I switched to spaces.", "The user prefers spaces.", True),
         ("El usuario vive en Lima.", "Ahora vivo en Quito.", "El usuario vive en Quito.", True),
     ],
 )
-async def test_a_note_replaces_only_one_on_the_same_subject(notes_after, older, said, text, replaced):
+async def test_only_a_change_replaces_a_note(notes_after, older, said, text, replaced):
     notes = await notes_after([user(said)], f"- fact: {text} (replaces OLDER)", older)
     assert text in notes and (older not in notes) == replaced
 
@@ -192,6 +205,7 @@ def strip(chunks):
         (f"The tag {OPEN} is ours. ", f"The tag {OPEN} is ours. ", []),
         (f"Put them in {OPEN} and {CLOSE}.", f"Put them in {OPEN} and {CLOSE}.", []),
         (f"{OPEN}\n{LINE}\nSurf at Carcavelos.", "Surf at Carcavelos.", [LINE]),
+        (f"{OPEN}\n- Go west.\n- Surf.\n{CLOSE}", "- Go west.\n- Surf.", []),
         (f'Surf.\n{OPEN}\n{{"text": "moved"}}\n{CLOSE}', "Surf.", []),
         (f"Surf.\n{OPEN}\n{LINE}\nBring wax.\n{CLOSE}", "Surf.\nBring wax.", [LINE]),
         ("a < b, <notes> and <task", "a < b, <notes> and <task", []),

@@ -383,3 +383,11 @@ def test_the_command_judges_replies_and_finishes_its_work_when_stopped(llm, tmp_
         assert [step.verdict.comment for step in memory.records("step")] == ["Rude."]
     assert [KEY in str(request.headers) for request in llm.requests][1:] in ([], [False])
     assert not any(KEY.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+
+
+@pytest.mark.filterwarnings("ignore:The model wrote notes")
+async def test_inline_notes_never_take_the_place_of_the_answer(proxy, llm):
+    llm.script("<taskmem-notes>none</taskmem-notes>", "Hello.")
+    inline = {"X-TaskMem-Extract": "inline"}
+    stream = proxy.sdk.chat.completions.create(**ASK, user="ann", stream=True, extra_headers=inline)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "Hello."

@@ -60,13 +60,22 @@ async def test_inline_notes_are_kept_and_never_shown(sdk, llm, memory, way):
     assert WAYS[way](client) == "Ends in <task"
 
 
+@pytest.mark.filterwarnings("ignore:The model wrote notes")
 @pytest.mark.parametrize("way", WAYS)
-async def test_a_model_that_writes_only_notes_gives_a_warning_with_the_cure(sdk, llm, memory, way):
-    llm.script(WITH_NOTES.removeprefix(ANSWER))
+async def test_a_model_that_writes_only_notes_is_asked_again_without_them(sdk, llm, memory, way):
+    llm.script("<taskmem-notes>\n- KIND: one short sentence\n</taskmem-notes>", ANSWER)
     client = with_memory(sdk, memory, "ann", extract="inline")
-    with pytest.warns(TaskMemWarning, match="extract='background'"):
-        assert WAYS[way](client) == ""
-    assert client.flush() and await memory.count() == 0
+    assert WAYS[way](client) == ANSWER and client.flush()
+    assert ["taskmem-notes" in str(request) for request in llm.requests] == [True, False]
+    assert [step.action for step in await stored(memory)] == [ANSWER]
+
+
+@pytest.mark.filterwarnings("ignore:The model wrote notes")
+@pytest.mark.parametrize("beside", [{"function_call": None, "tool_calls": []}, {"reasoning_content": "Hm."}])
+async def test_neither_an_empty_field_nor_reasoning_passes_for_an_answer(sdk, llm, memory, beside):
+    notes = {"role": "assistant", "content": WITH_NOTES.removeprefix(ANSWER), **beside}
+    llm.script({"choices": [{"index": 0, "message": notes, "finish_reason": "stop"}]}, ANSWER)
+    assert WAYS["chat"](with_memory(sdk, memory, "ann", extract="inline")) == ANSWER
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -78,8 +87,9 @@ async def test_a_call_with_notes_is_an_answer_and_keeps_its_arguments(sdk, llm, 
     assert [step.action.count("<taskmem-notes>") for step in await stored(memory)] == [1]
 
 
-async def test_an_async_stream_loses_its_notes(llm, memory):
-    llm.script(ANSWER, WITH_NOTES)
+@pytest.mark.filterwarnings("ignore:The model wrote notes")
+async def test_an_async_stream_of_only_notes_is_asked_again(llm, memory):
+    llm.script(WITH_NOTES.removeprefix(ANSWER), ANSWER, WITH_NOTES)
     async with with_memory(
         openai.AsyncOpenAI(**llm.client_kwargs), memory, "ann", extract="inline"
     ) as client:

@@ -18,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 from taskmem._core.errors import InputError
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import in_thread
+from taskmem._extract.inline import Unanswered
 from taskmem.integrations._proxy.guard import KEY_HEADERS, Refused
 from taskmem.integrations._turns.apis import api_for
 from taskmem.integrations._turns.caller import EPISODE_HEADER
@@ -114,7 +115,11 @@ class Forwarder:
                     await response.aread()
                     if await exchange.retry(response):
                         continue
-                return await _relay(response, exchange, send)
+                try:
+                    return await _relay(response, exchange, send)
+                except Unanswered as unanswered:
+                    assert exchange is not None
+                    await exchange.retry(unanswered)
         except httpx2.RequestError as error:
             # Only the kind of error is told: its text may quote a header, and so the caller's key.
             late = isinstance(error, httpx2.TimeoutException)
@@ -176,6 +181,8 @@ async def _relay(response: httpx2.Response, exchange: Exchange | None, send: Sen
         await send({"type": "http.response.body", "body": body})
         return
     pieces = reader.aread_stream(response.aiter_bytes()) if reader else response.aiter_bytes()
+    if reader and reader.notes:
+        await anext(pieces)
     await send(start)
     try:
         async with aclosing(pieces):

@@ -13,7 +13,7 @@ from taskmem._core.history.values import get
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import MEMORY_HEADER, block_on
 from taskmem._core.text.overflow import STATUSES
-from taskmem._extract.inline import InlineNotes, allows_notes, inline_instruction
+from taskmem._extract.inline import InlineNotes, Unanswered, allows_notes, inline_instruction
 from taskmem._memory import service_of
 from taskmem.integrations._turns.apis import Api, Chat, Json, Messages, Reply
 from taskmem.integrations._turns.caller import caller_of
@@ -23,6 +23,7 @@ from taskmem.integrations._turns.turn import UNREAD, Turn
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n|\r\r")
 _DATA = re.compile(rb"(?:^|(?<=\r))data: ?([^\r\n]*)", re.MULTILINE)
 _ERROR = re.compile(rb"^(?:error:|event: ?error\b)", re.MULTILINE)
+_THOUGHT = re.compile(rb'(?:thinking|reasoning\w{0,9})": ?"[^"]|\.reasoning')
 
 
 class Splitter:
@@ -40,17 +41,23 @@ class Splitter:
             yield event
 
     def end(self) -> Iterator[bytes]:
-        """Yield whatever follows the last blank line, even if that is nothing."""
-        yield bytes(self._buffer)
+        """Yield whatever follows the last blank line, and then b"" to mark the end."""
+        yield from filter(None, [bytes(self._buffer)])
+        yield b""
 
 
 class Exchange:
-    """Send `request`, pass the reply through `read_body` or `read_stream`, and close `turn` in any case."""
+    """Send `request`, pass the reply through `read_body` or `read_stream`, and close `turn` in any case.
+
+    A reply of notes alone raises `Unanswered`, which is for `retry`. With `notes`, a stream raises it at its
+    first event, which is empty: read that one before passing anything on.
+    """
 
     def __init__(self, turn: Turn, api: Api, request: Json, items: Sequence[Any]) -> None:
         self.request = self._original = request
         self.turn, self._api, self._items, self._faulty = turn, api, items, False
-        self._notes = InlineNotes() if turn.extraction == "inline" and allows_notes(request) else None
+        self.notes = InlineNotes() if turn.extraction == "inline" and allows_notes(request) else None
+        self._held, self._flowing = [b""], False
 
     @classmethod
     async def begin(cls, link: Link, api: Api, headers: Mapping[str, str], request: Any) -> Self | None:
@@ -75,22 +82,27 @@ class Exchange:
         await exchange._prepare()
         return exchange
 
-    async def retry(self, response: Any) -> bool:
-        """Change `request` if that may cure this error response. Return whether it is worth sending again."""
+    async def retry(self, failure: Any) -> bool:
+        """Change `request` to cure an error response or `Unanswered`. Return whether to send it again."""
         before = self.request
         with self._faults():
-            if response.status_code in STATUSES and self.turn.can_retry(response.text):
+            if isinstance(failure, Unanswered):
+                report("The model wrote notes alone, so it was asked again. Use extract='background'.")
+                self.notes = None
+                await self._prepare()
+            elif failure.status_code in STATUSES and self.turn.can_retry(failure.text):
                 await self._prepare()
         return self.request != before
 
     def read_body(self, body: bytes) -> bytes:
         """Record a successful reply. Return its body as the caller should see it, without inline notes."""
-        with self._faults():
-            value = json.loads(body)
-            if self._notes:
-                self._notes.strip_body(value)
+        if self.notes:
+            with self._faults():
+                self.notes.strip_body(value := json.loads(body))
                 body = json.dumps(value).encode()
-            self._finish(self._api.read_body(value))
+            self.notes.has_answer(body, at_end=True)
+        with self._faults():
+            self._finish(self._api.read_body(json.loads(body)))
         self.turn.close()
         return body
 
@@ -98,7 +110,7 @@ class Exchange:
         """Yield the events as the caller should see them. The reply is recorded when the last is read."""
         splitter = Splitter()
         events = chain(chain.from_iterable(map(splitter.feed, pieces)), splitter.end())
-        for event in map(self._read_event, events):
+        for event in self._read_events(events):
             self.wait()
             yield event
 
@@ -107,10 +119,10 @@ class Exchange:
         splitter = Splitter()
         async with aclosing(pieces):
             async for piece in pieces:
-                for event in map(self._read_event, splitter.feed(piece)):
+                for event in self._read_events(splitter.feed(piece)):
                     await self.turn.saved()
                     yield event
-        for event in map(self._read_event, splitter.end()):
+        for event in self._read_events(splitter.end()):
             await self.turn.saved()
             yield event
 
@@ -120,7 +132,7 @@ class Exchange:
             block_on(self.turn.saved)
 
     async def _prepare(self) -> None:
-        instruction = inline_instruction(service_of(self.turn.link.memory).parts.zh) if self._notes else ""
+        instruction = inline_instruction(service_of(self.turn.link.memory).parts.zh) if self.notes else ""
         items = await self.turn.prompt(room_for=instruction)
         with self._faults():
             items = in_system_prompt(items, instruction) if instruction else items
@@ -128,30 +140,39 @@ class Exchange:
                 self._original if items == self._items else self._api.with_items(self._original, items)
             )
 
-    def _read_event(self, event: bytes) -> bytes:
-        """Take in one event. Return the bytes to pass on, which differ only where notes are stripped."""
-        # Servers may follow an error with [DONE], which does not make the reply whole.
-        self._faulty = self._faulty or _ERROR.search(event) is not None
-        data = b"\n".join(_DATA.findall(event)).strip()
-        with self._faults():
-            values = [json.loads(data)] if data.startswith(b"{") else []
-            if self._notes and values:
-                values = self._notes.strip_event(values[0])
-                event = event if values == [json.loads(data)] else b"".join(map(_written, values))
-            elif self._notes and (data == b"[DONE]" or not event):
-                values = self._notes.last_chunks()
-                event = b"".join(map(_written, values)) + event
-            for value in values:
-                self._finish(self._api.read_event(value))
-            if data == b"[DONE]" and isinstance(self._api, Chat):
-                self._finish(self._api.read_done())
-        return event
+    def _read_events(self, events: Iterator[bytes]) -> Iterator[bytes]:
+        """Take in each event as it is passed on. Its bytes differ only where notes are stripped."""
+        for event in self._stripped(events, self.notes) if self.notes else events:
+            # Servers may follow an error with [DONE], which does not make the reply whole.
+            self._faulty = self._faulty or _ERROR.search(event) is not None
+            with self._faults():
+                if (data := _data_of(event)) == b"[DONE]" and isinstance(self._api, Chat):
+                    self._finish(self._api.read_done())
+                elif data.startswith(b"{"):
+                    self._finish(self._api.read_event(json.loads(data)))
+            yield event
+
+    def _stripped(self, events: Iterator[bytes], notes: InlineNotes) -> Iterator[bytes]:
+        """Yield the events without their notes. They are held back until the answer begins."""
+        for event in events:
+            data, edited = _data_of(event), [event]
+            with self._faults():
+                if data == b"[DONE]" or not event:
+                    edited = [*map(_written, notes.last_chunks()), event]
+                elif data.startswith(b"{"):
+                    values = notes.strip_event(json.loads(data))
+                    edited = edited if values == [json.loads(data)] else [*map(_written, values)]
+            self._held += edited
+            if not self._flowing:  # A caller shows thinking as it comes, so that cannot wait for the answer.
+                self._flowing = bool(_THOUGHT.search(event)) or notes.has_answer(event, at_end=not event)
+            while self._flowing and self._held:
+                yield self._held.pop(0)
 
     def _finish(self, reply: Reply | None) -> None:
         if reply and not self._faulty:
-            notes = self._notes.written if self._notes else ""
+            notes = self.notes.written if self.notes else ""
             self.turn.finish(reply.items, reply.id, notes)
-            if notes and not self.turn.finished:
+            if notes and self._flowing and not self.turn.finished:
                 report("The model wrote notes in place of an answer. Use extract='background' with it.")
 
     @contextmanager
@@ -162,6 +183,10 @@ class Exchange:
             if not self._faulty:
                 report("Memory cannot read this exchange, so it is passed on and not stored.", error)
             self._faulty = True
+
+
+def _data_of(event: bytes) -> bytes:
+    return b"\n".join(_DATA.findall(event)).strip()
 
 
 def _written(event: Json) -> bytes:
