@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple, Self
 
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.text.strings import estimate_tokens
 
 Json = dict[str, Any]
 Call = tuple[str, Json]

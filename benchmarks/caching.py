@@ -26,7 +26,7 @@ from servers import Server
 
 from taskmem import TaskMem, blocking, with_memory
 from taskmem._core.text.frame import OPEN
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.text.strings import estimate_tokens
 from taskmem.testing import ScriptedChat
 
 TURNS = 20

@@ -27,8 +27,8 @@ from servers import FolderServer
 from taskmem import ChromaDB, TaskMem, Verdict
 from taskmem._backends.chroma.embedded.engine import LocalEngine
 from taskmem._core.history.parse import parse
-from taskmem._core.storage.nearest import index_entries, index_waiting
 from taskmem._core.storage.schema import StoredStep
+from taskmem._core.storage.transaction import index_entries, index_waiting
 from taskmem._core.write.bulk import Finished
 from taskmem._lab.report.entries import whole_runs
 from taskmem._lab.report.page import RUNS_A_READ, overview_of, render_report

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
         Step,
         Version,
     )
-    from taskmem._core.model.results import read_result
+    from taskmem._core.model.tools import read_result
     from taskmem._core.model.verdict import Verdict
     from taskmem._lab.evaluate import Evaluation, evaluate
     from taskmem._lab.evolve import Evolution, evolve
@@ -160,7 +160,7 @@ _HOMES = {
     "blocking": "integrations._blocking",
     "evaluate": "_lab.evaluate",
     "evolve": "_lab.evolve",
-    "read_result": "_core.model.results",
+    "read_result": "_core.model.tools",
     "with_memory": "integrations._wrapper",
 }
 

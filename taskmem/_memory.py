@@ -24,7 +24,7 @@ from taskmem._core.model.records import (
     Status,
     Step,
 )
-from taskmem._core.model.results import ResultReader
+from taskmem._core.model.tools import ResultReader
 from taskmem._core.model.verdict import VerdictLike
 from taskmem._core.write.credit import ids_of
 from taskmem._service.parts import assemble

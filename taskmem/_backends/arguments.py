@@ -1,7 +1,7 @@
 """Checks of the arguments that users give to chat clients and embedders. Each raises InputError."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from taskmem._core.errors import InputError
@@ -18,11 +18,6 @@ def check_positive(**numbers: object) -> None:
     for name, value in numbers.items():
         if not isinstance(value, int) or value < 1:
             raise InputError(f"{name} must be a positive whole number, not {value!r}.")
-
-
-def check_texts(texts: Sequence[str]) -> None:
-    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
-        raise InputError("embed takes a list of strings.")
 
 
 def settings(name: str, given: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from taskmem._backends.openai_sdk import Clients
 from taskmem._core.errors import InputError, ModelError
 from taskmem._core.history.parse import parse
 from taskmem._core.model.messages import ChatStreamChunk, LLMChatResponse, StateMessage, UserMessage, calls_of
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.replies import without_reasoning
 from taskmem._core.text.strings import clean
 
 Messages: TypeAlias = Iterable[Any] | str

@@ -8,12 +8,12 @@ from urllib.parse import urlsplit
 import numpy as np
 from numpy.typing import NDArray
 
-from taskmem._backends.arguments import check_model, check_positive, check_texts
+from taskmem._backends.arguments import check_model, check_positive
 from taskmem._backends.openai_sdk import Clients, model_errors, not_an_answer
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import get
-from taskmem._core.runtime.batching import batches
-from taskmem._core.text.strings import clean, digest
+from taskmem._core.runtime.threads import batches
+from taskmem._core.text.strings import check_texts, clean, digest
 
 _TIMEOUT = 30.0  # Every recall waits for an embedding, and the SDK alone would wait ten minutes a try.
 _BATCH, _MAX_CHARS, _FEWEST_CHARS = 32, 2000, 128

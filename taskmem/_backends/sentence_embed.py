@@ -16,12 +16,12 @@ from anyio import to_thread
 from numpy.typing import NDArray
 
 from taskmem._backends import hub
-from taskmem._backends.arguments import check_model, check_texts
+from taskmem._backends.arguments import check_model
 from taskmem._core.errors import InputError, ModelError, missing_extra
-from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import describe
+from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.embedding import REFERENCE_MODEL
-from taskmem._core.text.strings import clean
+from taskmem._core.text.strings import check_texts, clean
 
 DEFAULT_MODEL = REFERENCE_MODEL
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

@@ -13,9 +13,8 @@ from taskmem._cli.common import counted, open_memory, say, say_json
 from taskmem._core.errors import NotFoundError
 from taskmem._core.model import records
 from taskmem._core.model.messages import render
-from taskmem._core.model.period import ALL_TIME, Period
 from taskmem._core.model.records import Considered, Episode, Note, NoteKind, Provenance, Rule, Step
-from taskmem._core.model.scope import Scope
+from taskmem._core.model.scope import ALL_TIME, Period, Scope
 from taskmem._core.model.verdict import Verdict, ending_of
 from taskmem._core.text.strings import clip
 from taskmem._memory import RecordKind, TaskMem, narrowed, service_of

@@ -14,10 +14,9 @@ import click
 
 import taskmem
 from taskmem._core.errors import InputError
-from taskmem._core.model.period import period_of
 from taskmem._core.model.policy import policy_for
 from taskmem._core.model.records import as_json
-from taskmem._core.model.tags import parse_tags
+from taskmem._core.model.scope import parse_tags, period_of
 from taskmem._core.text.strings import counted as counted
 from taskmem._core.text.strings import printable
 

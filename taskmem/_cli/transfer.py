@@ -9,7 +9,7 @@ import click
 
 from taskmem._cli import common
 from taskmem._cli.output import private_file
-from taskmem._core.model.period import Period
+from taskmem._core.model.scope import Period
 from taskmem._memory import service_of
 
 

@@ -19,7 +19,7 @@ from taskmem._core.model.protocols import ChatClient, TokenCounter
 from taskmem._core.model.scope import check_name
 from taskmem._core.runtime.log import warn
 from taskmem._core.runtime.memo import Memo
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.text.strings import estimate_tokens
 from taskmem._memory import TaskMem, service_of
 
 Runner: TypeAlias = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]

@@ -7,11 +7,21 @@ from functools import cached_property
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.harness import own_words
 from taskmem._core.history.inject import content_of
-from taskmem._core.history.parse import continues_turn, parse_item, role_of, unwrap
-from taskmem._core.history.parts import is_call, is_result, kind_of, typed, words_in
-from taskmem._core.history.values import get, items_in
+from taskmem._core.history.parse import (
+    continues_turn,
+    get,
+    is_call,
+    is_result,
+    items_in,
+    kind_of,
+    own_words,
+    parse_item,
+    role_of,
+    typed,
+    unwrap,
+    words_in,
+)
 from taskmem._core.model.messages import StateMessage, ToolMessage, calls_of, render
 from taskmem._core.model.protocols import TokenCounter
 from taskmem._core.runtime.memo import Memo

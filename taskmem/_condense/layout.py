@@ -13,7 +13,7 @@ from taskmem._core.errors import InputError
 from taskmem._core.history.inject import new_message, without_thinking
 from taskmem._core.history.parse import role_of
 from taskmem._core.model.messages import calls_of
-from taskmem._core.text.keywords import keywords
+from taskmem._core.text.words import keywords
 
 Pinned: TypeAlias = Iterable[Any] | Callable[[Any], bool] | None
 

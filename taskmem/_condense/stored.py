@@ -15,11 +15,10 @@ from taskmem._core.history.history import name_results
 from taskmem._core.history.parse import parse
 from taskmem._core.model.messages import StateMessage, render
 from taskmem._core.runtime.log import warn
-from taskmem._core.text.defuse import defuse
-from taskmem._core.text.keywords import keywords
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.frame import defuse
 from taskmem._core.text.redact import safe
-from taskmem._core.text.words import words
+from taskmem._core.text.replies import without_reasoning
+from taskmem._core.text.words import keywords, words
 from taskmem._memory import TaskMem, service_of
 
 _PASSAGE_CHARS = 600

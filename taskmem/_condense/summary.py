@@ -16,12 +16,9 @@ from taskmem._core.model.messages import AssistantMessage, StateMessage, SystemM
 from taskmem._core.model.protocols import ChatClient
 from taskmem._core.runtime.log import warn
 from taskmem._core.runtime.loops import own_work
-from taskmem._core.text.defuse import defuse
-from taskmem._core.text.frame import split_block
-from taskmem._core.text.overflow import share_that_fits
-from taskmem._core.text.phrases import phrase
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.frame import defuse, phrase, split_block
 from taskmem._core.text.redact import safe
+from taskmem._core.text.replies import share_that_fits, without_reasoning
 from taskmem._core.text.strings import clip
 from taskmem.prompts import _fill
 

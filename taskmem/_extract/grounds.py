@@ -4,12 +4,10 @@ import re
 from collections.abc import Sequence
 
 from taskmem._core.model.messages import StateMessage, calls_of, speaker_of
-from taskmem._core.text.defuse import defuse
-from taskmem._core.text.frame import split_block
-from taskmem._core.text.keywords import keywords
+from taskmem._core.text.frame import defuse, split_block
 from taskmem._core.text.redact import safe
 from taskmem._core.text.strings import clip
-from taskmem._core.text.words import NEGATION, words
+from taskmem._core.text.words import NEGATION, keywords, words
 
 _SAID_CHARS = 4000
 _PASTED = re.compile(r"^ {0,3}```.*?(?:^ {0,3}```|\Z)|^ {0,3}>[^\n]*", re.MULTILINE | re.DOTALL)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from taskmem._core.history.values import get
+from taskmem._core.history.parse import get
 from taskmem._extract.notes import KIND
 from taskmem.prompts import _fill
 

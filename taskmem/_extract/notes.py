@@ -9,15 +9,14 @@ from typing import Any
 import anyio
 
 from taskmem._core.errors import NotFoundError
-from taskmem._core.history.values import first
+from taskmem._core.history.parse import first
 from taskmem._core.model.messages import AssistantMessage, StateMessage, SystemMessage, UserMessage
 from taskmem._core.model.records import Note, NoteKind, Provenance
-from taskmem._core.text.json_reply import json_in
-from taskmem._core.text.keywords import keywords
-from taskmem._core.text.phrases import excerpt, long_excerpt, phrase
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.frame import excerpt, long_excerpt, phrase
 from taskmem._core.text.redact import safe
+from taskmem._core.text.replies import json_in, without_reasoning
 from taskmem._core.text.strings import ID_PATTERN
+from taskmem._core.text.words import keywords
 from taskmem._extract.grounds import is_change, is_supported, latest_words
 from taskmem._memory import TaskMem, service_of
 from taskmem.prompts import _fill

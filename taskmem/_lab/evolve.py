@@ -18,9 +18,8 @@ from taskmem._core.model.messages import SystemMessage, UserMessage
 from taskmem._core.model.policy import FORMS, Policy, policy_for, sibling, write_json
 from taskmem._core.model.protocols import ChatClient, Embedder
 from taskmem._core.runtime.log import warn
-from taskmem._core.text.json_reply import json_in
-from taskmem._core.text.phrases import long_excerpt, phrase
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.frame import long_excerpt, phrase
+from taskmem._core.text.replies import json_in, without_reasoning
 from taskmem._core.text.strings import digest
 from taskmem._lab.fitness import AgentArena, Episodes, Fitness, ReplayArena, SharedEmbed, load_runs
 from taskmem._lab.runner import Agent, Runner, Score, Tasks, check_arguments, load_tasks

@@ -24,8 +24,8 @@ from taskmem._core.model.protocols import Embedder
 from taskmem._core.model.records import Episode, Recall
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import succeeded
-from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import warn
+from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.masking import Masker
 from taskmem._core.storage.runs import runs_of
 from taskmem._core.storage.schema import StoredEpisode

@@ -18,7 +18,7 @@ from taskmem._core.model.protocols import ChatClient
 from taskmem._core.model.records import Recall
 from taskmem._core.model.verdict import Verdict, VerdictLike, as_verdict, succeeded
 from taskmem._core.runtime.log import describe
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.text.strings import estimate_tokens
 from taskmem._memory import TaskMem, service_of, with_service
 from taskmem._service.service import Meter
 from taskmem._transcripts.files import text_in

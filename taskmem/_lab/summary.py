@@ -9,11 +9,11 @@ from taskmem._core.errors import InputError
 from taskmem._core.model.records import as_json
 from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import ending_of, succeeded
-from taskmem._core.runtime.batching import batches
-from taskmem._core.storage.counts import counted
+from taskmem._core.runtime.threads import batches
+from taskmem._core.storage.lookup import counted
 from taskmem._core.storage.public import public_rule
+from taskmem._core.storage.runs import verdict_of
 from taskmem._core.storage.schema import StoredCost, StoredEpisode, StoredRule, StoredStep
-from taskmem._core.storage.standing import verdict_of
 from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._lab.holdout import Observed, compare
 from taskmem._memory import TaskMem, service_of

@@ -8,11 +8,9 @@ from taskmem._core.errors import InputError
 from taskmem._core.history.history import History
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.records import Recall
-from taskmem._core.model.scope import Scope, check_name
-from taskmem._core.model.tags import checked_tags
+from taskmem._core.model.scope import Scope, check_name, checked_tags
 from taskmem._core.model.verdict import Verdict, VerdictLike, given_verdict
-from taskmem._core.write.credit import Served, served_of
-from taskmem._core.write.episodes import is_held_out
+from taskmem._core.write.credit import Served, is_held_out, served_of
 from taskmem._core.write.steps import Add, Added, MissingVectors, apply_add, plan_add
 from taskmem._service.parts import Parts
 

@@ -3,14 +3,14 @@
 from collections.abc import Collection
 from typing import Literal
 
-from taskmem._core.advice.wording import as_written
+from taskmem._core.advice.block import as_written
 from taskmem._core.model.records import Considered, Recall
-from taskmem._core.search.why import Entry, Stop, Why
-from taskmem._core.storage.examples import action_of
+from taskmem._core.search.rank import Entry, Stop, Why
 from taskmem._core.storage.masking import Masker
+from taskmem._core.storage.runs import action_of
 from taskmem._core.storage.schema import StoredNote, StoredRule, StoredStep
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.text.phrases import excerpt
+from taskmem._core.text.frame import excerpt
 
 _KINDS: dict[str, Literal["step", "rule", "note"]] = {"r": "rule", "s": "step", "n": "note"}
 

@@ -11,8 +11,8 @@ from taskmem._core.errors import InputError, ModelError, StoreError
 from taskmem._core.learn.distiller import MOST_RUNS, Read
 from taskmem._core.model.records import Learned, RuleChange
 from taskmem._core.model.scope import Scope
-from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import describe, warn
+from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.lookup import own_episode
 from taskmem._core.storage.schema import READ_AGAIN, StoredEpisode, StoredPlaybook, StoredRule, playbook_row
 from taskmem._core.storage.transaction import PAGE, Transaction

@@ -9,27 +9,26 @@ from taskmem._backends.choose import embedder_for
 from taskmem._backends.chroma.embedded.engine import DATABASE_FILE
 from taskmem._backends.chroma.old_store import migrate
 from taskmem._backends.chroma.store import ChromaDB
-from taskmem._core.advice.pack import PLAYBOOK_SHARE
+from taskmem._core.advice.block import PLAYBOOK_SHARE
 from taskmem._core.errors import InputError, StoreError
 from taskmem._core.learn.calls import Calls
 from taskmem._core.learn.distiller import Distiller
 from taskmem._core.learn.request import Steering
 from taskmem._core.model.policy import Policy, policy_for
 from taskmem._core.model.protocols import ChatClient, Critic, TokenCounter
-from taskmem._core.model.results import ResultReader, read_result
+from taskmem._core.model.tools import ResultReader, read_result
 from taskmem._core.runtime.backlog import Backlog
 from taskmem._core.runtime.memo import Memo
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.embedding import Embedding
-from taskmem._core.text.strings import clean, clip
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.text.strings import clean, clip, estimate_tokens
 from taskmem._core.write.costs import Costs
 from taskmem._core.write.credit import RecentRecalls
 from taskmem._core.write.critic import Judge
 from taskmem.prompts import TASK_SUMMARY_PROMPT_EN, TASK_SUMMARY_PROMPT_ZH
 
 if TYPE_CHECKING:
-    from taskmem._service.advise import Offers
+    from taskmem._service.recall import Offers
 
 _GUIDANCE_CHARS = 8000
 

@@ -4,41 +4,180 @@ them.
 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, Literal
 
+from taskmem._core.advice.block import pack, quote
 from taskmem._core.advice.pick import pick
 from taskmem._core.history.history import History
-from taskmem._core.model.authors import instructions_id
-from taskmem._core.model.messages import LLMChatResponse, ToolMessage, UserMessage, calls_of
-from taskmem._core.model.policy import for_turn
+from taskmem._core.model.messages import (
+    LLMChatResponse,
+    Situation,
+    ToolMessage,
+    UserMessage,
+    calls_of,
+    start_and_end,
+)
+from taskmem._core.model.policy import Policy, for_turn
 from taskmem._core.model.protocols import Vector
-from taskmem._core.model.records import Recall, Step
-from taskmem._core.model.results import error_line
-from taskmem._core.model.scope import Scope
-from taskmem._core.model.tags import checked_tags, label_of
-from taskmem._core.model.tools import tool_names
+from taskmem._core.model.records import Note, Recall, Rule, Step
+from taskmem._core.model.scope import Scope, checked_tags, label_of
+from taskmem._core.model.tools import error_line, tool_names
+from taskmem._core.model.verdict import instructions_id
 from taskmem._core.runtime.log import logger
-from taskmem._core.search.choose import choose_examples
+from taskmem._core.search.choose import Playbook, choose_examples, find_playbook
 from taskmem._core.search.examples import Found, Nearby, find_examples
-from taskmem._core.search.playbook import Playbook, find_playbook
-from taskmem._core.search.rank import Query
-from taskmem._core.search.why import Stop, Why
-from taskmem._core.storage.examples import Example
+from taskmem._core.search.notes import find_notes
+from taskmem._core.search.rank import Near, Query, Ranked, Stop, Why, nearest, rank, shared_by_all, without
+from taskmem._core.storage.embedding import substance
 from taskmem._core.storage.lookup import records_of
 from taskmem._core.storage.masking import Masker, steps_in
-from taskmem._core.storage.public import public_step, tools_of
-from taskmem._core.storage.schema import StoredRule
+from taskmem._core.storage.note_index import has_notes, standing_rows
+from taskmem._core.storage.public import public_note, public_rule, public_step, tools_of
+from taskmem._core.storage.runs import Example
+from taskmem._core.storage.schema import StoredRule, playbook_row, situation_of_text
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.write.episodes import is_held_out
-from taskmem._service.advise import Offers, Quote, packed, quotes_of, rules_of
+from taskmem._core.text.frame import phrase
+from taskmem._core.write.credit import is_held_out
 from taskmem._service.explain import explained, mask_candidates
-from taskmem._service.find import notes_for, steps_near
 from taskmem._service.learn import due_scope, learn_once
 from taskmem._service.parts import Parts
 from taskmem._service.review import quote_id
+
+_CHARS_A_TOKEN = 2.5
+
+
+@dataclass(frozen=True)
+class Quote:
+    """An example that is masked and worded for its reader.
+
+    `rule` holds its text, as `Recall.rules` lists it.
+    """
+
+    rule: Rule
+    step: Step
+    example: Example
+
+
+@dataclass(frozen=True)
+class Offers:
+    """Everything that a recall found to serve, before the token budget is applied.
+
+    Each list has the best first.
+    """
+
+    playbook: Sequence[Rule] = ()
+    quotes: Sequence[Quote] = ()
+    notes: Sequence[Note] = ()
+    plan: Sequence[Step] = ()
+    at: float = field(default=0.0, compare=False)
+    """When they were found."""
+    versions: tuple[str, ...] = ()
+
+
+def rules_of(rules: Sequence[StoredRule], query: Query, zh: bool) -> list[Rule]:
+    """Return the rules masked for their reader. An unjudged or tentative rule gets a remark that says so."""
+
+    def marked(rule: Rule) -> Rule:
+        name = "rule_unjudged" if not rule.judged else "rule_tentative" if rule.tentative else ""
+        return (
+            replace(rule, text=phrase(name, zh, text=rule.text))
+            if name and rule.status == "learned"
+            else rule
+        )
+
+    return [marked(public_rule(query.masker.rule(rule))) for rule in rules]
+
+
+def quotes_of(examples: Sequence[Example], query: Query, zh: bool, budget: int) -> list[Quote]:
+    quotes: dict[str, Quote] = {}
+    for example in examples:
+        shown = query.masker.example(example)
+        rule = quote(shown, zh, int(budget * _CHARS_A_TOKEN), query.policy.retrieve.plan_steps)
+        if rule is None:
+            query.passes(example.step, Stop("evidence", "It is too long to show whole, and has no comment."))
+        elif rule.text in quotes:
+            query.passes(example.step, Stop("duplicate", "Another item has the same text."))
+        else:
+            step = public_step(shown.step)
+            step = replace(step, outcome=shown.verdict) if example.is_run else step
+            quotes[rule.text] = Quote(rule, step, shown)
+    return list(quotes.values())
+
+
+def packed(parts: Parts, offers: Offers, sent: Collection[str], budget: int) -> Recall:
+    """Pack the offers into a block within `budget` tokens, leaving out the ids that were `sent` before."""
+    quotes = sorted(offers.quotes, key=lambda each: each.example.is_run)
+    block = pack(
+        [each.rule for each in quotes if each.rule.id not in sent],
+        [note for note in offers.notes if note.id not in sent],
+        budget=budget,
+        count=parts.count_tokens,
+        zh=parts.zh,
+        whole=[each.rule.id for each in quotes if each.example.kind not in ("wrong", "commented")],
+        playbook=[rule for rule in offers.playbook if rule.id not in sent],
+    )
+    source: Literal["distilled", "quoted", "none"] = (
+        "distilled" if any(rule.id[0] == "r" for rule in block.rules) else "quoted" if block.rules else "none"
+    )
+    steps = [each.step for each in offers.quotes]
+    plan, versions = list(offers.plan), offers.versions if source == "distilled" else ()
+    return Recall(steps, block.rules, block.notes, block.text, block.tokens, source, plan, versions=versions)
+
+
+_EMBEDDED_AGAIN = 12
+
+
+async def steps_near(parts: Parts, query: Query, situation: Situation) -> tuple[list[Ranked], Vector]:
+    """Search for the steps like a situation. Returns them ranked, and the vector that was searched with.
+
+    If all the requests share a preamble, the nearest are embedded and compared again without it.
+    """
+    settings = query.policy.retrieve
+    (vector,) = await parts.db.vectors([situation], query=True)
+
+    def search(tx: Transaction) -> tuple[list[Ranked], frozenset[str]]:
+        tx.view.expect([*map(playbook_row, query.scope.wider), *standing_rows(query.scope)])
+        near = nearest(tx, query, situation, vector)
+        if shared := shared_by_all(situation, [each.situation for each in near]):
+            near = [each._replace(situation=without(each.situation, shared)) for each in near]
+        return rank(without(situation, shared) if shared else situation, near, settings), shared
+
+    ranked, shared = await parts.db.read(search)
+    if not shared:
+        return ranked, vector
+    bare, best = without(situation, shared), [each.step for each in ranked[:_EMBEDDED_AGAIN]]
+    situations = [without(step.situation, shared) for step in best]
+    (vector,), theirs = await parts.db.vectors([bare], query=True), await parts.db.vectors(situations)
+    near = [
+        Near(step, each, float(vector @ own))
+        for step, each, own in zip(best, situations, theirs, strict=True)
+    ]
+    return rank(bare, near, settings), vector
+
+
+async def notes_for(
+    parts: Parts, scope: Scope, history: History, policy: Policy, why: Why | None, episode_id: str | None
+) -> list[Note]:
+    """Return the notes that are like the user's request, or share an exact keyword with it or the latest tool
+    result.
+    """
+    if not await parts.db.read(lambda tx: has_notes(tx, scope)):
+        return []
+    now, request = history.situation(history.upcoming), situation_of_text(_topic(history))
+    vector = (await parts.db.vectors([request], query=True))[0] if now.observation.strip() else None
+    mentioned = f"{now.request}\n{now.observation}\n{now.task}"
+    notes = await parts.db.read(lambda tx: find_notes(tx, scope, vector, mentioned, policy, why, episode_id))
+    return [public_note(note) for note in notes]
+
+
+def _topic(history: History) -> str:
+    """Return the user's latest message that has a subject. One such as "Yes, go ahead" is passed over."""
+    said = history.messages[: history.position(history.upcoming)]
+    topics = (m.content for m in reversed(said) if m.role == "user" and substance(m.content) >= 0.5)
+    return start_and_end(next(topics, history.situation(history.upcoming).request), 1000)
 
 
 @dataclass(frozen=True)

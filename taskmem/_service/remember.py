@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from taskmem._core.advice.pack import pack
+from taskmem._core.advice.block import pack
 from taskmem._core.errors import InputError
 from taskmem._core.model.records import Note
 from taskmem._core.model.scope import Scope

@@ -3,16 +3,15 @@
 from dataclasses import replace
 from typing import cast, get_args
 
-from taskmem._core.advice.quote import quote
-from taskmem._core.advice.wording import as_written
+from taskmem._core.advice.block import as_written, quote
 from taskmem._core.errors import InputError, NotFoundError
 from taskmem._core.model.records import MAX_RULE_CHARS, Rule, Status
 from taskmem._core.model.scope import ANONYMOUS, Scope, check_name
 from taskmem._core.model.tools import advised_tools
-from taskmem._core.storage.examples import example_of
 from taskmem._core.storage.lookup import find_item, may_change
 from taskmem._core.storage.masking import Masker, mask_text, steps_in
 from taskmem._core.storage.public import public_rule, tools_of
+from taskmem._core.storage.runs import example_of
 from taskmem._core.storage.schema import StoredEpisode, StoredPlaybook, StoredRule, StoredStep, playbook_row
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.storage.versions import note_version

@@ -12,7 +12,6 @@ from taskmem._core.errors import InputError, NotFoundError, TaskMemError
 from taskmem._core.history.history import History, read_history
 from taskmem._core.history.parse import parse
 from taskmem._core.model.messages import StateMessage, UserMessage
-from taskmem._core.model.period import ALL_TIME, Period
 from taskmem._core.model.protocols import Embedder
 from taskmem._core.model.records import (
     Episode,
@@ -25,11 +24,11 @@ from taskmem._core.model.records import (
     Rule,
     Step,
 )
-from taskmem._core.model.scope import Scope, check_name
+from taskmem._core.model.scope import ALL_TIME, Period, Scope, check_name
 from taskmem._core.model.verdict import VerdictLike, given_verdict
 from taskmem._core.runtime.backlog import Job
-from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger, warn
+from taskmem._core.runtime.threads import batches
 from taskmem._core.runtime.tracing import traced
 from taskmem._core.storage.database import T, Work
 from taskmem._core.storage.lookup import find_episode, find_item

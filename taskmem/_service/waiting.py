@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 
 from taskmem._core.model.records import Rule, Step
 from taskmem._core.model.scope import Scope
-from taskmem._core.storage.counts import counts_of
-from taskmem._core.storage.examples import advice_hash
-from taskmem._core.storage.lookup import commented_steps
+from taskmem._core.storage.lookup import commented_steps, counts_of
 from taskmem._core.storage.public import public_rule, public_step
+from taskmem._core.storage.runs import advice_hash, judgement_of, went_well
 from taskmem._core.storage.schema import StoredEpisode, StoredRule, StoredStep
-from taskmem._core.storage.standing import judgement_of, went_well
 from taskmem._core.storage.transaction import Transaction
 from taskmem._service.parts import Parts
 from taskmem._service.review import quoted

@@ -6,10 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.harness import own_words
-from taskmem._core.history.parse import parse_item
-from taskmem._core.history.parts import text_of
-from taskmem._core.history.values import first, items_in
+from taskmem._core.history.parse import first, items_in, own_words, parse_item, text_of
 from taskmem._transcripts.fields import decoded, mapping, word
 
 _CODEX_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")

@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parse import parse
-from taskmem._core.history.values import as_json, first, items_in
+from taskmem._core.history.parse import as_json, first, items_in, parse
 from taskmem._core.model.messages import StateMessage, render
 from taskmem._transcripts.fields import decoded, field, headed, heading, id_of, listed, mapping, word
 from taskmem._transcripts.finish import finished

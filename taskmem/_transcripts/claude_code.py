@@ -5,9 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.harness import own_words
-from taskmem._core.history.parse import parse_item, role_of
-from taskmem._core.history.values import first
+from taskmem._core.history.parse import first, own_words, parse_item, role_of
 from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolMessage, UserMessage
 from taskmem._transcripts.fields import mapping, word
 from taskmem._transcripts.found import Run

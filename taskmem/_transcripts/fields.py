@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parts import snake
+from taskmem._core.history.parse import snake
 from taskmem._core.model.scope import check_name
 
 

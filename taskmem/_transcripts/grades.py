@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.values import first
+from taskmem._core.history.parse import first
 from taskmem._core.model.verdict import Verdict, succeeded
 from taskmem._transcripts.fields import decoded, field, headed, heading, id_of, mapping, word
 from taskmem._transcripts.found import Options, Skipped

@@ -10,9 +10,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parse import ROLES, as_list, parse, role_of
-from taskmem._core.history.parts import call_id, is_result, kind_of, typed
-from taskmem._core.history.values import first, items_in
+from taskmem._core.history.parse import (
+    ROLES,
+    as_list,
+    call_id,
+    first,
+    is_result,
+    items_in,
+    kind_of,
+    parse,
+    role_of,
+    typed,
+)
 from taskmem._core.model.messages import StateMessage
 from taskmem._transcripts.fields import decoded, mapping, word
 from taskmem._transcripts.results import calls_in

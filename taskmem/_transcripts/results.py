@@ -8,9 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parse import ROLES
-from taskmem._core.history.parts import call_in, typed
-from taskmem._core.history.values import first
+from taskmem._core.history.parse import ROLES, call_in, first, typed
 from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolCall, ToolMessage, pair_results
 from taskmem._transcripts.fields import decoded, mapping, word
 

@@ -11,9 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parse import parse, role_of
-from taskmem._core.history.parts import call_in, is_result, text_of, typed
-from taskmem._core.history.values import first, items_in
+from taskmem._core.history.parse import call_in, first, is_result, items_in, parse, role_of, text_of, typed
 from taskmem._core.model.messages import StateMessage, ToolCall, ToolMessage, render
 from taskmem._transcripts.fields import decoded, headed, mapping, time_of, word
 from taskmem._transcripts.grades import Score, score_in

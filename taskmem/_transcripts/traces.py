@@ -10,8 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parse import as_list
-from taskmem._core.history.values import first
+from taskmem._core.history.parse import as_list, first
 from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolMessage, calls_of, pair_results
 from taskmem._transcripts import results
 from taskmem._transcripts.fields import word

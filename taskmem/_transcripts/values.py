@@ -10,7 +10,7 @@ from itertools import zip_longest
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.values import MAX_MESSAGE_CHARS
+from taskmem._core.history.parse import MAX_MESSAGE_CHARS
 from taskmem._transcripts.fields import heading
 from taskmem._transcripts.files import UNDECODED
 from taskmem._transcripts.found import Skipped

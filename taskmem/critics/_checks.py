@@ -14,12 +14,12 @@ from taskmem._core.errors import InputError
 from taskmem._core.history.parse import parse
 from taskmem._core.model.messages import StateMessage, ToolCall, ToolMessage, calls_of, pair_results
 from taskmem._core.model.protocols import Critic
-from taskmem._core.model.results import error_line, read_result
+from taskmem._core.model.tools import error_line, read_result
 from taskmem._core.model.verdict import Verdict, succeeded
 from taskmem._core.runtime.log import warn
-from taskmem._core.text.phrases import long_excerpt
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.frame import long_excerpt
 from taskmem._core.text.redact import redact
+from taskmem._core.text.replies import without_reasoning
 from taskmem._core.text.words import NEGATION
 from taskmem._core.write.critic import call_critic
 from taskmem.prompts import _fill

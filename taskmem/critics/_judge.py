@@ -11,10 +11,9 @@ from taskmem._core.errors import InputError, ModelError
 from taskmem._core.model.messages import StateMessage, SystemMessage, UserMessage, render
 from taskmem._core.model.protocols import ChatClient
 from taskmem._core.model.verdict import Verdict
-from taskmem._core.text.frame import split_block
-from taskmem._core.text.phrases import long_excerpt
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.frame import long_excerpt, split_block
 from taskmem._core.text.redact import redact
+from taskmem._core.text.replies import without_reasoning
 from taskmem._core.write.costs import as_critic
 from taskmem.critics._checks import AsyncCritic, split_at_step
 from taskmem.prompts import _fill

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from taskmem._core.errors import missing_extra
-from taskmem._core.history.values import get
+from taskmem._core.history.parse import get
 from taskmem._core.runtime.loops import block_on
 from taskmem.integrations._turns.attached import Attached
 from taskmem.integrations._turns.turn import Turn

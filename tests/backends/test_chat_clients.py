@@ -22,7 +22,7 @@ from taskmem import (
     UserMessage,
 )
 from taskmem._backends import hub
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.replies import without_reasoning
 from taskmem.testing import ScriptedChat
 
 HI = [UserMessage("Hi")]

@@ -15,7 +15,7 @@ from fixtures import exchange
 
 from taskmem import OpenAIChatClient
 from taskmem._cli.app import app
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.text.strings import estimate_tokens
 from taskmem.integrations._hooks.event import EVENTS
 from taskmem.integrations._hooks.session import project_of
 from taskmem.integrations._hooks.worker import work

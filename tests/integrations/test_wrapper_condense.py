@@ -12,7 +12,7 @@ from loopback import Raw
 from upstream import LESSON, QUESTION, serve_responses, stored, teach
 
 from taskmem import Condenser, TaskMemWarning, with_memory
-from taskmem._core.text.overflow import share_that_fits
+from taskmem._core.text.replies import share_that_fits
 from taskmem._memory import service_of
 from taskmem.testing import ScriptedChat
 

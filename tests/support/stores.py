@@ -17,10 +17,9 @@ from servers import ChromaServer
 from taskmem import ChromaDB, Policy, TaskMem
 from taskmem._core.model.scope import Scope
 from taskmem._core.storage.commit import commit
-from taskmem._core.storage.nearest import index_waiting
 from taskmem._core.storage.rows import Row, record_of
 from taskmem._core.storage.schema import StoredNote
-from taskmem._core.storage.transaction import Transaction
+from taskmem._core.storage.transaction import Transaction, index_waiting
 from taskmem.testing import InstantEmbed
 
 ON_BOTH = {"test_memory", "test_recall", "test_scopes", "test_inputs", "test_store"}

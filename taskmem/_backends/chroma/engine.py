@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Vector
-from taskmem._core.runtime.batching import batches
+from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.rows import ROWS_A_CALL
 
 Metadata: TypeAlias = Mapping[str, Any]

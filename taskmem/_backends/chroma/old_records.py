@@ -15,16 +15,15 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from taskmem._backends.chroma.engine import Metadata
-from taskmem._backends.chroma.layout import Layout
-from taskmem._backends.chroma.rows import joined_base64
+from taskmem._backends.chroma.rows import Layout, joined_base64
 from taskmem._core.errors import StoreError
 from taskmem._core.migrate.records import current_fields
 from taskmem._core.model.protocols import Vector
-from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import warn
-from taskmem._core.storage.nearest import unpacked
+from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.rows import Tags
 from taskmem._core.storage.schema import DICTIONARY, KINDS, Judgement, Stored, adapter
+from taskmem._core.storage.transaction import unpacked
 
 _SEARCHED = ("step", "note", "rule")
 _ROUNDS_A_COLLECTION = 64

@@ -8,21 +8,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from taskmem._backends.chroma.layout import LABEL
 from taskmem._backends.chroma.old_records import OldRecord, OldStore
-from taskmem._backends.chroma.rows import ChromaStore
+from taskmem._backends.chroma.rows import LABEL, ChromaStore
 from taskmem._core.errors import StoreError, TaskMemError
 from taskmem._core.migrate.records import Upgrade
 from taskmem._core.migrate.rules import upgrade_rules
 from taskmem._core.model.protocols import Vector
-from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger, warn
 from taskmem._core.runtime.loops import block_on
+from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.commit import commit, put_originals
-from taskmem._core.storage.embedding import Embedding, has_outdated_vectors, index_name
-from taskmem._core.storage.nearest import index_waiting
-from taskmem._core.storage.packing import mark_row
-from taskmem._core.storage.reader import Reader
+from taskmem._core.storage.embedding import TRAIL_DIMENSIONS, Embedding, has_outdated_vectors, index_name
+from taskmem._core.storage.facts import mark_row
 from taskmem._core.storage.rows import Row
 from taskmem._core.storage.schema import (
     FORMAT,
@@ -34,8 +31,8 @@ from taskmem._core.storage.schema import (
     StoredRule,
     StoredStep,
 )
-from taskmem._core.storage.transaction import PAGE, Put, Transaction
-from taskmem._core.storage.vectors import TRAIL_DIMENSIONS
+from taskmem._core.storage.transaction import PAGE, Put, Transaction, index_waiting
+from taskmem._core.storage.view import Reader
 
 _COPIED = mark_row("migrated", 1)
 _OF_EMBEDDER = ("embedder", "dimension", "prefix", "signature", "settings")

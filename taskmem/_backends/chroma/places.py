@@ -1,40 +1,19 @@
-"""The three places where a store can be: a folder, memory and a server."""
+"""A store in memory, and one on a server. `embedded/folder.py` has the store in a folder."""
 
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from taskmem._backends.chroma.embedded.engine import LocalEngine
-from taskmem._backends.chroma.embedded.folder import folder_at
-from taskmem._backends.chroma.layout import DEFAULT_NAME, Layout
-from taskmem._backends.chroma.locks import Gate
-from taskmem._backends.chroma.rows import ChromaStore
+from taskmem._backends.chroma.embedded.folder import Gate
+from taskmem._backends.chroma.rows import DEFAULT_NAME, ChromaStore, Layout
 from taskmem._backends.chroma.server.address import Address
 from taskmem._core.errors import StoreError
 
 if TYPE_CHECKING:
     from taskmem._backends.chroma.server.engine import RemoteEngine
-
-
-class FolderStore(ChromaStore):
-    """A store in a folder. With no `name`, it is the one called "taskmem", or else the folder's only one."""
-
-    def __init__(self, path: Path, name: str | None, timeout: float) -> None:
-        super().__init__()
-        self.folder, self.name, self.timeout = folder_at(path), name, timeout
-
-    def session(self, *, write: bool) -> AbstractContextManager[Layout]:
-        return self.folder.session(self, self.name, write=write, timeout=self.timeout)
-
-    def wipe(self) -> None:
-        with self.session(write=True):
-            self.folder._wipe()
-
-    def close(self) -> None:
-        self.folder.leave(self)
 
 
 class MemoryStore(ChromaStore):

@@ -5,23 +5,150 @@ value begins with the row's kind, as in "note root", since Chroma reads all matc
 """
 
 import binascii
+import hashlib
 import threading
 import time
+import uuid
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from taskmem._backends.chroma.engine import Filter, Metadata, QuotaError
-from taskmem._backends.chroma.index import ChromaIndex, nudged
-from taskmem._backends.chroma.layout import Layout
+import numpy as np
+
+from taskmem._backends.chroma.engine import Collection, Engine, Filter, Metadata, QuotaError
 from taskmem._core.errors import StoreError
-from taskmem._core.model.protocols import Where
-from taskmem._core.runtime.batching import batches
-from taskmem._core.storage.packing import MARK
-from taskmem._core.storage.reader import IN_TIME_SECONDS, UNDER_WAY_SECONDS
+from taskmem._core.model.protocols import Vector, Where
+from taskmem._core.runtime.threads import batches
+from taskmem._core.storage.facts import MARK
 from taskmem._core.storage.rows import ANY, USES, Row, record_of
+from taskmem._core.storage.schema import FORMAT
+from taskmem._core.storage.view import IN_TIME_SECONDS, UNDER_WAY_SECONDS
+
+DEFAULT_NAME = "taskmem"
+LABEL = {"taskmem": FORMAT, "generation": 0}
+"""The metadata of the rows' collection. Earlier releases need `generation` to report a newer format."""
+
+# Every write rereads the log since the last flush, and a flush costs as much as the collection is large.
+_FLUSH = {"space": "ip", "sync_threshold": 128}
+_SEARCHED_INDEX = {**_FLUSH, "max_neighbors": 24, "ef_construction": 100, "ef_search": 600}
+_UNUSED_INDEX = {**_FLUSH, "max_neighbors": 4, "ef_construction": 4}
+
+
+def is_store(collection: Collection) -> bool:
+    """Whether this is the main collection of a store, in any format."""
+    return "taskmem" in collection.metadata and "generation" in collection.metadata
+
+
+class Layout:
+    """Finds and creates a store's collections. A collection that taskmem did not write raises StoreError.
+
+    The methods take the `suffix` of the collection `NAME.suffix`, or "" for `NAME` itself.
+    """
+
+    def __init__(self, engine: Engine, name: str) -> None:
+        self.engine, self.name = engine, name
+        self.edition = uuid.uuid4().int
+        """Goes up with each write through this object. No two Layouts start at the same number."""
+        self._found: dict[str, Collection] = {}
+        self.find("")
+
+    @property
+    def root(self) -> Collection | None:
+        """The collection of the rows, if it existed when it was last looked for."""
+        return self._found.get("")
+
+    def find(self, suffix: str, *, afresh: bool = False) -> Collection | None:
+        if (afresh or suffix not in self._found) and (found := self.engine.find(self._named(suffix))):
+            version = found.metadata.get("taskmem")
+            if isinstance(version, int) and version > FORMAT:
+                raise StoreError(
+                    f"The store in {self.engine.location} has format {version}, newer than this taskmem's "
+                    f"({FORMAT}). It was left untouched. Upgrade taskmem to open it."
+                )
+            if not isinstance(version, int) or is_store(found) == bool(suffix):
+                raise StoreError(
+                    f"The collection '{found.name}' in {self.engine.location} was written by something other "
+                    "than this store, and was left untouched. Choose another collection_name or folder."
+                )
+            self._found[suffix] = found
+        return self._found.get(suffix)
+
+    def make(self, suffix: str) -> Collection:
+        """Return a collection, creating it if need be."""
+        if found := self.find(suffix):
+            return found
+        metadata, hnsw = ({"taskmem": FORMAT}, _SEARCHED_INDEX) if suffix else (LABEL, _UNUSED_INDEX)
+        self.engine.create(self._named(suffix), metadata, hnsw)
+        # It is looked up again, since another client may have been faster.
+        if not (made := self.find(suffix)):
+            raise StoreError(f"The collection '{self._named(suffix)}' was dropped as it was made. Try again.")
+        self.engine.load(made.id)
+        return made
+
+    def drop(self, suffix: str) -> None:
+        if found := self.find(suffix):
+            self.engine.drop(found.name)
+            self._found.pop(suffix, None)
+
+    def _named(self, suffix: str) -> str:
+        return f"{self.name}.{suffix}" if suffix else self.name
+
+
+_NUDGE = 0.5
+_CANDIDATES = 48
+_SAME_DISTANCE = 0.001
+
+
+def nudged(id: str, vector: Vector | None = None) -> Vector:
+    """Return `vector` plus some noise that depends on `id`. Chroma's index loses near-equal vectors.
+
+    The noise is at a right angle to the vector, so it hardly changes the score of a close match.
+    A row has no vector, but Chroma demands one, so a row gets the noise alone.
+    """
+    vector = np.zeros(4, np.float32) if vector is None else vector
+    seeded = hashlib.shake_128(id.encode()).digest(len(vector))
+    noise = np.frombuffer(seeded, np.int8).astype(np.float32) + 0.5
+    noise -= (noise @ vector) * vector
+    return np.asarray(vector + _NUDGE * noise / max(float(np.linalg.norm(noise)), 1e-6), np.float32)
+
+
+class ChromaIndex:
+    def __init__(self, layout: Layout, name: str) -> None:
+        self._layout, self._engine, self._suffix = layout, layout.engine, f"index.{name}"
+
+    def put(self, vectors: Mapping[str, Vector]) -> None:
+        collection = self._layout.make(self._suffix).id
+        held = self._engine.get(collection, [*vectors])  # Indexing these again would cut others' links.
+        for ids in batches((id for id in vectors if id not in held), self._engine.write_batch):
+            groups = [{"group": record_of(id)} for id in ids]
+            self._engine.write("upsert", collection, ids, [nudged(id, vectors[id]) for id in ids], groups)
+
+    def delete(self, ids: Sequence[str]) -> None:
+        if found := self._layout.find(self._suffix):
+            self._engine.delete(found.id, ids)
+
+    def nearest(self, vector: Vector, limit: int, groups: Sequence[str] = ()) -> list[str]:
+        found, where = self._layout.find(self._suffix), {"group": {"$in": list(groups)}} if groups else None
+        return [*self._engine.query(found.id, [vector], limit, where)[0]] if found else []
+
+    def missed(self, vectors: Mapping[str, Vector]) -> list[str]:
+        if not (vectors and (found := self._layout.find(self._suffix))):
+            return [*vectors]
+        held = self._engine.get(found.id, [*vectors])
+        answers = self._engine.query(found.id, [*vectors.values()], _CANDIDATES)
+        # A vector is not missed if equal ones fill the answer: a search has no way to prefer it.
+        return [
+            id
+            for id, near in zip(vectors, answers, strict=True)
+            if id not in near
+            and (id not in held or len(near) < _CANDIDATES or max(near.values()) > _SAME_DISTANCE)
+        ]
+
+    def drop(self) -> None:
+        self._layout.drop(self._suffix)
+
 
 OF, _KIND, _AT, _PART = "of", "kind", "at", "part"
 """Keys of the metadata: the row's record, its kind, when it was put, and a hash that splits long listings."""

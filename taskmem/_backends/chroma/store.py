@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from taskmem._backends.chroma.embedded.copies import ReadOnlyStore
-from taskmem._backends.chroma.layout import DEFAULT_NAME
-from taskmem._backends.chroma.places import FolderStore, MemoryStore, ServerStore
-from taskmem._backends.chroma.rows import ChromaStore
+from taskmem._backends.chroma.embedded.folder import FolderStore
+from taskmem._backends.chroma.places import MemoryStore, ServerStore
+from taskmem._backends.chroma.rows import DEFAULT_NAME, ChromaStore
 from taskmem._backends.chroma.server.address import Address
 from taskmem._core.errors import InputError
 from taskmem._core.model.protocols import Embedder
-from taskmem._core.storage.reader import Reader
+from taskmem._core.storage.view import Reader
 
 
 class ChromaDB:

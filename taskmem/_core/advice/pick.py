@@ -6,15 +6,14 @@ from collections.abc import Awaitable, Callable, Sequence
 import anyio
 
 from taskmem._core.errors import ModelError
-from taskmem._core.model.messages import LLMChatResponse, UserMessage
-from taskmem._core.model.situation import Situation
+from taskmem._core.model.messages import LLMChatResponse, Situation, UserMessage
 from taskmem._core.runtime.log import warn
 from taskmem._core.runtime.loops import own_work
-from taskmem._core.storage.examples import Example, action_of
 from taskmem._core.storage.masking import Masker
+from taskmem._core.storage.runs import Example, action_of
 from taskmem._core.storage.schema import StoredStep
-from taskmem._core.text.phrases import excerpt, long_excerpt
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.frame import excerpt, long_excerpt
+from taskmem._core.text.replies import without_reasoning
 from taskmem.prompts import _fill
 
 _NUMBER = re.compile(r"(?<![\w.])\d{1,3}(?![\da-z]|\.\d)", re.ASCII)

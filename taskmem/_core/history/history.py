@@ -10,21 +10,23 @@ from typing import NamedTuple
 
 from taskmem._core.model.messages import (
     AssistantMessage,
+    Context,
+    Situation,
     StateMessage,
     ToolCall,
     ToolMessage,
     UserMessage,
     calls_of,
+    context_before,
     message_with,
     pair_results,
     render,
+    situation_of,
     speaker_of,
 )
 from taskmem._core.model.scope import Scope
-from taskmem._core.model.situation import Context, Situation, context_before, situation_of
 from taskmem._core.runtime.memo import Memo
-from taskmem._core.text.frame import blocks_in, ids_at_end, split_block
-from taskmem._core.text.plain import plain
+from taskmem._core.text.frame import blocks_in, ids_at_end, plain, split_block
 from taskmem._core.text.redact import MOST_SECRETS, redacted, safe, without_secrets
 from taskmem._core.text.strings import clean, clip, digest, make_id
 

@@ -7,9 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from taskmem._core.errors import InputError
-from taskmem._core.history.parse import CONTENTS, parse_item, role_of, unwrap
-from taskmem._core.history.parts import is_part, kind_of
-from taskmem._core.history.values import get, items_in
+from taskmem._core.history.parse import CONTENTS, get, is_part, items_in, kind_of, parse_item, role_of, unwrap
 from taskmem._core.model.messages import StateMessage, SystemMessage, UserMessage
 
 Placement = Literal["system", "end"]

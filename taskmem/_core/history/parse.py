@@ -1,17 +1,13 @@
 """Reads messages in any accepted shape, without importing the frameworks that define them."""
 
+import functools
+import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from taskmem._core.errors import InputError
-from taskmem._core.history import parts
-from taskmem._core.history.harness import without_billing_line, without_harness
-from taskmem._core.history.parts import kind_of
-from taskmem._core.history.values import MAX_DEPTH as MAX_DEPTH
-from taskmem._core.history.values import MAX_MESSAGE_CHARS as MAX_MESSAGE_CHARS
-from taskmem._core.history.values import fields_of, first, items_in, sized
-from taskmem._core.history.values import get as get
 from taskmem._core.model.messages import (
     AssistantMessage,
     StateMessage,
@@ -21,6 +17,330 @@ from taskmem._core.model.messages import (
     UserMessage,
     render,
 )
+from taskmem._core.text.frame import OPEN, split_block
+
+MAX_MESSAGE_CHARS = 20_000_000
+MAX_DEPTH = 100
+
+_SEALED = r'"encrypted_(?:content|index|stdout)": "[^"\\]*+"'
+_ENCRYPTED = re.compile(f", {_SEALED}|{_SEALED}(?:, )?")
+
+
+def get(item: Any, name: str) -> Any:
+    """Return a field of a dict or of an object, or None."""
+    if type(item) is dict or isinstance(item, Mapping):
+        return item.get(name)
+    return getattr(item, name, None)
+
+
+def first(item: Any, *names: str) -> Any:
+    """Return the first of these fields of a dict or an object that is not None."""
+    for name in names:
+        if (value := item.get(name) if type(item) is dict else get(item, name)) is not None:
+            return value
+    return None
+
+
+def items_in(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else ()
+
+
+def fields_of(item: Any) -> Mapping[Any, Any]:
+    """Return a dict itself, or the attributes of an object."""
+    return item if type(item) is dict or isinstance(item, Mapping) else getattr(item, "__dict__", {})
+
+
+def readable(arguments: str) -> str:
+    """Return a call's arguments in one JSON spelling, with letters unescaped. Other text stays as it is."""
+    return _respell(arguments) if len(arguments) < 4096 else _respell.__wrapped__(arguments)
+
+
+@functools.lru_cache(maxsize=4096)  # A run's calls are read again at every step.
+def _respell(arguments: str) -> str:
+    try:
+        value = json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+    return as_json(value) if isinstance(value, dict | list) else arguments
+
+
+def as_json(value: Any) -> str:
+    """Return a value as JSON, without fields such as `encrypted_content` that only a provider can read."""
+    _check_depth(value)
+    try:
+        text = sized(json.dumps(value, ensure_ascii=False, default=_plain))
+    except (TypeError, RecursionError) as error:
+        raise InputError(f"its content cannot be written as JSON ({error}). Pass it as text.") from None
+    return _ENCRYPTED.sub("", text) if '"encrypted_' in text else text
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", exclude_none=True)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    # An object without its own text would only give a repr with an address, which differs each run.
+    has_text = any("__str__" in vars(kind) for kind in type(value).__mro__[:-1])
+    return str(value) if has_text and not isinstance(value, bytes) else f"[{type(value).__name__}]"
+
+
+def _check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
+        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
+        if not level:
+            return
+    raise InputError(f"its content is nested past the limit of {MAX_DEPTH} levels. Flatten it.")
+
+
+def sized(text: str) -> str:
+    """Return the text, or raise InputError if it is past the limit of a message."""
+    if len(text) > MAX_MESSAGE_CHARS:
+        limit = f"the limit of {MAX_MESSAGE_CHARS:,} a message"
+        raise InputError(f"{len(text):,} characters are past {limit}. Shorten it.")
+    return text
+
+
+UNSPOKEN = {
+    *("thinking", "redacted_thinking", "reasoning", "reasoning_content", "thought", "compaction"),
+    *("cache_point", "step_start", "source_url", "source_document"),
+}
+_CALLS = ("tool_use", "_call", "executable_code")
+_RESULTS = (
+    *("tool_result", "call_response", "function_response"),
+    *("tool_return", "execution_result", "retry_prompt"),
+)
+_MEDIA = {name: name for name in ("image", "audio", "video", "file", "document")} | {"screenshot": "image"}
+_PAYLOADS = ("image_url", "source", "data", "base64", "url", "file_id", "file_data", "file_url", "format")
+_CALL_IDS = ("call_id", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId", "callId")
+_ARGUMENTS = ("arguments", "args", "input", "parameters", "action", "actions", "operation", "queries", "code")
+_OUTPUTS = ("content", "output", "outputs", "result", "results", "response", "tools")
+# Gemini and Bedrock give a part no type: its one field names it.
+_KEYED = {
+    *("text", "function_call", "function_response", "tool_use", "tool_result", "inline_data", "file_data"),
+    *("executable_code", "code_execution_result", "reasoning_content", "cache_point", "guard_content"),
+    *("citations_content", "json", "image", "audio", "video", "document"),
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def snake(name: str) -> str:
+    """Return a name in snake case: `toolUse`, `tool-use` and `TOOL_USE` all give `tool_use`."""
+    return re.sub("(?<=[a-z])(?=[A-Z])|[ -]", "_", name.strip()).lower()
+
+
+def kind_of(item: Any) -> str:
+    """Return the `type` of a message or a part in snake case, or "" if it has none."""
+    kind = first(item, "type", "part_kind")
+    return snake(kind[:80]) if isinstance(kind, str) else ""
+
+
+def typed(part: Any) -> tuple[str, Any]:
+    """Return a part's kind and the object with its fields: `{"toolUse": x}` gives `("tool_use", x)`."""
+    if isinstance(part, str) or not (fields_of(part) or kind_of(part)):
+        return "text", part if isinstance(part, str) else as_json(part) if part else ""
+    if kind := kind_of(part):
+        return kind, part
+    if get(part, "thought") is True:
+        return "thought", part
+    given = {snake(k[:80]): v for k, v in fields_of(part).items() if v is not None and isinstance(k, str)}
+    kind = next((name for name in given if name in _KEYED), "")
+    if not kind:
+        return next((name for name in given if name != "thought_signature"), "thought"), part
+    return kind, given[kind]
+
+
+def is_part(value: Any) -> bool:
+    """Return whether a value is a part of a message, and not a record of the caller's own data."""
+    if isinstance(value, str) or kind_of(value):
+        return True
+    given = [snake(str(name)[:80]) for name, field in fields_of(value).items() if field is not None]
+    own = [name for name in given if not name.startswith(("thought", "media_", "video_metadata", "part_"))]
+    return bool(given) and len(own) <= 1 and _KEYED.issuperset(own)
+
+
+def is_call(kind: str) -> bool:
+    return kind.endswith(_CALLS)
+
+
+def is_result(kind: str) -> bool:
+    return kind.endswith(_RESULTS)
+
+
+def words_in(kind: str, part: Any) -> str | None:
+    """Return a part's text, a placeholder such as `[image]`, or None if its kind is unknown."""
+    if kind in UNSPOKEN:
+        return ""
+    if kind == "text" and isinstance(part, str):
+        return part
+    if kind == "json":
+        return as_json(get(part, "value") if kind_of(part) == "json" else part)
+    if kind in ("guard_content", "citations_content", "user_prompt", "system_prompt"):
+        return text_of(first(part, "content") or [get(part, "text")])
+    words = kind.split("_")
+    spoken = "text" in words or kind == "refusal"
+    text = first(part, "text", "refusal", "content", "value") if spoken else get(part, "text")
+    # A tool's own data may have a `type` too, and must not lose its other fields.
+    if isinstance(text, str) and (spoken or not isinstance(part, dict) or len(part) == 2):
+        return text
+    if kind in ("inline_data", "file_data", "blob", "uri"):
+        stated = str(first(part, "modality", "mime_type", "mimeType")).partition("/")[0]
+        return f"[{_MEDIA.get(stated, 'file')}]"
+    medium = next((_MEDIA[word] for word in words if word in _MEDIA), None)
+    return f"[{medium}]" if medium and first(part, kind, *_PAYLOADS) is not None else None
+
+
+def text_of(content: Any) -> str:
+    """Return the content of a result or a prompt as text. Data other than text or media becomes JSON."""
+    if isinstance(content, str):
+        return sized(content)
+    if content is None:
+        return ""
+    if not isinstance(content, list | tuple) or not all(map(is_part, content)):
+        return as_json(content)
+    texts = (as_json(part) if (text := _flat_words(part)) is None else text for part in content)
+    return sized("\n".join(filter(None, texts)))
+
+
+def _flat_words(part: Any) -> str | None:
+    """Return what `words_in` does, but None for a part that holds parts, so that nesting cannot recurse."""
+    kind, body = typed(part)
+    return None if kind.endswith(("_content", "_prompt")) else words_in(kind, body)
+
+
+def call_in(call: Any, default_name: str = "") -> ToolCall:
+    """Read a tool call in any provider's shape. Raise InputError if it has no name."""
+    function = first(call, "function", "custom", "functionCall") or call
+    name = function if isinstance(function, str) else None
+    if name or isinstance(function, list):
+        function = call
+    name = name or first(function, "name", "toolName", "tool_name", "function_name") or default_name
+    if not isinstance(name, str) or not name:
+        raise InputError("a tool call has no name. Give each call the name of its tool.")
+    if isinstance(space := get(call, "namespace"), str) and space:
+        name = f"{space}.{name}"
+    given = first(function, *_ARGUMENTS)
+    arguments = "" if given is None else sized(given) if isinstance(given, str) else as_json(given)
+    return ToolCall(name, readable(arguments), call_id(call))
+
+
+def call_id(item: Any) -> str:
+    return str(first(item, *_CALL_IDS) or get(item, "id") or "")
+
+
+def output_of(item: Any) -> Any:
+    """Return a result's output, unwrapped from the objects that Gemini and the AI SDK put around it."""
+    output = first(item, *_OUTPUTS)
+    if isinstance(output, dict) and get(item, "content") is None:
+        if set(output) == {"type", "value"}:
+            return output["value"]
+        if get(item, "response") is output and set(output) in ({"output"}, {"result"}, {"content"}):
+            return next(iter(output.values()))
+    return output
+
+
+def result_in(item: Any) -> ToolMessage:
+    """Read a tool's result from a message, a part or a Responses item, and whether it reports an error."""
+    output, error = output_of(item), first(item, "error", "errorText")
+    text = text_of([output] if kind_of(output).endswith("_screenshot") else output)
+    if error and error is not True:
+        said = text_of(first(error, "message") or error)
+        text = text if said in text else "\n".join(filter(None, (text, said)))
+    held = (first(item, *_OUTPUTS), *(get(chunk, "outcome") for chunk in items_in(output)[:1000]))
+    failed = bool(error) or _failed(item) or _failed(get(item, "extra")) or any(map(_reports_failure, held))
+    failed = failed or bool(get(get(item, "response"), "error"))
+    name = first(item, "name", "toolName", "tool_name", "function")
+    answered = get(item, "tool_call_id") or next(iter(items_in(get(item, "tool_call_ids"))), "")
+    if not answered and (get(item, "role") is None or "error" in fields_of(item)) and kind_of(item) != "tool":
+        answered = call_id(item)  # A message's own `id` is not its call's, except in tau2's results.
+    is_error = True if failed else False if first(item, "is_error", "isError") is False else None
+    return ToolMessage(text, str(answered), name if isinstance(name, str) else "", is_error)
+
+
+def _failed(item: Any) -> bool:
+    state = first(item, "status", "outcome")
+    return (
+        first(item, "is_error", "isError") is True
+        or state in ("error", "failed", "OUTCOME_FAILED", "OUTCOME_DEADLINE_EXCEEDED")
+        or first(item, "exit_code", "return_code", "returncode") not in (None, 0)
+        or kind_of(item) == "retry_prompt"
+    )
+
+
+def _reports_failure(output: Any) -> bool:
+    """Return whether a provider's typed output reports an error. A status in a tool's own data does not."""
+    kind = kind_of(output)
+    stated = kind.endswith("tool_result_error") or kind in ("error_text", "error_json", "timeout")
+    return stated or (kind.endswith(("execution_result", "exit")) and _failed(output))
+
+
+# Each name is spelled out, since an unclosed tag costs one pass over the text for each different name.
+_HARNESS_TAGS = (
+    r"system[-_]reminder|system_instruction|(?:local-)?command-(?:name|message|args|stdout|stderr|caveat)"
+    r"|bash-(?:input|stdout|stderr)|ide_(?:opened_file|selection|diagnostics)|teammate-message"
+    r"|(?:user-prompt-submit|session-start|(?:pre|post)-tool-use|stop)-hook|user_shell_command|turn_aborted"
+    r"|(?:task|agent|subagent|bash)[-_]notification|(?:environment|codex_internal|goal)_context"
+    r"|environment_details|recommended_plugins"
+)
+# Any application might use these names, so they count only in a text that holds nothing else.
+_COMMON_TAGS = (
+    r"tick|skill|timestamp|user_(?:instructions|action|info)|additional_data|cursor_commands"
+    r"|(?:attached|image|open_and_recently_viewed)_files"
+)
+_ELEMENT = r"<({})(?: [^<>]{{0,300}})?>(?:[^<]++|<(?!/?\1[ >]))*+</\1>"
+_HARNESS_ELEMENT = re.compile(_ELEMENT.format(_HARNESS_TAGS))
+_ANY_ELEMENT = re.compile(_ELEMENT.format(f"{_HARNESS_TAGS}|{_COMMON_TAGS}"))
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header: .*\n?")
+_NOTICE = re.compile(
+    r"\[Request interrupted|Caveat: The messages below|This session is being continued from a previous"
+    r"|Base directory for this skill:|# AGENTS\.md instructions"
+    r"|(?:Stop|SubagentStop|SessionStart|UserPromptSubmit|P\w+ToolUse)\S{0,40} hook \w+"
+)
+_SKILL = re.compile(r"<command-(?:name|args)>([^<]*)</command-")
+_EDITOR = re.compile(r"# (?:Context from my IDE|Files mentioned|Selected text|In app browser|Diff comments)")
+_REQUEST = re.compile(r"^## My request(?: for \w+)?:\s*", re.MULTILINE)
+
+
+def own_words(text: str) -> str:
+    """Return what the user typed, without a harness's text or our advice block. It may be empty."""
+    return without_harness(split_block(text)[0]).strip()
+
+
+def without_harness(text: str) -> str:
+    """Return a user's text without what a harness added to it. Our advice block at its end is kept."""
+    # A skill's call opens with this tag and is the task. Built-in commands, which open otherwise, are not.
+    skill = " ".join(_SKILL.findall(text)) if text.startswith("<command-message>") else ""
+    bare = skill + _HARNESS_ELEMENT.sub(_if_quoted, text)
+    before, opening, block = bare.partition(OPEN)
+    words = _request_in(before.strip())
+    if bare == text and words == before.strip():
+        return text
+    return "\n\n".join(filter(None, (words, opening + block)))
+
+
+def without_billing_line(prompt: str) -> str:
+    """Return a system prompt without Claude Code's billing header, which differs in each conversation."""
+    return _BILLING_LINE.sub("", prompt)
+
+
+def _request_in(text: str) -> str:
+    """Return the request after an editor's list of open files, or "" if the text is only a notice."""
+    context, opened, query = text.partition("<user_query>")  # Cursor puts the request last, in this tag.
+    if opened and "</user_query>" in query and (not context or _ANY_ELEMENT.search(context)):
+        return query.rpartition("</user_query>")[0].strip()
+    if _EDITOR.match(text) or _REQUEST.match(text):  # Codex's editor lists what is open before the request.
+        return _REQUEST.split(text, maxsplit=1)[-1]
+    return "" if _NOTICE.match(text) or not _ANY_ELEMENT.sub("", text).strip() else text
+
+
+def _if_quoted(element: re.Match[str]) -> str:
+    """Return a harness's tag if it stands inside a sentence, where the user quotes it, and otherwise ""."""
+    text, (start, end) = element.string, element.span()
+    return "" if text[start - 1 : start] in "\n>" or text[end : end + 1] in "\r\n<" else element[0]
+
 
 MAX_MESSAGES = 50_000
 MAX_PARTS = 200_000
@@ -178,7 +498,7 @@ def _read(item: Any, verbatim: bool) -> list[StateMessage]:
             body = {**body, "message": None, **inner} if isinstance(body, dict) else inner  # Cursor.
         held = (value for name in CONTENTS if isinstance(value := get(body, name), _HELD) and value)
         content = next(held, content)
-    if role == "tool" and not any(parts.is_result(parts.typed(part)[0]) for part in items_in(content)):
+    if role == "tool" and not any(is_result(typed(part)[0]) for part in items_in(content)):
         return [_result(body, content)]
     return _turn(role, body, content, str if verbatim else _WITHOUT_HARNESS.get(role, str))
 
@@ -192,7 +512,7 @@ def _read_common(item: dict[str, Any]) -> StateMessage | None:
     if role == "tool":
         return ToolMessage(sized(text), str(item.get("tool_call_id") or ""), name)
     if role == "assistant" and not name:
-        return AssistantMessage(sized(text), tuple(map(parts.call_in, calls)))
+        return AssistantMessage(sized(text), tuple(map(call_in, calls)))
     is_bare = role == "user" and not name and not calls and without_harness(sized(text)) == text
     return UserMessage(text) if is_bare else None
 
@@ -201,8 +521,8 @@ def _result(body: Any, content: Any) -> ToolMessage:
     """Read a tool's message whose content is one result."""
     if content is not get(body, "content"):
         body = {**fields_of(body), "content": content}
-    result = parts.result_in(body)
-    if parts.output_of(body) is None and not result.content:
+    result = result_in(body)
+    if output_of(body) is None and not result.content:
         _refuse_unread(body)
     return result
 
@@ -214,32 +534,32 @@ def _turn(role: str, body: Any, content: Any, spoken: Callable[[str], str]) -> l
     listed = {call.id for call in calls}
     prompts: list[StateMessage] = []
     results: list[StateMessage] = []
-    blocks = [parts.typed(part) for part in _blocks(body, content)]
+    blocks = [typed(part) for part in _blocks(body, content)]
     for kind, block in blocks:
-        if parts.is_call(kind):
-            call = parts.call_in(block, "code_execution" if kind == "executable_code" else _tool_named(kind))
+        if is_call(kind):
+            call = call_in(block, "code_execution" if kind == "executable_code" else _tool_named(kind))
             # LangChain repeats in tool_calls what the blocks hold.
             calls += [] if listed and (call.id in listed or not call.id or "" in listed) else [call]
             results += _hosted_result(block, call)
-        elif parts.is_result(kind):
-            results.append(parts.result_in(block))
+        elif is_result(kind):
+            results.append(result_in(block))
         elif get(block, "toolCallId") and get(block, "state"):  # The AI SDK keeps a call with its result.
-            calls.append(call := parts.call_in(block, str(get(block, "type")).removeprefix("tool-")))
+            calls.append(call := call_in(block, str(get(block, "type")).removeprefix("tool-")))
             results += _hosted_result(block, call)
-        elif (words := parts.words_in(kind, block)) is None:
+        elif (words := words_in(kind, block)) is None:
             said.append(f"[{kind}]")
         elif kind == "system_prompt":
             prompts.append(SystemMessage(words))
         elif words:
             said.append(words)
-    if not blocks and (words := parts.text_of(content)):
+    if not blocks and (words := text_of(content)):
         said.append(words)
     text = sized("\n".join(filter(None, map(spoken, said))))
-    text = text or parts.text_of(get(body, "refusal") or get(get(body, "audio"), "transcript"))
+    text = text or text_of(get(body, "refusal") or get(get(body, "audio"), "transcript"))
     if not (text or calls or results or prompts):
         if role != "system" and not said:  # A system turn may carry nothing but settings.
             _refuse_unread(body)
-        if said or (blocks and all(kind in parts.UNSPOKEN for kind, _ in blocks)):
+        if said or (blocks and all(kind in UNSPOKEN for kind, _ in blocks)):
             return []
     if role == "system":
         return [SystemMessage(text)]
@@ -257,8 +577,8 @@ def _blocks(body: Any, content: Any) -> Sequence[Any]:
     if content is None or isinstance(content, str):
         return ()
     if isinstance(content, list | tuple):
-        return content if content is get(body, "parts") or any(map(parts.is_part, content)) else ()
-    return [content] if parts.is_part(content) and parts.words_in(*parts.typed(content)) is not None else ()
+        return content if content is get(body, "parts") or any(map(is_part, content)) else ()
+    return [content] if is_part(content) and words_in(*typed(content)) is not None else ()
 
 
 def _listed_calls(body: Any) -> list[ToolCall]:
@@ -274,16 +594,16 @@ def _listed_calls(body: Any) -> list[ToolCall]:
     if not calls and type(body) is dict:
         for name, value in body.items():
             is_nested = value and isinstance(value, list | dict)
-            if is_nested and parts.snake(str(name)[:80]).endswith(_CALL_FIELDS):
+            if is_nested and snake(str(name)[:80]).endswith(_CALL_FIELDS):
                 raise InputError(f"its calls under {name!r:.40} cannot be read. List them under tool_calls.")
-    return [parts.call_in(call) for call in calls]
+    return [call_in(call) for call in calls]
 
 
 def _refuse_unread(body: Any) -> None:
     """Raise InputError if a message that seems empty has its text in a field that we don't know."""
     stated = "content" in fields_of(body)
     for name, value in fields_of(body).items():
-        if name in CONTENTS or parts.snake(str(name)[:80]).endswith(_BESIDE) or not isinstance(value, _HELD):
+        if name in CONTENTS or snake(str(name)[:80]).endswith(_BESIDE) or not isinstance(value, _HELD):
             continue
         # Beside content that is said to be empty, a single word is a label.
         if value and not (stated and (not isinstance(value, str) or (value.isascii() and " " not in value))):
@@ -292,10 +612,10 @@ def _refuse_unread(body: Any) -> None:
 
 def _response_item(item: Any, kind: str) -> list[StateMessage]:
     """Read an item without a role: a call, a result, or an unknown type, which becomes a placeholder."""
-    if kind.endswith("_output") or (parts.is_result(kind) and parts.call_id(item)):
-        return [parts.result_in(item)]
-    if parts.is_call(kind) or kind == "program":
-        call = parts.call_in(item, _tool_named(kind))
+    if kind.endswith("_output") or (is_result(kind) and call_id(item)):
+        return [result_in(item)]
+    if is_call(kind) or kind == "program":
+        call = call_in(item, _tool_named(kind))
         return [AssistantMessage("", (call,)), *_hosted_result(item, call)]
     if kind and kind != "message":
         return [SystemMessage(f"[{kind}]")]
@@ -311,7 +631,7 @@ def _tool_named(kind: str) -> str:
 
 def _hosted_result(item: Any, call: ToolCall) -> list[StateMessage]:
     """Return the result inside a call, where a provider's own tools put it, or an empty list."""
-    result = parts.result_in(item)
+    result = result_in(item)
     if not result.content and not result.is_error:
         return []
     text = "[image]" if call.name == "image_generation" and not result.is_error else result.content

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from taskmem._core.history.inject import append_text, content_of, text_part, with_content, with_fields
-from taskmem._core.history.parse import parse_item, role_of
-from taskmem._core.history.parts import is_part
-from taskmem._core.history.values import get, items_in
+from taskmem._core.history.parse import get, is_part, items_in, parse_item, role_of
 from taskmem._core.model.messages import StateMessage
 from taskmem._core.text.frame import CLOSE, OPEN
 

@@ -14,16 +14,15 @@ from taskmem._core.learn.request import Request, Steering
 from taskmem._core.model.policy import Policy
 from taskmem._core.model.protocols import ChatClient, Vector
 from taskmem._core.model.records import RuleChange
-from taskmem._core.model.results import ResultReader
 from taskmem._core.model.scope import Scope
+from taskmem._core.model.tools import ResultReader
 from taskmem._core.runtime.loops import own_work
 from taskmem._core.runtime.tracing import traced
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import Stored, StoredEpisode, StoredPlaybook, StoredStep, situation_of_text
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.text.overflow import share_that_fits
-from taskmem._core.text.reasoning import without_reasoning
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.text.replies import share_that_fits, without_reasoning
+from taskmem._core.text.strings import estimate_tokens
 
 MOST_RUNS = 80
 """A call reads at most this many new runs, however short they are."""

@@ -6,24 +6,21 @@ from typing import TypeVar
 
 from taskmem._core.learn.reply import Edit, Reply
 from taskmem._core.learn.request import Request
-from taskmem._core.model.authors import Voice, may_overturn
 from taskmem._core.model.messages import render
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.records import MAX_RULE_CHARS, Change, RuleChange
-from taskmem._core.model.tags import joined_labels, label_of
+from taskmem._core.model.scope import joined_labels, label_of
 from taskmem._core.model.tools import advised_tools
-from taskmem._core.model.verdict import succeeded
-from taskmem._core.storage.counts import runs_behind
-from taskmem._core.storage.examples import advice_hash
+from taskmem._core.model.verdict import Voice, may_overturn, succeeded
+from taskmem._core.storage.lookup import runs_behind
 from taskmem._core.storage.public import tools_of
-from taskmem._core.storage.runs import Run, voice_of
+from taskmem._core.storage.runs import Run, advice_hash, critics_verdict, verdict_of, voice_of
 from taskmem._core.storage.schema import READ_AGAIN, StoredEpisode, StoredRule, StoredStep
-from taskmem._core.storage.standing import critics_verdict, verdict_of
 from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._core.storage.versions import note_version
-from taskmem._core.text.defuse import defuse
-from taskmem._core.text.keywords import keywords, overlap
+from taskmem._core.text.frame import defuse
 from taskmem._core.text.strings import clip, make_id
+from taskmem._core.text.words import keywords, overlap
 
 _T = TypeVar("_T")
 _MOST_SOURCES = 20

@@ -11,9 +11,8 @@ from taskmem._core.model.messages import SystemMessage, UserMessage
 from taskmem._core.model.protocols import ChatClient
 from taskmem._core.runtime.loops import own_work
 from taskmem._core.runtime.tracing import traced
-from taskmem._core.text.json_reply import json_in
-from taskmem._core.text.phrases import long_excerpt, phrase
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.frame import long_excerpt, phrase
+from taskmem._core.text.replies import json_in, without_reasoning
 from taskmem._core.text.strings import clip
 from taskmem.prompts import _fill
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
 from taskmem._core.errors import ModelError
-from taskmem._core.text.json_reply import json_in
+from taskmem._core.text.replies import json_in
 
 CHECK = "B E G"
 """The answer to the request's exercise. A model that is too small for it writes false rules in valid JSON."""

@@ -11,18 +11,17 @@ from typing import NamedTuple
 from taskmem._core.learn.transcript import Case, Transcriber, cases_of
 from taskmem._core.model.messages import StateMessage, SystemMessage, UserMessage
 from taskmem._core.model.protocols import Vector
-from taskmem._core.model.results import ResultReader
 from taskmem._core.model.scope import Scope
+from taskmem._core.model.tools import ResultReader
 from taskmem._core.personal.values import masked
-from taskmem._core.storage.counts import runs_behind
+from taskmem._core.storage.lookup import runs_behind
 from taskmem._core.storage.masking import Masker
 from taskmem._core.storage.runs import runs_of, voice_of
 from taskmem._core.storage.schema import StoredEpisode, StoredPlaybook, StoredRule, playbook_row
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.text.phrases import long_excerpt, phrase
+from taskmem._core.text.frame import long_excerpt, phrase
 from taskmem._core.text.redact import safe
-from taskmem._core.text.strings import clip
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.text.strings import clip, estimate_tokens
 from taskmem.prompts import _fill
 
 _MOST_RULES, _MOST_REJECTED, _MOST_EARLIER_RUNS, _RUNS_A_RULE = 200, 30, 30, 20

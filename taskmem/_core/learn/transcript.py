@@ -10,13 +10,11 @@ from taskmem._core.model.messages import StateMessage, ToolMessage
 from taskmem._core.model.verdict import Verdict, succeeded
 from taskmem._core.personal.values import Values, masked
 from taskmem._core.storage.masking import Masker, values_in_run
-from taskmem._core.storage.runs import Run
+from taskmem._core.storage.runs import Run, verdict_of
 from taskmem._core.storage.schema import StoredPrompt
-from taskmem._core.storage.standing import verdict_of
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.text.phrases import long_excerpt, phrase
-from taskmem._core.text.strings import clip
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.text.frame import long_excerpt, phrase
+from taskmem._core.text.strings import clip, estimate_tokens
 
 # The lengths, in characters, to which a tool result is clipped in turn until its run fits.
 _CLIPS = (20_000, 6000, 3000, 1500, 800, 400, 200)

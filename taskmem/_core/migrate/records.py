@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from taskmem._core.migrate.scores import Scores
-from taskmem._core.model.authors import instructions_id
 from taskmem._core.model.messages import message_with
-from taskmem._core.model.results import has_fault
-from taskmem._core.model.verdict import succeeded
+from taskmem._core.model.tools import has_fault
+from taskmem._core.model.verdict import instructions_id, succeeded
 from taskmem._core.storage.masking import Mask, verdict_with, with_texts
+from taskmem._core.storage.runs import verdict_of
 from taskmem._core.storage.schema import (
     Stored,
     StoredEpisode,
@@ -22,7 +22,6 @@ from taskmem._core.storage.schema import (
     StoredStep,
     episode_row,
 )
-from taskmem._core.storage.standing import verdict_of
 from taskmem._core.text.redact import redact, redacted, without_secrets
 
 # Earlier releases began a quote with what the run's user had said, which others must not see.

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from taskmem._core.model.results import read_result
-from taskmem._core.model.tags import joined_labels, label_of
+from taskmem._core.model.scope import joined_labels, label_of
+from taskmem._core.model.tools import read_result
 from taskmem._core.model.verdict import succeeded
-from taskmem._core.storage.examples import action_of, advice_hash, example_of
+from taskmem._core.storage.runs import action_of, advice_hash, example_of, outcome_of, verdict_of
 from taskmem._core.storage.schema import (
     StoredEpisode,
     StoredPlaybook,
@@ -15,7 +15,6 @@ from taskmem._core.storage.schema import (
     episode_row,
     playbook_row,
 )
-from taskmem._core.storage.standing import outcome_of, verdict_of
 from taskmem._core.storage.transaction import Transaction
 
 

@@ -1,8 +1,13 @@
-"""Who may read and change a record."""
+"""What selects records: whose they are, the tags of their run, and when they were made."""
 
 import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
+from math import inf
+from typing import NamedTuple
+from uuid import UUID
 
 from taskmem._core.errors import InputError
 from taskmem._core.model.protocols import Where
@@ -91,3 +96,76 @@ def check_name(label: str, name: object) -> None:
     """Raise `InputError` unless `name` is valid as a user's name, a project's name or a run's id."""
     if not isinstance(name, str) or not name.strip() or len(name) > 512 or clean(name) != name:
         raise InputError(f"{label} must be text of 1 to 512 characters without NUL, not {name!r:.60}.")
+
+
+MOST_TAGS = 32
+TAG_CHARS = 256
+_LABELS_A_STEP = 64
+
+
+def checked_tags(tags: object) -> dict[str, str]:
+    """Return a caller's tags as strings, sorted by name. Numbers and UUIDs are converted."""
+    if not isinstance(tags, Mapping | None):
+        raise InputError(f'tags must be a dict of strings, such as {{"agent": "billing"}}, not {tags!r:.60}.')
+    if len(given := tags or {}) > MOST_TAGS:
+        raise InputError(f"tags is past the limit of {MOST_TAGS}. Keep those that you filter or split by.")
+    texts = {name: str(v) if isinstance(v, int | float | UUID) else v for name, v in given.items()}
+    for pair in texts.items():
+        if not all(isinstance(t, str) and t.strip() and len(t) <= TAG_CHARS and clean(t) == t for t in pair):
+            raise InputError(
+                f"A tag's name and value must be text of 1 to {TAG_CHARS} characters, not {pair!r:.80}."
+            )
+    return dict(sorted(texts.items()))
+
+
+def parse_tags(pairs: Iterable[str]) -> dict[str, str]:
+    """Tags from the NAME=VALUE of a command line or a header."""
+    split = [pair.partition("=") for pair in pairs]
+    if odd := [name for name, sign, _ in split if not sign]:
+        raise InputError(f"Write a tag as NAME=VALUE, such as agent=billing, not {odd[0]!r:.60}.")
+    return checked_tags({name.strip(): value.strip() for name, _, value in split})
+
+
+def label_of(tags: Mapping[str, str]) -> str:
+    """Return a run's label, which its steps store for filtering: a hash of each tag, joined by spaces."""
+    return " ".join(sorted(digest(*pair)[:10] for pair in tags.items()))
+
+
+def joined_labels(*labels: str) -> tuple[str, ...]:
+    """Return the last 64 distinct labels. Any number of runs may share a step, so it cannot keep them all."""
+    return tuple(dict.fromkeys(filter(None, labels)))[-_LABELS_A_STEP:]
+
+
+def has_label(labels: Iterable[str], wanted: str) -> bool:
+    """Whether one of the labels has every tag of the label `wanted`."""
+    return not wanted or any(set(wanted.split()) <= set(label.split()) for label in labels)
+
+
+class Period(NamedTuple):
+    """Seconds since the Unix epoch. `since` is in the period, and `before` is not."""
+
+    since: float = -inf
+    before: float = inf
+
+    def holds(self, time: float) -> bool:
+        return self.since <= time < self.before
+
+
+ALL_TIME = Period()
+
+
+def period_of(since: str | None, before: str | None) -> Period:
+    """The period between two dates or times in ISO format. A date stands for its start, in local time."""
+    period = Period(-inf if since is None else _seconds(since), inf if before is None else _seconds(before))
+    if period.since >= period.before:
+        raise InputError(f"Nothing is both since {since} and before {before}. Give a later --before.")
+    return period
+
+
+def _seconds(text: str) -> float:
+    try:
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except (ValueError, OverflowError, OSError):
+        raise InputError(
+            f"{text!r:.60} is no date. Give one such as 2026-03-01, or a time such as 2026-03-01T14:30."
+        ) from None

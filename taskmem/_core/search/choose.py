@@ -1,17 +1,186 @@
-"""Chooses the few examples to serve beside the playbook. Silence is better than a doubtful one."""
+"""Chooses the rules and the few examples to serve. Silence is better than a doubtful example.
+
+A run of the kind that a scope's playbook was learned from gets all its rules.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
+from taskmem._core.model.protocols import Vector
+from taskmem._core.model.scope import has_label, label_of
 from taskmem._core.model.tools import advised_tools
-from taskmem._core.search.examples import Found
-from taskmem._core.search.overruled import Trials
-from taskmem._core.search.playbook import Playbook
-from taskmem._core.search.rank import Query
-from taskmem._core.search.why import NOT_APPROVED, Stop, stop_for_tools
-from taskmem._core.storage.examples import Example
+from taskmem._core.search.examples import Found, Trials
+from taskmem._core.search.rank import NOT_APPROVED, OTHER_TAGS, Query, Stop, stop_for_tools
+from taskmem._core.storage.embedding import content_cosine
 from taskmem._core.storage.public import tools_of
+from taskmem._core.storage.runs import Example, advice_hash
+from taskmem._core.storage.schema import StoredPlaybook, StoredRule, StoredStep, playbook_row
+from taskmem._core.storage.transaction import Transaction
+from taskmem._core.text.words import words
+
+_POOL = 200
+# A rule is worded otherwise than the requests that it suits, so it needs only this share of the steps' floor.
+_FLOOR_SHARE = 0.65
+_TOO_FAR = Stop("floor", "This run is not of the kind that the rule's playbook is for.")
+
+
+@dataclass(frozen=True)
+class Playbook:
+    """The rules to serve, most important first, and what else the choice of examples must know of the
+    playbooks.
+    """
+
+    rules: list[StoredRule] = field(default_factory=list)
+    rejected: Sequence[StoredRule] = ()
+    """The rejected rules and quotes that apply to this request."""
+    overturned: frozenset[str] = frozenset()
+    read_scopes: frozenset[str] = frozenset()
+    """The keys of the scopes that the distiller has read."""
+    stale_scopes: frozenset[str] = frozenset()
+    """The keys of the scopes in which a served rule must be reworded, because a run behind it was forgotten.
+    """
+    versions: tuple[str, ...] = ()
+    """The id of the version of each playbook that the rules come from."""
+
+    def stop_example(self, example: Example) -> Stop | None:
+        """Return why an example must not be served beside these rules, such as that a rule says the same.
+
+        None if it may be.
+        """
+        if example.episode.is_taken_back:
+            return Stop("outdated", "A rollback has undone what its run taught.")
+        for rule in self.rejected:
+            if (
+                example.advice == rule.advice
+                or example.step.id in rule.source_ids[: 1 if rule.quoted else None]
+            ):
+                return Stop("status", f"It gives the advice that was rejected as {rule.id}.")
+        if not self.overturned.isdisjoint(example.episode.supports) and example.kind != "repair":
+            return Stop("outdated", "Newer evidence has replaced the rule that its run taught.")
+        said = " ".join(words(example.comment)) if example.kind in ("wrong", "lost") else ""
+        for rule in self.rules:
+            is_quote = rule.quoted and (
+                example.advice == rule.advice or example.step.id in rule.source_ids[:1]
+            )
+            is_its_rule = not set(rule.ids).isdisjoint(example.episode.supports)
+            if is_quote or (is_its_rule and said and said in " ".join(words(rule.text))):
+                return Stop("duplicate", f"The rule {rule.id} says the same.")
+            if is_its_rule and rule.reworded and example.at < rule.reviewed and example.kind != "repair":
+                return Stop("outdated", f"A person has since reworded {rule.id}, which its run taught.")
+        is_served = any(rule.scope.key == example.episode.scope.key for rule in self.rules)
+        if example.is_run and example.episode.covered and not example.episode.is_urgent and is_served:
+            return Stop("duplicate", "The playbook holds what its run teaches.")
+        return None
+
+
+def find_playbook(
+    tx: Transaction, query: Query, vector: Vector | None, found: Found, called: Collection[str], whole: bool
+) -> Playbook:
+    """Find the rules for a request with this `vector`, in a run that has `called` these tools.
+
+    With `whole`, the playbooks of all visible scopes are served, whatever the request.
+    """
+    scopes, floor = query.scope.recalls, query.policy.retrieve.floor
+    near = _nearest(tx, scopes, vector)
+    if not near and not (found.all or found.episodes):
+        return Playbook()
+    books = {
+        book.scope.key: book for book in tx.get(StoredPlaybook, map(playbook_row, query.scope.wider)).values()
+    }
+    read_scopes = frozenset(key for key, book in books.items() if book.version)
+    rejected = _rejections(tx, query, found)
+    tools = {*called, *(query.tools or ())}
+    suited = set(scopes) if whole else {episode.scope.key for episode in found.episodes}
+    suited |= {key for key, book in books.items() if _is_for(book, query.instructions, tools)}
+    # An imported playbook has no runs to compare with, so it is known by the text of its rules.
+    suited |= {
+        rule.scope.key
+        for rule, cosine in near
+        if not rule.quoted and cosine >= floor * (1 if rule.scope.key in read_scopes else _FLOOR_SHARE)
+    }
+    given = {example.advice for example in found.all}
+    taught = {name for episode in found.episodes for name in episode.supports}
+    reviewed = (*rejected, *(rule for rule, _ in near if rule.status == "approved"))
+    settled = {advice_hash(text): rule for rule in reviewed for text in (rule.text, *rule.earlier)}
+    served = []
+    for rule, cosine in near:
+        has_near_run = not (found.steps.isdisjoint(rule.source_ids) and taught.isdisjoint(rule.ids))
+        is_near = has_near_run or rule.advice in given or cosine >= _FLOOR_SHARE * floor
+        # An approved quote states no condition, so it is served only near its own case.
+        is_due = is_near or (rule.scope.key in suited and not (rule.quoted and not rule.reworded))
+        stop = _stop(rule, query, settled.get(advice_hash(rule.text))) if is_due else _TOO_FAR
+        score = cosine + floor * has_near_run
+        if query.passes(rule, stop, relevance=cosine, floor=_FLOOR_SHARE * floor, score=score):
+            served.append(((rule.status != "approved", not rule.general, -round(score, 3), rule.id), rule))
+    return Playbook(
+        rules=[rule for _, rule in sorted(served, key=lambda pair: pair[0])],
+        rejected=rejected,
+        overturned=frozenset(name for book in books.values() for name in book.overturned),
+        read_scopes=read_scopes,
+        stale_scopes=frozenset(rule.scope.key for _, rule in served if rule.stale),
+        versions=tuple(
+            book.version_id
+            for key, book in books.items()
+            if book.version_id and any(rule.scope.key == key for _, rule in served)
+        ),
+    )
+
+
+def _nearest(tx: Transaction, scopes: Sequence[str], vector: Vector | None) -> list[tuple[StoredRule, float]]:
+    """Return the scopes' rules, each with its cosine to the request.
+
+    Past 200, only the nearest, approved and general ones.
+    """
+    if vector is None:
+        return [(rule, 0.0) for rule in tx.all(StoredRule, {"scope": scopes})]
+    hits = tx.search(StoredRule, vector, scopes, _POOL)
+    if len(hits) == _POOL:
+        near = {rule.id for rule, _ in hits}
+        hits += [(r, 0.0) for r in tx.latest(StoredRule, {"first_in": scopes}, _POOL) if r.id not in near]
+    return [(rule, max(content_cosine(nearness, (), ()), 0.0)) for rule, nearness in hits]
+
+
+def _rejections(tx: Transaction, query: Query, found: Found) -> list[StoredRule]:
+    """Return the rejections that apply to this request: all rejected rules, and the quotes rejected for
+    similar requests.
+    """
+    rejected = list(tx.all(StoredRule, {"rejected_in": query.scope.recalls}))
+    steps = tx.get(StoredStep, (rule.source_ids[0] for rule in rejected if rule.quoted))
+    # The step of a quote that was rejected for everyone may be one user's own, which no other's search finds.
+    asked = {example.step.context.request for example in found.all}
+    far = {name for name, step in steps.items() if step.context.request not in asked} - found.steps
+    return [rule for rule in rejected if not (rule.quoted and rule.source_ids[0] in far)]
+
+
+def _is_for(book: StoredPlaybook, instructions: str, tools: Collection[str]) -> bool:
+    """Whether a run has the same system prompt as the playbook's runs, or mostly the same tools."""
+    shared = len(set(book.tools).intersection(tools))
+    return instructions in book.instructions or (
+        shared > 0 and 2 * shared >= min(len(book.tools), len(tools))
+    )
+
+
+def _stop(rule: StoredRule, query: Query, settled: StoredRule | None) -> Stop | None:
+    """Return why a rule must not be served, or None.
+
+    `settled` is a reviewed rule that has, or once had, the same words.
+    """
+    if rule.status == "rejected":
+        return Stop("status", "It was rejected.")
+    if rule.status == "approved":
+        has_tags = not rule.labels or has_label([label_of(rule.labels)], query.label)
+    elif query.policy.retrieve.serve == "approved":
+        return NOT_APPROVED
+    elif settled and settled.status == "rejected":
+        return Stop("status", f"It gives the advice that was rejected as {settled.id}.")
+    elif settled:
+        return Stop("duplicate", f"It says the same as {settled.id}.")
+    else:
+        has_tags = has_label(rule.run_labels, query.label)
+    missing = [] if query.tools is None else [name for name in rule.tools if name not in query.tools]
+    return stop_for_tools(missing) if has_tags else OTHER_TAGS
+
 
 _MOST_REPAIRS = 2
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from taskmem._core.model.policy import Policy
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.scope import ANONYMOUS, Scope
-from taskmem._core.search.why import NOT_APPROVED, Stop, Why
+from taskmem._core.search.rank import NOT_APPROVED, Stop, Why
+from taskmem._core.storage.embedding import content_cosine
 from taskmem._core.storage.note_index import exact_matches, standing_notes
 from taskmem._core.storage.schema import StoredNote
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.storage.vectors import content_cosine
 
 _NUMBER = re.compile(r"\d+")
 _EXACT_BONUS = 0.5

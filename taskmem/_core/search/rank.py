@@ -1,24 +1,96 @@
 """Finds the steps near a situation, and orders them by their meaning and their words."""
 
+import re
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from math import fsum, log, sqrt
 from typing import NamedTuple
 
+from taskmem._core.model.messages import Situation
 from taskmem._core.model.policy import Policy, Retrieve
 from taskmem._core.model.protocols import Vector
-from taskmem._core.model.results import ResultReader
-from taskmem._core.model.scope import Scope
-from taskmem._core.model.situation import Situation
-from taskmem._core.model.tags import has_label
-from taskmem._core.search.why import OTHER_TAGS, Stop, Why
+from taskmem._core.model.records import Reason
+from taskmem._core.model.scope import Scope, has_label
+from taskmem._core.model.tools import ResultReader
+from taskmem._core.storage.embedding import content_cosine
 from taskmem._core.storage.masking import Masker
+from taskmem._core.storage.runs import is_admitted, judged_at
 from taskmem._core.storage.schema import Credited, StoredStep
-from taskmem._core.storage.standing import is_admitted, judged_at
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.storage.vectors import content_cosine
-from taskmem._core.text.keywords import keywords, overlap, term_counts
+from taskmem._core.text.words import keywords, overlap, term_counts
+
+
+class Stop(NamedTuple):
+    """The reason why a step, rule or note is left out of the block."""
+
+    reason: Reason
+    detail: str
+
+
+def stop_for_tools(missing: Iterable[str]) -> Stop | None:
+    names = ", ".join(missing)
+    return Stop("tool", f"It calls for {names}, which the request does not offer.") if names else None
+
+
+NOT_APPROVED = Stop("status", 'It is not approved, and retrieve.serve is "approved".')
+OTHER_TAGS = Stop("tags", "Its run does not have the tags that were asked for.")
+
+
+@dataclass
+class Entry:
+    item: Credited
+    stop: Stop | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+
+
+class Why(dict[str, Entry]):
+    """The candidates of one recall by their ids. A later stage's reason replaces an earlier one's."""
+
+    def note(self, item: Credited, stop: Stop | None = None, **scores: float) -> None:
+        entry = self.setdefault(item.id, Entry(item))
+        entry.stop = stop
+        entry.scores.update(scores)
+
+
+_BREAK = re.compile(r"\n|(?<=[.!?:])\s|(?<=[。！？：])")
+_LEAST_CHARS = 40
+_LEAST_REQUESTS = 2
+_MOST = 0.9
+
+
+def shared_by_all(query: Situation, stored: Sequence[Situation]) -> frozenset[str]:
+    """Return the sentences of the query's request that nearly all of the stored requests contain too."""
+    ours = _sentences(query.request)
+    others = {each.request for each in stored} - {query.request} if len(ours) > 1 else set()
+    if len(others) < _LEAST_REQUESTS:
+        return frozenset()
+    shared = {line for line in ours if sum(line in other for other in others) >= _MOST * len(others)}
+    rest = " ".join(line for line in ours if line not in shared)
+    return frozenset(shared if sum(map(len, shared)) >= _LEAST_CHARS and len(keywords(rest)) > 1 else ())
+
+
+def without(situation: Situation, shared: frozenset[str]) -> Situation:
+    """Return the situation with the `shared` sentences taken out of its texts."""
+
+    def rest(text: str) -> str:
+        lines = _sentences(text)
+        return text if shared.isdisjoint(lines) else " ".join(x for x in lines if x not in shared) or text
+
+    return replace(
+        situation,
+        task=rest(situation.task),
+        request=rest(situation.request),
+        observation=rest(situation.observation),
+        wording=rest(situation.wording),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _sentences(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, _BREAK.split(text))))
+
 
 # An LLM that guides the choice is shown this many times `top_k` steps.
 _SHORTLIST = 3

@@ -1,22 +1,229 @@
-"""Stores a transaction's new rows together, and deletes the rows that they replace."""
+"""Stores a transaction: turns its changes into new rows, and deletes the rows that they replace."""
 
+import base64
 import secrets
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from taskmem._core.errors import StoreError
-from taskmem._core.runtime.batching import batches
+from taskmem._core.model.protocols import Vector
 from taskmem._core.runtime.log import logger
-from taskmem._core.storage.nearest import index_waiting, is_indexing_due
-from taskmem._core.storage.packing import mark_row
-from taskmem._core.storage.planner import Planner, original_rows
-from taskmem._core.storage.reader import IN_TIME_SECONDS, Reader
-from taskmem._core.storage.rows import ROWS_A_CALL, Row, record_of
+from taskmem._core.runtime.threads import batches
+from taskmem._core.storage.facts import BODY, JOINT, VECTOR, Fact, Facts, differences, mark_row, packed
+from taskmem._core.storage.rows import ANY, ROWS_A_CALL, USES, Row, Tags, record_of
 from taskmem._core.storage.schema import (
+    Credited,
+    Stored,
+    StoredEpisode,
     StoredSweep,
+    episode_row,
+    tags_of,
+    verdicts_key,
 )
-from taskmem._core.storage.transaction import Put, Transaction
-from taskmem._core.storage.view import BATCH, View
+from taskmem._core.storage.transaction import Put, Transaction, index_id, index_waiting, is_indexing_due
+from taskmem._core.storage.view import BATCH, IN_TIME_SECONDS, UNINDEXED, Held, Reader, View, vectors_in
+
+# A write to a record with more statements than this, beside its verdicts, says all of its facts again in one.
+_MOST_STATEMENTS = 6
+# That an item has left a list matters only while an older row that has the item may still arrive.
+_DEPARTURES_KEPT = 64
+_MOST_USED = 120
+_COMMENT_BYTES = 4000
+
+
+@dataclass
+class Write:
+    """The rows that a commit adds, and the old rows and index entries that it can delete afterwards."""
+
+    rows: list[Row] = field(default_factory=list)
+    garbage: list[str] = field(default_factory=list)
+    unindexed: list[tuple[str, str]] = field(default_factory=list)
+
+
+class Planner:
+    """Works out the `Write` for one transaction."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self._tx, self._view, self._write = tx, tx.view, Write()
+        self._held = tx.held(tx.changed)
+        self._time = round(tx.now() * 1e6)
+        self._marks: dict[str, int] = {}
+        self._indexes = {VECTOR + tx.manifest.get(name, "") for name in ("index", "next_index")}
+
+    def plan(self) -> Write:
+        puts = [each for each in self._tx.changed.values() if each]
+        keys = (key for each in puts for key in (*_all_keys(each.record), *each.needs))
+        self._marks = self._view.marks({*keys, *self._tx.removed_keys}, self._tx.marks_seen)
+        self._mark(self._tx.removed_keys)
+        deleted = {name: self._held[name] for name, put in self._tx.changed.items() if put is None}
+        uncovered = [(name, held) for name, held in deleted.items() if not self._is_covered(held)]
+        self._mark(
+            [k for name, held in uncovered for k in (held.record.own_keys() if held.record else [name])]
+        )
+        for held in deleted.values():
+            self._discard(held, [row.id for row in held.rows], {})
+        for put in puts:
+            self._state(put, self._held[put.record.id])
+        return self._write
+
+    def _is_covered(self, held: Held) -> bool:
+        """Whether a deleted record needs no removal mark of its own, because its run or scope has one."""
+        if held.record and held.record.id in self._tx.unshared and held.record.sharers():
+            return True  # Its episodes have their marks, also those that another client has just removed.
+        return held.is_damaged or all(each.is_removed(self._marks) for each in held.statements())
+
+    def _mark(self, keys: Sequence[str]) -> None:
+        for key, earlier in self._view.marks(keys).items():
+            self._marks[key] = max(round(self._view.store.clock() * 1e6), earlier + 1)
+            self._write.rows.append(mark_row(key, self._marks[key]))
+            self._write.garbage += [mark_row(key, earlier).id] if earlier else []
+
+    def _state(self, put: Put, held: Held) -> None:
+        """Add the rows for one changed record: only its new facts, or now and then all of them in place of
+        its old rows.
+        """
+        record, before, known = put.record, held.record, held.facts()
+        if isinstance(record, Credited) and before is None and not put.vectors:
+            raise StoreError(f"The new {record.label} {record.id} has no vector.")
+        values = differences(record, before, known)
+        for index, vector in put.vectors.items():
+            text = _vector_text(vector)
+            if text != (known[VECTOR + index].value if VECTOR + index in known else None):
+                values[VECTOR + index] = text
+        if not (values or put.is_forced or (before and self._tx.is_removal)):
+            return
+        number = max((fact.stamp[0] for fact in known.values()), default=0) + record.lead_over(before)
+        new = {name: Fact((number, self._time), value) for name, value in values.items()}
+        tags, old_tags = tags_of(record), tags_of(before) if before else {}
+        seen = {key: self._marks[key] for key in (*record.removal_keys(), *put.needs)}
+        is_whole = (
+            before is None
+            or put.is_forced
+            or self._tx.is_removal
+            or record.is_one_fact()
+            or (record.removal_keys(), record.sharers()) != (before.removal_keys(), before.sharers())
+            or any(_gained(name, old_tags, tags) for name in old_tags)
+            or len(held.live) >= _MOST_STATEMENTS + len(_verdicts_in(record, known))
+        )
+        if is_whole:
+            facts, replaced = self._worth_keeping({**known, **new}, new), held.statements()
+        else:
+            facts, replaced = new, []
+            tags = {name: value for name in tags if (value := _gained(name, tags, old_tags))} | _whose(tags)
+        sharers = self._tx.get(StoredEpisode, record.sharers())
+        for group, joint in _groups(record, facts, sharers, apart=bool(known)):
+            own = seen | {JOINT + key: self._marks[key] for key in joint}
+            if BODY in group or not is_whole:
+                self._write.rows += _rows(record, group, own, tags)
+            elif same := [each for each in replaced if (each.facts, each.seen) == (group, own)]:
+                replaced.remove(same[0])  # The row of a verdict can stay.
+            else:
+                self._write.rows += _rows(record, group, own, _whose(tags))
+        if is_whole:
+            self._discard(held, [name for each in replaced for name in each.rows], facts)
+
+    def _worth_keeping(self, facts: Facts, new: Facts) -> Facts:
+        departed = sorted((fact.stamp, name) for name, fact in facts.items() if fact.value is None)
+        dropped = {name for _, name in departed[:-_DEPARTURES_KEPT]} - new.keys()
+        dropped |= {name for name in facts if name.startswith(VECTOR)} - self._indexes
+        return {name: fact for name, fact in facts.items() if name not in dropped}
+
+    def _discard(self, held: Held, rows: Sequence[str], kept: Facts) -> None:
+        self._write.garbage += rows
+        versions = {index: version for index, (version, _) in vectors_in(kept).items()}
+        for index, (version, _) in held.vectors.items() if held.record else ():
+            if versions.get(index) != version and held.record and VECTOR + index in self._indexes:
+                self._write.unindexed.append((index, index_id(held.record, version)))
+
+
+def original_rows(put: Put) -> list[Row]:
+    """Return the rows that store a record with version 0, so that any later write or removal overrides them.
+
+    The row with the record's body comes last.
+    """
+    record, rows = put.record, list[Row]()
+    vectors = {VECTOR + index: _vector_text(vector) for index, vector in put.vectors.items()}
+    stamp, tags = (0, max(round(record.created * 1e6), 0)), tags_of(record)
+    facts = {name: Fact(stamp, value) for name, value in (differences(record, None, {}) | vectors).items()}
+    for group, joint in reversed(_groups(record, facts, record.sharers(), apart=False)):
+        seen = dict.fromkeys((*record.removal_keys(), *(JOINT + key for key in joint)), 0)
+        rows += _rows(record, group, seen, tags if BODY in group else _whose(tags))
+    return rows
+
+
+def _groups(
+    record: Stored, facts: Facts, sharers: Collection[str], *, apart: bool
+) -> list[tuple[Facts, Collection[str]]]:
+    """Split a record's facts into statements. Return each with the keys of the runs that it exists for.
+
+    A statement holds at most one verdict, so that Chroma's client can filter by it. With `apart`, a verdict
+    shares its statement with no other fact.
+    """
+    alone = _verdicts_in(record, facts)[0 if apart else 1 :]
+    rest = {name: fact for name, fact in facts.items() if name not in alone}
+    groups: list[tuple[Facts, Collection[str]]] = [(rest, sharers)] if rest else []
+    for name in alone:
+        givers = facts[name].value[1].get("episodes", ())
+        groups.append(({name: facts[name]}, _verdict_keys(record, givers) or sharers))
+    return groups
+
+
+def _rows(record: Stored, facts: Facts, seen: Mapping[str, int], tags: Tags) -> list[Row]:
+    own = dict(tags)
+    if len(own.get(USES, ())) > _MOST_USED:
+        own[USES] = [ANY]
+    if vectors_in(facts):
+        own[UNINDEXED] = "waiting"
+    plain = next((_plain(facts[name].value[1]["verdict"]) for name in _verdicts_in(record, facts)), {})
+    parts = enumerate(packed(record, facts, seen).items())
+    return [Row(name, record.label, data, own, plain={} if place else plain) for place, (name, data) in parts]
+
+
+def _all_keys(record: Stored) -> list[str]:
+    givers = [name for each in getattr(record, record.judgements, ()) for name in each.episodes]
+    return [*record.removal_keys(), *record.sharers(), *_verdict_keys(record, givers)]
+
+
+def _verdict_keys(record: Stored, episodes: Sequence[str]) -> list[str]:
+    """Return the removal keys for a verdict that these runs gave. It is removed with the last of them."""
+    return [verdicts_key(episode_row(record.scope, name)) for name in episodes]
+
+
+def _vector_text(vector: Vector | None) -> str | None:
+    return None if vector is None else base64.b64encode(vector.astype("<f2").tobytes()).decode()
+
+
+def _verdicts_in(record: Stored, facts: Facts) -> list[str]:
+    start = f"{record.judgements} "
+    return [name for name, fact in facts.items() if name.startswith(start) and fact.value is not None]
+
+
+def _plain(verdict: Mapping[str, object]) -> dict[str, str | float | bool]:
+    plain: dict[str, str | float | bool] = {}
+    if isinstance(correctness := verdict.get("correctness"), bool):
+        plain["correctness"] = correctness
+    for name in ("score", "out_of"):
+        if isinstance(number := verdict.get(name), int | float):
+            plain[name] = float(number)
+    if isinstance(comment := verdict.get("comment"), str):
+        plain["comment"] = comment.encode()[:_COMMENT_BYTES].decode(errors="ignore")
+    return plain
+
+
+def _whose(tags: Tags) -> dict[str, str | Sequence[str]]:
+    return {name: tags[name] for name in ("scope", "owner")}
+
+
+def _gained(name: str, tags: Tags, others: Tags) -> str | Sequence[str]:
+    """Return the value of a tag in `tags` if `others` has a different one.
+
+    For a list, return its new items.
+    """
+    if isinstance(value := tags[name], str):
+        return "" if value == others.get(name) else value
+    known = set(others.get(name, ()))
+    return [each for each in value if each not in known]
+
 
 _CALL_BYTES = 3_000_000
 _ABANDONED_SECONDS = 86_400

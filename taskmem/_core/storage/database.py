@@ -12,16 +12,14 @@ from anyio import CapacityLimiter, to_thread
 from anyio.lowlevel import RunVar
 
 from taskmem._core.errors import ReadOnlyError, RemovedError, StoreError
+from taskmem._core.model.messages import Situation
 from taskmem._core.model.protocols import Embedder, Vector
-from taskmem._core.model.situation import Situation
-from taskmem._core.runtime.batching import Grouped
-from taskmem._core.runtime.threads import in_abandonable_thread
+from taskmem._core.runtime.threads import Grouped, in_abandonable_thread
 from taskmem._core.storage.commit import commit, finish_sweeps
-from taskmem._core.storage.embedding import Embedding, index_name
-from taskmem._core.storage.reader import Reader
+from taskmem._core.storage.embedding import TRAIL_DIMENSIONS, Embedding, index_name
 from taskmem._core.storage.schema import FORMAT
 from taskmem._core.storage.transaction import OWN_INDEX, Transaction
-from taskmem._core.storage.vectors import TRAIL_DIMENSIONS
+from taskmem._core.storage.view import Reader
 
 T = TypeVar("T")
 Work = Callable[[Transaction], T]

@@ -1,21 +1,304 @@
-"""Chooses a store's embedder, checks that it made the stored vectors, and caches its answers."""
+"""Turns situations into vectors, with the store's embedder.
 
+A vector has two parts: a weighted sum of the embeddings of the situation's texts, and a hash of the tools
+called so far. The embedder is first measured on sample sentences, and checked to be the one that made the
+stored vectors. Those depend on the weights here, so changing one means embedding every store again.
+"""
+
+import base64
+import hashlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
 from taskmem._core.errors import ModelError, StoreError, TaskMemError
+from taskmem._core.model.messages import Situation, start_and_end
 from taskmem._core.model.protocols import Embedder, Vector
-from taskmem._core.model.situation import Situation
 from taskmem._core.runtime.log import describe, warn
 from taskmem._core.runtime.memo import Memo
-from taskmem._core.storage.gauge import SIGNED, Gauge, same_model, signature
-from taskmem._core.storage.vectors import vectorise
-from taskmem._core.text.samples import ENGLISH
+from taskmem._core.text.samples import ABOUT_ABROAD, ENGLISH, languages_in
 from taskmem._core.text.strings import digest
+from taskmem._core.text.words import foreign_script, fragments, has_english, keywords, may_be_foreign
+
+# Two wordings of one of the English samples have this mean cosine with the default model.
+_REWORDING = 0.64
+_GAINS = (0.9, 1.25)
+# A model reads a language if it puts rewordings at least this share of the way from unrelated to identical.
+_READS = 0.3
+# Words take over from the embedding as the share of a text that the model cannot read rises between these.
+_READABLE, _UNREADABLE = 0.1, 0.4
+# An English-only model puts the other languages of the Latin script about this near to their mean, or nearer.
+_LOOKS_FOREIGN = 0.35
+_SIGNATURE_BYTES = 96
+# Quantised weights stay well above this.
+_SAME_MODEL = 0.9
+
+SIGNED = ENGLISH[:4]
+"""The sample texts whose embeddings make up a model's `signature`."""
+
+
+class Gauge:
+    """The measurements of one embedder.
+
+    `english` holds its vectors for the English samples, or None for the default embedder. `readable` is its
+    own estimate of how much of a text it can read. `tell` warns the user of a request that it cannot read.
+    """
+
+    def __init__(
+        self,
+        embed: Callable[[Sequence[str]], Awaitable[Vector]],
+        english: Vector | None,
+        readable: Callable[[str], float] | None,
+        tell: Callable[[], None],
+    ) -> None:
+        self._embed, self._readable, self.tell = embed, readable, tell
+        self._english = None if english is None else _direction(english)
+        contrast = _REWORDING if english is None else _contrast(english)
+        # One that only counts words, or is made for another language, cannot be judged against English.
+        self._comparable = contrast >= _READS
+        self.gain = 1.0
+        """What brings a query's inner products to the default model's scale."""
+        if english is not None and self._comparable:
+            own = _without(english, _direction(english))
+            alike = np.sum(own[::2] * own[1::2]) / np.sum(own[::2] ** 2)
+            self.gain = float(np.clip(_REWORDING / alike, *_GAINS))
+        self._scripts: dict[str, tuple[bool, Vector]] = {}
+        self._abroad: Vector | None = None
+
+    async def trust(self, text: str, embedding: Vector) -> float:
+        """Return how well the embedder reads this text's language, from 0 (not at all) to 1."""
+        script, share = foreign_script(text)
+        unread = 0.0
+        if share or may_be_foreign(text):
+            reads, mean = await self._measured(script)
+            if not reads:
+                unread = share or float(await self._looks_foreign(embedding, mean))
+        if self._readable and not text.isascii():
+            unread = max(unread, 1 - self._readable(text))
+        return min(1.0, max(0.0, (_UNREADABLE - unread) / (_UNREADABLE - _READABLE)))
+
+    def common(self, texts: Iterable[str]) -> Vector | None:
+        """Return the directions that the embedder gives to all texts, and to all in the same script as these.
+
+        They are orthogonal unit rows, which a query subtracts. None for the default embedder, which needs no
+        correction.
+        """
+        if self._english is None:
+            return None
+        rows = [self._english]
+        for script in sorted({script for script, share in map(foreign_script, texts) if share > _READABLE}):
+            reads, mean = self._scripts[script]
+            if reads:
+                for row in rows:
+                    mean = _without(mean, row)
+                if (length := float(np.linalg.norm(mean))) > 1e-3:
+                    rows.append(mean / length)
+        return np.array(rows)
+
+    async def _measured(self, script: str) -> tuple[bool, Vector]:
+        """Return whether the embedder reads a script such as Cyrillic, and the mean direction of its vectors
+        for that.
+        """
+        if script not in self._scripts:
+            languages = languages_in(script)
+            vectors = await self._embed([text for texts in languages for text in texts])
+            best = max(map(_contrast, np.split(vectors, len(languages))))
+            self._scripts[script] = best >= _READS or not self._comparable, _direction(vectors)
+        return self._scripts[script]
+
+    async def _looks_foreign(self, embedding: Vector, foreign: Vector) -> bool:
+        """Whether a short text in Latin letters is embedded nearer to other languages than to English."""
+        if self._abroad is None:
+            self._abroad = await self._embed(ABOUT_ABROAD)
+        rows = np.vstack([embedding, foreign, self._abroad])
+        if self._english is not None:
+            rows = _without(rows, self._english)
+            rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+        to_foreign, *to_english = rows[1:] @ rows[0]
+        return bool(to_foreign > max(_LOOKS_FOREIGN, *to_english))
+
+
+def signature(signed: Vector) -> str:
+    """Return a short fingerprint of a model, made from its embeddings of `SIGNED`.
+
+    Similar models get similar ones.
+    """
+    own = (signed - signed.mean(axis=0)).ravel()
+    sketch = signs(list(map(str, range(_SIGNATURE_BYTES))), len(own)) @ own
+    scaled = 127 * sketch / max(float(np.abs(sketch).max()), 1e-12)
+    return base64.b64encode(scaled.round().astype(np.int8).tobytes()).decode()
+
+
+def same_model(one: str, other: str) -> bool:
+    """Whether two signatures come from the same weights."""
+    if one == other:
+        return True
+    ours, theirs = (np.frombuffer(base64.b64decode(each), np.int8).astype(float) for each in (one, other))
+    return bool(ours @ theirs > _SAME_MODEL * np.linalg.norm(ours) * np.linalg.norm(theirs))
+
+
+def signs(terms: Collection[str], dimension: int) -> Vector:
+    """Return for each term a row of `dimension` numbers, each 1 or -1, which look random but depend only on
+    the term.
+    """
+    size = -(-dimension // 8)
+    data = b"".join(hashlib.shake_128(term.encode("utf-8", "surrogatepass")).digest(size) for term in terms)
+    bits = np.unpackbits(np.frombuffer(data, np.uint8)).reshape(len(terms), -1)[:, :dimension]
+    return 2 * bits.astype(np.float32) - 1
+
+
+def _contrast(samples: Vector) -> float:
+    """Return how well an embedder tells rewordings from unrelated texts, from 0 to 1. The samples come in
+    pairs.
+    """
+    cosines = samples[::2] @ samples[1::2].T
+    unrelated = float(cosines[~np.eye(len(cosines), dtype=bool)].mean())
+    return (float(cosines.diagonal().mean()) - unrelated) / max(1 - unrelated, 1e-3)
+
+
+def _direction(rows: Vector) -> Vector:
+    total: Vector = rows.sum(axis=0)
+    return total / max(float(np.linalg.norm(total)), 1e-12)
+
+
+def _without(vectors: Vector, direction: Vector) -> Vector:
+    rest: Vector = vectors - (vectors @ direction)[..., None] * direction
+    return rest
+
+
+Embed = Callable[[Sequence[str]], Awaitable[Mapping[str, Vector]]]
+"""A function from texts to their unit-length embeddings, by text."""
+
+TRAIL_DIMENSIONS = 64
+_TRAIL_SHARE = 0.15
+_REQUEST_WEIGHT = 0.5
+_TASK_WEIGHT = 0.25
+# Embedding is most of a step's cost, and the ends of a tool result say what kind of result it is.
+_RESULT_CHARS = 256
+# Two wordings of a request share fewer words than meaning, so their words count for this much more.
+_KEYWORD_GAIN = 1.25
+_LEAST_OWN = 0.02
+# Up to this share of a batch's requests in another language is no reason to change the embedder.
+_STRAY = 0.1
+_COURTESY_CHARS = 100
+_COURTESIES = keywords(
+    "yes yeah yep ok okay sure fine good great right correct sounds thanks thank much go ahead proceed "
+    "continue confirm done hi hello hey help need status result success successful true false null none "
+    "what which why how recommend suggest think advise best option idea else more next now tell explain mean "
+    "one any other all try again 推荐 建议 "
+    "谢谢 对 行 嗯 继续 确认 成功 完成"
+)
+
+
+async def vectorise(
+    situations: Sequence[Situation], embed: Embed, gauge: Gauge | None, query: bool = False
+) -> list[Vector]:
+    """Return a vector for each situation: its embedding, followed by `TRAIL_DIMENSIONS` numbers for the tools
+    called.
+
+    A vector to store has length 1. With `query` it is scaled so that its inner products match the default
+    model's.
+    """
+    parts = [weighted_texts(situation) for situation in situations]
+    embedded = await embed([text for weights in parts for text in weights])
+    trust = {text: await gauge.trust(text, vector) if gauge else 1.0 for text, vector in embedded.items()}
+    legible = {text: _legible(text, vector, trust[text]) for text, vector in embedded.items()}
+    vectors = []
+    for situation, texts in zip(situations, parts, strict=True):
+        rows = np.array([legible[text] for text in texts])
+        weights = np.array(list(texts.values()), np.float32)
+        content = _content(rows, weights / weights.sum(), gauge.common(texts) if gauge else None, query)
+        if query and gauge:
+            gains = [_KEYWORD_GAIN + trust[text] * (gauge.gain - _KEYWORD_GAIN) for text in texts]
+            content *= np.average(gains, weights=weights)
+        trail = _trail_vector(situation.trail)
+        vectors.append(np.concatenate([(1 - _TRAIL_SHARE) ** 0.5 * content, _TRAIL_SHARE**0.5 * trail]))
+    requests = {situation.request for situation in situations}
+    unread = [request for request in requests if not trust.get(request, 1) and not has_english(request)]
+    if gauge and len(unread) > _STRAY * len(requests):
+        gauge.tell()
+    return vectors
+
+
+def weighted_texts(situation: Situation) -> dict[str, float]:
+    """Return the texts to embed for a situation (observation, request and task), each with its weight."""
+    observation = situation.observation
+    if situation.after_tool:
+        observation = start_and_end(observation, _RESULT_CHARS)
+    weights: dict[str, float] = {}
+    for text, weight in (
+        (observation, 1.0),
+        (situation.request, _REQUEST_WEIGHT),
+        (situation.task, _TASK_WEIGHT),
+    ):
+        weights[text] = weights.get(text, 0.0) + weight * substance(text)
+    return weights
+
+
+def content_cosine(nearness: float, one: tuple[str, ...], other: tuple[str, ...]) -> float:
+    """Return how alike the texts of two situations are, from the inner product of their vectors.
+
+    `one` and `other` are the tools that each had called. Their share of the inner product is taken out.
+    """
+    return (nearness - _TRAIL_SHARE * float(_trail_vector(one) @ _trail_vector(other))) / (1 - _TRAIL_SHARE)
+
+
+def substance(text: str) -> float:
+    """Return how much a text says, from 0.1 to 1. "Yes, thanks" gets 0.1, as any conversation may hold it."""
+    if len(text) > _COURTESY_CHARS:
+        return 1.0
+    return min(1.0, max(0.1, len(keywords(text) - _COURTESIES) / 2))
+
+
+def _content(rows: Vector, weights: Vector, common: Vector | None, query: bool) -> Vector:
+    """Return the weighted sum of embeddings.
+
+    For a query, first remove `common`, the directions that all texts share.
+    """
+    if common is not None:
+        shared = rows @ common.T @ common
+        own = min(1.0, float(weights @ np.linalg.norm(rows - shared, axis=1)))
+        if own > _LEAST_OWN:
+            # A plain sum would add up what the texts share, and so dilute what they say.
+            said = _unit(weights @ (rows - shared))
+            return said / own if query else _unit(own * said + (1 - own**2) ** 0.5 * _unit(weights @ shared))
+    return _unit(weights @ rows)
+
+
+def _legible(text: str, embedding: Vector, trust: float) -> Vector:
+    """Mix a hash of the text's words into its embedding, as far as the model cannot read its language.
+
+    A model gives all unreadable texts much the same vector, and the hash tells them apart.
+    """
+    if trust == 1 or not (pieces := fragments(text)):
+        return embedding
+    return _unit(trust * embedding + (1 - trust) * _hashed(pieces, len(embedding)))
+
+
+@lru_cache(maxsize=2048)
+def _trail_vector(trail: tuple[str, ...]) -> Vector:
+    calls = ["", *filter(None, trail)]
+    latest = _feature(f"turn {trail[-1:]}") + _feature(f"turns {trail[-2:]}") + _feature(f"call {calls[-1]}")
+    return _unit(latest + _feature(*sorted(set(calls))))
+
+
+@lru_cache(maxsize=2048)
+def _feature(*terms: str) -> Vector:
+    return _hashed(dict.fromkeys(terms, 1.0), TRAIL_DIMENSIONS)
+
+
+def _hashed(terms: Mapping[str, float], dimension: int) -> Vector:
+    """Return a unit vector for a weighted set of terms. Two such vectors are as alike as their sets."""
+    return _unit(np.array(list(terms.values()), np.float32) @ signs(terms, dimension))
+
+
+def _unit(vector: Vector) -> Vector:
+    return (vector / max(float(vector @ vector) ** 0.5, 1e-12)).astype(np.float32, copy=False)
+
 
 REFERENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 """The default embedder. Relevance floors are set for it, and other embedders' scores are scaled to match."""

@@ -8,6 +8,7 @@ from itertools import islice
 
 from taskmem._core.model.messages import (
     AssistantMessage,
+    Context,
     StateMessage,
     ToolCall,
     UserMessage,
@@ -16,12 +17,10 @@ from taskmem._core.model.messages import (
     speaker_of,
 )
 from taskmem._core.model.scope import ANONYMOUS, Scope
-from taskmem._core.model.situation import Context
 from taskmem._core.model.verdict import Verdict
-from taskmem._core.personal.arguments import ProseFilter
 from taskmem._core.personal.prose import asks_who
-from taskmem._core.personal.values import Said, Values, folded, holds, masked, values_in
-from taskmem._core.storage.examples import Example
+from taskmem._core.personal.values import ProseFilter, Said, Values, folded, holds, masked, values_in
+from taskmem._core.storage.runs import Example
 from taskmem._core.storage.schema import StoredEpisode, StoredPrompt, StoredRule, StoredStep, episode_row
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.note_identity import statement

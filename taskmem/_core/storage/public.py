@@ -4,10 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from taskmem._core.model.messages import StateMessage, ToolMessage, calls_of, pair_results, render
+from taskmem._core.model.messages import (
+    StateMessage,
+    ToolMessage,
+    calls_of,
+    observation_of,
+    pair_results,
+    render,
+)
 from taskmem._core.model.records import Episode, Note, Rule, Step
-from taskmem._core.model.situation import observation_of
-from taskmem._core.storage.counts import Counts, counts_of
+from taskmem._core.storage.lookup import Counts, counts_of
+from taskmem._core.storage.runs import outcome_of, verdict_of
 from taskmem._core.storage.schema import (
     Credited,
     Stored,
@@ -18,7 +25,6 @@ from taskmem._core.storage.schema import (
     StoredStep,
     episode_row,
 )
-from taskmem._core.storage.standing import outcome_of, verdict_of
 from taskmem._core.storage.transaction import Transaction
 
 _UNCOUNTED = Counts()

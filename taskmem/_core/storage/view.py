@@ -1,21 +1,37 @@
-"""This process's cache of the store.
+"""This process's cache of the store: its records, their vectors, and how both are kept up to date.
 
-Records are built from their rows, and kept until another row arrives.
+Records are built from their rows and kept until another row arrives. One request asks which rows are new.
 """
 
 import base64
+import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from taskmem._core.model.protocols import Where
+import numpy as np
+from cachetools import TLRUCache, TTLCache
+
+from taskmem._core.errors import StoreError
+from taskmem._core.model.protocols import Vector, Where
 from taskmem._core.runtime.log import warn
 from taskmem._core.runtime.memo import Memo
-from taskmem._core.storage.exact import KeptScopes
-from taskmem._core.storage.facts import VECTOR, Fact, Facts, derived, joined
-from taskmem._core.storage.packing import MARK, Statement, is_mark, oldest_first, read_mark, statements
-from taskmem._core.storage.rows import Row, Store, record_of
+from taskmem._core.runtime.threads import Grouped
+from taskmem._core.storage.facts import (
+    MARK,
+    VECTOR,
+    Fact,
+    Facts,
+    Statement,
+    derived,
+    is_mark,
+    joined,
+    read_mark,
+    statements,
+)
+from taskmem._core.storage.rows import ROWS_A_CALL, Row, Store, record_of
 from taskmem._core.storage.schema import (
     ALL_KINDS,
     MANIFEST,
@@ -24,6 +40,95 @@ from taskmem._core.storage.schema import (
     is_episode_row,
     verdicts_key,
 )
+
+EXACT_RECORDS = 8000
+"""A scope with more records than this is searched through Chroma's index, and not in memory."""
+_SCOPE_BYTES = 128 << 20
+_SMALL_BYTES = 256 << 10
+_IDLE_SECONDS = 120
+
+
+class ScopeVectors:
+    """The vectors of one scope's records. For a large scope, only those that are not in Chroma's index."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.searches = 0
+        self.listed = False
+        """Whether every record of the scope is held or among `unread`."""
+        self.unread: list[str] = []
+        self._order: list[str] = []
+        self._places: dict[str, int] = {}
+        self._matrix: Vector = np.empty((0, 0), np.float32)
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    @property
+    def size(self) -> int:
+        return 600 + 100 * (len(self) + len(self.unread)) + self._matrix.nbytes
+
+    def put(self, id: str, halves: bytes) -> None:
+        if (at := self._places.setdefault(id, len(self))) == len(self):
+            self._order.append(id)
+        if at == len(self._matrix):
+            self._matrix = np.resize(self._matrix, (at + at // 4 + 8, len(halves) // 2))
+        self._matrix[at] = np.frombuffer(halves, "<f2")
+
+    def remove(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            if (at := self._places.pop(id, None)) is not None and (last := self._order.pop()) != id:
+                self._order[at], self._places[last], self._matrix[at] = last, at, self._matrix[len(self)]
+
+    def nearest(self, vector: Vector, limit: int) -> list[tuple[float, str]]:
+        """Return the `limit` nearest as pairs of negated inner product and id, best first."""
+        if not self._order:
+            return []
+        if (dimensions := self._matrix.shape[1]) != len(vector):
+            raise StoreError(f"The store's vectors have {dimensions} dimensions, not {len(vector)}.")
+        # einsum stays on this thread and treats every row alike, so equal vectors score exactly the same.
+        scores = -np.einsum("ij,j->i", self._matrix[: len(self)], vector)
+        cut = np.partition(scores, limit - 1)[limit - 1] if len(scores) > limit else np.inf
+        near = np.flatnonzero(scores <= cut).tolist()
+        return sorted(zip(scores[near].tolist(), (self._order[at] for at in near), strict=True))[:limit]
+
+
+class KeptScopes:
+    """A cache of the `ScopeVectors` that were searched last, limited in bytes.
+
+    A small scope is quick to load again, so it is dropped once idle. Otherwise the scopes of past users would
+    pile up.
+    """
+
+    def __init__(self) -> None:
+        self._mutex = threading.Lock()
+        self._index = ""
+        self._kept: TLRUCache[tuple[str, str], ScopeVectors] = TLRUCache(
+            _SCOPE_BYTES,
+            ttu=lambda _, scope, now: now + (_IDLE_SECONDS if scope.size < _SMALL_BYTES else math.inf),
+            getsizeof=lambda scope: min(scope.size, _SCOPE_BYTES // 4),
+        )
+
+    def get(self, index: str, kind: str, key: str) -> ScopeVectors:
+        with self._mutex:
+            if index != self._index:
+                self._index = index
+                self._kept.clear()
+            try:
+                scope = self._kept[kind, key]
+            except KeyError:
+                scope = ScopeVectors()
+            if len(scope) + len(scope.unread) > 2 * EXACT_RECORDS:
+                scope = ScopeVectors()
+            self._kept[kind, key] = scope  # Its idle time starts anew, and its size is counted again.
+            return scope
+
+    def note(self, kind: str, key: str, record_id: str) -> None:
+        """Tell a cached scope that a record has changed, so that its next search loads the new vector."""
+        with self._mutex:
+            if (scope := self._kept.get((kind, key))) is not None:
+                scope.unread.append(record_id)
+
 
 UNINDEXED = "unindexed"
 """The tag of a row whose vector is not in the index: "waiting" if it is still to be added, "missed" if the
@@ -300,3 +405,108 @@ def vectors_in(facts: Facts) -> dict[str, tuple[str, bytes]]:
         for name, fact in facts.items()
         if name.startswith(VECTOR) and fact.value
     }
+
+
+def oldest_first(row_ids: Iterable[str]) -> list[str]:
+    """Return the ids of the records that these rows belong to, the oldest record first."""
+    made = {name: (len(at), at) for name, at, *_ in (f"{each}/".split("/") for each in sorted(row_ids))}
+    return sorted(made, key=lambda name: (made[name], name))
+
+
+IN_TIME_SECONDS = 1.0
+"""If a row takes longer than this to reach a server, its writer renews its time of writing, so that readers
+notice it.
+"""
+UNDER_WAY_SECONDS = 3600
+"""For how long a write that raised an error is watched for, in case it reaches the server after all."""
+# A reader asks this far back before its last look: the time that a row may take, and what clocks differ by.
+_OVERLAP_SECONDS = IN_TIME_SECONDS + 2.0
+_MOST_NEW_ROWS = 3000
+
+
+class Reader:
+    """Owns the cache of one open store. Hold the store's lock to call any method."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._view: View | None = None
+        self._state: tuple[str, object] = ("", None)
+        self._looked = self._time = 0.0
+        self._looks: Grouped[None] = Grouped()
+        self._unconfirmed: TTLCache[str, None] = TTLCache(ROWS_A_CALL, UNDER_WAY_SECONDS)
+
+    @property
+    def time(self) -> float:
+        """The latest time in any fact that this process has read or written."""
+        self._time = max(self._time, self._view.time if self._view else 0.0)
+        return self._time
+
+    def view(self, *, fresh: bool = True) -> View:
+        """Return the cache, updated with every acknowledged write.
+
+        Without `fresh`, a server is not asked for news.
+        """
+        state, view = self.store.state(), self._view
+        if view and state == self._state and (state[1] is not None or not fresh):
+            return view
+        current: View = self._looks.submit(None, self._look)  # Threads that ask at once share the request.
+        return current
+
+    def put(self, view: View, rows: Sequence[Row]) -> None:
+        """Store rows, and add them to the cache so that they need not be fetched."""
+        try:
+            self.store.put(rows)
+        except BaseException:
+            self._unconfirmed.update({row.id: None for row in rows if self.store.shared})
+            raise
+        view.take(rows)
+        if len(view.recent) > _MOST_NEW_ROWS:  # A folder's only user never looks, which would renew them.
+            view.recent.clear()
+        view.recent.update(row.id for row in rows)
+
+    def announce_late_rows(self) -> None:
+        """If rows of a failed write have reached the server after all, make other clients notice them."""
+        if arrived := [row.id for row in self.store.get([*self._unconfirmed])]:
+            self.store.announce(arrived)
+        for name in arrived:
+            self._unconfirmed.pop(name, None)
+
+    def note_own_writes(self, view: View) -> None:
+        """Record that the cache is current after a write to a folder, whose lock kept other writers out."""
+        if view is self._view and self._state[0] and not self.store.shared:
+            self._state, self._looked = self.store.state(), self.store.clock()
+
+    def distrust(self) -> None:
+        """Throw the cache away.
+
+        Call it when a write has raised an error, since its rows may be stored anyway.
+        """
+        self._view = None
+
+    def _look(self, asked: Sequence[tuple[None, "Future[Any]"]]) -> None:
+        state, now, view = self.store.state(), self.store.clock(), self._view
+        is_same_store = state[0] == self._state[0] and now >= self._looked - IN_TIME_SECONDS
+        most, ids = min(self.store.page, _MOST_NEW_ROWS), list[str]()
+        if view and is_same_store:
+            ids = self.store.written_since(self._looked - _OVERLAP_SECONDS, most)
+        if view is None or not is_same_store or len(ids) >= most or not _catch_up(view, ids):
+            view = View(self.store, self.time)
+        view.recent = set(ids)
+        self._view, self._state, self._looked = view, state, now
+        for _, answer in asked:
+            answer.set_result(view)
+
+
+def _catch_up(view: View, ids: Sequence[str]) -> bool:
+    """Update the cache with these recently written rows, and return True.
+
+    Return False if a write of several requests has just ended: its first rows may be older, so the cache must
+    be rebuilt.
+    """
+    new = [name for name in ids if name not in view.recent]
+    if any(read_mark(name)[0].startswith(BATCH) for name in filter(is_mark, new)):
+        return False
+    view.refresh(new)
+    if new and any(map(is_mark, ids)):  # This finds the rows of writes that raced with a removal.
+        view.held(record_of(name) for name in ids if not is_mark(name))
+    return True

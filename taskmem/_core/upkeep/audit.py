@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from taskmem._core.model.scope import Scope
-from taskmem._core.runtime.batching import batches
+from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.commit import finish_sweeps
 from taskmem._core.storage.database import Database
-from taskmem._core.storage.nearest import index_entries, index_waiting
 from taskmem._core.storage.rows import record_of
 from taskmem._core.storage.schema import ALL_KINDS, SEARCHED, Stored, StoredEpisode
-from taskmem._core.storage.transaction import PAGE, Transaction
+from taskmem._core.storage.transaction import PAGE, Transaction, index_entries, index_waiting
 from taskmem._core.storage.view import UNINDEXED
 
 

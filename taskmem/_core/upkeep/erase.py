@@ -6,17 +6,14 @@ from functools import partial
 from itertools import product
 
 from taskmem._core.errors import NotFoundError
-from taskmem._core.model.messages import StateMessage, message_with, said
+from taskmem._core.model.messages import StateMessage, context_before, message_with, said
 from taskmem._core.model.protocols import Where
 from taskmem._core.model.records import Erased
-from taskmem._core.model.results import has_fault
-from taskmem._core.model.scope import ANONYMOUS, Scope
-from taskmem._core.model.situation import context_before
-from taskmem._core.model.tags import joined_labels, label_of
+from taskmem._core.model.scope import ANONYMOUS, Scope, joined_labels, label_of
+from taskmem._core.model.tools import has_fault
 from taskmem._core.personal.values import masked
-from taskmem._core.runtime.batching import batches
-from taskmem._core.storage.counts import runs_behind
-from taskmem._core.storage.lookup import find_episode, find_item, may_change
+from taskmem._core.runtime.threads import batches
+from taskmem._core.storage.lookup import find_episode, find_item, may_change, runs_behind
 from taskmem._core.storage.masking import values_in_run, values_of, verdict_with, with_texts, with_values
 from taskmem._core.storage.note_index import index_note
 from taskmem._core.storage.public import results_in
@@ -42,7 +39,7 @@ from taskmem._core.storage.schema import (
 )
 from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._core.storage.versions import forget_in_versions
-from taskmem._core.text.keywords import keywords
+from taskmem._core.text.words import keywords
 
 _NO_TEXT = "(a rejected quote of a removed run)"
 

@@ -11,14 +11,14 @@ from typing import Literal
 
 from anyio import to_thread
 
-from taskmem._core.model.messages import render
+from taskmem._core.model.messages import observation_of, render
 from taskmem._core.model.policy import Manage, Policy
 from taskmem._core.model.records import Maintained
 from taskmem._core.model.scope import Scope
-from taskmem._core.model.situation import observation_of
-from taskmem._core.runtime.batching import batches
-from taskmem._core.storage.counts import counted, counts_of
+from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.database import Database
+from taskmem._core.storage.lookup import counted, counts_of
+from taskmem._core.storage.runs import is_admitted, judged_at, went_well
 from taskmem._core.storage.schema import (
     EPISODES_A_STEP,
     VERDICTS_A_STEP,
@@ -28,13 +28,11 @@ from taskmem._core.storage.schema import (
     StoredState,
     StoredStep,
 )
-from taskmem._core.storage.standing import is_admitted, judged_at, went_well
 from taskmem._core.storage.transaction import PAGE, Transaction
 from taskmem._core.storage.versions import note_version
-from taskmem._core.text.keywords import keywords
 from taskmem._core.text.note_identity import essential_words
 from taskmem._core.text.strings import digest
-from taskmem._core.text.words import NEGATION
+from taskmem._core.text.words import NEGATION, keywords
 from taskmem._core.upkeep.erase import remove_note, replace_steps
 
 _BATCH = 100

@@ -7,12 +7,11 @@ from typing import Any
 
 from taskmem._core.errors import StoreError
 from taskmem._core.model.protocols import Vector
-from taskmem._core.runtime.batching import batches
+from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.embedding import Embedding
-from taskmem._core.storage.nearest import index_waiting
 from taskmem._core.storage.schema import FORMAT, SEARCHED, situation_of_text
-from taskmem._core.storage.transaction import PAGE, Transaction
+from taskmem._core.storage.transaction import PAGE, Transaction, index_waiting
 
 
 class Converting(Embedding):

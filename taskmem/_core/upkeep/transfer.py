@@ -15,10 +15,9 @@ from pydantic import ValidationError
 from taskmem._core.errors import InputError
 from taskmem._core.history.parse import MAX_DEPTH, MAX_MESSAGE_CHARS
 from taskmem._core.migrate.records import Upgrade, current_fields
-from taskmem._core.model.period import ALL_TIME, Period
 from taskmem._core.model.policy import Policy, store_file
 from taskmem._core.model.protocols import Embedder
-from taskmem._core.model.scope import Scope, check_name
+from taskmem._core.model.scope import ALL_TIME, Period, Scope, check_name
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.embedding import identity_of
 from taskmem._core.storage.schema import (

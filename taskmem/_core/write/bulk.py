@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from taskmem._core.history.history import History
 from taskmem._core.model.protocols import Vector
-from taskmem._core.model.results import ResultReader
 from taskmem._core.model.scope import Scope
+from taskmem._core.model.tools import ResultReader
 from taskmem._core.model.verdict import Verdict
-from taskmem._core.runtime.batching import batches
+from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import StoredEpisode, StoredStep, episode_row
 from taskmem._core.storage.transaction import Transaction

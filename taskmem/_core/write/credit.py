@@ -1,5 +1,6 @@
 """Tracks which advice a run was served or cited, so that the run's outcome can be credited to it."""
 
+import hashlib
 import re
 import time
 from collections.abc import Iterable, Sequence
@@ -86,3 +87,19 @@ def ids_of(served: Iterable[str], argument: str = "served") -> list[str]:
 def cited_in(text: str) -> list[str]:
     """Return the words in a text that look like record ids."""
     return _ID.findall(text)
+
+
+# An id that we make starts with its opening's hash, so the holdout is the same with and without it.
+OWN_ID = re.compile(r"e([a-z2-7]{6})[a-z2-7]{12}")
+
+
+def is_held_out(share: float, history: History, episode_id: str | None) -> bool | None:
+    """Whether the run falls in the `share` of runs that get no advice. None if no holdout is running."""
+    if not share:
+        return None
+    own = OWN_ID.fullmatch(episode_id or "")
+    if episode_id is None or (own and history.greetings):  # An id made at the greeting knew no task yet.
+        key = history.opening[:6]
+    else:
+        key = own[1] if own else episode_id
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=4).digest()) < share * 2**32

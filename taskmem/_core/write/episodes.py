@@ -1,7 +1,5 @@
 """Finds the stored run that a history continues, or starts a new one."""
 
-import hashlib
-import re
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -18,21 +16,7 @@ from taskmem._core.storage.schema import (
 )
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import digest
-
-# An id that we make starts with its opening's hash, so the holdout is the same with and without it.
-_OWN_ID = re.compile(r"e([a-z2-7]{6})[a-z2-7]{12}")
-
-
-def is_held_out(share: float, history: History, episode_id: str | None) -> bool | None:
-    """Whether the run falls in the `share` of runs that get no advice. None if no holdout is running."""
-    if not share:
-        return None
-    own = _OWN_ID.fullmatch(episode_id or "")
-    if episode_id is None or (own and history.greetings):  # An id made at the greeting knew no task yet.
-        key = history.opening[:6]
-    else:
-        key = own[1] if own else episode_id
-    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=4).digest()) < share * 2**32
+from taskmem._core.write.credit import OWN_ID
 
 
 def episode_for(
@@ -126,7 +110,7 @@ def _separate(tx: Transaction, scope: Scope, history: History) -> None:
     names = [name for step in tx.get(StoredStep, history.step_ids[-3:]).values() for name in step.episodes]
     for episode in tx.get(StoredEpisode, [episode_row(scope, name) for name in names]).values():
         is_fork = episode.repeated in history.digests[:-1] and not set(history.step_ids) <= set(episode.steps)
-        if is_fork and not episode.outcomes and _OWN_ID.fullmatch(episode.episode_id):
+        if is_fork and not episode.outcomes and OWN_ID.fullmatch(episode.episode_id):
             _rename(tx, replace(episode, repeated=""), _own_id(history, episode.digest + episode.episode_id))
             tx.put(StoredEpisode(id=episode.id, scope=scope, episode_id=episode.episode_id, ambiguous=True))
 
@@ -191,6 +175,6 @@ def _is_echo(episode: StoredEpisode, steps: dict[str, StoredStep]) -> bool:
         episode.outcomes
         or episode.supports
         or episode.has_responses
-        or not _OWN_ID.fullmatch(episode.episode_id)
+        or not OWN_ID.fullmatch(episode.episode_id)
     )
     return borrowed and not kept

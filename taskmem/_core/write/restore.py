@@ -7,7 +7,7 @@ from functools import partial
 
 from taskmem._core.migrate.records import Upgrade
 from taskmem._core.migrate.rules import upgrade_rules
-from taskmem._core.runtime.batching import batches
+from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.database import Database
 from taskmem._core.storage.schema import (
     KINDS,

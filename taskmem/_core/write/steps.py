@@ -5,12 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.history import History
-from taskmem._core.model.authors import instructions_id
 from taskmem._core.model.messages import said
 from taskmem._core.model.protocols import Vector
-from taskmem._core.model.results import ResultReader, has_fault
 from taskmem._core.model.scope import ANONYMOUS, Scope
-from taskmem._core.model.verdict import Verdict
+from taskmem._core.model.tools import ResultReader, has_fault
+from taskmem._core.model.verdict import Verdict, instructions_id
 from taskmem._core.storage.lookup import own_episode, records_of
 from taskmem._core.storage.masking import with_values
 from taskmem._core.storage.schema import (
@@ -24,8 +23,7 @@ from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import digest
 from taskmem._core.write.credit import Served, cited_in
 from taskmem._core.write.episodes import aligned, episode_for, is_new_attempt, next_attempt, note_overlap
-from taskmem._core.write.outcomes import is_news, taken_by, with_outcome, with_verdict
-from taskmem._core.write.secrets import redact_run
+from taskmem._core.write.outcomes import is_news, redact_run, taken_by, with_outcome, with_verdict
 
 
 @dataclass(frozen=True, kw_only=True)

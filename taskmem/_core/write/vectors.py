@@ -1,7 +1,7 @@
 """Gives vectors to the records of a write, whose texts are known only once the write has run."""
 
+from taskmem._core.model.messages import Situation
 from taskmem._core.model.protocols import Vector
-from taskmem._core.model.situation import Situation
 from taskmem._core.storage.database import Database, T, Work
 from taskmem._core.storage.schema import Stored, StoredNote, StoredRule, StoredStep
 from taskmem._core.storage.transaction import Transaction

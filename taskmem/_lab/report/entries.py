@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from taskmem._core.model.messages import StateMessage, ToolMessage, calls_of, render, speaker_of
 from taskmem._core.model.records import as_json
-from taskmem._core.model.results import has_fault
 from taskmem._core.model.scope import Scope
+from taskmem._core.model.tools import has_fault
 from taskmem._core.model.verdict import Verdict, succeeded
-from taskmem._core.storage.examples import action_of
 from taskmem._core.storage.lookup import records_of
 from taskmem._core.storage.public import public_episode
+from taskmem._core.storage.runs import action_of
 from taskmem._core.storage.schema import Credited, StoredNote, StoredRule, StoredStep
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import clip

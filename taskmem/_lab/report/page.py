@@ -12,7 +12,7 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from taskmem._core.runtime.batching import batches
+from taskmem._core.runtime.threads import batches
 from taskmem._lab.report.answers import answers_to, by_tag, outcomes_of
 from taskmem._lab.report.entries import advice_of, whole_runs
 from taskmem._lab.summary import Json, groups_of, summary_of

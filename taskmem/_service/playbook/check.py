@@ -10,8 +10,7 @@ from taskmem._core.model.protocols import Vector
 from taskmem._core.model.records import Checked, CheckResult, Replayed
 from taskmem._core.model.scope import Scope
 from taskmem._core.runtime.log import describe
-from taskmem._core.storage.counts import runs_behind
-from taskmem._core.storage.lookup import find_item, may_change
+from taskmem._core.storage.lookup import find_item, may_change, runs_behind
 from taskmem._core.storage.masking import Masker
 from taskmem._core.storage.runs import Run, runs_of
 from taskmem._core.storage.schema import (

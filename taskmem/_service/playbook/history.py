@@ -9,7 +9,7 @@ from typing import TypeAlias
 from taskmem._core.errors import InputError, NotFoundError
 from taskmem._core.model.records import Rule, RuleChange, Version
 from taskmem._core.model.scope import Scope
-from taskmem._core.storage.counts import runs_behind
+from taskmem._core.storage.lookup import runs_behind
 from taskmem._core.storage.public import public_records
 from taskmem._core.storage.schema import (
     StoredEpisode,

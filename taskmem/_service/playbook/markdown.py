@@ -12,8 +12,7 @@ from markdown_it import MarkdownIt
 
 from taskmem._core.errors import InputError
 from taskmem._core.model.records import MAX_RULE_CHARS, Status
-from taskmem._core.model.scope import check_name
-from taskmem._core.model.tags import checked_tags
+from taskmem._core.model.scope import check_name, checked_tags
 from taskmem._core.text.strings import ID_PATTERN
 from taskmem._service.review import servable
 

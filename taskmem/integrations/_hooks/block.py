@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from itertools import chain, takewhile, zip_longest
 
-from taskmem._core.advice.pack import pack
+from taskmem._core.advice.block import pack
 from taskmem._core.errors import NotFoundError
 from taskmem._core.model.records import Episode, Note, Rule
 from taskmem._core.storage.schema import StoredEpisode
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.text.strings import estimate_tokens
 from taskmem._memory import TaskMem, service_of
 
 REPAIR = "repair-"

@@ -9,7 +9,7 @@ from typing import IO, Any
 from taskmem._core.errors import InputError, NotFoundError
 from taskmem._core.model.messages import AssistantMessage, StateMessage, ToolCall, ToolMessage, UserMessage
 from taskmem._core.model.records import NoteKind, Provenance
-from taskmem._core.model.results import error_line, read_result, repair_of
+from taskmem._core.model.tools import error_line, read_result, repair_of
 from taskmem._core.model.verdict import Verdict
 from taskmem._core.text.redact import safe
 from taskmem._core.text.strings import clip, digest

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from taskmem._core.model.messages import ToolCall
-from taskmem._core.model.results import ResultKind
+from taskmem._core.model.tools import ResultKind
 from taskmem._core.runtime.files import replacing
 from taskmem._core.storage.schema import adapter
 from taskmem.integrations._hooks.event import file_stem

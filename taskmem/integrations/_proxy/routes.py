@@ -10,8 +10,7 @@ from pydantic import BaseModel, Field
 
 from taskmem._core.errors import InputError, NotFoundError
 from taskmem._core.model.records import as_json
-from taskmem._core.model.scope import ANONYMOUS
-from taskmem._core.model.tags import parse_tags
+from taskmem._core.model.scope import ANONYMOUS, parse_tags
 from taskmem._core.model.verdict import Verdict, as_verdict
 from taskmem._core.storage.schema import StoredEpisode
 from taskmem._core.write.credit import RecentRecalls

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from taskmem._core.history.inject import Placement
-from taskmem._core.history.values import get
+from taskmem._core.history.parse import get
 from taskmem._core.model.verdict import VerdictLike
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import block_on

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from taskmem._core.errors import InputError
 from taskmem._core.history.inject import in_system_prompt
-from taskmem._core.history.values import get
+from taskmem._core.history.parse import get
 from taskmem._core.runtime.backlog import report
 from taskmem._core.runtime.loops import MEMORY_HEADER, block_on
-from taskmem._core.text.overflow import STATUSES
+from taskmem._core.text.replies import STATUSES
 from taskmem._extract.inline import InlineNotes, Unanswered, allows_notes, inline_instruction
 from taskmem._memory import service_of
 from taskmem.integrations._turns.apis import Api, Chat, Json, Messages, Reply

@@ -11,8 +11,7 @@ from uuid import UUID
 
 from taskmem._core.errors import InputError, NotFoundError
 from taskmem._core.history.inject import Placement, check_placement
-from taskmem._core.model.scope import ANONYMOUS, Scope
-from taskmem._core.model.tags import checked_tags, parse_tags
+from taskmem._core.model.scope import ANONYMOUS, Scope, checked_tags, parse_tags
 from taskmem._core.model.verdict import VerdictLike
 from taskmem._core.runtime.backlog import Backlog
 from taskmem._core.runtime.loops import Loop, current_loop

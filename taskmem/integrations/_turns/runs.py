@@ -21,7 +21,7 @@ from taskmem._core.runtime.memo import Memo
 from taskmem._core.storage.lookup import records_of
 from taskmem._core.storage.schema import StoredState
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.replies import without_reasoning
 from taskmem._core.text.strings import digest
 from taskmem._service.sent import Block, Line, text_of
 

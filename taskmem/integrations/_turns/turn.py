@@ -19,7 +19,7 @@ from taskmem._core.runtime.backlog import Job, report
 from taskmem._core.runtime.loops import in_thread, inside_memory
 from taskmem._core.storage.schema import StoredEpisode, StoredResponse, episode_row, response_row
 from taskmem._core.storage.transaction import Transaction
-from taskmem._core.text.overflow import share_that_fits
+from taskmem._core.text.replies import share_that_fits
 from taskmem._core.upkeep.erase import interrupted
 from taskmem._extract.notes import take_notes
 from taskmem._memory import service_of, with_service

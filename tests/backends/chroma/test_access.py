@@ -15,7 +15,7 @@ from stores import memory_at, step
 
 from taskmem import ChromaDB, StoreError, TaskMem, Verdict
 from taskmem._backends.chroma.embedded import serve
-from taskmem._backends.chroma.locks import FolderLock
+from taskmem._backends.chroma.embedded.folder import FolderLock
 
 AS_NOBODY = """
 import http.client, encodings.idna, os, sys

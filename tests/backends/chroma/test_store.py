@@ -15,7 +15,7 @@ from stores import held, rows, store_at, unit
 from taskmem import ChromaDB, InputError, StoreError
 from taskmem._backends.chroma import layout
 from taskmem._backends.chroma.embedded.engine import LocalEngine
-from taskmem._backends.chroma.locks import Gate
+from taskmem._backends.chroma.embedded.folder import Gate
 from taskmem._core.storage.rows import Row
 
 

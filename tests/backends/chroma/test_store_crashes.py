@@ -14,7 +14,7 @@ from paths import ROOT
 from stores import checked, found, keep, memory_at, step, taskmem, transaction, unit, units, unrecalled
 
 from taskmem import ChromaDB, TaskMemWarning
-from taskmem._core.storage import nearest
+from taskmem._core.storage import transaction as searching
 from taskmem._core.storage.schema import StoredNote
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs kill -9 and resource limits")
@@ -54,8 +54,8 @@ def filled(tmp_path_factory):
 @pytest.fixture
 def folder(filled, tmp_path, monkeypatch):
     """A copy of a store whose index has been flushed. Searches go through that index, not around it."""
-    monkeypatch.setattr(nearest, "READ_AT_ONCE", 1)
-    monkeypatch.setattr(nearest, "EXACT_RECORDS", 0)
+    monkeypatch.setattr(searching, "READ_AT_ONCE", 1)
+    monkeypatch.setattr(searching, "EXACT_RECORDS", 0)
     return shutil.copytree(filled, tmp_path / "db")
 
 

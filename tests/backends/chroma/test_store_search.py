@@ -11,7 +11,8 @@ from stores import found, keep, transaction, unit, units
 
 from taskmem import ChromaDB, StoreError
 from taskmem._backends.chroma.embedded.engine import LocalEngine
-from taskmem._core.storage import exact, nearest, view
+from taskmem._core.storage import transaction as searching
+from taskmem._core.storage import view
 from taskmem._core.storage.schema import StoredNote
 
 
@@ -39,8 +40,8 @@ def db(place):
 
 @pytest.fixture
 def through_the_index(monkeypatch):
-    monkeypatch.setattr(nearest, "READ_AT_ONCE", 1)
-    monkeypatch.setattr(nearest, "EXACT_RECORDS", 0)
+    monkeypatch.setattr(searching, "READ_AT_ONCE", 1)
+    monkeypatch.setattr(searching, "EXACT_RECORDS", 0)
 
 
 def fetched(link):
@@ -97,7 +98,7 @@ def test_a_later_search_reads_only_what_is_new_or_removed(clients, link):
 def test_a_first_search_does_not_read_a_large_scope_and_later_ones_read_it_bit_by_bit(
     network, clients, link, monkeypatch
 ):
-    monkeypatch.setattr(nearest, "READ_AT_ONCE", 30)
+    monkeypatch.setattr(searching, "READ_AT_ONCE", 30)
     reader, writer = clients
     keep(writer, units(range(90)))
     network.pass_time()
@@ -107,9 +108,9 @@ def test_a_first_search_does_not_read_a_large_scope_and_later_ones_read_it_bit_b
 
 
 def test_a_scope_that_outgrows_the_limit_is_left_to_the_index(clients, link, monkeypatch):
-    for module in (nearest, exact):
+    for module in (searching, view):
         monkeypatch.setattr(module, "EXACT_RECORDS", 10)
-    monkeypatch.setattr(nearest, "READ_AT_ONCE", 15)
+    monkeypatch.setattr(searching, "READ_AT_ONCE", 15)
     reader, writer = clients
     for last in range(9, 50, 10):
         keep(writer, units(range(last - 9, last + 1)))
@@ -136,8 +137,8 @@ def test_a_small_scope_that_lies_idle_is_dropped_and_a_large_one_kept(db, monkey
     keep(db, units(range(30)))
     keep(db, units([30]), "small")
     found(db, unit(0))
-    monkeypatch.setattr(exact, "_IDLE_SECONDS", 0)
-    monkeypatch.setattr(exact, "_SMALL_BYTES", 3000)
+    monkeypatch.setattr(view, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(view, "_SMALL_BYTES", 3000)
     assert found(db, unit(30), users=(None, "small")) == ["r30"]
     with transaction(db, write=False) as tx:
         assert [key for _, key in tx.view.scopes._kept] == ["root"]
@@ -145,7 +146,7 @@ def test_a_small_scope_that_lies_idle_is_dropped_and_a_large_one_kept(db, monkey
 
 def test_caches_stay_bounded_without_changing_results(monkeypatch):
     monkeypatch.setattr(view, "_KEPT_BYTES", 20_000)
-    monkeypatch.setattr(exact, "_SCOPE_BYTES", 5000)
+    monkeypatch.setattr(view, "_SCOPE_BYTES", 5000)
     db = ChromaDB()
     for n in range(30):
         keep(db, units([n]), f"user{n}")

@@ -8,10 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskmem import Note, Rule
-from taskmem._core.advice.pack import Packed, pack
-from taskmem._core.text.defuse import defuse
-from taskmem._core.text.frame import CLOSE, OPEN, split_block
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.advice.block import Packed, pack
+from taskmem._core.text.frame import CLOSE, OPEN, defuse, split_block
+from taskmem._core.text.strings import estimate_tokens
 
 EMPTY = Packed("", 0, [], [])
 

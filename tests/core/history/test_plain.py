@@ -8,8 +8,7 @@ from fixtures import assistant, call, result, system, user
 from taskmem._core.history import history
 from taskmem._core.history.parse import parse
 from taskmem._core.model.scope import Scope
-from taskmem._core.text.frame import CLOSE, OPEN
-from taskmem._core.text.plain import plain
+from taskmem._core.text.frame import CLOSE, OPEN, plain
 
 NOTE = "nabcdefgh2345"
 BLOCK = f"{OPEN}\nReference data.\n- The green badge opens it. [{NOTE}]\n{CLOSE}"

@@ -6,7 +6,7 @@ from fixtures import assistant, call, result, user
 from taskmem import AssistantMessage, InputError, SystemMessage, ToolCall, ToolMessage, UserMessage
 from taskmem._core.history.parse import MAX_PARTS, parse
 from taskmem._core.model.messages import render
-from taskmem._core.text.reasoning import without_reasoning
+from taskmem._core.text.replies import without_reasoning
 
 CITY = {"city": "Oslo"}
 

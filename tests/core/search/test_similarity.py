@@ -4,8 +4,8 @@ import pytest
 from fixtures import assistant, call, exchange, result, system, user
 
 from taskmem import TaskMemWarning
-from taskmem._core.model.situation import start_and_end
-from taskmem._core.text.keywords import keywords, overlap
+from taskmem._core.model.messages import start_and_end
+from taskmem._core.text.words import keywords, overlap
 from taskmem.testing import InstantEmbed
 
 COMPLAINT = "My phone suddenly has no network signal"

@@ -11,7 +11,7 @@ from languages import read_pairs
 from paths import ROOT
 from tokenizers import Tokenizer
 
-from taskmem._core.text.tokens import estimate_tokens
+from taskmem._core.text.strings import estimate_tokens
 
 MAKERS = {
     "digits": lambda chance: str(chance.getrandbits(chance.randrange(2, 80))),

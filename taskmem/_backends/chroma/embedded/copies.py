@@ -11,11 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from taskmem._backends.chroma.embedded.engine import DATABASE_FILE
+from taskmem._backends.chroma.embedded.folder import FolderLock, FolderStore, Gate
 from taskmem._backends.chroma.embedded.seal import INDEX_FOLDERS
-from taskmem._backends.chroma.layout import Layout
-from taskmem._backends.chroma.locks import FolderLock, Gate
-from taskmem._backends.chroma.places import FolderStore
-from taskmem._backends.chroma.rows import ChromaStore
+from taskmem._backends.chroma.rows import ChromaStore, Layout
 from taskmem._core.errors import StoreError
 
 _FILES = (f"{DATABASE_FILE}*", "taskmem.seal", f"{INDEX_FOLDERS}/*")

@@ -6,13 +6,11 @@ from typing import Any
 from taskmem._backends.chroma.embedded.engine import LocalEngine
 from taskmem._backends.chroma.embedded.seal import Seal
 from taskmem._backends.chroma.engine import WRITES, Collection, Metadata
-from taskmem._backends.chroma.index import nudged
-from taskmem._backends.chroma.layout import is_store
-from taskmem._backends.chroma.rows import OF, decoded
+from taskmem._backends.chroma.rows import OF, decoded, is_store, nudged
 from taskmem._core.model.protocols import Vector
-from taskmem._core.runtime.batching import batches
 from taskmem._core.runtime.log import logger
-from taskmem._core.storage.nearest import unpacked
+from taskmem._core.runtime.threads import batches
+from taskmem._core.storage.transaction import unpacked
 from taskmem._core.storage.view import vectors_in_rows
 
 EVERY_STORE = "*"

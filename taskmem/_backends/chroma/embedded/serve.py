@@ -18,11 +18,10 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
+from taskmem._backends.chroma.embedded.folder import FolderStore, Gate
 from taskmem._backends.chroma.embedded.seal import Seal
 from taskmem._backends.chroma.embedded.sealed import EVERY_STORE
 from taskmem._backends.chroma.engine import READS, WRITES, Engine
-from taskmem._backends.chroma.locks import Gate
-from taskmem._backends.chroma.places import FolderStore
 from taskmem._core.errors import InputError, StoreError
 
 _TENANT = "/api/v2/tenants/default_tenant"
