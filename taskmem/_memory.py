@@ -1,8 +1,10 @@
-"""`TaskMem`, the public face of a memory. The work is done in `_service`."""
+"""`TaskMem`, the public class. Its longer operations, such as an add or a recall, are in `_service`."""
 
 import copy
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 from taskmem._backends.chroma.store import ChromaDB
@@ -24,11 +26,24 @@ from taskmem._core.model.records import (
     Status,
     Step,
 )
+from taskmem._core.model.scope import Scope, check_name
 from taskmem._core.model.tools import ResultReader
 from taskmem._core.model.verdict import VerdictLike
+from taskmem._core.runtime.threads import batches
+from taskmem._core.storage.lookup import find_item
+from taskmem._core.storage.public import public_records
+from taskmem._core.storage.schema import KINDS, Stored
+from taskmem._core.storage.transaction import PAGE, Transaction
+from taskmem._core.upkeep import erase
+from taskmem._core.upkeep.audit import missed_by_index
+from taskmem._core.upkeep.maintain import maintain
 from taskmem._core.write.credit import ids_of
-from taskmem._service.parts import assemble
+from taskmem._service.learn import learn
+from taskmem._service.parts import Parts, assemble
 from taskmem._service.playbook.view import PlaybookView
+from taskmem._service.remember import remember
+from taskmem._service.remove import erase_user, remove
+from taskmem._service.review import review
 from taskmem._service.service import Service
 from taskmem._service.update import with_advice
 
@@ -50,7 +65,7 @@ class TaskMem:
         zh_mode: Chinese prompts and framing, and for a new store a multilingual embedder if installed.
         policy: The tunables, a preset's name or a policy file. Default: the folder's policy.json, if any.
         count_tokens: Replaces the built-in estimate of a text's tokens.
-        read_only: Serve what is stored and learn nothing. A write raises, and an edge does not record.
+        read_only: Serve what is stored and learn nothing. A write raises, and an integration records nothing.
         read_result: Replaces `taskmem.read_result`, which says how a tool call went.
     """
 
@@ -86,12 +101,12 @@ class TaskMem:
     @property
     def policy(self) -> Policy:
         """The tunables in force."""
-        return self._service.parts.policy
+        return self._parts.policy
 
     @property
     def playbook(self) -> PlaybookView:
         """The rules and their history: `show`, `log`, `diff`, `rollback` and `check`."""
-        return PlaybookView(self._service.parts, self._service.scope)
+        return PlaybookView(self._parts, self._scope)
 
     def scoped(self, user: str = _UNNAMED, project: str = _UNNAMED) -> Self:
         """A view that writes to its own scope, and reads that and the wider ones.
@@ -184,14 +199,14 @@ class TaskMem:
         The result is the number of runs, and its `changes` say what was added, changed and dropped, and why.
         With `rebuild`, every run is read again, and the learned rules are written anew from the runs alone.
         """
-        return await self._service.learn(limit, rebuild=bool(rebuild))
+        return await learn(self._parts, self._scope, limit, rebuild=bool(rebuild))
 
     async def review(self, id: str, status: Status, text: str | None = None) -> Rule:
         """Approve or reject a rule or a quoted step, and with `text` reword it. "learned" undoes a review.
 
         An approved rule outlives its evidence. Rejected advice stays away in this view.
         """
-        return await self._service.review(id, status, text)
+        return await review(self._parts, self._scope, id, status, text)
 
     async def remember(
         self,
@@ -210,8 +225,15 @@ class TaskMem:
         across projects. There is one open thread for each `provenance.source`, updated in place.
         """
         older = ids_of([replaces] if isinstance(replaces, str) else replaces or (), "replaces")
-        return await self._service.remember(
-            text, older, kind=kind, pinned=pinned, importance=importance, provenance=provenance
+        return await remember(
+            self._parts,
+            self._scope,
+            text,
+            older,
+            kind=kind,
+            pinned=pinned,
+            importance=importance,
+            provenance=provenance,
         )
 
     async def judge_pending(self) -> int:
@@ -219,18 +241,25 @@ class TaskMem:
 
         Returns how many there were.
         """
-        return await self._service.judge_pending()
+        judge, costs = self._parts.judge, self._parts.costs
+        with costs.judging(self._scope):
+            judged = await judge.resume(self._scope) if judge else 0
+        await costs.save()
+        return judged
 
     async def get(self, id: str) -> Step | Rule | Note | None:
         """The step, rule or note with this id; None if this view has none."""
-        found: Step | Rule | Note | None = await self._service.get(id)
-        return found
+        check_name("id", id)
+        found = await self._service.read(
+            lambda tx: public_records(tx, [item]) if (item := find_item(tx, self._scope, id)) else []
+        )
+        return found[0] if found else None
 
     async def episode(self, id: str) -> Episode:
         """The episode with this id or response id, read back in order. An unknown id is an error."""
         return await self._service.episode(id)
 
-    def records(
+    async def records(
         self,
         kind: RecordKind | None = None,
         *,
@@ -239,40 +268,62 @@ class TaskMem:
         newest_first: bool = False,
     ) -> AsyncIterator[Any]:
         """Iterate over one kind of record, or over steps and then notes. They are read a page at a time."""
-        return self._service.records(kind, limit, offset, newest_first)
+        if not all(isinstance(n, int) and n >= 0 for n in (offset, 0 if limit is None else limit)):
+            raise InputError("limit and offset must be whole numbers, and cannot be negative.")
+        wanted, read = [_kind(name) for name in ([kind] if kind else ["step", "note"])], self._service.read
+        listed = await read(lambda tx: [(k, i) for k in wanted for i in tx.ids(k, self._scope.listed)])
+        listed = (listed[::-1] if newest_first else listed)[offset:][:limit]
+        for page in batches(listed, PAGE // 10 if kind == "episode" else PAGE):
+            for item in await read(partial(_load, page)):
+                yield item
 
     async def count(self, kind: RecordKind = "step") -> int:
         """How many steps, or records of another kind, this view lists."""
-        return await self._service.count(kind)
+        stored = _kind(kind)
+        return await self._service.read(lambda tx: len(tx.ids(stored, self._scope.listed)))
 
     async def forget(self, id: str) -> None:
         """Remove a record, or an episode with the steps that only it has. A rule goes with its last run."""
-        await self._service.forget(id)
+        check_name("id", id)
+        await remove(self._parts, lambda tx: erase.forget(tx, self._scope, id))
 
     async def clear(self) -> None:
         """Remove this view's own records, and the runs that it shared. On the root that is everything."""
-        await self._service.clear()
+        await remove(self._parts, lambda tx: erase.clear(tx, self._scope))
 
     async def erase(self, user: str) -> Erased:
         """Remove all that came from a user, in every project and from a folder's files too."""
-        return await self._service.erase(user)
+        return await erase_user(self._parts, self._scope, user)
 
     async def maintain(self, dry_run: bool = False) -> Maintained:
         """Merge duplicates, forget by age and usefulness, and hold the size cap, as the policy says.
 
         It touches only this view's own records, and never a pinned note. A dry run only reports.
         """
-        return await self._service.maintain(dry_run)
+        done = await maintain(self._parts.db, self._scope, self.policy, bool(dry_run))
+        return replace(done, mended=await missed_by_index(self._parts.db, self._scope, mend=not dry_run))
 
     async def aclose(self) -> None:
         """Finish background work and let go of the store. A later call opens it again."""
-        await self._service.close()
+        try:
+            await self._parts.backlog.close()
+            await self._parts.costs.save()
+        finally:
+            await self._parts.db.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    @property
+    def _parts(self) -> Parts:
+        return self._service.parts
+
+    @property
+    def _scope(self) -> Scope:
+        return self._service.scope
 
 
 def service_of(memory: TaskMem) -> Service:
@@ -290,3 +341,15 @@ def with_service(memory: Memory, service: Service) -> Memory:
     view = copy.copy(memory)
     view._service = service
     return view
+
+
+def _kind(name: str) -> type[Stored]:
+    if name not in ("step", "note", "rule", "episode"):
+        raise InputError(f"kind must be step, note, rule or episode, not {name!r}.")
+    return KINDS[name]
+
+
+def _load(page: Sequence[tuple[type[Stored], str]], tx: Transaction) -> list[Step | Rule | Note | Episode]:
+    kinds = dict.fromkeys(kind for kind, _ in page)
+    found = (tx.get(kind, [name for of, name in page if of is kind]) for kind in kinds)
+    return public_records(tx, [record for records in found for record in records.values()])

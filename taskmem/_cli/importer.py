@@ -27,6 +27,7 @@ from taskmem._core.storage.schema import FORMAT, Stored
 from taskmem._core.text.redact import redact
 from taskmem._core.text.strings import printable
 from taskmem._core.upkeep import transfer
+from taskmem._core.upkeep.transfer import adopt, adopt_policy
 from taskmem._core.write import bulk
 from taskmem._core.write.restore import Restorer
 from taskmem._service.service import Service
@@ -192,18 +193,20 @@ class Importer:
         self._upgrade = Upgrade() if float(header["version"]) < FORMAT else None
         if service is None:
             return
-        self._restorer = service.restorer()
+        self._restorer = Restorer(service.parts.db)
         if embedder:
             settings = header.get("settings")
             try:
-                held = await service.adopt_embedder(lambda: embedder_for(embedder, settings=settings))
+                held = await adopt(service.parts.db, lambda: embedder_for(embedder, settings=settings))
             except InputError as error:
                 raise InputError(f"{error} To use another embedder, give --embedder.") from None
             if held != embedder and not self._embedder:
                 self._warn(f"the export was embedded with {embedder} and this store is with {held}.")
         if self._upgrade:
             self._of_older_format.append((self._restorer, self._upgrade))
-        if unused := await service.adopt_policy(header):
+        if unused := await adopt_policy(
+            service.parts.db, header, service.parts.location, service.parts.policy
+        ):
             self._warn(f"the export's policy is not this store's. It had: {json.dumps(unused)}")
 
     async def _flush(self) -> None:
@@ -235,7 +238,7 @@ class Importer:
 async def _insist_on(service: Service, name: str) -> None:
     """Give a new store the embedder `name`. Raise InputError if the store already has another."""
     chosen = embedder_named(name)
-    held = await service.adopt_embedder(lambda: chosen)
+    held = await adopt(service.parts.db, lambda: chosen)
     if held != chosen.model:
         raise InputError(
             f"This store is embedded with {held}. Leave out --embedder, "

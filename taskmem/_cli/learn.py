@@ -8,6 +8,7 @@ from tqdm import tqdm
 from taskmem._cli import common
 from taskmem._cli.common import counted, say, say_json
 from taskmem._memory import service_of
+from taskmem._service import learn as learning
 from taskmem._service.learn import AT_ONCE
 
 
@@ -36,7 +37,9 @@ async def learn(limit: int | None, concurrency: int, rebuild: bool, as_json: boo
     async with common.open_memory(**where) as memory:
         with tqdm(unit="run", disable=None, leave=False) as bar:
             service = service_of(memory)
-            learned = await service.learn(limit, rebuild=rebuild, at_once=concurrency, progress=progress)
+            learned = await learning.learn(
+                service.parts, service.scope, limit, rebuild, concurrency, progress
+            )
     changes = learned.changes
     added = sum(each.change in ("added", "replaced") for each in changes)
     if as_json:

@@ -12,7 +12,7 @@ from taskmem._cli.common import counted, say, say_json
 from taskmem._core.errors import InputError, NotFoundError
 from taskmem._core.model.records import Status
 from taskmem._memory import TaskMem, service_of
-from taskmem._service.waiting import Waiting
+from taskmem._service.waiting import Waiting, awaiting_review
 
 _ASK = "[a]pprove, [r]eject, re[w]ord, [s]kip or [q]uit"
 _ANSWERS = ["a", "approve", "r", "reject", "w", "reword", "s", "skip", "q", "quit"]
@@ -44,7 +44,7 @@ async def review(
             rules = [await memory.review(name, status, text) for name in ids]
             lines = (f"{rule.id}  {rule.status:9}  {line_of(rule.text, 100)}" for rule in rules)
             return say_json(rules) if as_json else say("\n".join(lines))
-        waiting = await service_of(memory).waiting(limit)
+        waiting = await awaiting_review(service_of(memory), limit)
         if as_json:
             return say_json(waiting)
         if listing:

@@ -10,6 +10,7 @@ import click
 from taskmem._cli import common
 from taskmem._cli.output import private_file
 from taskmem._core.model.scope import Period
+from taskmem._core.upkeep import transfer
 from taskmem._memory import service_of
 
 
@@ -102,7 +103,10 @@ async def export(file: str, period: Period, as_json: bool, **where: Any) -> None
     """
     async with common.open_memory(**where) as memory:
         with private_file(file) as stream:
-            counts = await service_of(memory).export(lambda line: stream.write(line.encode()), period)
+            parts, scope = service_of(memory).parts, service_of(memory).scope
+            counts = await transfer.export(
+                parts.db, scope, lambda line: stream.write(line.encode()), parts.location, period
+            )
     if as_json and file != "-":
         common.say_json({"file": file, "records": counts})
     elif file != "-":

@@ -1,1 +1,1 @@
-"""Records, stages and the memory itself. Nothing here imports an edge."""
+"""The records, and the stages that store and recall them. Stores and models are known only as protocols."""

@@ -23,7 +23,7 @@ from taskmem._memory import TaskMem, service_of, with_service
 from taskmem._service.service import Meter
 from taskmem._transcripts.files import text_in
 from taskmem._transcripts.found import Skipped
-from taskmem._transcripts.values import Edge, values
+from taskmem._transcripts.values import ArrayEdge, values
 from taskmem.critics import expected_answer
 
 Reply: TypeAlias = str | LLMChatResponse | Verdict | bool | Mapping[str, Any]
@@ -72,7 +72,7 @@ def load_tasks(tasks: Tasks, question: str, answer: str, score: Score | None) ->
     """Read tasks from a JSON Lines file, dicts, pairs or texts. `question` and `answer` name the fields."""
     if isinstance(tasks, str | os.PathLike):
         lines = values(text_in(Path(tasks).expanduser()))
-        rows = [(f"{tasks}:{line}", row) for line, row in lines if not isinstance(row, Edge)]
+        rows = [(f"{tasks}:{line}", row) for line, row in lines if not isinstance(row, ArrayEdge)]
     elif isinstance(tasks, Iterable):
         rows = [(f"tasks[{position}]", row) for position, row in enumerate(tasks)]
     else:

@@ -1,1 +1,1 @@
-"""The operations of a memory within one scope. `TaskMem` and every edge call these, and nothing below."""
+"""A memory's operations, such as an add or a recall, each put together from the core's stages."""

@@ -86,6 +86,7 @@ async def learn(
     parts.db.require_writable()
     if parts.chat is None:
         raise InputError("Learning needs an LLM. Pass chat_client=, or --model on the command line.")
+    await parts.backlog.stored()
     if rebuild:
         for page in batches(await parts.db.read(lambda tx: tx.ids(StoredEpisode, view.owned)), PAGE):
             await parts.db.write(partial(_mark_unread, page))

@@ -31,6 +31,7 @@ async def review(parts: Parts, scope: Scope, name: str, given: object, text: str
     if status not in get_args(Status):
         raise InputError(f"status must be approved, rejected or learned, not {given!r:.40}.")
     wording = None if text is None else servable(text)
+    await parts.backlog.stored()
 
     def write(tx: Transaction) -> StoredRule:
         rule = reviewable(tx, parts, scope, name)

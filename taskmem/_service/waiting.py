@@ -11,8 +11,8 @@ from taskmem._core.storage.public import public_rule, public_step
 from taskmem._core.storage.runs import advice_hash, judgement_of, went_well
 from taskmem._core.storage.schema import StoredEpisode, StoredRule, StoredStep
 from taskmem._core.storage.transaction import Transaction
-from taskmem._service.parts import Parts
 from taskmem._service.review import quoted
+from taskmem._service.service import Service
 
 _STEPS_SHOWN = 3
 
@@ -29,10 +29,13 @@ class Waiting:
     evidence: tuple[Step, ...]
 
 
-async def waiting(parts: Parts, scope: Scope, limit: int | None = None) -> list[Waiting]:
+async def awaiting_review(service: Service, limit: int | None = None) -> list[Waiting]:
     """Return the items to review: flagged rules, then learned ones, then corrections, each kind by most
     evidence.
     """
+
+    parts, scope = service.parts, service.scope
+    await parts.backlog.stored()
 
     def read(tx: Transaction) -> list[Waiting]:
         rules = list(tx.all(StoredRule, scope.owned))

@@ -18,7 +18,7 @@ from taskmem._transcripts.found import Exported, Found, Options, Run, Skipped
 from taskmem._transcripts.grades import UnclearGradeError, is_bare, on_scale, scale_of
 from taskmem._transcripts.messages import LISTS, is_message, messages_of, names_speaker, party_of
 from taskmem._transcripts.spans import Span, spans_in, spans_within
-from taskmem._transcripts.values import COLLECTIONS, Edge, values
+from taskmem._transcripts.values import COLLECTIONS, ArrayEdge, values
 
 MAX_FAULTS = 10_000
 """After so many unrecognised items in a row, the rest of a file is left out."""
@@ -57,7 +57,7 @@ def _read(pieces: Iterator[str], options: Options) -> Iterator[Found]:
     for line, value in records:
         if isinstance(value, Skipped):
             yield line, value
-        elif isinstance(value, Edge):
+        elif isinstance(value, ArrayEdge):
             yield from reader.finish(spoilt=value.spoilt)
             reader = _Reader(options, in_array=not reader.in_array)
         elif word(value, "format") == "taskmem":
@@ -76,7 +76,7 @@ def _read(pieces: Iterator[str], options: Options) -> Iterator[Found]:
 def _export(last: int, records: Iterator[tuple[int, Any]]) -> Iterator[Found]:
     """Yield the lines after an export's header on line `last`, and a fault if some of them are missing."""
     count = 0
-    for line, value in (record for record in records if not isinstance(record[1], Edge)):
+    for line, value in (record for record in records if not isinstance(record[1], ArrayEdge)):
         if word(value, "record") == "end":
             if isinstance(stated := value.get("count"), int) and (lost := stated - count) > 0:
                 yield line, Skipped(f"the export has lost {lost:,} of its {stated:,} records. Copy it again.")

@@ -39,7 +39,7 @@ _TOO_LARGE = object()
 
 
 @dataclass(frozen=True, slots=True)
-class Edge:
+class ArrayEdge:
     """Marks the start or the end of a top-level array. `spoilt` ends a one-line array that was broken."""
 
     spoilt: bool = False
@@ -97,8 +97,8 @@ def values(
 ) -> Iterator[tuple[int, Any]]:
     """Yield each JSON value of a text after its line number, with a `Skipped` in place of a broken one.
 
-    The items of a top-level array come one at a time, between two `Edge`s. If `is_header` accepts one of the
-    first 50 lines as the header of a table, the table's rows are yielded as dicts.
+    The items of a top-level array come one at a time, between two `ArrayEdge`s. If `is_header` accepts
+    one of the first 50 lines as the header of a table, the table's rows are yielded as dicts.
     """
     text = _Text(pieces)
     head = text.peek(1 << 16)
@@ -121,25 +121,25 @@ def values(
 def _items(text: _Text) -> Iterator[tuple[int, Any]]:
     """Yield an array's items. If the array is one line of JSON Lines, a fault ends it with that line."""
     opened = last = text.line
-    yield opened, Edge()
+    yield opened, ArrayEdge()
     text.advance(1)
     text.skip_space()
     inline = text.line == opened
     while (start := text.skip_space()) != "]":
         if not start or (inline and start == "[" and text.column == 0):
             yield last, Skipped("the array is cut off: it has no closing ].")
-            yield last, Edge(spoilt=inline and last == opened)
+            yield last, ArrayEdge(spoilt=inline and last == opened)
             return
         line, value = _value(text)
         if value is _TOO_LARGE:
             line, value = _refused(text, _past_limits())
         yield line, value
         if isinstance(value, Skipped) and (line == opened or not text.skip_space()):
-            yield line, Edge(spoilt=line == opened)
+            yield line, ArrayEdge(spoilt=line == opened)
             return
         last = text.line
     text.advance(1)
-    yield text.line, Edge()
+    yield text.line, ArrayEdge()
 
 
 def _listed_runs(text: _Text) -> Iterator[tuple[int, Any]]:
@@ -152,7 +152,7 @@ def _listed_runs(text: _Text) -> Iterator[tuple[int, Any]]:
             has_runs = True
             for found in _items(text):
                 yield found
-                if found[1] == Edge(spoilt=True):
+                if found[1] == ArrayEdge(spoilt=True):
                     return
         elif (found := _value(text, any_type=True))[1] is _TOO_LARGE:
             break

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from taskmem._core.model.protocols import Vector
 from taskmem._core.model.scope import has_label, label_of
 from taskmem._core.model.tools import advised_tools
-from taskmem._core.search.examples import Found, Trials
+from taskmem._core.search.examples import Found, NearbyVerdicts
 from taskmem._core.search.rank import NOT_APPROVED, OTHER_TAGS, Query, Stop, stop_for_tools
 from taskmem._core.storage.embedding import content_cosine
 from taskmem._core.storage.public import tools_of
@@ -190,7 +190,7 @@ def choose_examples(query: Query, found: Found, playbook: Playbook) -> list[Exam
 
     For later turns there are up to `top_k` corrections and one right step.
     """
-    trials = Trials(found.all, [*found.repairs, *found.renames])
+    verdicts = NearbyVerdicts(found.all, [*found.repairs, *found.renames])
     known = {tool for each in found.all for step in each.shown for tool in tools_of(step)}
     chosen: list[Example] = []
     agreeing = Counter(each.advice for each in {e.step.id: e for e in found.all if not e.is_run}.values())
@@ -202,7 +202,7 @@ def choose_examples(query: Query, found: Found, playbook: Playbook) -> list[Exam
             return withheld
         if missing := stop_for_tools(_missing_tools(example, query, known)):
             return missing
-        if trials.is_overruled(example):
+        if verdicts.is_overruled(example):
             return Stop(
                 "outdated", "Newer verdicts have overruled it, or a name in it has since met an error."
             )
@@ -218,10 +218,10 @@ def choose_examples(query: Query, found: Found, playbook: Playbook) -> list[Exam
             if most <= 0 or (example.is_run and any(each.kind == example.kind for each in chosen)):
                 query.passes(example.step, Stop("limit", "Better examples took the places of top_k."))
             elif query.passes(example.step, stop(example)):
-                chosen.append(replace(trials.with_record(example), alike=agreeing[example.advice]))
+                chosen.append(replace(verdicts.with_record(example), alike=agreeing[example.advice]))
                 most -= 1
 
-    renames = (trials.rename_in(each) for each in found.all)
+    renames = (verdicts.rename_in(each) for each in found.all)
     take([*found.repairs, *filter(None, renames)], _MOST_REPAIRS)
     repairs = len(chosen)
     take((each for each in found.later if not each.is_good), query.count)

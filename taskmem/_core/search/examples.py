@@ -213,7 +213,7 @@ def _repairs_of(tx: Transaction, query: Query, ids: Sequence[str], rows: Sequenc
 _AS_NEAR = 0.15
 
 
-class Trials:
+class NearbyVerdicts:
     """The judged examples like the present situation, grouped by what they did.
 
     `repairs` may be from any task.
@@ -222,11 +222,11 @@ class Trials:
     def __init__(self, examples: Sequence[Example], repairs: Sequence[Example]) -> None:
         self._renames = [each for each in repairs if each.broken_names]
         self._worked = [each for each in examples if each.is_good]
-        self._by_deed: dict[str, list[Example]] = defaultdict(list)
+        self._by_action_words: dict[str, list[Example]] = defaultdict(list)
         judged = [each for each in examples if each.kind not in ("repair", "commented")]
         if not all(each.is_good for each in judged):
             for each in sorted(judged, key=lambda each: -each.at):
-                self._by_deed[each.deed].append(each)
+                self._by_action_words[each.action_words].append(each)
 
     def is_overruled(self, example: Example) -> bool:
         """Whether what the example advises has since failed, or what it warns of has since worked."""
@@ -234,12 +234,16 @@ class Trials:
             return any(_uses(each, example) and each.at > example.at for each in self._worked)
         if example.is_good and self.rename_in(example):
             return True
-        if self._is_overturned(example, example.deed, worked=example.is_good):
+        if self._is_overturned(example, example.action_words, worked=example.is_good):
             return True
         # A correction advises the action that it names, as "The right queue is fees" does.
         said = f" {' '.join(words(example.comment))} " if example.kind == "wrong" else ""
-        named = (deed for deed in self._by_deed if deed != example.deed and f" {deed} " in said)
-        return any(self._is_overturned(example, deed, worked=True) for deed in named)
+        named = (
+            action_words
+            for action_words in self._by_action_words
+            if action_words != example.action_words and f" {action_words} " in said
+        )
+        return any(self._is_overturned(example, action_words, worked=True) for action_words in named)
 
     def rename_in(self, example: Example) -> Example | None:
         """Return the newest repair that replaced a name, such as a column's, which this older example still
@@ -252,19 +256,22 @@ class Trials:
         """If users disagree on the example's action, return it with how many it worked for and how many tried
         it.
         """
-        same = reversed(self._by_deed.get(example.deed, ()))
+        same = reversed(self._by_action_words.get(example.action_words, ()))
         newest = {voice.author: each.is_good for each in same if not (voice := _voice(each)).is_critic}
         is_disputed = len(set(newest.values())) > 1
         return replace(example, record=(sum(newest.values()), len(newest))) if is_disputed else example
 
-    def _is_overturned(self, old: Example, deed: str, *, worked: bool) -> bool:
-        """Whether verdicts newer than `old` contradict that the action `deed` worked (or, if not `worked`,
-        failed).
+    def _is_overturned(self, old: Example, action_words: str, *, worked: bool) -> bool:
+        """Whether verdicts newer than `old` contradict that an action worked (or, if not `worked`, failed).
 
         One such verdict on the very same case is enough, and on merely similar cases it takes two. A warning
         is lifted only by the same case, since what works in a similar one may rightly fail in this.
         """
-        trials = [each for each in self._by_deed.get(deed, ()) if each.relevance >= old.relevance - _AS_NEAR]
+        trials = [
+            each
+            for each in self._by_action_words.get(action_words, ())
+            if each.relevance >= old.relevance - _AS_NEAR
+        ]
         against = list(takewhile(lambda each: each.at > old.at and each.is_good != worked, trials))
         dissent = [*map(_voice, against)]
         support = [_voice(old), *(_voice(each) for each in trials if each.is_good == worked)]

@@ -17,7 +17,7 @@ from taskmem._core.model.tools import ResultReader
 from taskmem._core.storage.embedding import content_cosine
 from taskmem._core.storage.masking import Masker
 from taskmem._core.storage.runs import is_admitted, judged_at
-from taskmem._core.storage.schema import Credited, StoredStep
+from taskmem._core.storage.schema import StoredItem, StoredStep
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.words import keywords, overlap, term_counts
 
@@ -40,7 +40,7 @@ OTHER_TAGS = Stop("tags", "Its run does not have the tags that were asked for.")
 
 @dataclass
 class Entry:
-    item: Credited
+    item: StoredItem
     stop: Stop | None = None
     scores: dict[str, float] = field(default_factory=dict)
 
@@ -48,7 +48,7 @@ class Entry:
 class Why(dict[str, Entry]):
     """The candidates of one recall by their ids. A later stage's reason replaces an earlier one's."""
 
-    def note(self, item: Credited, stop: Stop | None = None, **scores: float) -> None:
+    def note(self, item: StoredItem, stop: Stop | None = None, **scores: float) -> None:
         entry = self.setdefault(item.id, Entry(item))
         entry.stop = stop
         entry.scores.update(scores)
@@ -136,7 +136,7 @@ class Query:
             return Stop("status", "The policy's store.admit leaves it out.")
         return None if has_label(step.labels, self.label) else OTHER_TAGS
 
-    def passes(self, item: Credited, stop: Stop | None, **scores: float) -> bool:
+    def passes(self, item: StoredItem, stop: Stop | None, **scores: float) -> bool:
         """Return True if `stop` is None. With `explain=True`, also record the item's reason and scores."""
         if self.why is not None:
             self.why.note(item, stop, **scores)

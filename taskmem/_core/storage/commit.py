@@ -12,16 +12,16 @@ from taskmem._core.runtime.threads import batches
 from taskmem._core.storage.facts import BODY, JOINT, VECTOR, Fact, Facts, differences, mark_row, packed
 from taskmem._core.storage.rows import ANY, ROWS_A_CALL, USES, Row, Tags, record_of
 from taskmem._core.storage.schema import (
-    Credited,
     Stored,
     StoredEpisode,
+    StoredItem,
     StoredSweep,
     episode_row,
     tags_of,
     verdicts_key,
 )
 from taskmem._core.storage.transaction import Put, Transaction, index_id, index_waiting, is_indexing_due
-from taskmem._core.storage.view import BATCH, IN_TIME_SECONDS, UNINDEXED, Held, Reader, View, vectors_in
+from taskmem._core.storage.view import BATCH, IN_TIME_SECONDS, UNINDEXED, Loaded, Reader, View, vectors_in
 
 # A write to a record with more statements than this, beside its verdicts, says all of its facts again in one.
 _MOST_STATEMENTS = 6
@@ -66,7 +66,7 @@ class Planner:
             self._state(put, self._held[put.record.id])
         return self._write
 
-    def _is_covered(self, held: Held) -> bool:
+    def _is_covered(self, held: Loaded) -> bool:
         """Whether a deleted record needs no removal mark of its own, because its run or scope has one."""
         if held.record and held.record.id in self._tx.unshared and held.record.sharers():
             return True  # Its episodes have their marks, also those that another client has just removed.
@@ -78,12 +78,12 @@ class Planner:
             self._write.rows.append(mark_row(key, self._marks[key]))
             self._write.garbage += [mark_row(key, earlier).id] if earlier else []
 
-    def _state(self, put: Put, held: Held) -> None:
+    def _state(self, put: Put, held: Loaded) -> None:
         """Add the rows for one changed record: only its new facts, or now and then all of them in place of
         its old rows.
         """
         record, before, known = put.record, held.record, held.facts()
-        if isinstance(record, Credited) and before is None and not put.vectors:
+        if isinstance(record, StoredItem) and before is None and not put.vectors:
             raise StoreError(f"The new {record.label} {record.id} has no vector.")
         values = differences(record, before, known)
         for index, vector in put.vectors.items():
@@ -128,7 +128,7 @@ class Planner:
         dropped |= {name for name in facts if name.startswith(VECTOR)} - self._indexes
         return {name: fact for name, fact in facts.items() if name not in dropped}
 
-    def _discard(self, held: Held, rows: Sequence[str], kept: Facts) -> None:
+    def _discard(self, held: Loaded, rows: Sequence[str], kept: Facts) -> None:
         self._write.garbage += rows
         versions = {index: version for index, (version, _) in vectors_in(kept).items()}
         for index, (version, _) in held.vectors.items() if held.record else ():

@@ -11,8 +11,8 @@ from taskmem._core.model.scope import Scope
 from taskmem._core.model.verdict import succeeded
 from taskmem._core.storage.rows import USES
 from taskmem._core.storage.schema import (
-    Credited,
     StoredEpisode,
+    StoredItem,
     StoredNote,
     StoredResponse,
     StoredRule,
@@ -24,10 +24,10 @@ from taskmem._core.storage.schema import (
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import ID_PATTERN, digest
 
-_BY_PREFIX: dict[str, type[Credited]] = {"s": StoredStep, "n": StoredNote, "r": StoredRule}
+_BY_PREFIX: dict[str, type[StoredItem]] = {"s": StoredStep, "n": StoredNote, "r": StoredRule}
 
 
-def may_change(scope: Scope, item: Credited) -> bool:
+def may_change(scope: Scope, item: StoredItem) -> bool:
     """Whether a scope may change an item: it owns the item, or the item is its user's preference."""
     preference = isinstance(item, StoredNote) and item.kind == "preference"
     return scope.owns(item.scope) or (
@@ -35,13 +35,13 @@ def may_change(scope: Scope, item: Credited) -> bool:
     )
 
 
-def find_item(tx: Transaction, scope: Scope, item_id: str) -> Credited | None:
+def find_item(tx: Transaction, scope: Scope, item_id: str) -> StoredItem | None:
     """Return the step, note or rule with this id, or None if it does not exist or the scope cannot see it."""
     item = tx.one(_BY_PREFIX[item_id[0]], item_id) if re.fullmatch(ID_PATTERN, item_id) else None
     return item if item and scope.sees(item.scope) else None
 
 
-def records_of(tx: Transaction, ids: Iterable[str]) -> dict[str, Credited]:
+def records_of(tx: Transaction, ids: Iterable[str]) -> dict[str, StoredItem]:
     """Return, by id, the steps, notes and rules with these ids that are still stored."""
     wanted = list(ids)
     return {
@@ -106,12 +106,12 @@ class Counts:
     runs_for: Counter[str] = field(default_factory=Counter)
     runs_against: Counter[str] = field(default_factory=Counter)
 
-    def usefulness(self, item: Credited) -> float:
+    def usefulness(self, item: StoredItem) -> float:
         """Return an item's share of wins, scaled from -1 to 1 and drawn towards 0 while it has few trials."""
         return (2 * self.wins[item.id] - self.trials[item.id]) / (self.trials[item.id] + 2)
 
 
-def counts_of(tx: Transaction, items: Collection[Credited]) -> Counts:
+def counts_of(tx: Transaction, items: Collection[StoredItem]) -> Counts:
     """Read the runs that were served these steps, rules and notes, and return their counts."""
     if not items:
         return Counts()
@@ -120,7 +120,7 @@ def counts_of(tx: Transaction, items: Collection[Credited]) -> Counts:
     return counted(tx.all(StoredEpisode, where), items)
 
 
-def counted(episodes: Iterable[StoredEpisode], items: Iterable[Credited]) -> Counts:
+def counted(episodes: Iterable[StoredEpisode], items: Iterable[StoredItem]) -> Counts:
     """Return the items' counts from runs that are already read.
 
     A run counts only for items that its scope may change.
@@ -128,7 +128,7 @@ def counted(episodes: Iterable[StoredEpisode], items: Iterable[Credited]) -> Cou
     known = {name: i for i in items for name in (i.ids if isinstance(i, StoredRule) else [i.id])}
     counts = Counts()
 
-    def among(names: Iterable[str]) -> dict[str, Credited]:
+    def among(names: Iterable[str]) -> dict[str, StoredItem]:
         return {known[name].id: known[name] for name in names if name in known}
 
     for episode in episodes:

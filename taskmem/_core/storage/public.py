@@ -16,9 +16,9 @@ from taskmem._core.model.records import Episode, Note, Rule, Step
 from taskmem._core.storage.lookup import Counts, counts_of
 from taskmem._core.storage.runs import outcome_of, verdict_of
 from taskmem._core.storage.schema import (
-    Credited,
     Stored,
     StoredEpisode,
+    StoredItem,
     StoredNote,
     StoredPrompt,
     StoredRule,
@@ -34,7 +34,7 @@ def public_records(tx: Transaction, records: Sequence[Stored]) -> list[Any]:
     """Convert stored records of any kind for a caller, with their trials and wins counted."""
     episodes = [record for record in records if isinstance(record, StoredEpisode)]
     steps = tx.get(StoredStep, (name for episode in episodes for name in episode.steps)).values()
-    counts = counts_of(tx, [record for record in (*records, *steps) if isinstance(record, Credited)])
+    counts = counts_of(tx, [record for record in (*records, *steps) if isinstance(record, StoredItem)])
 
     def public(record: Stored) -> Step | Rule | Note | Episode:
         if isinstance(record, StoredEpisode):
@@ -162,7 +162,7 @@ def _result(step: StoredStep, following: Sequence[StateMessage]) -> str:
     return "\n".join(r.content if at is None else f"{calls[at].name}: {r.content}" for at, r in ordered)
 
 
-def _shared(item: Credited, counts: Counts) -> dict[str, Any]:
+def _shared(item: StoredItem, counts: Counts) -> dict[str, Any]:
     return {
         "id": item.id,
         "user": item.scope.user,

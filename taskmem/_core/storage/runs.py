@@ -188,7 +188,7 @@ class Example:
         return self.kind in ("won", "lost")
 
     @cached_property
-    def deed(self) -> str:
+    def action_words(self) -> str:
         """The words of the example's actions, for telling whether two did the same.
 
         Ids and amounts from the request are left out.

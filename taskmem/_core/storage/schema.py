@@ -523,7 +523,7 @@ VERDICTS_A_STEP = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Credited(Stored):
+class StoredItem(Stored):
     """A step, note or rule: a record that is served as advice, and gets credit for how the run ends."""
 
     scrubbed: float = 0.0
@@ -534,7 +534,7 @@ class Credited(Stored):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredStep(Credited):
+class StoredStep(StoredItem):
     """One action of an agent, with what led up to it and its tool results.
 
     Runs that begin alike share steps.
@@ -618,7 +618,7 @@ class StoredStep(Credited):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredNote(Credited):
+class StoredNote(StoredItem):
     label = "note"
 
     text: str
@@ -643,7 +643,7 @@ class StoredNote(Credited):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredRule(Credited):
+class StoredRule(StoredItem):
     label = "rule"
 
     text: str

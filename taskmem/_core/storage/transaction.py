@@ -21,17 +21,17 @@ from taskmem._core.storage.rows import USES, Row, record_of
 from taskmem._core.storage.schema import (
     MANIFEST,
     SEARCHED,
-    Credited,
     S,
     Stored,
     StoredEpisode,
+    StoredItem,
     StoredManifest,
     StoredState,
     StoredStep,
     StoredSweep,
     tags_of,
 )
-from taskmem._core.storage.view import EXACT_RECORDS, UNINDEXED, Held, ScopeVectors, View, oldest_first
+from taskmem._core.storage.view import EXACT_RECORDS, UNINDEXED, Loaded, ScopeVectors, View, oldest_first
 
 READ_AT_ONCE = 1000
 """The most vectors that one search loads into memory.
@@ -66,7 +66,7 @@ def index_id(record: Stored, version: str) -> str:
     return f"{record.label} {record.scope.key}/{record.id}/{version}"
 
 
-def index_entries(held: Iterable[Held]) -> dict[str, dict[str, Vector]]:
+def index_entries(held: Iterable[Loaded]) -> dict[str, dict[str, Vector]]:
     """Return the ids and vectors that each index should hold for these records, by the index's name."""
     entries: dict[str, dict[str, Vector]] = defaultdict(dict)
     for each in held:
@@ -220,7 +220,7 @@ class Transaction:
 
     def __init__(self, view: View, parent: "Transaction | None" = None) -> None:
         self.view, self._parent = view, parent
-        self._read: dict[str, Held] = parent._read if parent else {}
+        self._read: dict[str, Loaded] = parent._read if parent else {}
         self.marks_seen: int = parent.marks_seen if parent else view.marks_seen
         self.changed: dict[str, Put | None] = {}
         """By a record's id, what it becomes, or None if it is deleted."""
@@ -256,7 +256,7 @@ class Transaction:
         found = {name: record for name in self.held(ids) if isinstance(record := self._current(name), kind)}
         return self._with_runs(found) if kind is StoredStep else found
 
-    def held(self, ids: Iterable[str]) -> dict[str, Held]:
+    def held(self, ids: Iterable[str]) -> dict[str, Loaded]:
         """Return these records with their rows, as they were when this transaction first read them."""
         wanted = list(ids)
         if unread := [name for name in wanted if name not in self._read]:
@@ -313,8 +313,8 @@ class Transaction:
         """
         before = self.one(type(record), record.id)
         if (
-            isinstance(record, Credited)
-            and isinstance(before, Credited)
+            isinstance(record, StoredItem)
+            and isinstance(before, StoredItem)
             and record.scrubbed > before.scrubbed
         ):
             self.is_removal = True
@@ -340,7 +340,7 @@ class Transaction:
         self.changed[record.id] = replace(cast(Put, self.changed[record.id]), is_forced=True)
 
     def delete(self, kind: type[Stored], ids: Iterable[str]) -> None:
-        if (ids := list(ids)) and issubclass(kind, Credited):
+        if (ids := list(ids)) and issubclass(kind, StoredItem):
             self._delete_sent(ids)
         self.changed.update(dict.fromkeys(ids))
 

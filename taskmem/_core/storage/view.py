@@ -140,7 +140,7 @@ _KEPT_BYTES = 192 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
+class Loaded:
     """A record together with its stored rows. `record` is None if it is absent, removed or damaged."""
 
     record: Stored | None = None
@@ -161,7 +161,7 @@ class Held:
         return joined(each.facts or {} for each in self.statements())
 
 
-ABSENT = Held()
+ABSENT = Loaded()
 
 
 @dataclass(slots=True)
@@ -173,7 +173,7 @@ class _Entry:
 
     rows: dict[str, Row] = field(default_factory=dict)
     is_whole: bool = False
-    held: Held | None = None
+    held: Loaded | None = None
     marks_seen: int = 0
 
     @property
@@ -250,7 +250,7 @@ class View:
                 if (entry := self._entries.get(record_of(row_id))) and entry.rows.pop(row_id, None):
                     entry.held = None
 
-    def held(self, ids: Iterable[str]) -> dict[str, Held]:
+    def held(self, ids: Iterable[str]) -> dict[str, Loaded]:
         """Return these records with their rows, by id. Only those that are not cached are fetched."""
         with self._mutex:
             entries = {name: self._entry(name) for name in ids}
@@ -361,7 +361,7 @@ class View:
 
     def _derive(
         self, name: str, rows: Sequence[Row], said: Sequence[Statement], marks: Mapping[str, int]
-    ) -> Held:
+    ) -> Loaded:
         if not rows:
             return ABSENT
         dead = [each for each in said if each.is_removed(marks)]
@@ -381,7 +381,7 @@ class View:
                 f"The {rows[0].kind} {name} is damaged, and is left out. To remove it: taskmem forget {name}"
             )
         ids = [row_id for each in dead for row_id in each.rows]
-        return Held(record, rows, [each.rows for each in live], ids, is_damaged, vectors_in(facts))
+        return Loaded(record, rows, [each.rows for each in live], ids, is_damaged, vectors_in(facts))
 
     def _note_mark(self, key: str, stamp: int) -> None:
         if stamp > self._marks.get(key, 0):

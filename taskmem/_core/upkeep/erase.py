@@ -22,10 +22,10 @@ from taskmem._core.storage.schema import (
     EPISODES_A_STEP,
     EVERYTHING,
     KINDS,
-    Credited,
     S,
     Stored,
     StoredEpisode,
+    StoredItem,
     StoredNote,
     StoredPrompt,
     StoredResponse,
@@ -48,7 +48,7 @@ def forget(tx: Transaction, scope: Scope, name: str) -> None:
     """Remove the step, note, rule or run with this id, even if it is damaged."""
     if (target := find_item(tx, scope, name) or find_episode(tx, scope, name)) is None:
         _forget_unreadable(tx, scope, name)
-    elif not (may_change(scope, target) if isinstance(target, Credited) else scope.owns(target.scope)):
+    elif not (may_change(scope, target) if isinstance(target, StoredItem) else scope.owns(target.scope)):
         raise NotFoundError(f"{name!r} belongs to a wider scope than this view. Forget it from there.")
     elif isinstance(target, StoredStep):
         _forget_step(tx, target)

@@ -24,9 +24,9 @@ from taskmem._core.storage.schema import (
     FORMAT,
     GONE_KINDS,
     KINDS,
-    Credited,
     Stored,
     StoredEpisode,
+    StoredItem,
     StoredKeyword,
     StoredNote,
     StoredPlaybook,
@@ -176,7 +176,7 @@ def _validated(kind: type[Stored], line: dict[str, Any], treat: Callable[[str], 
 def _fault(record: Stored) -> str | None:
     """Return the name of a field whose value has the right type but cannot be used, or None."""
     is_id = re.compile(ID_PATTERN).fullmatch
-    is_served = isinstance(record, Credited)
+    is_served = isinstance(record, StoredItem)
     if not (is_id(record.id) and record.id[0] == record.label[0] if is_served else _ROW.fullmatch(record.id)):
         return "id"
     match record:

@@ -40,7 +40,7 @@ class Finished:
 
 
 @dataclass(frozen=True, slots=True)
-class Landed:
+class Imported:
     """The result of importing one run: its id, and its new steps.
 
     `changed` is False if all of it was stored already.
@@ -51,7 +51,7 @@ class Landed:
     step_ids: list[str]
 
 
-async def add_all(db: Database, scope: Scope, runs: Sequence[Finished], read: ResultReader) -> list[Landed]:
+async def add_all(db: Database, scope: Scope, runs: Sequence[Finished], read: ResultReader) -> list[Imported]:
     """Store the runs without asking a critic."""
     places = {name: (run.history, n) for run in reversed(runs) for n, name in enumerate(run.history.step_ids)}
     vectors: dict[str, Vector] = {}
@@ -60,7 +60,7 @@ async def add_all(db: Database, scope: Scope, runs: Sequence[Finished], read: Re
         stored = tx.get(StoredStep, places)
         return [name for name in places if name not in stored and name not in vectors]
 
-    def work(tx: Transaction) -> tuple[list[str], list[Landed]]:
+    def work(tx: Transaction) -> tuple[list[str], list[Imported]]:
         missing = unembedded(tx)
         if not missing:  # One read for all, where each run would make its own.
             tx.get(StoredEpisode, [episode_row(scope, _name(run)) for run in runs])
@@ -85,7 +85,7 @@ def _name(run: Finished) -> str:
 
 def _land(
     tx: Transaction, scope: Scope, run: Finished, vectors: Mapping[str, Vector], read: ResultReader
-) -> Landed:
+) -> Imported:
     history, name = run.history, _name(run)
     known = tx.one(StoredEpisode, episode_row(scope, name))
     if known and not is_same_run(known.steps, history.step_ids):
@@ -120,4 +120,4 @@ def _land(
                 note_verdict(tx, step, name, verdict)
                 graded = True
     after = tx.one(StoredEpisode, episode_row(scope, name))
-    return Landed(name, bool(added.new_ids) or graded or after != known, added.new_ids)
+    return Imported(name, bool(added.new_ids) or graded or after != known, added.new_ids)

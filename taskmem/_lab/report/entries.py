@@ -10,12 +10,13 @@ from taskmem._core.model.verdict import Verdict, succeeded
 from taskmem._core.storage.lookup import records_of
 from taskmem._core.storage.public import public_episode
 from taskmem._core.storage.runs import action_of
-from taskmem._core.storage.schema import Credited, StoredNote, StoredRule, StoredStep
+from taskmem._core.storage.schema import StoredItem, StoredNote, StoredRule, StoredStep
 from taskmem._core.storage.transaction import Transaction
 from taskmem._core.text.strings import clip
 from taskmem._lab.report.answers import rule_facts
 from taskmem._lab.summary import Json, Run, runs_in
 from taskmem._service.service import Service
+from taskmem._service.waiting import awaiting_review
 
 _RUNS_A_RULE = 5
 _RELATIONS = ("supports", "broke", "contradicts")
@@ -64,7 +65,7 @@ async def advice_of(service: Service, rules: Sequence[Json], found: Sequence[Run
 
     An entry's `key` stays the same when a review turns a quote into a rule. `runs` are its latest evidence.
     """
-    view, waiting = service.scope, {each.rule.id: each.rule for each in await service.waiting()}
+    view, waiting = service.scope, {each.rule.id: each.rule for each in await awaiting_review(service)}
     stored = await service.read(lambda tx: tx.get(StoredRule, [rule["id"] for rule in rules]))
     notes = await service.read(lambda tx: [*tx.all(StoredNote, view.listed)])
     behind: dict[str, list[str]] = {}
@@ -99,7 +100,7 @@ def _note_entry(note: StoredNote) -> Json:
     return {"key": note.id, "ids": [note.id], "kind": "note", "text": note.text, "facts": facts, "runs": []}
 
 
-def _text_of(item: Credited) -> str:
+def _text_of(item: StoredItem) -> str:
     if isinstance(item, StoredRule | StoredNote):
         return item.text
     assert isinstance(item, StoredStep)

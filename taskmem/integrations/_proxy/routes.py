@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from fastapi import APIRouter, Body, Depends, Header, Query, Request
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, Field
 
 from taskmem._core.errors import InputError, NotFoundError
-from taskmem._core.model.records import as_json
+from taskmem._core.model.records import Status, as_json
 from taskmem._core.model.scope import ANONYMOUS, parse_tags
 from taskmem._core.model.verdict import Verdict, as_verdict
 from taskmem._core.storage.schema import StoredEpisode
@@ -18,6 +18,7 @@ from taskmem._lab.report.entries import whole_runs
 from taskmem._lab.report.page import RUNS_A_READ, overview_of, page_of
 from taskmem._lab.summary import summarise
 from taskmem._memory import RecordKind, TaskMem, narrowed, service_of
+from taskmem._service.waiting import awaiting_review
 from taskmem.integrations._proxy.forward import text_headers
 from taskmem.integrations._turns.caller import Caller, caller_of
 from taskmem.integrations._turns.link import Link
@@ -138,14 +139,14 @@ async def delete_record(id: str, view: View) -> dict[str, Any]:
 @router.get("/review")
 async def waiting(view: Overview, limit: Limit = 50) -> dict[str, Any]:
     """What waits for a review, each with its evidence: flagged rules, learned rules, then corrections."""
-    found = await service_of(view).waiting(limit + 1)
+    found = await awaiting_review(service_of(view), limit + 1)
     return {"data": [*map(as_json, found[:limit])], "has_more": len(found) > limit}
 
 
 @router.post("/review")
 async def review(given: Decision, view: Overview) -> dict[str, Any]:
     """Approve, reword or reject advice: any in the store, or that of the user or project that is named."""
-    return _plain(await service_of(view).review(given.id, given.status, given.text))
+    return _plain(await view.review(given.id, cast(Status, given.status), given.text))
 
 
 @router.get("/stats")

@@ -13,7 +13,7 @@ import pytest
 from stores import held, rows, store_at, unit
 
 from taskmem import ChromaDB, InputError, StoreError
-from taskmem._backends.chroma import layout
+from taskmem._backends.chroma import rows as chroma
 from taskmem._backends.chroma.embedded.engine import LocalEngine
 from taskmem._backends.chroma.embedded.folder import Gate
 from taskmem._core.storage.rows import Row
@@ -99,14 +99,14 @@ def test_a_foreign_collection_is_refused_untouched(place, metadata):
 
 def test_a_newer_layout_is_refused_untouched(store, monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(layout, "FORMAT", layout.FORMAT + 1)
-        newer.setitem(layout.LABEL, "taskmem", layout.FORMAT)
+        newer.setattr(chroma, "FORMAT", chroma.FORMAT + 1)
+        newer.setitem(chroma.LABEL, "taskmem", chroma.FORMAT)
         with store.lock(write=True):
             store.put(rows(range(200)))
     store.close()
     with pytest.raises(StoreError, match=r"newer.*Upgrade"), store.lock(write=True):
         pass
-    monkeypatch.setattr(layout, "FORMAT", layout.FORMAT + 1)
+    monkeypatch.setattr(chroma, "FORMAT", chroma.FORMAT + 1)
     with store.lock(write=False):
         assert len(held(store)) == 200
 

@@ -1,8 +1,11 @@
 """What each of the distiller's edits does to a playbook, and whose runs may overturn a rule."""
 
+import itertools
 import json
 import random
+import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from distilling import ASK, NEW, OLD, Distiller, changes, edit, edits, playbook, store_run
@@ -129,6 +132,14 @@ async def test_dissent_adds_up_over_calls_and_only_an_authors_newest_counts(memo
     assert [*await playbook(memory)] == [OLD if has_come_round else NEW]
 
 
+@pytest.fixture
+def even_clock(monkeypatch):
+    """Whether a prompt is still in use goes by the runs' times, which a busy machine must not stretch."""
+    clock = SimpleNamespace(time=itertools.count(time.time(), 0.001).__next__)
+    monkeypatch.setattr("taskmem._core.storage.transaction.time", clock)
+
+
+@pytest.mark.usefixtures("even_clock")
 @pytest.mark.parametrize("users", [[None] * 3, ["ann", "bob", "cy"]])
 @pytest.mark.parametrize("change", [REPLACE, edit("drop", rules=[OLD], runs=[])])
 async def test_two_agents_in_one_scope_do_not_undo_each_others_rules(memory, teach, change, users):
@@ -141,6 +152,7 @@ async def test_two_agents_in_one_scope_do_not_undo_each_others_rules(memory, tea
     assert [*await playbook(memory)] == [OLD]
 
 
+@pytest.mark.usefixtures("even_clock")
 async def test_instructions_that_overlapped_in_a_rollout_have_changed_once_the_old_ones_stop(memory, teach):
     before, after = "The limit is 30 days.", "The limit is 14 days."
     await teach(edit("add", OLD), prompt=before)

@@ -9,6 +9,8 @@ from distilling import ASK, NEW, OLD, Distiller, edit, store_run
 from fixtures import assistant, exchange, user
 
 from taskmem import ChromaDB, InputError, NotFoundError, TaskMem, Verdict, blocking
+from taskmem._core.model.scope import ALL_TIME
+from taskmem._core.upkeep.transfer import export
 from taskmem._memory import service_of
 from taskmem.testing import InstantEmbed
 
@@ -38,7 +40,8 @@ async def texts(view, version=None):
 
 async def exported(memory):
     lines = []
-    await service_of(memory).export(lines.append)
+    service = service_of(memory)
+    await export(service.parts.db, service.scope, lines.append, service.parts.location, ALL_TIME)
     return "".join(lines)
 
 

@@ -135,7 +135,7 @@ async def test_a_store_made_without_a_prefix_gets_one_only_by_a_reindex(tmp_path
     store = ChromaDB(persist_directory=tmp_path, embedding=spy)
     async with TaskMem(policy=UNMASKED, vectorstore=store) as memory:
         await memory.add_messages(exchange(COMPLAINT, "Top up."), verdict=True)
-        assert COMPLAINT in spy.texts and (await service_of(memory).manifest())["signature"]
+        assert COMPLAINT in spy.texts and (await service_of(memory).read(lambda tx: tx.manifest))["signature"]
         await store.reindex()
         await memory.count()
         spy.texts.clear()
@@ -202,7 +202,9 @@ async def test_a_store_and_its_export_send_text_only_where_it_was_embedded(llm, 
     folder = tmp_path / "store"
     async with opened(folder, OpenAIEmbed("m", llm.client_kwargs, max_chars=40)) as memory:
         await memory.remember("Patient Ann has lupus.")
-        assert str(llm._server.server_port) not in str((await service_of(memory).manifest())["settings"])
+        assert str(llm._server.server_port) not in str(
+            (await service_of(memory).read(lambda tx: tx.manifest))["settings"]
+        )
     with Loopback() as general:
         monkeypatch.setenv("OPENAI_BASE_URL", general.url)
         async with opened(folder) as memory:
