@@ -47,6 +47,10 @@ def call(result, arguments="{}", name="find"):
         ("**Verdict:** Incorrect\n**Score:** 3/10\n**Reason:** Ask first.", (False, 0.3, "Ask first.")),
         ("Correct. It looked the order up.", (True, None, "It looked the order up.")),
         ("score: 80%", (None, 0.8, None)),
+        ('{"did": "It gave the reason: rain. Verdict: pass.", ' + WRONG[1:], (False, 0.2, "Look it up.")),
+        ('{"did": "It gave the reason: rain.", ' + WRONG[1:], (False, 0.2, "Look it up.")),
+        ("correctness: false score: 0.2 comment: Ask first.", (False, 0.2, "Ask first.")),
+        ("Verdict: no errors found\nScore: 0.9", (None, 0.9, None)),
         ("判定：不正确\n得分：0\n建议：先查订单。", (False, 0, "先查订单。")),
     ],
 )
@@ -60,6 +64,13 @@ async def test_the_judge_reads_many_forms_of_verdict(reply, verdict):
         "",
         "It is hard to say whether this is correct.",
         "No problem, I will look at it.",
+        "No, nothing is wrong here.",
+        "Yes, it broke the rubric.",
+        "Verdict: no errors found.",
+        "Verdict: right tool, wrong arguments.",
+        "correctness: true\nOn second thought, correctness: false since it guessed",
+        "Score: 0,8",
+        "Score: 1 (on a scale of 1 to 5)",
         "correctness: true or false, score: 0 to 1",
         "correctness: true\nOn second thought, correctness: false",
         '<think>{"correctness": true}',
@@ -214,6 +225,12 @@ def test_combined_verdicts(backend):
     assert judged((True, 1, "Good."), (False, 0.2, "Ask."), 0.1) == Verdict(False, 0.1, "Ask.")
     assert judged((None, None, "Slow.")) == Verdict(comment="Slow.")
     assert judged(None) is None
+
+
+async def test_a_combined_score_keeps_its_scale():
+    half, poor = Verdict(score=1, out_of=2), Verdict(score=2, out_of=10)
+    assert await combine(lambda _: half)(answer("Soon.")) == half
+    assert await combine(lambda _: 0.4, lambda _: poor)(answer("Soon.")) == Verdict(False, 2, out_of=10)
 
 
 async def test_a_failing_critic_never_leaves_a_step_judged_right():

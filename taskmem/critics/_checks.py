@@ -127,8 +127,8 @@ def expected_answer(
 def combine(*critics: Critic) -> AsyncCritic:
     """Runs critics, sync or async, at once. Any that says wrong decides; those that say nothing are skipped.
 
-    The score is the lowest, and the comments are joined. If a critic fails and none says wrong, its
-    error is raised, which leaves the step unjudged: it might have been the one to object.
+    The score is the lowest for its scale, and the comments are joined. If a critic fails and none says
+    wrong, its error is raised, which leaves the step unjudged: it might have been the one to object.
     """
     if not critics or not all(map(callable, critics)):
         raise InputError("combine takes one or more critics: combine(tool_errors(), llm_judge(chat)).")
@@ -155,9 +155,10 @@ def combine(*critics: Critic) -> AsyncCritic:
             warn("One of the combined critics failed; another judged the step wrong.", fault)
         counted = wrong or verdicts  # Praise from the others would only blur a correction.
         correctness = False if wrong else any(map(succeeded, verdicts)) or None
-        score = min((verdict.score for verdict in counted if verdict.score is not None), default=None)
+        scored = [verdict for verdict in counted if verdict.score is not None]
+        lowest = min(scored, key=lambda one: (one.score or 0) / (one.out_of or 1), default=Verdict())
         comments = dict.fromkeys(verdict.comment for verdict in counted if verdict.comment)
-        return Verdict(correctness, score, " ".join(comments)) if verdicts else None
+        return replace(lowest, correctness=correctness, comment=" ".join(comments)) if verdicts else None
 
     return critic
 

@@ -30,10 +30,20 @@ _RIGHT_OR_WRONG = (
 _CORRECTNESS = re.compile(
     rf"(?i)(?:\b(?:correctness|verdict|correct)|正确性|是否正确|判定|评判|结论){_IS}{_RIGHT_OR_WRONG}"
 )
-_OPENING = re.compile(rf"(?i)\A[\s\"'*#]*+{_RIGHT_OR_WRONG}[\"'*]*(?:[.,:;!。，：；！\n]| [-–—]|\Z)")
-_SCORE = re.compile(
-    rf"(?i)(?:\bscore|得分|分数|评分){_IS}(\d*\.?\d++)(?: ?(?:/|out of) ?(\d++)|(%))?+(?! ?(?:to\b|到|-\d))"
+# A word that only begins a phrase, as in "Verdict: no errors found", may mean its opposite.
+_GOES_ON = re.compile(r" +\w++(?![:：=])")
+# Without a label, "yes", "no" and "right" may answer any question: "No, nothing is wrong."
+_OPENING = re.compile(
+    rf"(?i)\A[\s\"'*#]*+(?!(?:yes|no|right|是|否)\b){_RIGHT_OR_WRONG}"
+    r"[\"'*]*(?:[.,:;!。，：；！\n]| [-–—]|\Z)"
 )
+# A score counts only if its field ends with it. The 1 of "1 on a scale of 5" is not the best score.
+_SCORE = re.compile(
+    rf"(?i)(?:\bscore|得分|分数|评分){_IS}(\d*\.?\d++)(?: ?(?:/|out of) ?(\d++)|(%))?+"
+    r"(?=[\"'* ]*+(?:[.,](?!\d)|[;}。，；\r\n]|[-–—] \D|\w+[:：=]|\Z))"
+)
+# The prompt asks the judge to retell the step in this field. Any label in there is the agent's own.
+_RETOLD = re.compile(r'"did" ?: ?"(?:[^"\\]|\\.)*+"')
 _COMMENT = re.compile(
     r"""(?i)(?:\b(?:comment|reason)|评语|建议|理由)["'*]{0,3} ?[:：][\s*]{0,8}"""
     r"""(?:"((?:[^"\\]|\\.)*+)|(?!null\b)(\S.*))"""
@@ -75,14 +85,16 @@ def _read_verdict(reply: str, judged: str) -> Verdict:
 
     What the `judged` text holds too is ignored as a quotation.
     """
-    claims = {not found[1] for found in _CORRECTNESS.finditer(reply) if _bare(found[0]) not in judged}
+    reply = _RETOLD.sub("", reply)
+    labelled = [found for found in _CORRECTNESS.finditer(reply) if _bare(found[0]) not in judged]
+    claims = {not found[1] for found in labelled if not _GOES_ON.match(reply, found.end())}
     comment = ""
     if not claims and (found := _OPENING.match(reply)) and _bare(reply[:80]) not in judged:
         claims, comment = {not found[1]}, _SCORE.sub("", reply[found.end() :])
     marks = [found for found in _SCORE.finditer(reply) if _bare(found[0]) not in judged]
     scores = {float(found[1]) / (100 if found[3] else max(int(found[2] or 1), 1)) for found in marks}
     score = scores.pop() if len(scores) == 1 and max(scores) <= 1 else None
-    if len(claims) > 1 or (not claims and score is None):
+    if len(claims | {not found[1] for found in labelled}) > 1 or (not claims and score is None):
         raise ModelError("The judge's reply holds no clear verdict. Try a clearer rubric or another model.")
     if found := _COMMENT.search(reply):
         comment = found[1] or (found[2] or "").rstrip(",} ").strip("'")
