@@ -132,11 +132,22 @@ def scored(scores: Sequence[Score], options: Options) -> Verdict | None:
         same = [score for score in scores if heading(score.name) == name]
         if given := [_grade(score.value, name, options.out_of) for score in same if _is_grade(score.value)]:
             comment = " ".join(dict.fromkeys(filter(None, (score.comment for score in same))))
-            mean = fmean(bool(one.correctness) if one.score is None else one.score for one in given)
-            verdict = given[0] if len(set(given)) == 1 else Verdict(score=mean, out_of=given[0].out_of)
+            verdict = given[0] if len(set(given)) == 1 else _mean(given)
             return replace(_turned(verdict, options), comment=comment)
     said = (f"{score.name} {score.value}: {score.comment}".removesuffix(": ") for score in scores)
     return Verdict(comment="\n".join(said))
+
+
+def _mean(grades: Sequence[Verdict]) -> Verdict:
+    """Average grades on the first scale that one of them states. A yes is its best score, and a no is 0."""
+    best = next((one.out_of for one in grades if one.out_of), None)
+
+    def on_that_scale(one: Verdict) -> float:
+        if one.score is None:
+            return bool(one.correctness) * (best or 1)
+        return one.score * best / one.out_of if best and one.out_of else one.score
+
+    return Verdict(score=fmean(map(on_that_scale, grades)), out_of=best)
 
 
 def score_in(row: Mapping[str, Any]) -> Score | None:
@@ -265,7 +276,7 @@ def read_grades(pieces: Iterator[str], options: Options) -> dict[str, Verdict]:
                 elif ("trace_id" in row or "run_id" in row) and (score := score_in(row)):
                     scores.setdefault(name, []).append(score)
                 else:
-                    grades[name] = outcome_of(given, options)
+                    grades[name] = outcome_of(given, options) or grades.get(name)
         except InputError as error:
             raise InputError(f"line {line}: {error}") from None
     grades.update({name: scored(listed, options) for name, listed in scores.items()})

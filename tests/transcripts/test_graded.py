@@ -373,6 +373,19 @@ def test_a_file_of_grades_is_read_by_id(grades):
     assert read_grades(pieces(grades), Options()) == {"a": Verdict(False), "7": Verdict(True)}
 
 
+def test_a_row_without_a_grade_leaves_the_runs_earlier_one():
+    grades = "id,rater,passed,comment\na,al,no,Ask first.\na,bo,,\n"
+    assert read_grades(pieces(grades), Options()) == {"a": Verdict(False, comment="Ask first.")}
+
+
+@pytest.mark.parametrize(
+    ("given", "mean"), [(["4/5", "yes"], 4.5), (["yes", "4/5"], 4.5), (["1/5", "20%"], 1)]
+)
+def test_grades_on_different_scales_are_averaged_on_one(given, mean):
+    grades = [{"trace_id": "a", "name": "user_rating", "value": value} for value in given]
+    assert read_grades(pieces(grades), Options()) == {"a": Verdict(score=mean, out_of=5)}
+
+
 @pytest.fixture
 def importing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
