@@ -96,6 +96,8 @@ _TIMED_OUT_EXIT_CODE = 124
 _REPAIR_WITHIN = 6
 # A repair may change this many words of a call, or half of a longer one's.
 _FEW_WORDS = 6
+# `which pytest` and `pytest --help` look like repairs such as `npx jest`, but only ask about a program.
+_ASKS_ABOUT = frozenset(("which", "whereis", "type", "help", "version"))
 
 _REFUSAL = re.compile(
     r"\W{0,3}(?:\w{1,12}: )?(?:(?:the )?(?:user|operator|human|reviewer) (?:has )?"
@@ -190,8 +192,9 @@ def repair_of(failed: ToolCall, error: str, later: Iterable[tuple[ToolCall, Resu
     A repair is the failed call with a small change, such as another flag, or with the value that `error` asks
     for. It must be the next call that works, or else `error` must name something that it changed. If the same
     call works later, as a test does after an edit, the call was never at fault and has no repair.
+    A command that only looks into the failure, such as `which pytest` or `cat test_a.py`, repairs nothing.
     """
-    tried, named = call_words(failed), set(words(error))
+    tried, named, before = call_words(failed), set(words(error)), _last_command(failed)
     is_next = True
     for _, (call, kind) in zip(range(_REPAIR_WITHIN), later, strict=False):
         if kind == "refused":
@@ -200,7 +203,12 @@ def repair_of(failed: ToolCall, error: str, later: Iterable[tuple[ToolCall, Resu
             continue
         if (call.name, argument_values(call)) == (failed.name, argument_values(failed)):
             return None
-        used = call_words(call)
+        used, after = call_words(call), _last_command(call)
+        if before and after and (added := set(after) - tried) and added <= _ASKS_ABOUT:
+            continue
+        if before and after and _is_other_program(before, after, named):
+            is_next = False
+            continue
         is_same_tool = call.name == failed.name or {*words(call.name), *words(failed.name)} & named
         changed = tried ^ used
         is_small = 2 * len(tried & used) > len(tried) and len(changed) <= max(_FEW_WORDS, len(tried) // 2)
@@ -209,6 +217,19 @@ def repair_of(failed: ToolCall, error: str, later: Iterable[tuple[ToolCall, Resu
             return call
         is_next = False
     return None
+
+
+def _last_command(call: ToolCall) -> list[str]:
+    """Return the words of a shell call's last command, program first. Any other call has none."""
+    given = _json_object(call.arguments)
+    line = given.get("command") or given.get("cmd") or ""
+    return words(str(line[-1] if isinstance(line, list) else line).rpartition("&&")[2])
+
+
+def _is_other_program(before: list[str], after: list[str], named: set[str]) -> bool:
+    """Whether a command runs a new program in place of the failed one, though the error names neither."""
+    is_replaced = after[0] not in before and not any(word.startswith(before[0]) for word in after)
+    return is_replaced and named.isdisjoint((before[0], after[0]))
 
 
 @lru_cache(maxsize=2048)

@@ -132,6 +132,28 @@ async def test_a_call_that_did_not_mend_the_failed_one_is_no_repair(memory, late
     assert "upload-docs" in recall.text and "What worked next" not in recall.text
 
 
+@pytest.mark.parametrize(
+    ("failed", "error", "look", "repair"),
+    [
+        ("pytest", "bash: pytest: command not found", "which pytest", "uv run pytest"),
+        ("ship docs", "Error: no target, try --help", "ship docs --help", "ship docs --live"),
+        ("pytest tests/test_a.py", "Error: tests/test_a.py failed", "cat tests/test_a.py", None),
+        ("cd app && python build.py", "KeyError: 'x'", "cd app && git diff build.py", None),
+    ],
+)
+async def test_a_command_that_only_looks_into_a_failure_is_no_repair(memory, failed, error, look, repair):
+    recall = await after(memory, *shell(failed, error), *shell(look), *(shell(repair) if repair else ()))
+    assert look not in recall.text and (repair in recall.text if repair else not recall.text)
+
+
+@pytest.mark.parametrize(
+    "repair", ["python3 build.py", "PYTHONPATH=. python build.py", "uv run python build.py"]
+)
+async def test_a_repair_may_start_the_same_program_in_another_way(memory, repair):
+    recall = await after(memory, *shell("python build.py", "ImportError: app"), *shell(repair))
+    assert repair in recall.text.partition("What worked next")[2]
+
+
 async def test_a_repair_is_served_to_another_task_that_meets_its_error(memory):
     failed = shell("pip instal requests", 'ERROR: unknown command "instal"')
     await after(memory, *failed, *shell("pip install requests"))
