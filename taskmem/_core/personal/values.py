@@ -15,7 +15,7 @@ from taskmem._core.personal.fields import in_fields
 from taskmem._core.personal.prose import DATE, Found, by_shape, in_prose
 from taskmem._core.personal.vocabulary import ALSO_WORDS, GIVEN_NAMES, NOT_NAMES
 from taskmem._core.runtime.memo import Memo
-from taskmem._core.text.words import UNSPACED, runs
+from taskmem._core.text.words import UNSPACED, runs, words
 
 Values: TypeAlias = Mapping[str, str]
 """Maps each personal value, in lower case, to its kind: `{"ann": "name"}`."""
@@ -112,9 +112,9 @@ def _fields(said: Said) -> Iterator[Found]:
         forms = [form for form in _forms(folded(value), kind) if len(form) > 1]
         escaped = (json.dumps(s)[1:-1].lower() for f in forms if not f.isascii() for s in (f, f.title()))
         yield from (Found(form, kind, if_said) for form in (*forms, *escaped))
-        words = _LETTERS.findall(value.lower().partition("@")[0]) if kind.endswith(("email", "id")) else []
-        if len(words) in (2, 3) and words[0] in GIVEN_NAMES:  # ann.smith@ and ann_smith_12 give a name away.
-            yield from (Found(word, "name", if_said) for word in words if word not in NOT_NAMES)
+        parts = _LETTERS.findall(value.lower().partition("@")[0]) if kind.endswith(("email", "id")) else []
+        if len(parts) in (2, 3) and parts[0] in GIVEN_NAMES:  # ann.smith@ and ann_smith_12 give a name away.
+            yield from (Found(word, "name", if_said) for word in parts if word not in NOT_NAMES)
 
 
 def _forms(value: str, kind: str) -> Iterator[str]:
@@ -163,7 +163,8 @@ def _is_value(text: str, at: int, value: str, kind: str) -> bool:
 PLACEHOLDER = "<text>"
 
 # Any line of words is a valid shell command, so only the argument's name can show that it is one.
-_CODE_ARGUMENTS = ("command", "commands", "cmd", "code", "sql")
+_SHELL_ARGUMENTS = ("command", "commands", "cmd")
+_CODE_ARGUMENTS = (*_SHELL_ARGUMENTS, "code", "sql")
 _LONGEST_PARSED = 20_000
 _UNSPACED_WORD = re.compile(f"[{UNSPACED}]{{4}}")
 _SPELLED = re.compile(r"[^\W\d_]{2}")
@@ -176,6 +177,10 @@ _TEXT_IN_CODE = re.compile(
     | (?<!\S)/\* (?P<block>.*?) (?:\*/|\Z)""",
     re.DOTALL | re.VERBOSE,
 )
+# In a shell, `--` ends a command's options and opens no remark.
+_TEXT_IN_SHELL = re.compile(_TEXT_IN_CODE.pattern.replace("|--(?=[ ])", ""), _TEXT_IN_CODE.flags)
+_QUERY = re.compile(r"\s*+(?:SELECT|WITH|EXPLAIN)\s.*?\sFROM\s", re.DOTALL)
+_WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 # What other databases add to SQLite's grammar, such as `x::date`, `INTERVAL 1 DAY` and `ILIKE`.
 _OTHER_DIALECTS = re.compile(
     r"::\w+|\b(?:interval|date|timestamp)(?= ['\d])|\btop \d+|\bi(?=like\b)|(?<=extract\()\w+ from\b"
@@ -193,9 +198,9 @@ class ProseFilter:
     """
 
     def __init__(self, said: str, is_known: Callable[[str], bool]) -> None:
-        words = runs(said)
-        self._said, self._said_in_a_row = set(words), set(_threes(words))
+        self._said, self._said_in_a_row = set(runs(said)), set(_threes(words(said)))
         self._is_known = is_known
+        self._hidden: list[str] = []
 
     def arguments(self, arguments: str) -> str:
         """Return a call's arguments with `<text>` in place of each piece of prose."""
@@ -208,24 +213,52 @@ class ProseFilter:
             return PLACEHOLDER
         return arguments if kept == given else json.dumps(kept, ensure_ascii=False)
 
+    def without_echo(self, text: str, errors: Iterable[str]) -> str:
+        """If the text quotes one of these errors, hide the prose that the error repeats from the calls.
+
+        Call `arguments` first. An error may cut the prose short, so any three of its words in a row count.
+        """
+        quoted = " ".join(e for e in errors if e and " ".join(e.split())[:20] in " ".join(text.split()))
+        if not (quoted and self._hidden):
+            return text
+        echoed = {row for prose in self._hidden for row in _in_a_row(prose, 3) or _in_a_row(prose, 2)}
+        places = set[int]()
+        for size in (2, 3):
+            rows = echoed.intersection(_in_a_row(quoted, size))
+            starts = (at for at, row in enumerate(_in_a_row(text, size)) if row in rows)
+            places.update(at + n for at in starts for n in range(size))
+        found, parts, done = list(_WORD.finditer(folded(text))), list[str](), 0
+        for at in sorted(places):
+            parts += [] if at - 1 in places else [text[done : found[at].start()], PLACEHOLDER]
+            done = found[at].end()
+        return "".join([*parts, text[done:]])
+
     def _value(self, value: Any, name: str) -> Any:
         if isinstance(value, dict):
             return {self._text(key, is_code=False): self._value(inner, key) for key, inner in value.items()}
         if isinstance(value, list):
             return [self._value(inner, name) for inner in value]
-        return self._text(value, is_code=name.lower() in _CODE_ARGUMENTS) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return self._text(
+            value, is_code=name.lower() in _CODE_ARGUMENTS, is_shell=name.lower() in _SHELL_ARGUMENTS
+        )
 
-    def _text(self, text: str, *, is_code: bool) -> str:
+    def _text(self, text: str, *, is_code: bool, is_shell: bool = False) -> str:
         if len(_words_of(text)) < 2 or self._is_known(text.lower()):
             return text
-        if _parses(text) or (is_code and not self._repeats_user(text)):
+        if _parses(text):
             return _TEXT_IN_CODE.sub(self._text_in_code, text)
+        is_query = _reads_as_query(text)
+        strings = _TEXT_IN_SHELL if is_shell and not is_query else _TEXT_IN_CODE
+        if (is_code or is_query) and not self._repeats_user(strings.sub(" _ ", text)):
+            return strings.sub(self._text_in_code, text)
+        self._hidden.append(text)
         return PLACEHOLDER
 
-    def _repeats_user(self, command: str) -> bool:
-        """Whether a command has, outside its strings, three words in a row that only its user said."""
-        pieces = _TEXT_IN_CODE.sub(" _ ", command).split()
-        plain = runs(" ".join(piece if _PLAIN_WORD.fullmatch(piece) else "_" for piece in pieces))
+    def _repeats_user(self, code: str) -> bool:
+        """Whether code without its strings has three words in a row that only its user said."""
+        plain = words(" ".join(piece if _PLAIN_WORD.fullmatch(piece) else "_" for piece in code.split()))
         repeated = self._said_in_a_row.intersection(_threes(plain))
         return not all(self._is_known(word) for three in repeated for word in three)
 
@@ -235,9 +268,9 @@ class ProseFilter:
         A value such as `Accept: text/csv` stays, since it has at most one plain word and none from the user.
         """
         group = found.lastgroup or 0
-        text, words = found[group], _words_of(found[group])
-        is_users = not all(map(self._is_known, self._said.intersection(runs(" ".join(words)))))
-        is_value = not is_users and sum(bool(_PLAIN_WORD.fullmatch(word)) for word in words) < 2
+        text, pieces = found[group], _words_of(found[group])
+        is_users = not all(map(self._is_known, self._said.intersection(runs(" ".join(pieces)))))
+        is_value = not is_users and sum(bool(_PLAIN_WORD.fullmatch(piece)) for piece in pieces) < 2
         if is_value and not _TEXT_IN_CODE.search(text):
             return found[0]
         before, after = (at - found.start() for at in found.span(group))
@@ -250,8 +283,26 @@ def _words_of(text: str) -> list[str]:
     return [piece for piece in pieces if _SPELLED.search(piece)]
 
 
-def _threes(words: list[str]) -> Iterator[tuple[str, str, str]]:
-    return zip(words, words[1:], words[2:], strict=False)
+def _threes(items: list[str]) -> Iterator[tuple[str, str, str]]:
+    return zip(items, items[1:], items[2:], strict=False)
+
+
+def _in_a_row(text: str, size: int) -> list[tuple[str, ...]]:
+    """Return each stretch of `size` words of a text, in lower case."""
+    found = _WORD.findall(folded(text))
+    return [tuple(found[at : at + size]) for at in range(len(found) - size + 1)]
+
+
+def _reads_as_query(text: str) -> bool:
+    """Whether the text is a query in a dialect that SQLite cannot compile.
+
+    Its keywords must be in capitals. No three other words may stand in a row, as they do in a sentence.
+    """
+    if text.isupper() or not _QUERY.match(text):
+        return False
+    pieces = _TEXT_IN_CODE.sub(" _ ", text).replace(",", " , ").split()
+    plain = [piece if _PLAIN_WORD.fullmatch(piece) and not piece.isupper() else "" for piece in pieces]
+    return not any(map(all, _threes(plain))) and not _UNSPACED_WORD.search(" ".join(pieces))
 
 
 def _parses(text: str) -> bool:

@@ -11,12 +11,14 @@ from taskmem._core.model.messages import (
     Context,
     StateMessage,
     ToolCall,
+    ToolMessage,
     UserMessage,
     calls_of,
     message_with,
     speaker_of,
 )
 from taskmem._core.model.scope import ANONYMOUS, Scope
+from taskmem._core.model.tools import error_line
 from taskmem._core.model.verdict import Verdict
 from taskmem._core.personal.prose import asks_who
 from taskmem._core.personal.values import ProseFilter, Said, Values, folded, holds, masked, values_in
@@ -47,7 +49,7 @@ class Masker:
         self._runs: dict[str, Values] = {}
         self._steps: dict[str, Values] = {}
         self._requests: dict[str, set[tuple[str, str]]] = defaultdict(set)
-        """For each reply, the runs that gave it and the requests that it answered."""
+        """For each reply, who got it (see `_asker`) and the request that it answered."""
 
     def is_foreign(self, scope: Scope) -> bool:
         """Whether a record in this scope comes from someone else's run, or from an unknown user's."""
@@ -61,7 +63,7 @@ class Masker:
         """Record which request each of these steps replied to, for `shows_reply`."""
         for step in steps:
             if not calls_of(step.action):
-                self._requests[step.action.content].add((step.episode_id, step.context.request))
+                self._requests[step.action.content].add((_asker(step), step.context.request))
 
     def load(self, tx: Transaction, steps: Iterable[StoredStep], rules: Iterable[StoredRule] = ()) -> None:
         """Read the personal values of the runs behind these steps and rules."""
@@ -87,30 +89,32 @@ class Masker:
     def step(self, step: StoredStep, *, with_reply: bool = False) -> StoredStep:
         """Return the step as the reader may see it. Someone else's keeps only its calls and verdicts."""
         if self.is_foreign(step.scope):
-            made = calls_of(step.action)
-            said = [step.context.task, step.context.request]
-            said += [message.content for message in step.lead if message.role == "user"]
-            prose = ProseFilter("\n".join(said), self._is_held)
-            calls = tuple(ToolCall(call.name, prose.arguments(call.arguments)) for call in made)
-            reply = step.action.content if (with_reply and not made) or self.shows_reply(step) else ""
-            action = AssistantMessage(reply, calls)
-            step = replace(step, context=Context(), lead=(), action=action, results=(), latest=())
+            calls, without_echo = self._without_prose(step)
+            reply = step.action.content if (with_reply and not calls) or self.shows_reply(step) else ""
+            bare = replace(step, context=Context(), lead=(), results=(), latest=())
+            step = replace(with_texts(bare, without_echo), action=AssistantMessage(reply, calls))
         if not (values := self._steps.get(step.id)):
             return step
         mask = cache(partial(masked, values=values, is_held=self._is_held))
         return replace(with_texts(step, mask), episode_id=mask(step.episode_id))
 
     def shows_reply(self, step: StoredStep) -> bool:
-        """Whether a reply may be shown: it is the reader's own, or other requests got it word for word."""
+        """Whether a reply may be shown: it is the reader's own, or others got it for other requests."""
         if calls_of(step.action) or not self.is_foreign(step.scope):
             return not calls_of(step.action)
         given = self._requests.get(step.action.content, ())
-        requests = (request for run, request in given if run != step.episode_id)
+        requests = (request for asker, request in given if asker != _asker(step))
         return any(statement(other) != statement(step.context.request) for other in requests)
 
     def example(self, example: Example, *, with_reply: bool = False) -> Example:
         ids = [step.id for step in steps_in([example])]
-        mask = partial(self.text, step_ids=ids)
+        judged = example.shown[0]
+        is_echoed = not example.is_run and self.is_foreign(judged.scope)
+        without_echo = self._without_prose(judged, example.error)[1] if is_echoed else str
+
+        def mask(text: str) -> str:
+            return self.text(without_echo(text), ids)
+
         shown = tuple(self.step(step, with_reply=with_reply) for step in example.shown)
         return replace(
             example,
@@ -122,6 +126,17 @@ class Masker:
 
     def rule(self, rule: StoredRule) -> StoredRule:
         return replace(rule, text=self.text(rule.text, rule.source_ids)) if self._may_tell(rule) else rule
+
+    def _without_prose(self, step: StoredStep, error: str = "") -> tuple[tuple[ToolCall, ...], Mask]:
+        """Return a step's calls without their prose, and a mask for that prose in its errors."""
+        said = [step.context.task, step.context.request]
+        said += [message.content for message in step.lead if message.role == "user"]
+        prose = ProseFilter("\n".join(said), self._is_held)
+        calls = tuple(ToolCall(call.name, prose.arguments(call.arguments)) for call in calls_of(step.action))
+        results = (
+            error_line(each) for each in (*step.results, *step.latest) if isinstance(each, ToolMessage)
+        )
+        return calls, partial(prose.without_echo, errors=[error, *results])
 
     def _may_tell(self, rule: StoredRule) -> bool:
         """Whether a rule needs masking. It doesn't if a person worded it, or its runs were masked."""
@@ -202,6 +217,11 @@ def with_texts(step: StoredStep, change: Mask) -> StoredStep:
 
 def verdict_with(verdict: Verdict, change: Mask) -> Verdict:
     return replace(verdict, comment=change(verdict.comment)) if verdict.comment else verdict
+
+
+def _asker(step: StoredStep) -> str:
+    """Return the name of a step's user. Unknown users can only be told apart by the ids of their runs."""
+    return step.episode_id if (owner := step.scope.owner) is None or owner == ANONYMOUS else owner
 
 
 def _episodes_of(step: StoredStep) -> list[str]:

@@ -79,6 +79,7 @@ async def test_a_reply_that_one_run_repeats_is_still_written_for_its_user(memory
         {"note": "UPDATE the booking ASAP, she has leukaemia"},
         {"note": "SELECT a seat FROM row 1 for her leukaemia"},
         {"note": "SELECT seat FROM flights; she has leukaemia"},
+        {"command": "SELECT seat FROM air.public.flights -- she has leukaemia"},
         {"reason_code": "has leukaemia"},
         {"flags": {"has leukaemia": True}},
         {"query": "SELECT seat FROM flights -- she has leukaemia"},
@@ -114,6 +115,10 @@ async def test_prose_in_a_call_is_left_out(memory, arguments):
         {"command": "python -c \"import flights; flights.cancel('oslo')\""},
         {"command": "python - <<EOF\nimport flights as f\nprint(f.seats)\nEOF"},
         {"input": "flights.cancel(city, refund=True)"},
+        {"command": "kubectl exec web -- python manage.py migrate"},
+        {"command": "git checkout -- src/app.py && make test"},
+        {"query": "SELECT DISTINCT ON (city) city, seat, day FROM air.public.flights f ORDER BY city"},
+        {"query": "SELECT day AT TIME ZONE 'UTC' FROM flights WHERE id = %s FETCH FIRST 5 ROWS ONLY"},
     ],
 )
 async def test_code_and_queries_stay(memory, arguments):
@@ -127,6 +132,43 @@ async def test_a_command_that_repeats_its_user_is_left_out(memory, command):
     recall = await memory.recall(ASK)
     assert "assist" in recall.text and "leukaemia" not in str(recall)
     assert command in (await memory.recall(TOLD)).text
+
+
+async def test_a_command_that_repeats_its_user_in_chinese_is_left_out(memory):
+    run = [user(f"{ASK}, 因为我有白血病"), call("assist", command="echo 我有白血病"), result("ok")]
+    await memory.add_messages(run, verdict=True)
+    recall = await memory.recall(ASK)
+    assert "assist" in recall.text and "白血病" not in str(recall)
+
+
+@pytest.mark.parametrize("is_judged", [False, True])
+@pytest.mark.parametrize(
+    ("reason", "echo"),
+    [("has leukaemia", "has leukaemia"), ("She has leukaemia and cannot fly", "she has leukaemia an...")],
+)
+async def test_an_error_does_not_bring_back_the_prose_of_its_call(make_memory, is_judged, reason, echo):
+    memory = make_memory(eval_func=tool_errors() if is_judged else None)
+    run = [user(ASK), call("cancel", why=reason, fare="flex"), result(f"Error: no flex fare for '{echo}'")]
+    await memory.add_messages(run)
+    await memory.add_messages([*run, call("cancel", why=reason, fare="basic"), result("ok")])
+    recall = await memory.recall(ASK)
+    assert "no flex fare for '<text>" in recall.text and "leukaemia" not in str(recall)
+
+
+async def test_a_correction_stays_whole_though_the_error_shares_its_words(memory):
+    failed = [call("run", sql='SELECT "Seat Row" FROM flights'), result("Error: no such column: Seat Row")]
+    await memory.add_messages([user(ASK), *failed], verdict=(False, 0, 'Use "Seat Row Number".'))
+    assert 'Use "Seat Row Number".' in (await memory.recall(ASK)).text
+
+
+async def test_a_reply_that_one_user_got_twice_is_still_written_for_them(memory):
+    async def ask(name, request):
+        run = exchange(request, "With leukaemia you can cancel for free.")
+        await memory.scoped(name, "shop").add_messages(run, verdict=True, share=True)
+        return (await memory.scoped("eve", "shop").recall(ASK)).text
+
+    assert await ask("ann", TOLD) == await ask("ann", f"{ASK}, as I said.") == ""
+    assert "cancel for free" in await ask("bob", f"{ASK}, plans changed.")
 
 
 async def test_a_query_stays_whole_though_it_uses_the_words_of_its_question(memory):
