@@ -51,7 +51,8 @@ def score_of(verdict: Verdict | None, zh: bool) -> str:
     """Return a phrase such as "(score 0.4)" for a verdict with a score and no correctness, or else ""."""
     if verdict is None or verdict.score is None or verdict.correctness is not None:
         return ""
-    return phrase("score", zh, score=f"{verdict.score:g}")
+    scale = "" if verdict.out_of is None else f"/{verdict.out_of:g}"
+    return phrase("score", zh, score=f"{verdict.score:g}{scale}")
 
 
 def _apart(text: str, *, is_code: bool) -> str:

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
+from itertools import islice, takewhile
 from typing import Any, Literal, TypeAlias
 
 from taskmem._core.errors import InputError
@@ -195,14 +196,11 @@ def repair_of(failed: ToolCall, error: str, later: Iterable[tuple[ToolCall, Resu
     A command that only looks into the failure, such as `which pytest` or `cat test_a.py`, repairs nothing.
     """
     tried, named, before = call_words(failed), set(words(error)), _last_command(failed)
-    is_next = True
-    for _, (call, kind) in zip(range(_REPAIR_WITHIN), later, strict=False):
-        if kind == "refused":
-            return None
-        if kind != "worked":
-            continue
-        if (call.name, argument_values(call)) == (failed.name, argument_values(failed)):
-            return None
+    allowed = takewhile(lambda pair: pair[1] != "refused", islice(later, _REPAIR_WITHIN))
+    worked, is_next = [call for call, kind in allowed if kind == "worked"], True
+    if any((call.name, argument_values(call)) == (failed.name, argument_values(failed)) for call in worked):
+        return None
+    for call in worked:
         used, after = call_words(call), _last_command(call)
         if before and after and (added := set(after) - tried) and added <= _ASKS_ABOUT:
             continue

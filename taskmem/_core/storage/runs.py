@@ -117,16 +117,19 @@ class Run:
         return (call for at in range(start, len(self.steps)) for call in self.calls(at))
 
     def repair(self, at: int) -> tuple[Call, Call] | None:
-        """Return a call of step number `at` that failed by its own fault, and the later call that repaired
-        it.
-        """
+        """Return the call of step number `at` that was at fault, and the later call that repaired it."""
         for failed in self.calls(at):
             if failed.result is None or failed.kind != "faulty":
                 continue
             seen: list[Call] = []
             fixed = repair_of(failed.call, error_line(failed.result), self._tried(at + 1, seen))
-            if fixed and succeeded(verdict_of(seen[-1].step)) is not False:
-                return failed, seen[-1]
+            for later in seen:
+                if (
+                    later.call is fixed
+                    and later.kind == "worked"
+                    and succeeded(verdict_of(later.step)) is not False
+                ):
+                    return failed, later
         return None
 
     def _tried(self, start: int, seen: list[Call]) -> Iterator[tuple[ToolCall, ResultKind]]:

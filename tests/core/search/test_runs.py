@@ -122,8 +122,9 @@ async def test_neither_a_refused_call_nor_the_way_round_it_is_served(memory, is_
         shell("git status", "nothing to commit"),
         [*shell("sed -i s/a/b/ conf.py"), *shell("make upload-docs")],
         shell("make upload-docs --retry", "Error: credentials expired"),
+        [*shell("make upload-logo"), *shell("sed -i s/a/b/ conf.py"), *shell("make upload-docs")],
     ],
-    ids=["another job", "the same call after an edit", "another failure"],
+    ids=["another job", "the same call after an edit", "another failure", "a like call in between"],
 )
 async def test_a_call_that_did_not_mend_the_failed_one_is_no_repair(memory, later):
     recall = await after(
@@ -210,3 +211,10 @@ async def test_a_call_that_has_since_worked_is_not_served_as_failing(memory):
     await memory.add_messages([*start, result("Saved.")], outcome=True, episode_id="b")
     text = (await memory.recall("Save the report.")).text
     assert "write" in text and "failed" not in text
+
+
+async def test_a_quoted_score_shows_its_scale(memory):
+    await memory.add_messages(
+        [user("Where is my parcel?"), call("track")], verdict=Verdict(score=1, out_of=5)
+    )
+    assert "(score 1/5)" in (await memory.recall("Where is my parcel?")).text
