@@ -68,8 +68,9 @@ async def maintain(db: Database, scope: Scope, policy: Policy, dry_run: bool) ->
     states = [s.id async for page in _pages(db, StoredState, scope) for s in page if s.created < oldest]
     doomed = [item for item in items.values() if item.fate not in ("kept", "pinned")]
     if not dry_run:
-        # Duplicates go first, since the cap may take the step that they are merged into.
-        parts = batches(sorted(doomed, key=lambda item: item.fate != "merged"), _BATCH)
+        # Duplicates go first, in writes of their own, since the cap may take the step that they join.
+        parts = [*batches((item for item in doomed if item.survivor), _BATCH)]
+        parts += batches((item for item in doomed if not item.survivor), _BATCH)
         gone = {name for part in parts for name in await db.write(partial(_remove, items, part))}
         doomed = [item for item in doomed if item.id in gone]
         for page in batches(states, _BATCH):
@@ -150,6 +151,7 @@ def _mark_duplicates(items: Sequence[_Item], taken: Mapping[str, Sequence[Stored
         if survivor is not item and runs.isdisjoint(own):
             item.fate, item.survivor = "merged", survivor.id
             survivor.worth = max(survivor.worth, item.worth)
+            survivor.wins += item.wins  # It inherits these, so they must not look like new wins later.
             runs |= own
 
 

@@ -132,6 +132,16 @@ async def test_the_cap_keeps_the_most_useful_and_never_costs_a_pinned_note(make_
     assert await ids(memory) == {pinned.id}
 
 
+@pytest.mark.parametrize("has_won", [False, True])
+async def test_the_cap_takes_a_merged_step_with_the_runs_of_its_duplicates(make_memory, has_won):
+    memory = make_memory(policy=Policy(store={"max_items": 0}))
+    older, newer = [await add(memory, text, outcome=True) for text in WORDINGS[:2]]
+    await add(memory, "Has my letter come?", outcome=True, served=[older] if has_won else [])
+    done = await memory.maintain()
+    assert done.merged == {older: newer} and newer in done.over_cap
+    assert (await memory.count(), await memory.count("episode"), await faults(memory)) == (0, 0, [])
+
+
 async def test_a_view_maintains_only_its_own_and_users_are_never_merged(make_memory):
     memory = make_memory()
     ann, bob = memory.scoped(user="ann"), memory.scoped(user="bob")
