@@ -209,7 +209,9 @@ def _likeness(step: StoredStep, merge: str) -> str:
 
 
 def _words(text: str) -> str:
-    return " ".join([*essential_words(text), *re.findall(r"[<>=*/%$€£¥]|!=|-(?=\d)", text)])
+    """Return a text's words and symbols, without courtesies or the punctuation that ends a clause."""
+    symbols = re.findall(r"[^\w。，！？]", "".join(word.rstrip(".,!?") for word in text.split()))
+    return " ".join([*essential_words(text), *symbols])
 
 
 def _gist(text: str) -> str:

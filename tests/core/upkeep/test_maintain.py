@@ -59,7 +59,15 @@ async def test_duplicates_merge_into_the_newest_with_every_verdict_and_episode(m
 
 @pytest.mark.parametrize(
     ("one", "other"),
-    [("Refund order 17", "Refund order 71"), ("I want it", "I do not want it"), ("x < 5", "x > 5")],
+    [
+        ("Refund order 17", "Refund order 71"),
+        ("I want it", "I do not want it"),
+        ("x < 5", "x > 5"),
+        ("What is 5 + 3?", "What is 5 - 3?"),
+        ("Sort a list in C++", "Sort a list in C#"),
+        ("Pay 1,500", "Pay 1.500"),
+        ("My rating is 👍", "My rating is 👎"),
+    ],
 )
 async def test_what_differs_in_substance_is_no_duplicate(memory, one, other):
     steps = {await add(memory, one), await add(memory, other)}
