@@ -193,7 +193,7 @@ def _state_of(record: StoredStep | StoredNote) -> int:
     """Return a hash that changes when the record is judged, taken again, updated or pinned."""
     if isinstance(record, StoredNote):
         return hash((record.updated, record.pinned))
-    return hash((judged_at(record), record.episodes, len(record.results), *record.outcomes.items()))
+    return hash((record.verdicts[-1:], record.episodes, len(record.results), *record.outcomes.items()))
 
 
 def _likeness(step: StoredStep, merge: str) -> str:

@@ -150,6 +150,13 @@ async def test_the_cap_takes_a_merged_step_with_the_runs_of_its_duplicates(make_
     assert (await memory.count(), await memory.count("episode"), await faults(memory)) == (0, 0, [])
 
 
+async def test_a_step_is_not_spared_because_upkeep_has_shortened_its_run(make_memory, monkeypatch):
+    monkeypatch.setattr(upkeep, "_BATCH", 1)
+    memory = make_memory(policy=Policy(store={"max_items": 0}))
+    await memory.add_messages([*exchange("Hello", "Hi"), *exchange(WORDINGS[0], "Track it")], outcome=True)
+    assert (await memory.maintain()).kept == await memory.count() == 0
+
+
 async def test_a_view_maintains_only_its_own_and_users_are_never_merged(make_memory):
     memory = make_memory()
     ann, bob = memory.scoped(user="ann"), memory.scoped(user="bob")
