@@ -134,6 +134,8 @@ def _joined_step(step: StoredStep, given: StoredStep) -> StoredStep:
     for judgement in _later(given.verdicts, step.verdicts):
         giver = (given.episode_id, *judgement.episodes)[-1]
         step = with_late_verdict(step, judgement.verdict, judgement.at, giver)
+        *older, newest = step.verdicts
+        step = replace(step, verdicts=(*older, replace(newest, is_rating=judgement.is_rating)))
     return replace(step, episodes=tuple(dict.fromkeys((*step.episodes, *given.episodes))))
 
 

@@ -300,3 +300,14 @@ async def test_every_shared_sample_imports_with_its_tool_calls(shared, load, mem
         *("exec_command", "apply_patch", "tool_search", "delete_file", "get_weather", "get_user_details"),
         *("search_recipes", "calculate_age", "find_file", "bash"),
     }
+
+
+async def test_a_rating_stays_a_rating_in_a_store_that_has_its_step(cli, load, tmp_path):
+    for rating in ({}, {"correct": False}):
+        messages = [user("Hi"), {**assistant("Go away."), **rating}, user("Bye"), assistant("Bye.")]
+        (tmp_path / "log.json").write_text(json.dumps([{"id": "chat", "messages": messages}]))
+        await load("log.json")
+        (tmp_path / "export.jsonl").write_text((await cli("export")).stdout)
+        await load("export.jsonl", store="copy")
+    lines = map(json.loads, (await cli("export", store="copy")).stdout.splitlines())
+    assert [verdict["is_rating"] for line in lines for verdict in line.get("verdicts", ())] == [True]
