@@ -214,11 +214,11 @@ class Importer:
         service, tally = self._service, self._tally
         runs, records, self._runs, self._records, self._weight = self._runs, self._records, {}, [], 0
         if service is None:
-            tally.stored.update(record.label for record in records)
+            tally.stored.update(record.kind_name for record in records)
             return
         if records and (restorer := self._restorer):
             for record, new in zip(records, await restorer.store(records), strict=True):
-                (tally.stored if new else tally.known)[record.label] += 1
+                (tally.stored if new else tally.known)[record.kind_name] += 1
                 tally.renamed += new and record.id in restorer.renamed
         for user, own in runs.items():
             added = await self._view(service, user).add_runs(own)

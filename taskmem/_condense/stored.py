@@ -52,7 +52,7 @@ async def save(memory: TaskMem, groups: Sequence[Group], progress: Progress, epi
             episode_id = getattr(await memory.get(history.step_ids[-1]), "episode_id", None)
         elif actions and episode_id and not await _has_action(memory, episode_id, actions[-1]):
             # `look_up` reads the stored run, and a caller may record it only when it is over.
-            await service.add(messages, judge="never", episode_id=episode_id)
+            await service.add(messages, judge_when="never", episode_id=episode_id)
         if not progress.owed:  # After a restart the summariser gets another chance.
             value = json.dumps(asdict(progress), ensure_ascii=False)
             await service.save_state(_key(groups, progress.cut), value, episode_id or "")

@@ -41,9 +41,9 @@ def checked_add(
     parts: Parts,
     scope: Scope,
     history: History,
-    asked: History,
+    recalled: History,
     *,
-    judge: bool,
+    use_critic: bool,
     verdict: VerdictLike | None = None,
     outcome: VerdictLike | None = None,
     episode_id: str | None = None,
@@ -53,7 +53,7 @@ def checked_add(
 ) -> Add:
     """Check the arguments of `add_messages`, and add which advice this process served to the run.
 
-    `asked` is the same history read in the scope that recalled for it, which differs for a shared run.
+    `recalled` is the same history read in the scope that recalled for it, which differs for a shared run.
     """
     if response_id is not None:
         check_name("response_id", response_id)
@@ -61,7 +61,7 @@ def checked_add(
         raise InputError("messages is empty. Pass the history, with at least one assistant turn.")
     if verdict is not None and not history.actions:
         raise InputError("The verdict has no step to judge. Pass a history with an assistant turn.")
-    recent = parts.recent.served_to(asked, episode_id)
+    recent = parts.recent.served_to(recalled, episode_id)
     held_out = is_held_out(parts.policy.retrieve.holdout, history, episode_id)
     given = served_of((history.served or recent) if served is None else served)
     if served is None:  # A block in the history names its rules, but not their version.
@@ -79,7 +79,7 @@ def checked_add(
         held_out=held_out if recent.held_out is None else recent.held_out,
         response_id=response_id,
         tags=checked_tags(tags),
-        judge=parts.policy.encode.judge if judge and parts.judge else "none",
+        judge_steps=parts.policy.encode.judge if use_critic and parts.judge else "none",
         read_result=parts.read_result,
     )
 

@@ -29,7 +29,7 @@ _MOST_RETRIES = 5
 def due_scope(
     episodes: Sequence[StoredEpisode], read_scopes: Collection[str], stale_scopes: Collection[str]
 ) -> tuple[Scope, list[str]] | None:
-    """Return a scope that is worth a call now, with the rows of its unread runs among `episodes`.
+    """Return a scope that is worth a call now, with the record ids of its unread runs among `episodes`.
 
     `read_scopes` have been read before, and `stale_scopes` have a rule that must be worded anew.
     """
@@ -43,7 +43,9 @@ def due_scope(
     return None
 
 
-async def learn_once(parts: Parts, scope: Scope, rows: Sequence[str], running: Collection[str] = ()) -> Read:
+async def learn_once(
+    parts: Parts, scope: Scope, record_ids: Sequence[str], running: Collection[str] = ()
+) -> Read:
     """Make one call on these runs, and on as many of the scope's other unread runs as fit.
 
     `running` are the steps of the run that asks for advice, which is not read before it has ended.
@@ -51,8 +53,8 @@ async def learn_once(parts: Parts, scope: Scope, rows: Sequence[str], running: C
     assert parts.chat
     latest = await parts.db.read(lambda tx: tx.latest(StoredEpisode, {"unread_in": [scope.key]}, MOST_RUNS))
     others = (each.id for each in latest if each.steps[-1] not in running)
-    runs = await parts.distiller.alike_together([*dict.fromkeys((*rows, *others))][:MOST_RUNS])
-    return await parts.distiller.read(parts.costs.metered(parts.chat, "distiller", scope), scope, runs)
+    runs = await parts.distiller.alike_together([*dict.fromkeys((*record_ids, *others))][:MOST_RUNS])
+    return await parts.distiller.distil(parts.costs.metered(parts.chat, "distiller", scope), scope, runs)
 
 
 async def learn_if_due(parts: Parts, view: Scope, name: str) -> None:
@@ -100,7 +102,7 @@ async def learn(
             while not errors and (job := next(scopes, None)):
                 async for read in _read_scope(parts, *job, afresh=rebuild):
                     changes.extend(read.changes)
-                    progress(done := done + len(read.rows), total)
+                    progress(done := done + len(read.record_ids), total)
         except Exception as error:  # noqa: BLE001 - what the other scopes have learned is kept
             errors.append(error)
 
@@ -119,18 +121,22 @@ async def learn(
     return learned
 
 
-async def _read_scope(parts: Parts, scope: Scope, rows: Sequence[str], afresh: bool) -> AsyncIterator[Read]:
+async def _read_scope(
+    parts: Parts, scope: Scope, record_ids: Sequence[str], afresh: bool
+) -> AsyncIterator[Read]:
     """Yield each call on one scope's runs. They go in turn, since each needs the playbook of the last."""
     assert parts.chat
     chat = parts.costs.metered(parts.chat, "distiller", scope)
-    for page in batches(rows, _SORTED_TOGETHER) if rows else [[]]:
+    for page in batches(record_ids, _SORTED_TOGETHER) if record_ids else [[]]:
         runs, retries = await parts.distiller.alike_together(page), 0
         while retries <= _MOST_RETRIES:
-            call = partial(parts.distiller.read, chat, scope, runs, afresh)
+            call = partial(parts.distiller.distil, chat, scope, runs, afresh)
             yield (read := await parts.calls.alone(scope.key, call) or Read())
             await parts.costs.save()
             afresh = afresh and all(each.change in ("refused", "flagged") for each in read.changes)
-            unread = await parts.db.read(partial(_unread, [row for row in runs if row not in read.rows]))
+            unread = await parts.db.read(
+                partial(_unread, [row for row in runs if row not in read.record_ids])
+            )
             retries = 0 if len(unread) < len(runs) else retries + 1
             if not (runs := {row: runs[row] for row in unread}):
                 break
@@ -139,7 +145,7 @@ async def _read_scope(parts: Parts, scope: Scope, rows: Sequence[str], afresh: b
 
 
 def _waiting(tx: Transaction, view: Scope, limit: int | None) -> dict[Scope, list[str]]:
-    """Return by scope the rows of its unread runs, oldest first. Under a limit, failed runs are preferred."""
+    """Return the ids of each scope's unread runs, oldest first. Under a limit, failed runs are preferred."""
     episodes = tx.all(StoredEpisode, view.owned)
     unread = sorted((not e.is_urgent, e.created, e.id, e.scope.readers) for e in episodes if e.is_unread)
     stale = [rule for rule in tx.all(StoredRule, view.owned) if rule.stale and limit != 0]
@@ -149,10 +155,10 @@ def _waiting(tx: Transaction, view: Scope, limit: int | None) -> dict[Scope, lis
     return waiting
 
 
-def _unread(rows: Sequence[str], tx: Transaction) -> list[str]:
-    return [row for row, episode in tx.get(StoredEpisode, rows).items() if episode.is_unread]
+def _unread(record_ids: Sequence[str], tx: Transaction) -> list[str]:
+    return [row for row, episode in tx.get(StoredEpisode, record_ids).items() if episode.is_unread]
 
 
-def _mark_unread(rows: Sequence[str], tx: Transaction) -> None:
-    for episode in tx.get(StoredEpisode, rows).values():
+def _mark_unread(record_ids: Sequence[str], tx: Transaction) -> None:
+    for episode in tx.get(StoredEpisode, record_ids).values():
         tx.put(replace(episode, read=episode.read and READ_AGAIN))

@@ -9,7 +9,7 @@ from functools import partial
 from math import inf
 from typing import Any, Literal
 
-from taskmem._core.advice.block import pack, quote
+from taskmem._core.advice.block import is_quote, pack, quote
 from taskmem._core.advice.pick import pick
 from taskmem._core.history.history import History
 from taskmem._core.model.messages import (
@@ -120,7 +120,11 @@ def packed(parts: Parts, offers: Offers, sent: Collection[str], budget: int) -> 
         playbook=[rule for rule in offers.playbook if rule.id not in sent],
     )
     source: Literal["distilled", "quoted", "none"] = (
-        "distilled" if any(rule.id[0] == "r" for rule in block.rules) else "quoted" if block.rules else "none"
+        "distilled"
+        if any(not is_quote(rule) for rule in block.rules)
+        else "quoted"
+        if block.rules
+        else "none"
     )
     steps = [each.step for each in offers.quotes]
     plan, versions = list(offers.plan), offers.versions if source == "distilled" else ()
@@ -258,6 +262,7 @@ async def _offers(parts: Parts, query: Query, history: History, asked: Asked, bu
         found, playbook, examples = await parts.db.read(choose)
         if query.policy.retrieve.strategy == "llm" and len(examples) > 1:
             examples = await _picked(parts, query, history, examples, asked.wait)
+        # A recall makes at most one LLM call. New rules can displace examples, so both are chosen again.
         elif await _learn(parts, query, found, playbook, asked.wait):
             _, playbook, examples = await parts.db.read(choose)
         quotes = quotes_of(examples, query, parts.zh, budget)
@@ -285,8 +290,8 @@ async def _learn(parts: Parts, query: Query, found: Found, playbook: Playbook, w
     """
     if parts.chat is None or parts.db.read_only or query.policy.retrieve.serve == "approved":
         return False
-    ended = [episode for episode in found.episodes if episode.steps and episode.steps[-1] not in query.taken]
-    if not (due := due_scope(ended, playbook.read_scopes, playbook.stale_scopes)):
+    others = [episode for episode in found.episodes if episode.steps and episode.steps[-1] not in query.taken]
+    if not (due := due_scope(others, playbook.read_scopes, playbook.stale_scopes)):
         return False
     work = partial(learn_once, parts, *due, query.taken)
     return await parts.calls.start(due[0].key, work, wait=wait is None)

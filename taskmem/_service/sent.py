@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
+from taskmem._core.advice.block import is_quote
 from taskmem._core.model.messages import StateMessage, render
 from taskmem._core.model.records import Recall, Rule
 from taskmem._core.model.verdict import succeeded
@@ -108,5 +109,5 @@ def _essential_ids(recall: Recall) -> set[str]:
         for rule in recall.rules
         if len(rule.source_ids) == 2 and whole_runs.isdisjoint(rule.source_ids)
     )
-    distilled = (rule.id for rule in recall.rules if rule.id[0] == "r")
+    distilled = (rule.id for rule in recall.rules if not is_quote(rule))
     return {*repairs, *corrected, *distilled, *(note.id for note in recall.notes)}

@@ -78,20 +78,22 @@ class Service:
         return await to_thread.run_sync(read_history, messages, self.scope, limit)
 
     async def add(
-        self, messages: Iterable[Any], judge: Literal["now", "later", "never"] = "now", **given: Any
+        self, messages: Iterable[Any], judge_when: Literal["now", "later", "never"] = "now", **given: Any
     ) -> tuple[Recorded, Job | None]:
         """Store a history, with the options of `checked_add`.
 
-        With `judge="later"`, also return a job that runs the critic.
+        With `judge_when="later"`, also return a job that runs the critic.
         """
         if self.meter:
             given["episode_id"] = given.get("episode_id") or self.meter.episode_id
-        history = asked = await self.history(parsed := parse(messages), given.get("episode_id"))
+        history = recalled = await self.history(parsed := parse(messages), given.get("episode_id"))
         if self.scope.author:  # A shared run has recalled through its author's view.
-            asked = await replace(self, scope=Scope(self.scope.author, self.scope.project)).history(parsed)
-        add = checked_add(self.parts, self.scope, history, asked, judge=judge != "never", **given)
+            recalled = await replace(self, scope=Scope(self.scope.author, self.scope.project)).history(parsed)
+        add = checked_add(
+            self.parts, self.scope, history, recalled, use_critic=judge_when != "never", **given
+        )
         with traced("create_memory") as span, self.parts.costs.judging(self.scope):
-            added = await store_add(self.parts, add, judge_now=judge == "now")
+            added = await store_add(self.parts, add, judge_now=judge_when == "now")
             span.note(episode=added.episode_id, records=len(added.new_ids), ids=added.new_ids)
         logger.debug("Stored {} new steps of {}", len(added.new_ids), len(history.step_ids))
         recorded = Recorded(added.episode_id, added.new_ids)
@@ -105,7 +107,7 @@ class Service:
             await self.parts.costs.save()
             await self._maintain_if_due(added.new_ids)
 
-        if judge == "later" and added.due:
+        if judge_when == "later" and added.due:
             return recorded, finish
         await finish()
         return recorded, None

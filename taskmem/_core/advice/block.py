@@ -232,8 +232,13 @@ class Packed:
     notes: list[Note]
 
 
+def is_quote(rule: Rule) -> bool:
+    """Whether an item of `Recall.rules` is a quote, which has the id of its step and not of a rule."""
+    return not rule.id.startswith("r")
+
+
 def pack(
-    rules: Sequence[Rule],
+    quotes: Sequence[Rule],
     notes: Sequence[Note],
     *,
     budget: int,
@@ -244,7 +249,7 @@ def pack(
 ) -> Packed:
     """Return the block of the items that fit. Give each list with its best item first.
 
-    Pinned notes get room first, then the playbook. The other notes and the quotes in `rules` share the rest.
+    Pinned notes get room first, then the playbook. The other notes and the `quotes` share the rest.
     Only those can be clipped, and not if they hold code or their id is in `whole`. A playbook that fits is
     listed oldest rule first, so that it reads the same for any request.
     """
@@ -252,12 +257,12 @@ def pack(
     if playbook and (alone := pack(playbook, lead, budget=_NO_LIMIT, count=count, zh=zh)).tokens <= budget:
         playbook = sorted(alone.rules, key=lambda rule: (rule.created, rule.id))
     elif playbook:
-        room, ids = int(budget * (PLAYBOOK_SHARE if rules else 1)), [rule.id for rule in playbook]
+        room, ids = int(budget * (PLAYBOOK_SHARE if quotes else 1)), [rule.id for rule in playbook]
         approved = [rule for rule in playbook if rule.status == "approved"]
         if approved:  # They may take the whole budget, since nothing unreviewed should displace them.
             room = max(room, pack(approved, lead, budget=budget, count=count, zh=zh, whole=ids).tokens)
         playbook = pack(playbook, lead, budget=room, count=count, zh=zh, whole=ids).rules
-    rules = [*playbook, *rules]
+    rules = [*playbook, *quotes]
     lines = note_lines(notes, zh)
     notes = [note for note, _ in lines]
     items: list[Rule | Note] = [*rules, *notes]
@@ -273,13 +278,13 @@ def pack(
         others = [at for at in texts if at >= len(rules) and at not in pinned]
         # Pinned notes leave just enough room for the best of the other notes.
         best = [at for at in others if pinned and notes[at - len(rules)].kind != "open_thread"][:1]
-        quotes = [at for at in texts if len(playbook) <= at < len(rules)]
+        quoted = [at for at in texts if len(playbook) <= at < len(rules)]
         clippable = {at for at, line in texts.items() if items[at].id not in whole and "`" not in line}
         choice = _Choice(texts, clippable, lambda some: count(block(some)))
         for place in (*pinned, *(at for at in texts if at < len(playbook)), *best):
             choice.take(place, texts[place], budget)
-        choice.fill(others, (budget + choice.size(choice.chosen)) // 2 if quotes else 0)
-        choice.fill(quotes, budget)
+        choice.fill(others, (budget + choice.size(choice.chosen)) // 2 if quoted else 0)
+        choice.fill(quoted, budget)
         choice.fill(others, budget)
         texts = choice.chosen
         tokens = count(text := block(texts))

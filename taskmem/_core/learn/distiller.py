@@ -31,9 +31,9 @@ _CUT_OFF = ("length", "max_tokens")
 
 
 class Read(NamedTuple):
-    """The rows of the runs that one call read, and its changes. Both are empty if its reply was not used."""
+    """The ids of the runs that one call read, and its changes. Both are empty if its reply was not used."""
 
-    rows: Sequence[str] = ()
+    record_ids: Sequence[str] = ()
     changes: Sequence[RuleChange] = ()
 
 
@@ -42,9 +42,9 @@ class Distiller:
         self._db, self._steering, self._window = db, steering, policy.encode.window
         self._load = partial(Request, mask=policy.retrieve.mask, read_result=read_result)
 
-    async def alike_together(self, rows: Sequence[str]) -> dict[str, Vector]:
-        """Return the vector of each run's task, by row, ordered so that alike runs stand side by side."""
-        if not (tasks := await self._db.read(partial(_tasks, rows))):
+    async def alike_together(self, record_ids: Sequence[str]) -> dict[str, Vector]:
+        """Return the vector of each run's task, by name, ordered so that alike runs stand side by side."""
+        if not (tasks := await self._db.read(partial(_tasks, record_ids))):
             return {}
         names, vectors = [*tasks], np.array(await self._db.vectors([*map(situation_of_text, tasks.values())]))
         order, nearness = [0], vectors @ vectors.T
@@ -53,15 +53,15 @@ class Distiller:
             order.append(int(nearness[order[-1]].argmax()))
         return {names[at]: vectors[at] for at in order}
 
-    async def read(
+    async def distil(
         self, chat: ChatClient, scope: Scope, runs: dict[str, Vector], afresh: bool = False
     ) -> Read:
         """Read the first of these runs, as many as one call takes, and edit the scope's playbook."""
-        rows = [*runs][:MOST_RUNS]
-        near = np.mean([runs[row] for row in rows[:10]], axis=0) if rows else None
+        record_ids = [*runs][:MOST_RUNS]
+        near = np.mean([runs[name] for name in record_ids[:10]], axis=0) if record_ids else None
         reply = None
         while reply is None:
-            request = await self._db.read(lambda tx: self._load(tx, scope, rows, near, afresh=afresh))
+            request = await self._db.read(lambda tx: self._load(tx, scope, record_ids, near, afresh=afresh))
             if not request.cases:
                 return Read()
             reply = await self._ask(chat, request)
@@ -80,7 +80,7 @@ class Distiller:
 
     async def _ask(self, chat: ChatClient, request: Request) -> Reply | None:
         """Return the model's reply. If the request is too long for it, halve the window and return None."""
-        messages = await to_thread.run_sync(request.write, self._steering, self._window)
+        messages = await to_thread.run_sync(request.render, self._steering, self._window)
         size = min(sum(estimate_tokens(message.content) for message in messages), self._window)
         try:
             with own_work(), traced("distil", model=getattr(chat, "model", None)) as span:
@@ -99,11 +99,13 @@ class Distiller:
         return read_reply(without_reasoning(answer.content))
 
 
-def _tasks(rows: Sequence[str], tx: Transaction) -> dict[str, str]:
-    """Return each run's task, by row. The first step may only be a greeting, so the second's is taken."""
-    second = {row: each.steps[:2][-1] for row, each in tx.get(StoredEpisode, rows).items() if each.steps}
+def _tasks(record_ids: Sequence[str], tx: Transaction) -> dict[str, str]:
+    """Return each run's task, by name. The first step may only be a greeting, so the second's is taken."""
+    second = {
+        name: each.steps[:2][-1] for name, each in tx.get(StoredEpisode, record_ids).items() if each.steps
+    }
     steps = tx.get(StoredStep, second.values())
-    return {row: steps[name].situation.task for row, name in second.items() if name in steps}
+    return {name: steps[name].situation.task for name, name in second.items() if name in steps}
 
 
 def _is_current(tx: Transaction, request: Request) -> bool:

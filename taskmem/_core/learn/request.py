@@ -97,7 +97,7 @@ class Request:
     def cases(self) -> list[Case]:
         return [*self.new, *self.earlier]
 
-    def write(self, steering: Steering, window: int) -> list[StateMessage]:
+    def render(self, steering: Steering, window: int) -> list[StateMessage]:
         """Return the messages, in about `window` tokens. At least one new run is kept, however long."""
         self._zh = zh = steering.zh
         self._transcriber = Transcriber(zh)

@@ -32,7 +32,7 @@ _QUOTED_WORDS = re.compile(
 
 def current_fields(label: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Return an old record's JSON in today's shape. An old step named its runs in three separate fields."""
-    if label != StoredStep.label or "episodes" in fields:
+    if label != StoredStep.kind_name or "episodes" in fields:
         return dict(fields)
     named = (fields.get("episode_id"), *(fields.get("outcomes") or ()), *(fields.get("ends") or ()))
     return {**fields, "episodes": [*dict.fromkeys(filter(None, named))], "outcomes": {}, "labels": []}

@@ -58,7 +58,7 @@ def _judgements(record: StoredStep | StoredEpisode) -> tuple[Judgement, ...]:
 
 
 def _group(record: StoredStep | StoredEpisode, verdict: Verdict) -> _Group:
-    return record.scope.project, record.label, verdict.out_of
+    return record.scope.project, record.kind_name, verdict.out_of
 
 
 def _has_stray(scores: list[float], best: float) -> bool:

@@ -147,7 +147,7 @@ def _on_request(nearby: Nearby, floor: float) -> list[Ranked]:
 def _worth_reading(alike: Sequence[tuple[StoredEpisode, Ranked]]) -> list[StoredEpisode]:
     """Choose which similar runs to read in full: the nearest few of several steps, and the newest."""
     longer = [episode for episode, _ in alike if len(episode.steps) > 1]
-    # A run that has had no verdict, outcome or error is read last.
+    # A run that has had no outcome and no bad verdict is read last.
     longer.sort(key=lambda episode: not (episode.outcomes or episode.corrected))
     newest = sorted(longer, key=lambda episode: episode.updated)[-1:]
     return list({episode.id: episode for episode in (*longer[:_RUNS_READ], *newest)}.values())

@@ -84,7 +84,7 @@ class Planner:
         """
         record, before, known = put.record, held.record, held.facts()
         if isinstance(record, StoredItem) and before is None and not put.vectors:
-            raise StoreError(f"The new {record.label} {record.id} has no vector.")
+            raise StoreError(f"The new {record.kind_name} {record.id} has no vector.")
         values = differences(record, before, known)
         for index, vector in put.vectors.items():
             text = _vector_text(vector)
@@ -176,7 +176,9 @@ def _rows(record: Stored, facts: Facts, seen: Mapping[str, int], tags: Tags) -> 
         own[UNINDEXED] = "waiting"
     plain = next((_plain(facts[name].value[1]["verdict"]) for name in _verdicts_in(record, facts)), {})
     parts = enumerate(packed(record, facts, seen).items())
-    return [Row(name, record.label, data, own, plain={} if place else plain) for place, (name, data) in parts]
+    return [
+        Row(name, record.kind_name, data, own, plain={} if place else plain) for place, (name, data) in parts
+    ]
 
 
 def _all_keys(record: Stored) -> list[str]:

@@ -60,7 +60,7 @@ def derived(kind: type[S], facts: Facts) -> S | None:
     if BODY not in facts:
         return None
     values: dict[str, Any] = {}
-    for name in _groups(kind.label):
+    for name in _groups(kind.kind_name):
         values |= facts[name].value if name in facts else {}
     for field in kind.lists:
         items = [facts[name].value for name in _listed(field, facts)]
@@ -96,7 +96,7 @@ def differences(record: Stored, before: Stored | None, known: Facts) -> dict[str
     def differs(names: Iterable[str]) -> bool:
         return before is None or any(getattr(record, name) != getattr(before, name) for name in names)
 
-    groups = {name: members for name, members in _groups(kind.label).items() if differs(members)}
+    groups = {name: members for name, members in _groups(kind.kind_name).items() if differs(members)}
     lists = [field for field in kind.lists if differs([field])]
     wanted = {*lists, *(field for members in groups.values() for field in members)}
     dumped = adapter(kind).dump_python(record, mode="json", include=wanted, exclude_defaults=True)

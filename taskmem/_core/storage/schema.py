@@ -113,7 +113,7 @@ EVERYTHING = "*"
 class Stored:
     """The base of all stored records. Its class variables say how a record's fields are split into facts."""
 
-    label: ClassVar[str]
+    kind_name: ClassVar[str]
     cache: ClassVar[bool] = False
     """True for working state, which an export leaves out."""
     groups: ClassVar[tuple[tuple[str, ...], ...]] = ()
@@ -131,7 +131,7 @@ class Stored:
     scope: Scope = field(default_factory=Scope)
     created: float = 0.0
 
-    def tags(self) -> Tags:
+    def index_tags(self) -> Tags:
         """Return the tags that queries can find the record by, beside its scope and owner.
 
         Empty values are not stored.
@@ -198,7 +198,7 @@ def owner_tag(user: str | None) -> str:
 
 
 def tags_of(record: Stored) -> Tags:
-    own = {name: value for name, value in record.tags().items() if value}
+    own = {name: value for name, value in record.index_tags().items() if value}
     return {"scope": record.scope.key, "owner": owner_tag(record.scope.owner), **own}
 
 
@@ -212,7 +212,7 @@ class StoredCost(Stored):
     It holds no text, and never changes.
     """
 
-    label = "cost"
+    kind_name = "cost"
 
     purpose: Purpose
     calls: int = 1
@@ -234,7 +234,7 @@ class OfEpisode(Stored):
 
     episode_id: str
 
-    def tags(self) -> Tags:
+    def index_tags(self) -> Tags:
         return {"episode": episode_row(self.scope, self.episode_id)}
 
     def removal_keys(self) -> tuple[str, ...]:
@@ -247,7 +247,7 @@ class StoredEpisode(OfEpisode):
     it.
     """
 
-    label = "episode"
+    kind_name = "episode"
     groups = (
         ("updated",),
         ("digest", "tail", "tail_results"),
@@ -303,7 +303,7 @@ class StoredEpisode(OfEpisode):
     revision: int = 1
     """A counter that goes up with each new step, verdict and outcome of the run."""
     corrected: int = 0
-    """The latest revision that brought a failure or a correction."""
+    """The latest revision that brought a bad verdict or outcome, or a comment. Tool errors do not count."""
     taken_back: int = 0
     """The revision at which a rollback of the playbook undid what the run had taught, or 0."""
     read: int = 0
@@ -316,7 +316,7 @@ class StoredEpisode(OfEpisode):
     covered: bool = False
     """The playbook holds what the run teaches, so the run is not quoted beside it."""
 
-    def tags(self) -> Tags:
+    def index_tags(self) -> Tags:
         findings = (*self.supports, *self.contradicts)
         advice = dict.fromkeys((*self.served, *self.sources, *self.cited, *findings))
         uses = (
@@ -384,7 +384,7 @@ class StoredPlaybook(Stored):
     from.
     """
 
-    label = "playbook"
+    kind_name = "playbook"
     groups = (("version_id",),)
     lists = ("instructions", "tools", "overturned")
     mappings = ("instructions",)
@@ -438,7 +438,7 @@ def playbook_row(scope: Scope) -> str:
 class StoredPrompt(Stored):
     """A system prompt, kept once for all episodes of a scope that start with it."""
 
-    label = "prompt"
+    kind_name = "prompt"
 
     messages: tuple[Message, ...]
 
@@ -447,14 +447,14 @@ class StoredPrompt(Stored):
 class StoredResponse(OfEpisode):
     """Maps the id of a provider's response to the run that it belongs to."""
 
-    label = "response"
+    kind_name = "response"
 
     response_id: str
     steps: int = 0
     """How many steps the episode had with this reply; 0 if that is not known."""
 
-    def tags(self) -> Tags:
-        return {**super().tags(), "name": digest(self.response_id)}
+    def index_tags(self) -> Tags:
+        return {**super().index_tags(), "name": digest(self.response_id)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -464,7 +464,7 @@ class StoredKeyword(Stored):
     Its id is the keyword's hash.
     """
 
-    label = "keyword"
+    kind_name = "keyword"
     lists = ("notes",)
 
     notes: tuple[str, ...] = ()
@@ -474,22 +474,22 @@ class StoredKeyword(Stored):
 class StoredState(OfEpisode):
     """Working state that an integration saves about a run, such as the condenser's summary."""
 
-    label = "state"
+    kind_name = "state"
     cache = True
 
     value: str
     about: str = ""
     """The id of the step, note or rule that the state quotes. The state is deleted when that record is."""
 
-    def tags(self) -> Tags:
-        return {**super().tags(), "about": self.about}
+    def index_tags(self) -> Tags:
+        return {**super().index_tags(), "about": self.about}
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredManifest(Stored):
     """Facts about the store itself, such as its format and embedder. It survives `clear`."""
 
-    label = "manifest"
+    kind_name = "manifest"
     lists = mappings = ("values",)
 
     values: dict[str, Any] = field(default_factory=dict)
@@ -505,7 +505,7 @@ class StoredSweep(Stored):
     It is itself deleted last, so any process can finish an interrupted removal.
     """
 
-    label = "sweep"
+    kind_name = "sweep"
 
     rows: tuple[str, ...] = ()
     vectors: tuple[tuple[str, str], ...] = ()
@@ -540,7 +540,7 @@ class StoredStep(StoredItem):
     Runs that begin alike share steps.
     """
 
-    label = "step"
+    kind_name = "step"
     groups = (("results", "latest", "changed", "failed"), ("pending",))
     lists = ("verdicts", "episodes")
     judgements = "verdicts"
@@ -575,7 +575,7 @@ class StoredStep(StoredItem):
     labels: tuple[str, ...] = ()
     """Hashes of its episodes' tags."""
 
-    def tags(self) -> Tags:
+    def index_tags(self) -> Tags:
         failed_in = week_of(self.scope.key, self.changed or self.created) if self.failed else ""
         is_commented = any(each.verdict.comment for each in self.verdicts)
         return {"pending": "1" * self.pending, "failed_in": failed_in, "commented": "1" * is_commented}
@@ -619,7 +619,7 @@ class StoredStep(StoredItem):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredNote(StoredItem):
-    label = "note"
+    kind_name = "note"
 
     text: str
     kind: NoteKind = "fact"
@@ -629,7 +629,7 @@ class StoredNote(StoredItem):
     updated: float = 0.0
     replaced_by: str | None = None
 
-    def tags(self) -> Tags:
+    def index_tags(self) -> Tags:
         return {"pinned": "1" * self.pinned}
 
     @property
@@ -644,7 +644,7 @@ class StoredNote(StoredItem):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredRule(StoredItem):
-    label = "rule"
+    kind_name = "rule"
 
     text: str
     source_ids: tuple[str, ...]
@@ -687,7 +687,7 @@ class StoredRule(StoredItem):
     reach: str = ""
     """For a rejected rule, the key of the reviewer's scope. The rejection applies throughout that scope."""
 
-    def tags(self) -> Tags:
+    def index_tags(self) -> Tags:
         is_first = self.status == "approved" or (self.general and self.status == "learned")
         first, stale = (self.scope.key if flag else "" for flag in (is_first, self.stale))
         return {"rejected_in": self.reach, "first_in": first, "stale_in": stale, USES: self.source_ids}
@@ -740,7 +740,7 @@ class StoredEdit:
 
 @dataclass(frozen=True, kw_only=True)
 class StoredVersion(Stored):
-    label = "version"
+    kind_name = "version"
 
     cause: Cause
     edits: tuple[StoredEdit, ...] = ()
@@ -756,7 +756,7 @@ GONE_KINDS = ("distilled", "scale")
 """Format 2 kept these records about its own work. They are skipped where they are met."""
 
 KINDS: dict[str, type[Stored]] = {
-    kind.label: kind
+    kind.kind_name: kind
     for kind in (
         StoredStep,
         StoredNote,
@@ -771,7 +771,7 @@ KINDS: dict[str, type[Stored]] = {
         StoredState,
     )
 }
-"""The kinds that belong to a scope, by their labels."""
-ALL_KINDS = {**KINDS, **{kind.label: kind for kind in (StoredManifest, StoredSweep)}}
+"""The kinds that belong to a scope, by their names."""
+ALL_KINDS = {**KINDS, **{kind.kind_name: kind for kind in (StoredManifest, StoredSweep)}}
 SEARCHED: tuple[type[Stored], ...] = (StoredStep, StoredNote, StoredRule)
 """The kinds that have a vector."""

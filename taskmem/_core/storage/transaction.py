@@ -50,7 +50,7 @@ def nearest(
     if limit < 1 or not (index := view.manifest.get("index")):
         return {}
     vector = np.ascontiguousarray(vector, np.float32)
-    scopes = {key: view.scopes.get(index, kind.label, key) for key in keys}
+    scopes = {key: view.scopes.get(index, kind.kind_name, key) for key in keys}
     _list_records(view, kind, {key: s for key, s in scopes.items() if not s.listed and s.searches < 2})
     for key, scope in scopes.items():
         with scope.lock:
@@ -63,7 +63,7 @@ def nearest(
 
 
 def index_id(record: Stored, version: str) -> str:
-    return f"{record.label} {record.scope.key}/{record.id}/{version}"
+    return f"{record.kind_name} {record.scope.key}/{record.id}/{version}"
 
 
 def index_entries(held: Iterable[Loaded]) -> dict[str, dict[str, Vector]]:
@@ -88,7 +88,7 @@ def is_indexing_due(rows: Sequence[Row]) -> bool:
 
 def index_waiting(view: View) -> None:
     """Put the waiting vectors into the index. Doing that twice, or by two writers at once, does no harm."""
-    view.take(rows := view.store.find([kind.label for kind in SEARCHED], {UNINDEXED: ["waiting"]}))
+    view.take(rows := view.store.find([kind.kind_name for kind in SEARCHED], {UNINDEXED: ["waiting"]}))
     held, manifest = view.held({record_of(row.id) for row in rows}), view.manifest
     for index, vectors in index_entries(held.values()).items():
         if index in (manifest.get("index"), manifest.get("next_index")):
@@ -111,7 +111,7 @@ def _list_records(view: View, kind: type[Stored], scopes: Mapping[str, ScopeVect
         return
     store, where, few = view.store, {"scope": [*scopes]}, min(view.store.page, READ_AT_ONCE)
     is_first = any(scope.searches == 0 for scope in scopes.values())
-    rows = store.ids([kind.label], where, few)
+    rows = store.ids([kind.kind_name], where, few)
     is_listed = len(rows) < few
     if not (is_listed or is_first):
         if len(scopes) > 1:
@@ -119,12 +119,12 @@ def _list_records(view: View, kind: type[Stored], scopes: Mapping[str, ScopeVect
                 _list_records(view, kind, {key: scope})
             return
         # A record has two rows or so.
-        is_listed = not store.exceeds(kind.label, where, 2 * EXACT_RECORDS)
-        rows = store.ids([kind.label], where) if is_listed else []
+        is_listed = not store.exceeds(kind.kind_name, where, 2 * EXACT_RECORDS)
+        rows = store.ids([kind.kind_name], where) if is_listed else []
     elif not is_listed:
-        rows = store.ids([kind.label], {UNINDEXED: ["waiting", "missed"]})
+        rows = store.ids([kind.kind_name], {UNINDEXED: ["waiting", "missed"]})
         if len(rows) > READ_AT_ONCE:  # All of these must be read now, so only the scopes' own are taken.
-            rows = store.ids([kind.label], {UNINDEXED: ["waiting", "missed"], **where})
+            rows = store.ids([kind.kind_name], {UNINDEXED: ["waiting", "missed"], **where})
     for key, scope in scopes.items():
         with scope.lock:
             if is_listed:
@@ -174,7 +174,7 @@ def _approximate(
 
     A search of all scopes is tried first, since one with a filter is much slower.
     """
-    groups, wanted = [f"{kind.label} {key}" for key in keys], limit + _SPARE
+    groups, wanted = [f"{kind.kind_name} {key}" for key in keys], limit + _SPARE
     searched = view.store.index(index)
     for count in (2 * wanted, 16 * wanted):
         near = searched.nearest(vector, count)
@@ -292,7 +292,7 @@ class Transaction:
 
         The cost does not grow with the number that match.
         """
-        rows = self.view.store.ids([kind.label], where, PAGE)
+        rows = self.view.store.ids([kind.kind_name], where, PAGE)
         found = self._first(kind, where, [*dict.fromkeys((*oldest_first(rows), *self._changes()))], count)
         return self.latest(kind, where, count) if len(found) < count and len(rows) == PAGE else found
 

@@ -201,7 +201,7 @@ class View:
         self._replaced_marks: list[tuple[str, int]] = []
         self._expected: set[str] = set()
         self._reported: set[str] = set()
-        first = store.find([MARK, StoredManifest.label], {}, store.page)
+        first = store.find([MARK, StoredManifest.kind_name], {}, store.page)
         self._has_all_marks = len(first) < store.page
         if self._has_all_marks:
             self._entries.put(MANIFEST, _Entry(is_whole=True))
@@ -303,7 +303,7 @@ class View:
 
         The caller must check each, since a newer row may have changed its tags.
         """
-        return oldest_first(self.store.ids([kind.label], where)) if all(where.values()) else []
+        return oldest_first(self.store.ids([kind.kind_name], where)) if all(where.values()) else []
 
     def watched(self, kind: type[Stored], tag: str, values: Sequence[str]) -> list[str]:
         """Like `candidates`, for a filter on one tag that every recall uses.
@@ -311,15 +311,15 @@ class View:
         The store is asked once, and the cached answer then follows new rows.
         """
         with self._mutex:
-            keys = {value: (kind.label, tag, value) for value in values}
+            keys = {value: (kind.kind_name, tag, value) for value in values}
             entries = {v: self._filters.get(k) or self._filters.put(k, _Entry()) for v, k in keys.items()}
         if unknown := [value for value, entry in entries.items() if not entry.is_whole]:
-            ids = self.store.ids([kind.label], {tag: unknown})
+            ids = self.store.ids([kind.kind_name], {tag: unknown})
             if ids and len(unknown) > 1:  # The ids don't say which value they have.
                 return oldest_first(name for each in values for name in self._watched_rows(kind, tag, each))
             with self._mutex:
                 for value in unknown:
-                    entries[value].rows |= {name: Row(name, kind.label) for name in ids}
+                    entries[value].rows |= {name: Row(name, kind.kind_name) for name in ids}
                     entries[value].is_whole = True
         with self._mutex:
             return oldest_first([name for entry in entries.values() for name in entry.rows])
@@ -327,7 +327,7 @@ class View:
     def _watched_rows(self, kind: type[Stored], tag: str, value: str) -> list[str]:
         self.watched(kind, tag, [value])
         with self._mutex:
-            entry = self._filters.get((kind.label, tag, value))
+            entry = self._filters.get((kind.kind_name, tag, value))
             return [*entry.rows] if entry else []
 
     def _entry(self, name: str) -> _Entry:

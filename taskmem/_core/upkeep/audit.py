@@ -24,11 +24,11 @@ async def audit(db: Database, scope: Scope) -> tuple[Counter[str], list[str]]:
         episodes = [each.record for each in held.values() if isinstance(each.record, StoredEpisode)]
         steps = tx.view.held({name for episode in episodes for name in episode.steps})
         for name, each in held.items():
-            counts[kind.label] += each.record is not None
+            counts[kind.kind_name] += each.record is not None
             if each.is_damaged:
-                faults.append(f"The {kind.label} {name} is damaged. To remove it: taskmem forget {name}")
+                faults.append(f"The {kind.kind_name} {name} is damaged. To remove it: taskmem forget {name}")
             elif each.record and kind in SEARCHED and index not in each.vectors:
-                faults.append(f"The {kind.label} {name} has no vector. Run: taskmem reindex")
+                faults.append(f"The {kind.kind_name} {name} has no vector. Run: taskmem reindex")
         faults.extend(
             f"Episode {episode.episode_id} lacks its step {name}. To go on without it: taskmem forget {name}"
             for episode in episodes
@@ -57,7 +57,7 @@ async def missed_by_index(db: Database, scope: Scope, *, mend: bool) -> int:
             store.retag([held[name.split("/")[1]].rows[-1] for name in missed], UNINDEXED, "missed")
         return len(missed)
 
-    run, count, kinds = db.write if mend else db.read, 0, [kind.label for kind in SEARCHED]
+    run, count, kinds = db.write if mend else db.read, 0, [kind.kind_name for kind in SEARCHED]
     if mend:
         await db.write(lambda tx: index_waiting(tx.view))
     rows = await db.read(lambda tx: tx.view.store.ids(kinds, {UNINDEXED: ["waiting", "missed"]}))

@@ -390,4 +390,4 @@ def _using(tx: Transaction, kind: type[S], ids: Collection[str]) -> list[S]:
     """Return the records that depend on any of `ids`. For very many, reading all is quicker than a filter."""
     wanted = set(ids)
     found = tx.all(kind, {USES: list(ids)} if len(ids) <= 4 * PAGE else {})
-    return [record for record in found if not wanted.isdisjoint(record.tags()[USES])]
+    return [record for record in found if not wanted.isdisjoint(record.index_tags()[USES])]

@@ -60,8 +60,8 @@ async def export(
         counts: Counter[str] = Counter()
         for record in _exported(tx, scope, period):
             fields = adapter(type(record)).dump_python(record, mode="json", exclude=set(record.derived))
-            write(_line({"record": record.label, **fields}))
-            counts[record.label] += 1
+            write(_line({"record": record.kind_name, **fields}))
+            counts[record.kind_name] += 1
         write(_line({"record": "end", "count": counts.total()}))
         return dict(counts)
 
@@ -154,7 +154,7 @@ def read_record(line: Any, upgrade: Upgrade | None) -> Stored | None:
 
 
 def _validated(kind: type[Stored], line: dict[str, Any], treat: Callable[[str], str]) -> Stored:
-    label = kind.label
+    label = kind.kind_name
     fields = {name: _made_safe(value, clean if name in _NAMES else treat) for name, value in line.items()}
     try:
         text = json.dumps(current_fields(label, fields), allow_nan=False)
@@ -177,7 +177,9 @@ def _fault(record: Stored) -> str | None:
     """Return the name of a field whose value has the right type but cannot be used, or None."""
     is_id = re.compile(ID_PATTERN).fullmatch
     is_served = isinstance(record, StoredItem)
-    if not (is_id(record.id) and record.id[0] == record.label[0] if is_served else _ROW.fullmatch(record.id)):
+    if not (
+        is_id(record.id) and record.id[0] == record.kind_name[0] if is_served else _ROW.fullmatch(record.id)
+    ):
         return "id"
     match record:
         case StoredEpisode() if record.id != episode_row(record.scope, record.episode_id):

@@ -104,7 +104,7 @@ def _land(
         served_is_guess=False,
         held_out=None,
         response_id=None,
-        judge="none",
+        judge_steps="none",
         read_result=read,
         tags=run.tags,
     )

@@ -98,7 +98,7 @@ class Restorer:
             replaced = (r for r in tx.get(StoredRule, record.overturned).values() if r.scope == record.scope)
             tx.delete(StoredRule, [rule.id for rule in replaced if rule.status == "learned"])
         if (known := tx.one(type(record), record.id)) is None:
-            book = tx.one(StoredPlaybook, playbook_row(record.scope)) if record.label == "rule" else None
+            book = tx.one(StoredPlaybook, playbook_row(record.scope)) if record.kind_name == "rule" else None
             return None if book and record.id in book.overturned else record
         joined = _joined(known, record) if known.scope == record.scope else known
         return None if joined == known else joined

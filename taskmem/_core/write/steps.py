@@ -30,7 +30,7 @@ from taskmem._core.write.outcomes import is_news, redact_run, taken_by, with_out
 class Add:
     """The checked arguments of `add_messages`.
 
-    `judge` says which steps go to the critic: "none", "last" or "each".
+    `judge_steps` says which steps go to the critic: "none", "last" or "each".
     """
 
     scope: Scope
@@ -42,7 +42,7 @@ class Add:
     served_is_guess: bool
     held_out: bool | None
     response_id: str | None
-    judge: str
+    judge_steps: str
     read_result: ResultReader
     tags: Mapping[str, str] = field(default_factory=dict)
 
@@ -102,7 +102,7 @@ def plan_add(tx: Transaction, add: Add) -> Plan:
     touched = {
         n: step for n in near if (step := stored.get(history.step_ids[n])) or n in joining or n == last
     }
-    is_due = last in touched and touched[last] is None and add.judge == "last" and not add.verdict
+    is_due = last in touched and touched[last] is None and add.judge_steps == "last" and not add.verdict
     return Plan(episode, history, joining, touched, {history.step_ids[last]: last} if is_due else {})
 
 
@@ -124,16 +124,16 @@ def apply_add(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added
         if episode.episode_id not in step.episodes and (n in joining or n == last):
             step = taken_by(step, episode.episode_id)
         # A step that episodes share keeps its first result, but another result deserves another verdict.
-        other = (
+        result_differs = (
             bool(results) and said(results) != said(step.results) and episode.digest != history.digests[-1]
         )
-        if other and has_fault(results, add.read_result) != step.failed:
+        if result_differs and has_fault(results, add.read_result) != step.failed:
             step = replace(step, latest=results, changed=tx.now(), failed=not step.failed)
-        fresh = known is None or step.results != known.results or known.pending or other
+        fresh = known is None or step.results != known.results or known.pending or result_differs
         if n == last and add.verdict:
             news = add.verdict if is_news(step, add.verdict) else None
             step = with_verdict(step, add.verdict, tx.now(), episode.episode_id)
-        elif fresh and (add.judge == "each" or (add.judge == "last" and n == last)):
+        elif fresh and (add.judge_steps == "each" or (add.judge_steps == "last" and n == last)):
             step = replace(step, pending=True)
             added.due[step.id] = n
         tx.put(step, None if known else vectors[n])

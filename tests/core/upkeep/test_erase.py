@@ -70,7 +70,7 @@ async def test_erasing_removes_all_of_one_user_and_nothing_of_another(make_memor
     assert ("server" in erased.unreached[-1]) == service_of(memory).parts.db.store.shared
     left = await stored(memory)
     assert "zebrowski" not in str(left).lower() and {r.id for r in left} == {r.id for r in others}
-    assert [r for r in left if r not in others and r.label not in ("rule", "playbook")] == []
+    assert [r for r in left if r not in others and r.kind_name not in ("rule", "playbook")] == []
     with pytest.raises(InputError, match="root memory"):
         await memory.scoped("Okafor").erase("Zebrowski")
 
