@@ -43,7 +43,7 @@ class Distiller:
         self._load = partial(Request, mask=policy.retrieve.mask, read_result=read_result)
 
     async def alike_together(self, record_ids: Sequence[str]) -> dict[str, Vector]:
-        """Return the vector of each run's task, by name, ordered so that alike runs stand side by side."""
+        """Return the vector of each run's task by record id, ordered so that alike runs stand together."""
         if not (tasks := await self._db.read(partial(_tasks, record_ids))):
             return {}
         names, vectors = [*tasks], np.array(await self._db.vectors([*map(situation_of_text, tasks.values())]))
@@ -100,12 +100,10 @@ class Distiller:
 
 
 def _tasks(record_ids: Sequence[str], tx: Transaction) -> dict[str, str]:
-    """Return each run's task, by name. The first step may only be a greeting, so the second's is taken."""
-    second = {
-        name: each.steps[:2][-1] for name, each in tx.get(StoredEpisode, record_ids).items() if each.steps
-    }
+    """Return each run's task by record id. The first step may be a greeting, so the second's is taken."""
+    second = {run.id: run.steps[:2][-1] for run in tx.get(StoredEpisode, record_ids).values() if run.steps}
     steps = tx.get(StoredStep, second.values())
-    return {name: steps[name].situation.task for name, name in second.items() if name in steps}
+    return {run: steps[name].situation.task for run, name in second.items() if name in steps}
 
 
 def _is_current(tx: Transaction, request: Request) -> bool:
