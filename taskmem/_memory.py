@@ -1,4 +1,4 @@
-"""`TaskMem`, the public class. Its longer operations, such as an add or a recall, are in `_service`."""
+"""`TaskMem`, the public class. Its longer operations, such as `recall`, are in `_service`."""
 
 import copy
 import os
@@ -63,7 +63,7 @@ class TaskMem:
         eval_func: The critic: a function, async or not, from the messages to a verdict.
         user_summary_prompt: Plain guidance on what the rules should be about.
         zh_mode: Chinese prompts and framing, and for a new store a multilingual embedder if installed.
-        policy: The tunables, a preset's name or a policy file. Default: the folder's policy.json, if any.
+        policy: A `Policy`, a preset's name or a policy file. Default: the folder's policy.json, if any.
         count_tokens: Replaces the built-in estimate of a text's tokens.
         read_only: Serve what is stored and learn nothing. A write raises, and an integration records nothing.
         read_result: Replaces `taskmem.read_result`, which says how a tool call went.
@@ -100,7 +100,7 @@ class TaskMem:
 
     @property
     def policy(self) -> Policy:
-        """The tunables in force."""
+        """The settings that this memory uses."""
         return self._parts.policy
 
     @property
@@ -109,9 +109,11 @@ class TaskMem:
         return PlaybookView(self._parts, self._scope)
 
     def scoped(self, user: str = _UNNAMED, project: str = _UNNAMED) -> Self:
-        """A view that writes to its own scope, and reads that and the wider ones.
+        """Return this memory narrowed to a user, a project or both.
 
-        A name that is None is refused: a caller without an id must not get the wider view.
+        It stores under those names, and recalls from them and from the wider scopes, such as the whole
+        project. Passing None raises InputError, so that a caller without an id does not get everyone's
+        records.
         """
         names = {
             label: name for label, name in (("user", user), ("project", project)) if name is not _UNNAMED
@@ -141,11 +143,11 @@ class TaskMem:
         Args:
             messages: The whole history so far.
             verdict: Stands in for the critic on the last step.
-            outcome: Judges the whole episode.
-            episode_id: Names the run. Without it, a history continues the episode that it extends.
-            served: What the agent was given, where the history and this process cannot tell.
+            outcome: A verdict on the whole run.
+            episode_id: Names the run. Without it, a history continues the stored run that it extends.
+            served: The advice that the agent got, unless it is in `messages` or this process recalled it.
             tags: Stored with the run, such as its agent, model or prompt version.
-            share: Give the run to this view's project. Its users learn from it, without its personal values.
+            share: Let all users of this memory's project learn from the run, without its personal values.
         """
         recorded, _ = await (self._service.shared() if share else self._service).add(
             messages, verdict=verdict, outcome=outcome, episode_id=episode_id, served=served, tags=tags
@@ -153,7 +155,7 @@ class TaskMem:
         return recorded
 
     async def feedback(self, episode_id: str, outcome: VerdictLike) -> None:
-        """Attach an outcome to an episode, named by its id or by the id of one of its responses."""
+        """Record how a run ended. Name the run by its id, or by the id of one of its LLM responses."""
         await self._service.feedback(episode_id, outcome)
 
     async def recall(
@@ -194,7 +196,7 @@ class TaskMem:
         )
 
     async def learn(self, limit: int | None = None, *, rebuild: bool = False) -> Learned:
-        """Have the LLM read the unread runs now, at most `limit`, and edit the playbook.
+        """Have the LLM update the rules now, from at most `limit` runs that it has not learned from yet.
 
         The result is the number of runs, and its `changes` say what was added, changed and dropped, and why.
         With `rebuild`, every run is read again, and the learned rules are written anew from the runs alone.
@@ -204,7 +206,8 @@ class TaskMem:
     async def review(self, id: str, status: Status, text: str | None = None) -> Rule:
         """Approve or reject a rule or a quoted step, and with `text` reword it. "learned" undoes a review.
 
-        An approved rule outlives its evidence. Rejected advice stays away in this view.
+        An approved rule stays after its runs are removed. Rejected advice is no longer given in this memory's
+        scope (its user or project).
         """
         return await review(self._parts, self._scope, id, status, text)
 
@@ -221,8 +224,9 @@ class TaskMem:
         """Store a note. A repeat is merged, and a note that it `replaces` is kept but no longer served.
 
         Left out, `kind`, `pinned` and `importance` are those of the note that it replaces, or else "fact",
-        False and 0.5. A pin that the budget has no room for is refused. A preference follows the view's user
-        across projects. There is one open thread for each `provenance.source`, updated in place.
+        False and 0.5. A pinned note is in every recall, so one that the token budget has no room for is
+        refused. A "preference" follows its user across projects. There is one "open_thread" (unfinished work)
+        for each `provenance.source`, updated in place.
         """
         older = ids_of([replaces] if isinstance(replaces, str) else replaces or (), "replaces")
         return await remember(
@@ -248,7 +252,7 @@ class TaskMem:
         return judged
 
     async def get(self, id: str) -> Step | Rule | Note | None:
-        """The step, rule or note with this id; None if this view has none."""
+        """Return the step, rule or note with this id, or None if this memory's user or project has none."""
         check_name("id", id)
         found = await self._service.read(
             lambda tx: public_records(tx, [item]) if (item := find_item(tx, self._scope, id)) else []
@@ -256,7 +260,7 @@ class TaskMem:
         return found[0] if found else None
 
     async def episode(self, id: str) -> Episode:
-        """The episode with this id or response id, read back in order. An unknown id is an error."""
+        """Return the run with this id or response id, with its steps in order, or raise NotFoundError."""
         return await self._service.episode(id)
 
     async def records(
@@ -267,7 +271,7 @@ class TaskMem:
         offset: int = 0,
         newest_first: bool = False,
     ) -> AsyncIterator[Any]:
-        """Iterate over one kind of record, or over steps and then notes. They are read a page at a time."""
+        """Iterate over one kind of record, or by default over steps and then notes, loaded in batches."""
         if not all(isinstance(n, int) and n >= 0 for n in (offset, 0 if limit is None else limit)):
             raise InputError("limit and offset must be whole numbers, and cannot be negative.")
         wanted, read = [_kind(name) for name in ([kind] if kind else ["step", "note"])], self._service.read
@@ -278,27 +282,35 @@ class TaskMem:
                 yield item
 
     async def count(self, kind: RecordKind = "step") -> int:
-        """How many steps, or records of another kind, this view lists."""
+        """Return how many steps, or records of another `kind`, `records` would list."""
         stored = _kind(kind)
         return await self._service.read(lambda tx: len(tx.ids(stored, self._scope.listed)))
 
     async def forget(self, id: str) -> None:
-        """Remove a record, or an episode with the steps that only it has. A rule goes with its last run."""
+        """Remove the step, note, rule or run with this id.
+
+        A run's steps go with it unless another run shares them, and so do learned rules that no other run
+        supports.
+        """
         check_name("id", id)
         await remove(self._parts, lambda tx: erase.forget(tx, self._scope, id))
 
     async def clear(self) -> None:
-        """Remove this view's own records, and the runs that it shared. On the root that is everything."""
+        """Remove the records of this memory's user or project, and the runs that the user shared with it.
+
+        On a memory that was not narrowed with `scoped`, remove everything.
+        """
         await remove(self._parts, lambda tx: erase.clear(tx, self._scope))
 
     async def erase(self, user: str) -> Erased:
-        """Remove all that came from a user, in every project and from a folder's files too."""
+        """Remove all that came from a user, in every project, and wipe it from a local store's files."""
         return await erase_user(self._parts, self._scope, user)
 
     async def maintain(self, dry_run: bool = False) -> Maintained:
         """Merge duplicates, forget by age and usefulness, and hold the size cap, as the policy says.
 
-        It touches only this view's own records, and never a pinned note. A dry run only reports.
+        It touches only the records of this memory's user or project, and never a pinned note. A dry run only
+        reports.
         """
         done = await maintain(self._parts.db, self._scope, self.policy, bool(dry_run))
         return replace(done, mended=await missed_by_index(self._parts.db, self._scope, mend=not dry_run))

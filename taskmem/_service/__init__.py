@@ -1,1 +1,1 @@
-"""A memory's operations, such as an add or a recall, each put together from the core's stages."""
+"""A memory's operations, such as storing a run or recalling advice, built from the pieces in `_core`."""

@@ -1,4 +1,4 @@
-"""An add, stage by stage: read the history, plan, embed what is new, apply, and ask the critic."""
+"""Carries out `add_messages`: checks the arguments, embeds and stores the new steps, and has them judged."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from taskmem._service.parts import Parts
 
 
 async def store_add(parts: Parts, add: Add, *, judge_now: bool) -> Added:
-    """Embed an add's new steps and store them.
+    """Embed and store the new steps of one `add_messages` call.
 
     With `judge_now`, the critic judges a new last step at the same time.
     """
@@ -51,9 +51,10 @@ def checked_add(
     response_id: str | None = None,
     tags: object = None,
 ) -> Add:
-    """Check the arguments of `add_messages`, and add which advice this process served to the run.
+    """Check the arguments of `add_messages`, and return them with the advice that the run was given.
 
-    `recalled` is the same history read in the scope that recalled for it, which differs for a shared run.
+    `recalled` is the same history as parsed in the scope that asked for the advice. It differs from `history`
+    only when a user shares the run with their project.
     """
     if response_id is not None:
         check_name("response_id", response_id)

@@ -16,7 +16,7 @@ _KINDS: dict[str, Literal["step", "rule", "note"]] = {"r": "rule", "s": "step", 
 
 
 def mask_candidates(tx: Transaction, why: Why, masker: Masker) -> None:
-    """Mask other users' personal values in all candidates, as an explanation shows unserved ones too."""
+    """Hide other users' personal values in every step and rule in `why`, which an explanation will show."""
     items = [entry.item for entry in why.values()]
     steps = [item for item in items if isinstance(item, StoredStep)]
     masker.load(tx, steps, [item for item in items if isinstance(item, StoredRule)])
@@ -30,8 +30,9 @@ def mask_candidates(tx: Transaction, why: Why, masker: Masker) -> None:
 def explained(
     why: Why, recall: Recall, sent: Collection[str], budget: int, held_out: bool
 ) -> list[Considered]:
-    """List every candidate with its reason: the served ones first, then the other rules, steps and notes by
-    score.
+    """List every rule, step and note that a recall considered, with why it was or was not in the advice.
+
+    Those in the advice come first, then the other rules, steps and notes by score.
     """
     shown = {item.id for item in (*recall.rules, *recall.notes)}
     carried = {source: rule.id for rule in reversed(recall.rules) for source in rule.source_ids}

@@ -1,4 +1,4 @@
-"""Decides when the distiller is called: ahead of time by `learn`, or by a recall that finds unread runs."""
+"""Decides when an LLM learns rules from stored runs: on `learn`, or when a recall finds new similar runs."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
@@ -29,9 +29,10 @@ _MOST_RETRIES = 5
 def due_scope(
     episodes: Sequence[StoredEpisode], read_scopes: Collection[str], stale_scopes: Collection[str]
 ) -> tuple[Scope, list[str]] | None:
-    """Return a scope that is worth a call now, with the record ids of its unread runs among `episodes`.
+    """Return a scope (a user or project) whose rules an LLM should update now, or None.
 
-    `read_scopes` have been read before, and `stale_scopes` have a rule that must be worded anew.
+    With it come the record ids of its runs in `episodes` that have not been learned from. `read_scopes` have
+    been learned from before, and `stale_scopes` have a rule that must be worded anew.
     """
     by_scope: dict[Scope, list[StoredEpisode]] = defaultdict(list)
     for episode in episodes:
@@ -46,9 +47,9 @@ def due_scope(
 async def learn_once(
     parts: Parts, scope: Scope, record_ids: Sequence[str], running: Collection[str] = ()
 ) -> Read:
-    """Make one call on these runs, and on as many of the scope's other unread runs as fit.
+    """Learn rules in one LLM call from these runs, and from as many of the scope's other new runs as fit.
 
-    `running` are the steps of the run that asks for advice, which is not read before it has ended.
+    `running` are the step ids of the run that is asking for advice. It is unfinished, so it is left out.
     """
     assert parts.chat
     latest = await parts.db.read(lambda tx: tx.latest(StoredEpisode, {"unread_in": [scope.key]}, MOST_RUNS))
@@ -58,7 +59,7 @@ async def learn_once(
 
 
 async def learn_if_due(parts: Parts, view: Scope, name: str) -> None:
-    """Once the run `name` has been judged, make the call that the next recall would otherwise make."""
+    """After the run with id `name` is judged, learn rules now if the next recall would otherwise have to."""
 
     def due(tx: Transaction) -> tuple[Scope, list[str]] | None:
         episode = own_episode(tx, view, name)
@@ -82,7 +83,10 @@ async def learn(
     at_once: int = AT_ONCE,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Learned:
-    """Read the view's unread runs, `at_once` scopes at a time. Each call's edits are stored at once."""
+    """Learn rules from up to `limit` runs not learned from yet, in the scope `view` and those within it.
+
+    `at_once` scopes (users or projects) are handled in parallel. Each LLM call's edits are stored right away.
+    """
     if limit is not None and (type(limit) is not int or limit < 0):
         raise InputError(f"limit must be a whole number of runs, 0 or more, not {limit!r}.")
     parts.db.require_writable()
@@ -124,7 +128,10 @@ async def learn(
 async def _read_scope(
     parts: Parts, scope: Scope, record_ids: Sequence[str], afresh: bool
 ) -> AsyncIterator[Read]:
-    """Yield each call on one scope's runs. They go in turn, since each needs the playbook of the last."""
+    """Learn rules from one scope's runs, and yield the result of each LLM call.
+
+    The calls are made one after another, since each edits the rules that the last one left.
+    """
     assert parts.chat
     chat = parts.costs.metered(parts.chat, "distiller", scope)
     for page in batches(record_ids, _SORTED_TOGETHER) if record_ids else [[]]:
@@ -145,7 +152,10 @@ async def _read_scope(
 
 
 def _waiting(tx: Transaction, view: Scope, limit: int | None) -> dict[Scope, list[str]]:
-    """Return the ids of each scope's unread runs, oldest first. Under a limit, failed runs are preferred."""
+    """Return by scope the record ids of the runs not learned from yet, oldest first.
+
+    If there are more than `limit`, runs that failed or were corrected are preferred.
+    """
     episodes = tx.all(StoredEpisode, view.owned)
     unread = sorted((not e.is_urgent, e.created, e.id, e.scope.readers) for e in episodes if e.is_unread)
     stale = [rule for rule in tx.all(StoredRule, view.owned) if rule.stale and limit != 0]

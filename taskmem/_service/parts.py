@@ -1,4 +1,4 @@
-"""Checks the arguments of `TaskMem`, and builds the objects that all its scoped views share."""
+"""Checks the arguments of `TaskMem`, and builds its store, models and caches."""
 
 import os
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ _GUIDANCE_CHARS = 8000
 
 @dataclass(frozen=True)
 class Parts:
-    """The store, models, policy and caches of one memory. All its scoped views share them."""
+    """The store, models, policy and caches of one `TaskMem`, shared by every copy that `scoped` returns."""
 
     db: Database
     distiller: Distiller

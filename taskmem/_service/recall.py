@@ -1,6 +1,4 @@
-"""A recall, stage by stage: find similar runs, learn from unread ones, choose rules and examples, and pack
-them.
-"""
+"""Carries out `recall`: finds similar runs, learns rules from new ones, and fits the advice into a budget."""
 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -51,7 +49,7 @@ _CHARS_A_TOKEN = 2.5
 
 @dataclass(frozen=True)
 class Quote:
-    """An example that is masked and worded for its reader.
+    """An example from a past run, worded as advice and with other users' personal values hidden.
 
     `rule` holds its text, as `Recall.rules` lists it.
     """
@@ -78,7 +76,10 @@ class Offers:
 
 
 def rules_of(rules: Sequence[StoredRule], query: Query, zh: bool) -> list[Rule]:
-    """Return the rules masked for their reader. An unjudged or tentative rule gets a remark that says so."""
+    """Return the rules as advice shows them, with other users' personal values hidden.
+
+    A learned rule that is tentative, or comes only from unjudged runs, gets a remark that says so.
+    """
 
     def marked(rule: Rule) -> Rule:
         name = "rule_unjudged" if not rule.judged else "rule_tentative" if rule.tentative else ""
@@ -108,7 +109,7 @@ def quotes_of(examples: Sequence[Example], query: Query, zh: bool, budget: int) 
 
 
 def packed(parts: Parts, offers: Offers, sent: Collection[str], budget: int) -> Recall:
-    """Pack the offers into a block within `budget` tokens, leaving out the ids that were `sent` before."""
+    """Fit the advice that was found into `budget` tokens, leaving out the items whose ids are in `sent`."""
     quotes = sorted(offers.quotes, key=lambda each: each.example.is_run)
     block = pack(
         [each.rule for each in quotes if each.rule.id not in sent],
@@ -135,9 +136,10 @@ _EMBEDDED_AGAIN = 12
 
 
 async def steps_near(parts: Parts, query: Query, situation: Situation) -> tuple[list[Ranked], Vector]:
-    """Search for the steps like a situation. Returns them ranked, and the vector that was searched with.
+    """Return the stored steps most like a situation, ranked, and the vector that was searched with.
 
-    If all the requests share a preamble, the nearest are embedded and compared again without it.
+    If the current request and the stored ones share a preamble, the nearest are embedded and compared again
+    without it.
     """
     settings = query.policy.retrieve
     (vector,) = await parts.db.vectors([situation], query=True)
@@ -207,7 +209,7 @@ class Asked:
 
 
 async def recall_for(parts: Parts, scope: Scope, history: History, asked: Asked) -> Recall:
-    """Return the advice for the next step of `history`, packed into a block that fits the budget."""
+    """Return the advice for the agent's next step after `history`, within the token budget."""
     turn = history.request_step if asked.steady else history.upcoming
     policy = for_turn(parts.policy, first=turn <= history.greetings)
     budget = policy.retrieve.budget if asked.budget is None else asked.budget
@@ -242,7 +244,7 @@ async def recall_for(parts: Parts, scope: Scope, history: History, asked: Asked)
 
 
 async def _offers(parts: Parts, query: Query, history: History, asked: Asked, budget: int) -> Offers:
-    """Find all the rules, quotes and notes that could be served. For an empty request, that is only notes."""
+    """Find all the rules, past examples and notes that could be advice. An empty request gets only notes."""
     began, request, now = (
         time.time(),
         history.situation(history.request_step),
@@ -284,9 +286,9 @@ def _choose(
 
 
 async def _learn(parts: Parts, query: Query, found: Found, playbook: Playbook, wait: float | None) -> bool:
-    """Call the distiller if the similar runs include unread ones that are worth a call.
+    """Have the LLM learn rules now, if the similar runs in `found` include new ones that are worth a call.
 
-    True if it answered in time.
+    Return True if the call ended in time for this recall to use its rules.
     """
     if parts.chat is None or parts.db.read_only or query.policy.retrieve.serve == "approved":
         return False
@@ -317,10 +319,10 @@ async def _picked(
 
 
 async def _steady_offers(parts: Parts, query: Query, history: History, asked: Asked, budget: int) -> Offers:
-    """Return the same advice that was found at the user's latest message, plus a repair for each error since.
+    """Return the advice found at the user's latest message, plus known fixes for any tool errors since.
 
-    It is cached for the run. A new search could give other advice, which would break the provider's prompt
-    cache.
+    The advice is cached for the run. A new search could give other advice, which would break the provider's
+    prompt cache.
     """
     request, upcoming = history.request_step, history.upcoming
     tools = None if query.tools is None else frozenset(query.tools)
@@ -361,14 +363,15 @@ def _is_intact(offers: Offers, tx: Transaction) -> bool:
 
 
 def _errors(parts: Parts, history: History) -> list[str]:
-    """Return the error line of each of the run's latest tool calls that failed by its own fault."""
+    """Return the error line of each of the latest tool calls that failed because the call was wrong."""
     results = (message for message in history.lead(history.upcoming) if isinstance(message, ToolMessage))
     return [error_line(result) for result in results if parts.read_result(result) == "faulty"]
 
 
 def _plan(query: Query, history: History, quotes: Sequence[Quote]) -> list[Step]:
-    """Return the remaining steps of the quoted successful run, skipping the calls that the present run has
-    made too.
+    """Return the steps still ahead in the successful past run among `quotes`, if there is one.
+
+    Its first steps are skipped where the current run has already called the same tools.
     """
     steps = next((list(each.example.shown) for each in quotes if each.example.kind == "won"), [])
     for position in history.actions[history.request_step : history.upcoming]:

@@ -1,4 +1,4 @@
-"""Storing a note, stage by stage: check it, embed it, make sure that a pin can be served, and write."""
+"""Carries out `remember`: checks, embeds and stores a note, and refuses pins that overflow the budget."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Runs a removal: waits for pending writes, removes, renews vectors, and for an erasure wipes files."""
+"""Carries out `forget`, `clear` and `erase`, and renews the vectors of the records that lose text."""
 
 import json
 from dataclasses import replace
@@ -73,7 +73,10 @@ async def erase_user(parts: Parts, scope: Scope, user: str) -> Erased:
 
 
 def _erase_hook_files(folder: Path, user: str) -> None:
-    """Empty the hooks' files on a user, but for their place in each transcript, so none is read again."""
+    """Erase a user's data from the progress files that the coding-agent hooks keep in `folder`.
+
+    Each file keeps how far its transcript was read, so that the erased runs are not imported again.
+    """
     for path in folder.glob("*.progress"):
         with FileLock(path.with_suffix(".lock"), mode=0o600):
             if json.dumps(user, ensure_ascii=False).encode() not in (data := path.read_bytes()):

@@ -1,4 +1,4 @@
-"""Stores a person's decision on a rule, or on the quote of a step."""
+"""Stores a person's approval, rejection or rewording of a rule, or of a step that is quoted as advice."""
 
 from dataclasses import replace
 from typing import cast, get_args
@@ -24,7 +24,10 @@ _MOST_WORDINGS = 8
 
 
 async def review(parts: Parts, scope: Scope, name: str, given: object, text: str | None) -> Rule:
-    """Give the rule, or the quote of the step, a status and perhaps a new wording. Return the rule."""
+    """Approve, reject or reset the rule or quoted step with id `name`, and return it as a rule.
+
+    `given` is the new status, and `text` an optional new wording.
+    """
     check_name("id", name)
     word = str(given).strip().lower()
     status = cast(Status, {"approve": "approved", "reject": "rejected"}.get(word, word))
@@ -54,7 +57,7 @@ def servable(text: object) -> str:
 
 
 def reviewable(tx: Transaction, parts: Parts, scope: Scope, name: str) -> StoredRule:
-    """Return the rule with this id or, for a step's id, the step's quote as a rule."""
+    """Return the rule with the id `name` or, for a step's id, the advice that quotes the step, as a rule."""
     item = find_item(tx, scope, name)
     if not isinstance(item, StoredRule | StoredStep):
         raise NotFoundError(f"This view has no rule or step {name!r}. See: taskmem review --list")
@@ -70,7 +73,10 @@ def reviewable(tx: Transaction, parts: Parts, scope: Scope, name: str) -> Stored
 def reviewed(
     tx: Transaction, parts: Parts, rule: StoredRule, status: Status, wording: str | None, reviewer: Scope
 ) -> StoredRule:
-    """Return the rule with a review. It will outlive its runs, so it takes their tags and tools now."""
+    """Return the rule with the `status`, and any new `wording`, that a person gave it.
+
+    A reviewed rule is kept after its runs are removed, so their tags and tools are copied to it now.
+    """
     if rule.quoted and wording and status == "learned":
         raise InputError("A quote keeps a new wording only once it is approved. Give the status 'approved'.")
     if not rule.reviewed and rule.scope.user in (None, ANONYMOUS) and parts.policy.retrieve.mask != "never":
@@ -96,7 +102,11 @@ def reviewed(
 
 
 def keep(tx: Transaction, rule: StoredRule) -> None:
-    """Store a rule after a review. Undoing a review deletes a quote, or a rule whose runs are gone."""
+    """Store a rule after a review.
+
+    If the review was undone, delete the rule instead when it only quotes a step, or when the steps that it
+    came from are gone.
+    """
     has_lost_steps = rule.source_ids and not tx.get(StoredStep, rule.source_ids)
     if rule.status == "learned" and (rule.quoted or has_lost_steps):
         tx.delete(StoredRule, [rule.id])
@@ -109,7 +119,9 @@ def quote_id(step_id: str) -> str:
 
 
 def quoted(tx: Transaction, step: StoredStep, parts: Parts) -> StoredRule | None:
-    """Return a step's quote as a rule that is not stored yet, without any user's words; or None."""
+    """Return the advice that quotes a step as an unsaved rule, masked as for a stranger; None if there is
+    none.
+    """
     if (example := example_of(tx, step, parts.read_result)) is None:
         return None
     stranger = Masker("others", Scope())

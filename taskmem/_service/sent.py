@@ -1,4 +1,4 @@
-"""Splits a block into lines, and decides what a turn may add to the blocks that its run was sent."""
+"""Splits advice blocks into items, and decides what to add to the advice that a run was already sent."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,10 @@ _WORDINGS: "Memo[frozenset[Line], str]" = Memo(4_000_000)
 
 
 class Line(NamedTuple):
-    """One item of a block, with the ids of the records that it quotes. Tags and headings have no ids."""
+    """One item of an advice block, with the ids of the records that it quotes.
+
+    Tags and headings have none.
+    """
 
     text: str
     quotes: tuple[str, ...] = ()
@@ -37,7 +40,7 @@ Block: TypeAlias = tuple[Line, ...]
 
 
 def lines_of(block: str, rules: Iterable[Rule] = ()) -> Block:
-    """Split a block into lines. `rules` tell which further steps each quote draws on."""
+    """Split an advice block into its items. `rules` give the ids of the other steps that an item quotes."""
     others = {rule.id: rule.source_ids for rule in rules if rule.id[0] == "s"}
     lines: list[tuple[list[str], list[str]]] = []
     for text in block.split("\n"):
@@ -50,12 +53,15 @@ def lines_of(block: str, rules: Iterable[Rule] = ()) -> Block:
 
 
 def text_of(block: Block) -> str:
-    """Return the block as text, or "" if it has no item left."""
+    """Join an advice block's lines into text, or return "" if only its tags and heading are left."""
     return "\n".join(line.text for line in block) if any(line.id for line in block) else ""
 
 
 def steady(block: str, earlier: str = "") -> str:
-    """Return the block with its lines in the order first seen, so that ranking alone changes no prompt."""
+    """Return the advice block as first seen with these same lines, preferring `earlier` if it has them.
+
+    A mere change of order would otherwise change the prompt, and miss the provider's prompt cache.
+    """
     lines = frozenset(lines_of(block))
     if lines == frozenset(lines_of(earlier)):
         return earlier
@@ -71,9 +77,10 @@ async def more_advice(
     most: float = math.inf,
     **asked: Any,
 ) -> Recall:
-    """Recall the items that the `earlier` blocks lack, as many as keep the run's advice within its limit.
+    """Recall the advice that is not in the `earlier` blocks sent to this run, keeping the total within a
+    limit.
 
-    `most` is a further limit in tokens, and `asked` go to `Service.recall`.
+    The limit is twice the budget, or `most` tokens if that is less. `asked` goes to `Service.recall`.
     """
     sent = [line.id for block in earlier for line in block if line.id]
     recall = await service.recall(messages, budget=budget, sent=sent, **asked)
@@ -97,7 +104,10 @@ async def more_advice(
 
 
 def _essential_ids(recall: Recall) -> set[str]:
-    """Return the ids of the rules, notes, corrections and repairs, as against quotes of what worked."""
+    """Return the ids of the advice to keep first: rules, notes, corrections and fixes of failed tool calls.
+
+    That leaves out the examples of what simply worked.
+    """
     corrected = (
         step.id
         for step in recall.steps

@@ -1,4 +1,4 @@
-"""Adds and recalls in one scope, with the extra options that the integrations and commands need."""
+"""Stores runs and recalls advice for a user or project, with extra options for integrations and the CLI."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -41,9 +41,9 @@ from taskmem._service.recall import Asked, recall_for
 
 @dataclass
 class Meter:
-    """Collects the recalls and adds of one task during an evaluation.
+    """Records the advice recalled and the runs stored for one task of an evaluation.
 
-    Calls without an episode id use `episode_id`.
+    `episode_id` is the run id for calls that give none.
     """
 
     episode_id: str
@@ -71,7 +71,7 @@ class Service:
         return replace(self, parts=replace(self.parts, db=self.parts.db.unless(is_removed)))
 
     async def history(self, messages: Sequence[StateMessage], episode_id: str | None = None) -> History:
-        """Redact and clip the messages as an add would, and split them into steps."""
+        """Redact and clip the messages as `add_messages` would, and split them into steps."""
         if episode_id is not None:
             check_name("episode_id", episode_id)
         limit = self.parts.policy.store.max_message_chars
@@ -119,7 +119,7 @@ class Service:
         return landed
 
     async def continued_episode(self, messages: Sequence[StateMessage]) -> str | None:
-        """Return the id of the stored run that an add of these messages would continue, if there is one."""
+        """Return the id of the stored run that these messages continue, or None."""
         history = await self.history(messages)
         episode = await self.parts.db.read(lambda tx: episode_for(tx, self.scope, history, None, 0.0))
         return episode.episode_id if episode.updated else None
@@ -157,12 +157,12 @@ class Service:
         return recall
 
     async def learn_if_due(self, episode_id: str) -> None:
-        """Call the distiller if a run that has just been judged makes that due."""
+        """After this run is judged, learn rules now if the next recall would otherwise have to."""
         await learn_if_due(self.parts, self.scope, episode_id)
         await self.parts.costs.save()
 
     async def read(self, work: Work[T]) -> T:
-        """Run `work` on a current view of the store."""
+        """Run `work` in a read transaction on the store, and return its result."""
         return await self.parts.db.read(work)
 
     async def episode(self, id: str) -> Episode:

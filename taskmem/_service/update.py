@@ -1,4 +1,4 @@
-"""`retrieval_update`: recall for a history, and put the block into a copy of it."""
+"""Carries out `retrieval_update`: recalls advice for some messages, and puts it into a copy of them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -45,7 +45,7 @@ async def with_advice(
 
 
 async def _appended(service: Service, items: list[Any], asked: dict[str, Any]) -> list[Any]:
-    """Add the advice that was not sent yet to the last message, and leave earlier blocks in place."""
+    """Append the advice that the messages don't hold yet to the last one, leaving earlier advice in place."""
     if (last := read_rounds(items)[-1]).asked and not last.replied:  # Nobody has answered this block yet.
         bare = (with_blocks(item, lambda _: "") for item in items[last.asked[-1] :])
         items = [*items[: last.asked[-1]], *(item for item in bare if item is not None)]
@@ -66,8 +66,10 @@ async def _appended(service: Service, items: list[Any], asked: dict[str, Any]) -
 
 
 async def _without_forgotten(service: Service, items: list[Any]) -> list[Any]:
-    """Remove forgotten items from the messages' earlier blocks, and the thinking blocks that this
-    invalidates.
+    """Return the messages without any earlier advice whose record has since been deleted.
+
+    From the first changed message on, the model's thinking blocks are dropped too, as they are valid only for
+    an unchanged history.
     """
     if not (named := [line.id for block in _blocks_in(items) for line in lines_of(block)]):
         return items

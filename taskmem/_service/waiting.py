@@ -82,7 +82,7 @@ def unsettled(rules: Sequence[StoredRule], others: Sequence[StoredRule] = ()) ->
 
 
 def _corrections(tx: Transaction, scope: Scope, rules: Sequence[StoredRule]) -> list[list[StoredStep]]:
-    """Return the commented failures that no rule covers yet, grouped by their comment, the largest group
+    """Return the failed steps with a comment that no rule covers yet, grouped by comment, largest group
     first.
     """
     covered = {name for rule in rules for name in rule.source_ids}

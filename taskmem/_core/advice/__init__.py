@@ -1,1 +1,1 @@
-"""Turns examples into quotes, and rules, quotes and notes into the block."""
+"""Turns rules, notes and examples from past runs into the block of advice for an agent's prompt."""

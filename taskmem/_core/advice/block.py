@@ -1,4 +1,4 @@
-"""Writes the block: words each quote and note, and packs as many items as fit a hard token budget."""
+"""Writes the advice for an agent's prompt: as many rules, notes and past examples as fit a token limit."""
 
 import re
 import time
@@ -26,7 +26,10 @@ _LIST_ITEM = re.compile(r"^- ", re.MULTILINE)
 
 
 def as_written(text: str, *, labels: bool = False) -> str:
-    """Return the text on one line, apart from fenced code. Unsafe text is defused instead."""
+    """Return the text as advice shows it: on one line, except that fenced code keeps its line breaks.
+
+    Text with control characters, or that looks like prompt injection, is returned as `defuse` cleans it.
+    """
     safe = defuse(text, labels=labels)
     if safe != " ".join(text.split()) or not text.replace("\n", "").replace("\t", "").isprintable():
         return safe
@@ -36,7 +39,7 @@ def as_written(text: str, *, labels: bool = False) -> str:
 
 
 def shown_action(step: StoredStep) -> str:
-    """Return a step's whole action for the block. A reply that is several lines of code is fenced."""
+    """Return a step's tool calls or reply in full, as advice shows them. Multi-line code is fenced."""
     action = action_of(step)
     return _apart(action, is_code=not calls_of(step.action) and bool(_CODE_LINE.search(action)))
 
@@ -68,7 +71,7 @@ def _one_line(text: str) -> str:
 
 
 def _code(fenced: str) -> str:
-    """Indent fenced code if one of its lines starts with "- ", and so could pass for an item of the block."""
+    """Indent fenced code if a line of it starts with "- ", and so could pass for an item of advice."""
     return "  " + fenced.replace("\n", "\n  ") if _LIST_ITEM.search(fenced) else fenced
 
 
@@ -82,9 +85,10 @@ _RUN_CHARS = {"won": 1500, "lost": 600}
 
 
 def quote(example: Example, zh: bool, room: int = 2000, most_steps: int = 12) -> Rule | None:
-    """Return the quote as a `Rule` with its step's id, or None if there is nothing that may be shown.
+    """Word a past example as advice, and return it as a `Rule` with its step's id.
 
-    A correction, or an action that worked, gets up to `room` characters, and a run shows `most_steps` steps.
+    Return None if nothing of it can be shown. A correction, or an action that worked, gets up to `room`
+    characters. A successful run shows at most `most_steps` steps.
     """
     situation, comment = _situation(example, zh), shown_comment(example.comment, room)
     if example.kind == "repair":
@@ -143,7 +147,10 @@ def _repair(example: Example, situation: str, comment: str, zh: bool, room: int)
 
 
 def _run(example: Example, situation: str, comment: str, zh: bool, room: int, most_steps: int) -> list[str]:
-    """List a run's actions in order. If one is hidden or they are too long, give only the comment."""
+    """Return the phrases that describe a past run as advice: its actions in order, and its verdict's comment.
+
+    If an action is hidden for privacy, or they exceed `room` characters, only the comment is given.
+    """
     actions = [shown_action(s) if tools_of(s) else excerpt(action_of(s), _TALK_CHARS) for s in example.shown]
     if not (all(actions) and most_steps) or sum(map(len, actions)) > room:
         name = "quote_said" if example.is_good else "quote_lost"
@@ -163,7 +170,7 @@ def _run(example: Example, situation: str, comment: str, zh: bool, room: int, mo
 
 
 def _situation(example: Example, zh: bool) -> str:
-    """Return how a quote opens: with its request, or with "In a similar case" if that is hidden."""
+    """Return the opening of a past example: the user's request, or "In a similar case" if that is hidden."""
     if not (request := example.shown[0].context.request):
         return phrase("quote_similar", zh)
     # The excerpt must not end the quotation marks around it, and go on as advice.
@@ -183,7 +190,7 @@ _SAME_SUBJECT = 0.25
 
 
 def note_lines(notes: Sequence[Note], zh: bool) -> list[tuple[Note, str]]:
-    """Return each note with its line: pinned notes, then the open thread, then the rest as given."""
+    """Return each note with its line of advice: pinned ones, then unfinished work, then the rest as given."""
     ordered = sorted(notes, key=lambda note: (not note.pinned, note.kind != "open_thread"))
     first_pinned = min((_day(note) for note in notes if note.pinned), default="")
     lines = []
@@ -202,7 +209,7 @@ def note_lines(notes: Sequence[Note], zh: bool) -> list[tuple[Note, str]]:
 
 
 def _follows(later: Note, note: Note) -> bool:
-    """Whether `later` follows `note` on the same day and subject, which their dates would not show."""
+    """Whether `later` is a newer note on the same subject and of the same day, so dates don't order them."""
     return (
         later.updated > note.updated
         and "open_thread" not in (later.kind, note.kind)
@@ -224,7 +231,7 @@ PLAYBOOK_SHARE = 2 / 3
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    """A block, its size, and the rules and notes that are in it."""
+    """The text of an advice block, its size in tokens, and the rules and notes that are in it."""
 
     text: str
     tokens: int
@@ -233,7 +240,7 @@ class Packed:
 
 
 def is_quote(rule: Rule) -> bool:
-    """Whether an item of `Recall.rules` is a quote, which has the id of its step and not of a rule."""
+    """Whether an item of `Recall.rules` is an example quoted from a past run, rather than a stored rule."""
     return not rule.id.startswith("r")
 
 
@@ -247,11 +254,12 @@ def pack(
     whole: Collection[str] = (),
     playbook: Sequence[Rule] = (),
 ) -> Packed:
-    """Return the block of the items that fit. Give each list with its best item first.
+    """Return an advice block of the items that fit in `budget` tokens. Give each list with its best item
+    first.
 
-    Pinned notes get room first, then the playbook. The other notes and the `quotes` share the rest.
-    Only those can be clipped, and not if they hold code or their id is in `whole`. A playbook that fits is
-    listed oldest rule first, so that it reads the same for any request.
+    Pinned notes get room first, then the rules in `playbook`. The other notes and the `quotes` (past
+    examples) share the rest. Only those can be clipped, and not if they hold code or their id is in `whole`.
+    A playbook that fits is listed oldest rule first, so that it reads the same for any request.
     """
     lead = [note for note in notes if note.pinned]
     if playbook and (alone := pack(playbook, lead, budget=_NO_LIMIT, count=count, zh=zh)).tokens <= budget:
@@ -302,7 +310,10 @@ def _item(text: str, item_id: str) -> str:
 
 @dataclass
 class _Choice:
-    """The texts chosen for a block, by position. `size` counts a whole block, as counts don't add up."""
+    """The texts chosen so far for an advice block, by their position in it.
+
+    `size` counts the tokens of the whole block, since the counts of its parts don't add up exactly.
+    """
 
     texts: dict[int, str]
     clippable: set[int]
@@ -315,7 +326,10 @@ class _Choice:
         return fits
 
     def fill(self, places: list[int], limit: int) -> None:
-        """Take each text that fits whole. If none does, take as much of the first as fits."""
+        """Add each text at `places` that keeps the block within `limit` tokens.
+
+        If none fits whole, add the first one clipped, if it may be clipped.
+        """
         if sum(self.take(place, self.texts[place], limit) for place in places):
             return
         for place in self.clippable.intersection(places[:1]):

@@ -29,7 +29,7 @@ async def pick(
     zh: bool,
     seconds: float,
 ) -> list[Example]:
-    """Return up to `top_k` examples that the model chose. If it fails, return the first of the shortlist."""
+    """Have an LLM choose up to `top_k` examples from the shortlist. If it fails, return the first `top_k`."""
 
     def case(step: StoredStep) -> str:
         seen, done = (masker.text(t, [step.id]) for t in (step.situation.observation, action_of(step)))

@@ -1,1 +1,1 @@
-"""The distiller: asks an LLM how a batch of runs should change a scope's playbook, and makes the edits."""
+"""The distiller: asks an LLM how a batch of runs should change the playbook (the rules), and edits it."""

@@ -1,4 +1,4 @@
-"""Allows each scope one call of the distiller at a time, and pauses all calls after a failure."""
+"""Allows one rule-learning LLM call at a time per scope (a user or project), and pauses after a failure."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -23,7 +23,10 @@ _FIRST_REST, _LONGEST_REST = 30.0, 3600.0
 
 
 class Calls:
-    """The calls under way, each under its scope's `key`. A late one runs on until the memory closes."""
+    """Tracks the rule-learning LLM calls in progress, at most one for each scope (a user or project).
+
+    A call that outlasts `timeout` goes on in the background until the memory is closed.
+    """
 
     def __init__(self, backlog: Backlog, timeout: float) -> None:
         self._backlog, self._timeout = backlog, timeout
@@ -36,7 +39,11 @@ class Calls:
         return time.monotonic() < self._rests_until
 
     async def start(self, key: str, work: Callable[[], Awaitable[object]], *, wait: bool) -> bool:
-        """Start `work` unless the scope has a call under way. Return True if a `wait` saw the call end."""
+        """Start `work`, an LLM call, in the background, unless the scope `key` already has a call in
+        progress.
+
+        With `wait`, return True if the scope's call ends within the timeout. Otherwise return False.
+        """
         if self.is_resting or (not wait and len(self._running) >= _MOST_AT_ONCE):
             return False
         done: Future[None] = Future()
@@ -65,7 +72,10 @@ class Calls:
         return True
 
     async def alone(self, key: str, work: Callable[[], Awaitable[T]]) -> T | None:
-        """Do `work` in the caller's task. If another call is under way, wait for that and return None."""
+        """Run `work`, an LLM call, and return its result.
+
+        If the scope `key` already has a call in progress, wait for that call instead and return None.
+        """
         done: Future[None] = Future()
         if (running := self._claim(key, done)) is not done:
             await finished([running], GIVE_UP_SECONDS)
@@ -90,7 +100,10 @@ class Calls:
         return result
 
     def _claim(self, key: str, done: Future[None]) -> Future[None]:
-        """Return the call that is under way for `key`, or else register and return `done`."""
+        """Return the future of the LLM call in progress for `key`.
+
+        If there is none, register `done` as it.
+        """
         for name, (loop, stranded) in self._running.copy().items():
             if is_stopped(loop):  # Its call will never end.
                 self._end(name, stranded)

@@ -31,7 +31,10 @@ _CUT_OFF = ("length", "max_tokens")
 
 
 class Read(NamedTuple):
-    """The ids of the runs that one call read, and its changes. Both are empty if its reply was not used."""
+    """The result of one rule-learning LLM call: the ids of the runs that it read, and its changes to rules.
+
+    Both are empty if the LLM's reply was not used.
+    """
 
     record_ids: Sequence[str] = ()
     changes: Sequence[RuleChange] = ()
@@ -56,7 +59,11 @@ class Distiller:
     async def distil(
         self, chat: ChatClient, scope: Scope, runs: dict[str, Vector], afresh: bool = False
     ) -> Read:
-        """Read the first of these runs, as many as one call takes, and edit the scope's playbook."""
+        """Show the LLM as many of `runs` as fit in one request, and apply its edits to the scope's rules.
+
+        `runs` maps each run's record id to its task's vector. With `afresh`, the new rules replace all
+        learned ones.
+        """
         record_ids = [*runs][:MOST_RUNS]
         near = np.mean([runs[name] for name in record_ids[:10]], axis=0) if record_ids else None
         reply = None
@@ -79,7 +86,10 @@ class Distiller:
         return await self._db.write(write)
 
     async def _ask(self, chat: ChatClient, request: Request) -> Reply | None:
-        """Return the model's reply. If the request is too long for it, halve the window and return None."""
+        """Send the request to the LLM, and return its parsed reply.
+
+        If the LLM refuses the request as too long, halve the token limit for later requests and return None.
+        """
         messages = await to_thread.run_sync(request.render, self._steering, self._window)
         size = min(sum(estimate_tokens(message.content) for message in messages), self._window)
         try:
@@ -107,7 +117,11 @@ def _tasks(record_ids: Sequence[str], tx: Transaction) -> dict[str, str]:
 
 
 def _is_current(tx: Transaction, request: Request) -> bool:
-    """Return False if the playbook has changed since the request, or any text in it has been removed."""
+    """Whether the LLM's reply to `request` still applies.
+
+    It does not if the playbook has changed since, or a rule, run or step that the LLM was shown has been
+    removed or has lost text.
+    """
 
     def is_unchanged(shown: Sequence[Stored], field: str) -> bool:
         stored = tx.get(Stored, [each.id for each in shown])

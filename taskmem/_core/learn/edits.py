@@ -1,4 +1,4 @@
-"""Makes the distiller's edits to a playbook, and notes on each run which rules it is for or against."""
+"""Applies an LLM's edits to the stored rules, and records which rules each run supports or contradicts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +27,10 @@ _MOST_SOURCES = 20
 
 
 class Editor:
-    """Makes one reply's edits inside one write. `vectors` has a vector for each of the reply's texts."""
+    """Applies the rule edits of one LLM reply in one transaction.
+
+    `vectors` has an embedding for each rule text in the reply.
+    """
 
     def __init__(self, tx: Transaction, request: Request, vectors: Mapping[str, Vector]) -> None:
         self._tx, self._request, self._vectors, self._scope = tx, request, vectors, request.scope
@@ -38,7 +41,10 @@ class Editor:
         self._by_wording: dict[str, StoredRule] = {}
 
     def apply(self, reply: Reply, *, afresh: bool) -> list[RuleChange]:
-        """Make the edits and mark the new runs as read. With `afresh`, new rules replace all learned ones."""
+        """Apply the reply's edits to the rules, mark its runs as learned from, and return the changes.
+
+        With `afresh`, the reply's new rules replace all learned ones.
+        """
         tx, recalls = self._tx, self._scope.recalls
         if afresh and any(edit.op == "add" for edit in reply.edits):
             self._drop(self._learned(), "The playbook was rebuilt.")
@@ -65,7 +71,7 @@ class Editor:
         return self._changes
 
     def _fault(self, edit: Edit, rules: Sequence[StoredRule]) -> str | None:
-        """Return why an edit of these rules is malformed, or None. No check here can drop a true rule."""
+        """Return why an edit is invalid, such as that it names no stored rule or has no text; or None."""
         if edit.op == "unreadable":
             return "It is no edit."
         if edit.op != "add" and not rules:
@@ -80,7 +86,7 @@ class Editor:
         return f"It was rejected as {same.id}." if same and same.status == "rejected" else None
 
     def _make(self, edit: Edit, rules: Sequence[StoredRule]) -> str | None:
-        """Make an edit of these rules. Return why it was refused, or None."""
+        """Apply one edit to the `rules` that it names. Return why the edit was refused, or None."""
         support, against = self._runs([*edit.runs, *edit.broken_by]), self._runs(edit.against)
         if edit.op == "add":
             return self._add(edit, support, "added")
@@ -124,7 +130,7 @@ class Editor:
         return None
 
     def _reword(self, rules: Sequence[StoredRule], edit: Edit, support: Sequence[Run]) -> None:
-        """Give the first rule the edit's text and the evidence of the others, which are dropped."""
+        """Merge `rules` into the first, which gets the edit's text and the others' supporting runs."""
         twins = [rule for rule in self._learned() if rule.text == edit.text]
         first, *others = rules = [*{rule.id: rule for rule in (*rules, *twins)}.values()]
         merged = replace(
@@ -144,7 +150,7 @@ class Editor:
         self._changes += [RuleChange("dropped", rule.id, rule.text, why) for rule in rules]
 
     def _doubt(self, rule: StoredRule, against: Sequence[Run]) -> str | None:
-        """Return why these runs may not overturn the rule, or None if they may."""
+        """Return why the runs in `against` are too little evidence to drop or replace the rule, or None."""
         ids, behind = set(rule.ids), [run for run in runs_behind(self._tx, rule) if not run.is_taken_back]
         support = [voice_of(each) for each in behind if ids.intersection(each.supports)]
         dissent = [voice_of(run.episode, is_critic=_has_wrong_step(run)) for run in against]
@@ -157,9 +163,10 @@ class Editor:
         return None
 
     def _are_two_agents(self, support: Sequence[Voice], dissent: Sequence[Voice]) -> bool:
-        """Return whether the two sides have different system prompts, and both are still in use.
+        """Whether the runs for a rule and those against it come from two agents that are both still in use.
 
-        A prompt that no other user has had lately, such as "You are helping Ann", is not a second agent.
+        Agents are told apart by their system prompts. A prompt that no other user has had lately, such as
+        "You are helping Ann", is not a second agent.
         """
         ours, theirs = ({voice.instructions for voice in side} for side in (support, dissent))
         if ours & theirs or not self._book.are_both_in_use(ours, theirs):
@@ -169,7 +176,10 @@ class Editor:
         return len(uses) > len(ours) or any(a.author == b.author for a in support for b in dissent)
 
     def _keep(self, rule: StoredRule, edit: Edit, support: Sequence[Run], text: str = "") -> None:
-        """Store a rule with more runs for it, and perhaps a new text. An approved one only gains the runs."""
+        """Record that the runs in `support` back the rule, and store the rule, reworded to `text` if given.
+
+        A rule that a person has approved gains the runs but is not otherwise changed.
+        """
         self._note(support, rule, is_for=True, broke=self._runs(edit.broken_by))
         if rule.status != "learned":
             return
@@ -197,7 +207,10 @@ class Editor:
         self._tx.put(rule, self._vectors[text] if text else None, needs=[*needs])
 
     def _note(self, runs: Sequence[Run], rule: StoredRule, is_for: bool, broke: Sequence[Run] = ()) -> None:
-        """Note on each run that it is for the rule or against it, in place of an earlier finding."""
+        """Record on each run that it supports the rule or, if not `is_for`, contradicts it.
+
+        `broke` are the runs in which the agent did not follow the rule.
+        """
         ids = set(rule.ids)
 
         def listing(names: Sequence[str], has_rule: object) -> tuple[str, ...]:
@@ -246,5 +259,8 @@ def _has_wrong_step(run: Run) -> bool:
 
 
 def _decisive(run: Run) -> Sequence[StoredStep]:
-    """Return the steps that a rule from this run rests on: those with a verdict or error, or the last."""
+    """Return the steps to cite as a rule's evidence from this run.
+
+    They are the last three with a verdict or an error, or else the run's last step.
+    """
     return [step for step in run.steps if step.verdicts or step.failed][-3:] or run.steps[-1:]

@@ -1,4 +1,4 @@
-"""Has a model decide recorded runs again with some advice, and marks its answers. Nothing is executed."""
+"""Tests advice without executing anything: an LLM redoes a step of stored runs, and grades the answers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,10 @@ _CASE_TOKENS = 1500
 
 
 class Replay:
-    """The requests about one set of judged runs. The runs take at most half of `window` tokens."""
+    """Asks an LLM to redo one step of each of some judged runs, and to grade the answers.
+
+    The runs' text takes at most half of `window`, the token limit of a request.
+    """
 
     def __init__(self, chat: ChatClient, cases: Sequence[Case], window: int, zh: bool) -> None:
         self._chat, self._cases, self._zh = chat, cases, zh
@@ -29,7 +32,10 @@ class Replay:
         self._transcriber = Transcriber(zh)
 
     async def decide(self, advice: Sequence[Sequence[str]]) -> list[str]:
-        """Return what the model would do in each case, given that case's advice. It is shown no verdict."""
+        """Return the action that the LLM would take in each run, given that run's list in `advice`.
+
+        The LLM is not shown how the runs were judged.
+        """
         shared = [item for item in advice[0] if all(item in each for each in advice)]
         newest = max(self._cases, key=lambda case: case.run.episode.created)
         instructions = clip(self._transcriber.masked(newest.instructions, newest), _INSTRUCTION_CHARS)
@@ -42,7 +48,10 @@ class Replay:
         return [long_excerpt(str(each), _ANSWER_CHARS) for each in await self._ask("replay", task, shown)]
 
     async def judge(self, answers: Sequence[Sequence[str]]) -> list[list[bool | None]]:
-        """Return for each case whether its verdicts make each answer right, or None if they don't say."""
+        """Have the LLM grade each run's `answers` against the verdicts that the run really got.
+
+        Each answer gets True if right, False if wrong, or None if the verdicts don't say.
+        """
         shown, letters = [], []
         for at, (case, own) in enumerate(zip(self._cases, answers, strict=True)):
             # Every second case has its answers in reverse, so that their order does not tell whose they are.

@@ -1,4 +1,4 @@
-"""Reads the distiller's reply as edits. It is asked for JSON, and a plain list of rules is read too."""
+"""Parses an LLM's reply into edits of the rules. Both the JSON asked for and a plain list are accepted."""
 
 import re
 import textwrap
@@ -26,7 +26,10 @@ Text = Annotated[str, BeforeValidator(lambda given: given or "")]
 
 
 class Edit(BaseModel):
-    """One change to the playbook. Rules and runs go by their numbers in the request."""
+    """One change to the rules that an LLM proposes.
+
+    It names rules and runs by their numbers in the prompt.
+    """
 
     op: Annotated[Op, BeforeValidator(lambda op: str(op).lower())] = "add"
     rules: Numbers = []
@@ -60,7 +63,7 @@ def read_reply(text: str) -> Reply:
 
 
 def _edit(item: Any) -> Edit:
-    """Read a JSON object as an edit, and a string as a new rule that may end in a citation."""
+    """Parse one item of an LLM's reply: a JSON edit, or a new rule's text that may cite runs, as "[1, 3]"."""
     if isinstance(item, str):
         cited = _CITATIONS.search(text := item.strip())
         item = {"text": text[: cited.start()], "runs": cited[0]} if cited else {"text": text}

@@ -36,7 +36,7 @@ _RULE_CHARS = 2000
 
 
 class Steering(NamedTuple):
-    """What the user has asked of the distiller. `room` is the most tokens that the playbook may take."""
+    """The user's settings for how an LLM writes rules. `room` is the most tokens for all the rules."""
 
     guidance: str
     form: str
@@ -45,10 +45,12 @@ class Steering(NamedTuple):
 
 
 class Request:
-    """One request to the distiller. The constructor loads what it may show, and `write` keeps what fits.
+    """One prompt that asks an LLM to learn rules from runs. The constructor loads the rules and runs, and
+    `render` keeps those that fit.
 
-    `new` are the unread runs. `earlier` are runs for or against the rules that the new ones may overturn.
-    The reply numbers `rules` from 1, and likewise `cases`, which are the new runs and then the earlier.
+    `new` are the runs not learned from yet. `earlier` are runs for or against the rules that the new ones may
+    overturn. The reply numbers `rules` from 1, and likewise `cases`, which are the new runs and then the
+    earlier.
     """
 
     def __init__(
@@ -61,7 +63,10 @@ class Request:
         read_result: ResultReader,
         afresh: bool,
     ) -> None:
-        """Load the unread runs among `rows` and the rules nearest to `near`; if `afresh`, approved ones."""
+        """Load the runs not learned from yet among the record ids `rows`, and the rules nearest to `near`.
+
+        With `afresh`, only approved rules are loaded, so that the others are learned anew.
+        """
         self.scope, row = scope, playbook_row(scope)
         self.book = tx.one(StoredPlaybook, row) or StoredPlaybook(id=row, scope=scope)
         unread = [each for each in tx.get(StoredEpisode, rows).values() if each.is_unread]
@@ -98,7 +103,10 @@ class Request:
         return [*self.new, *self.earlier]
 
     def render(self, steering: Steering, window: int) -> list[StateMessage]:
-        """Return the messages, in about `window` tokens. At least one new run is kept, however long."""
+        """Return the messages for the LLM, in about `window` tokens, dropping rules and runs that don't fit.
+
+        At least one new run is kept, however long.
+        """
         self._zh = zh = steering.zh
         self._transcriber = Transcriber(zh)
         used = sum(estimate_tokens(rule.text) for rule in self.rules)
@@ -144,7 +152,10 @@ class Request:
         return self._transcriber.unnumbered(masked(safe(text.strip()), values))
 
     def _evidence(self, rule: StoredRule) -> list[StoredEpisode]:
-        """Return the runs against the rule, then those that broke it, then the rest; the newest first."""
+        """Return the runs that contradict the rule, then those that disobeyed it, then its other runs.
+
+        Each group has the newest first.
+        """
         lacks = set(rule.ids).isdisjoint
         return sorted(self._behind[rule.id], key=lambda e: (lacks(e.contradicts), lacks(e.broke), -e.created))
 

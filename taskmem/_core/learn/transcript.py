@@ -1,4 +1,4 @@
-"""Writes a stored run as text for a model: masked, one line to a message, and cut to a number of tokens."""
+"""Writes a stored run as text for an LLM: a line per message, no personal values, within a token limit."""
 
 import json
 import re
@@ -33,13 +33,13 @@ class Case(NamedTuple):
 
     @property
     def step(self) -> int:
-        """The index of the step that a replay decides again: the first judged wrong, or else the last."""
+        """The index of the step to redo when testing advice: the first judged wrong, or else the last."""
         verdicts = [succeeded(verdict_of(step)) for step in self.run.steps]
         return verdicts.index(False) if False in verdicts else len(verdicts) - 1
 
 
 def cases_of(tx: Transaction, runs: Sequence[Run], masker: Masker) -> list[Case]:
-    """Load each run's system prompt, and the personal values that `masker` hides from its reader."""
+    """Return each run with its system prompt and the personal values, such as emails, that must be hidden."""
     prompts = tx.get(StoredPrompt, (run.episode.prompt for run in runs if run.episode.prompt))
     texts = {name: "\n".join(each.content for each in prompt.messages) for name, prompt in prompts.items()}
     values = [values_in_run(tx, run.episode) if masker.hides(run.episode.scope) else {} for run in runs]
@@ -55,7 +55,11 @@ class _Line(NamedTuple):
 
 
 class Transcriber:
-    """Writes the runs of one request. It numbers personal values: `<card_1>` and `<card_2>` differ."""
+    """Writes runs as text for one LLM request.
+
+    Personal values become numbered placeholders, so that two cards can be told apart as `<card_1>` and
+    `<card_2>`.
+    """
 
     def __init__(self, zh: bool) -> None:
         self._zh = zh
@@ -66,12 +70,13 @@ class Transcriber:
         return masked(text, case.values, label=self._label)
 
     def unnumbered(self, text: str) -> str:
-        """Return the text with `<card>` for `<card_2>`: the number means nothing outside the request."""
+        """Remove the numbers from the text's placeholders: `<card_2>` becomes `<card>`."""
         numbered = re.compile(r"<(\w{1,60})_\d+>")
         return numbered.sub(lambda found: f"<{found[1]}>" if found[1] in self._used else found[0], text)
 
     def run(self, case: Case, tokens: int, until: int | None = None) -> str:
-        """Return the run in about `tokens` tokens. Results are clipped first, and then steps are left out.
+        """Return the run as text of about `tokens` tokens. To fit, tool results are clipped, and then lines
+        are left out.
 
         With `until`, the text ends before the step of that index, and shows no verdict.
         """
@@ -106,7 +111,10 @@ class Transcriber:
 
 
 def _priority(line: _Line) -> tuple[bool, bool, int]:
-    """Sort the task first, then verdicts, user messages and errors, then the rest; later lines first."""
+    """Return the sort key that decides which lines of an overlong transcript are kept.
+
+    The task comes first, then verdicts, user messages and errors, then the rest; later lines before earlier.
+    """
     is_task = line.phrase == "run_user" and line.step == 0
     return not is_task, line.weight <= _ACTION and line.phrase != "result_faulty", -line.step
 
@@ -145,7 +153,10 @@ def _verdict_line(verdict: Verdict | None, of: str, step: int) -> _Line:
 
 
 def _compact(result: str, records: list[dict[str, Any]], zh: bool) -> str:
-    """Return JSON without spaces. Of an object that mostly repeats one of `records`, only what differs."""
+    """Shorten a tool result that is JSON by removing its spaces.
+
+    If it mostly repeats an earlier result in `records`, show only its first field and those that differ.
+    """
     if not isinstance(data := _parsed(result), dict):
         return _minified(result)
     alike = (earlier for earlier in records[-20:] if earlier.keys() <= data.keys())

@@ -1,1 +1,1 @@
-"""Finds the steps and notes that fit a situation."""
+"""Finds the stored rules, steps and notes that are relevant to an agent's current request."""

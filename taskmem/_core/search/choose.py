@@ -1,6 +1,6 @@
-"""Chooses the rules and the few examples to serve. Silence is better than a doubtful example.
+"""Chooses the rules and the few past examples to give as advice. No example is better than a doubtful one.
 
-A run of the kind that a scope's playbook was learned from gets all its rules.
+If the current run is like those that a playbook was learned from, it gets all of that playbook's rules.
 """
 
 from collections import Counter
@@ -27,9 +27,7 @@ _TOO_FAR = Stop("floor", "This run is not of the kind that the rule's playbook i
 
 @dataclass(frozen=True)
 class Playbook:
-    """The rules to serve, most important first, and what else the choice of examples must know of the
-    playbooks.
-    """
+    """The rules to give as advice, most important first, and data for filtering the examples beside them."""
 
     rules: list[StoredRule] = field(default_factory=list)
     rejected: Sequence[StoredRule] = ()
@@ -128,9 +126,9 @@ def find_playbook(
 
 
 def _nearest(tx: Transaction, scopes: Sequence[str], vector: Vector | None) -> list[tuple[StoredRule, float]]:
-    """Return the scopes' rules, each with its cosine to the request.
+    """Return the scopes' rules, each with its cosine similarity to the request's `vector`.
 
-    Past 200, only the nearest, approved and general ones.
+    If there are over 200, return only the nearest, the approved, and those that apply to every task.
     """
     if vector is None:
         return [(rule, 0.0) for rule in tx.all(StoredRule, {"scope": scopes})]
@@ -162,9 +160,9 @@ def _is_for(book: StoredPlaybook, instructions: str, tools: Collection[str]) -> 
 
 
 def _stop(rule: StoredRule, query: Query, settled: StoredRule | None) -> Stop | None:
-    """Return why a rule must not be served, or None.
+    """Return why a rule must be left out of the advice, or None.
 
-    `settled` is a reviewed rule that has, or once had, the same words.
+    `settled` is an approved or rejected rule that has, or once had, the same words.
     """
     if rule.status == "rejected":
         return Stop("status", "It was rejected.")
@@ -186,9 +184,10 @@ _MOST_REPAIRS = 2
 
 
 def choose_examples(query: Query, found: Found, playbook: Playbook) -> list[Example]:
-    """Return the examples to serve, in order: repairs, `top_k` for this turn, then those about later turns.
+    """Return the past examples to give as advice, in order.
 
-    For later turns there are up to `top_k` corrections and one right step.
+    First come fixes of failed tool calls, then `top_k` examples for the agent's next step. Last come those
+    for later steps: up to `top_k` corrections and one step that was right.
     """
     verdicts = NearbyVerdicts(found.all, [*found.repairs, *found.renames])
     known = {tool for each in found.all for step in each.shown for tool in tools_of(step)}
@@ -235,7 +234,10 @@ def choose_examples(query: Query, found: Found, playbook: Playbook) -> list[Exam
 
 
 def _with_free_ids(examples: Sequence[Example], chosen: Sequence[Example]) -> Iterable[Example]:
-    """Yield the examples, giving each whole run the id of a step that no other example is served under."""
+    """Yield the examples, making sure that no whole-run example has the id of a single-step example.
+
+    An example goes by a step's id. On a clash the run takes another of its steps' ids, or is left out.
+    """
     used = {each.step.id for each in (*chosen, *examples) if not each.is_run}
     for example in examples:
         if example.is_run and example.step.id in used:

@@ -41,7 +41,7 @@ _NOT_EVIDENCE = Stop("evidence", "It has no verdict of its own, and its run is n
 
 @dataclass(frozen=True)
 class Nearby:
-    """The ranked steps that are like the user's latest request, and like the latest tool result."""
+    """The stored steps most like the user's latest request, and those most like the latest tool result."""
 
     request: Situation
     for_request: Sequence[Ranked] = ()
@@ -129,9 +129,9 @@ def _placed(example: Example, near: Ranked) -> Example:
 
 
 def _on_request(nearby: Nearby, floor: float) -> list[Ranked]:
-    """Return the found steps whose request is like the present one, each with the rank of that request.
+    """Return the found steps that answered a request like the current one, scored by that request's match.
 
-    A step that follows a tool result is not itself like any request, so its own rank would be too low.
+    A step that follows a tool result was embedded with that result, so its own score would be too low.
     """
     asked = {
         each.step.context.request: each
@@ -145,7 +145,7 @@ def _on_request(nearby: Nearby, floor: float) -> list[Ranked]:
 
 
 def _worth_reading(alike: Sequence[tuple[StoredEpisode, Ranked]]) -> list[StoredEpisode]:
-    """Choose which similar runs to read in full: the nearest few of several steps, and the newest."""
+    """Choose which similar runs to load in full: the nearest few multi-step runs, and the newest such run."""
     longer = [episode for episode, _ in alike if len(episode.steps) > 1]
     # A run that has had no outcome and no bad verdict is read last.
     longer.sort(key=lambda episode: not (episode.outcomes or episode.corrected))
@@ -165,9 +165,9 @@ def _places_of_request(run: Run, step: StoredStep) -> range:
 
 
 def _is_same_kind(request: Situation, near: Ranked, floor: float) -> bool:
-    """Whether a stored step is from the same kind of task.
+    """Whether the stored step `near` is from the same kind of task as the current `request`.
 
-    Turns such as "My id is 123" are alike in any two conversations, so the opening requests must be alike
+    Messages such as "My id is 123" are alike in any two conversations, so the opening requests must be alike
     too.
     """
     theirs = near.step.situation
@@ -176,7 +176,7 @@ def _is_same_kind(request: Situation, near: Ranked, floor: float) -> bool:
 
 
 def _repairs_for(tx: Transaction, query: Query, nearby: Nearby) -> Iterator[Example]:
-    """Yield the repairs, from any task, of errors like those that the present run has just met."""
+    """Yield examples, from any task, of how an error like one that the current run just met was fixed."""
 
     def is_met(line: str) -> bool:
         return any(overlap(keywords(line), keywords(error)) >= _SAME_ERROR for error in nearby.errors)
@@ -193,7 +193,10 @@ def _repairs_for(tx: Transaction, query: Query, nearby: Nearby) -> Iterator[Exam
 
 
 def _latest_renames(tx: Transaction, query: Query) -> list[Example]:
-    """Return the last two weeks' latest repairs that replaced a name, such as that of a renamed column."""
+    """Return recent examples of a failed tool call that was fixed by changing a name, such as a column's.
+
+    Only the latest few errors of this week and last week are looked at.
+    """
     weeks = [week_of(key, at) for key in query.scope.recalls for at in (time.time() - _WEEK, time.time())]
     failed = {step.id: step for step in tx.latest(StoredStep, {"failed_in": weeks}, _LATEST_ERRORS)}
     rows = [row for step in failed.values() for row in episode_rows(step)]
@@ -201,8 +204,9 @@ def _latest_renames(tx: Transaction, query: Query) -> list[Example]:
 
 
 def _repairs_of(tx: Transaction, query: Query, ids: Sequence[str], rows: Sequence[str]) -> list[Example]:
-    """Return the repairs of the failed steps with these `ids` in the runs with these record ids, newest
-    first.
+    """Return examples of how the failed steps `ids` were fixed, newest first.
+
+    `rows` are the record ids of the runs to look in.
     """
     runs = runs_of(tx, tx.get(StoredEpisode, rows).values(), query.read_result)
     found = (repaired_error(run, at) for run in runs for at, step in enumerate(run.steps) if step.id in ids)
@@ -214,9 +218,9 @@ _AS_NEAR = 0.15
 
 
 class NearbyVerdicts:
-    """The judged examples like the present situation, grouped by what they did.
+    """Tells whether newer evidence contradicts an example, from the verdicts on similar examples.
 
-    `repairs` may be from any task.
+    `repairs` are examples, from any task, of a failed tool call and its fix.
     """
 
     def __init__(self, examples: Sequence[Example], repairs: Sequence[Example]) -> None:
@@ -246,15 +250,18 @@ class NearbyVerdicts:
         return any(self._is_overturned(example, action_words, worked=True) for action_words in named)
 
     def rename_in(self, example: Example) -> Example | None:
-        """Return the newest repair that replaced a name, such as a column's, which this older example still
+        """Return the newest fix of a failed tool call that changed a name which this older example still
         uses.
+
+        For example, the example queries a column that has since been renamed. None if there is no such fix.
         """
         newer = [each for each in self._renames if each.at > example.at and _uses(example, each)]
         return max((each for each in newer if not self.is_overruled(each)), key=lambda e: e.at, default=None)
 
     def with_record(self, example: Example) -> Example:
-        """If users disagree on the example's action, return it with how many it worked for and how many tried
-        it.
+        """Return the example, with a tally if its action worked for some users and failed for others.
+
+        The tally, `record`, is (users it worked for, users who tried it).
         """
         same = reversed(self._by_action_words.get(example.action_words, ()))
         newest = {voice.author: each.is_good for each in same if not (voice := _voice(each)).is_critic}
@@ -292,6 +299,6 @@ def _is_same_case(one: Example, other: Example) -> bool:
 
 
 def _uses(example: Example, repair: Example) -> bool:
-    """Whether the example calls the repair's tool with the names that the repair had to replace."""
+    """Whether the example makes the mistake that `repair` fixed, such as using a column's old name."""
     steps = (step for step in example.shown if tools_of(step) == tools_of(repair.shown[0]))
     return bool(repair.broken_names) and any(repair.broken_names <= names_used(step) for step in steps)

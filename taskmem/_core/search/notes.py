@@ -32,15 +32,15 @@ def find_notes(
     why: Why | None = None,
     episode_id: str | None = None,
 ) -> list[StoredNote]:
-    """Return the notes to serve: the pinned ones, the newest open thread, then the most relevant.
+    """Return the notes to give as advice: pinned ones, the newest on unfinished work, then the most relevant.
 
     With no `vector` to search by, the most important ones take the place of the most relevant.
     """
 
     def is_theirs(note: StoredNote) -> bool:
-        """Whether this run may see the note.
+        """Whether the current run may see the note.
 
-        One extracted from an anonymous caller stays in that conversation.
+        A note extracted from an anonymous user's conversation is shown only in that conversation.
         """
         is_private = note.scope.user == ANONYMOUS and note.is_extracted and policy.retrieve.mask != "never"
         return not is_private or note.provenance.source == episode_id
@@ -129,9 +129,9 @@ def _relevant(
 
 
 def _nearest(tx: Transaction, scope: Scope, vector: Vector, wanted: int) -> list[tuple[StoredNote, float]]:
-    """Return the nearest notes that are still in use.
+    """Return up to `wanted` notes nearest to `vector`, leaving out replaced notes and "open_thread" notes.
 
-    It searches wider while replaced notes and old threads fill the hits.
+    If those make up most of the hits, the search is repeated with a higher limit.
     """
     for limit in (wanted, 4 * wanted, 16 * wanted):
         near = tx.search(StoredNote, vector, scope.recalls, limit)

@@ -1,4 +1,4 @@
-"""Finds the steps near a situation, and orders them by their meaning and their words."""
+"""Finds the stored steps most like the agent's situation, and ranks them by meaning and by shared words."""
 
 import re
 from collections import Counter
@@ -23,7 +23,7 @@ from taskmem._core.text.words import keywords, overlap, term_counts
 
 
 class Stop(NamedTuple):
-    """The reason why a step, rule or note is left out of the block."""
+    """The reason why a step, rule or note is left out of the advice."""
 
     reason: Reason
     detail: str
@@ -46,7 +46,7 @@ class Entry:
 
 
 class Why(dict[str, Entry]):
-    """The candidates of one recall by their ids. A later stage's reason replaces an earlier one's."""
+    """The steps, rules and notes that one recall considered, by id, each with any reason to leave it out."""
 
     def note(self, item: StoredItem, stop: Stop | None = None, **scores: float) -> None:
         entry = self.setdefault(item.id, Entry(item))
@@ -137,7 +137,10 @@ class Query:
         return None if has_label(step.labels, self.label) else OTHER_TAGS
 
     def passes(self, item: StoredItem, stop: Stop | None, **scores: float) -> bool:
-        """Return True if `stop` is None. With `explain=True`, also record the item's reason and scores."""
+        """Return True if `stop`, the reason to leave `item` out of the advice, is None.
+
+        If the caller asked for an explanation, also record the reason and the scores.
+        """
         if self.why is not None:
             self.why.note(item, stop, **scores)
         return not stop
@@ -216,7 +219,10 @@ def _terms(situation: Situation) -> Counter[str]:
 
 
 def _bm25(ours: Counter[str], theirs: Sequence[Counter[str]]) -> list[float]:
-    """Each candidate's BM25 score for our terms. A term weighs more the fewer of the candidates have it."""
+    """Return each candidate's BM25 score, given the term counts of the query (`ours`) and the candidates.
+
+    A term weighs more the fewer of the candidates have it.
+    """
     shared = [ours.keys() & terms.keys() for terms in theirs]
     having = Counter(term for terms in shared for term in terms)
     weight = {term: ours[term] * log((len(theirs) + 1) / (count + 0.5)) for term, count in having.items()}

@@ -1,1 +1,1 @@
-"""Merges, forgets, checks, exports and embeds again."""
+"""Maintains a store: merges duplicates, removes records, checks for damage, exports, and renews vectors."""

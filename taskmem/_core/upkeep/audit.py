@@ -15,7 +15,10 @@ from taskmem._core.storage.view import UNINDEXED
 
 
 async def audit(db: Database, scope: Scope) -> tuple[Counter[str], list[str]]:
-    """Return the number of records of each kind, and a line for each fault. It finishes removals first."""
+    """Check the store for damage. Return the number of records of each kind, and a message for each fault.
+
+    Any removal that was interrupted is completed first.
+    """
     counts: Counter[str] = Counter()
     faults: list[str] = []
 
@@ -46,7 +49,8 @@ async def audit(db: Database, scope: Scope) -> tuple[Counter[str], list[str]]:
 async def missed_by_index(db: Database, scope: Scope, *, mend: bool) -> int:
     """Return how many records a search of Chroma's approximate index would miss.
 
-    With `mend` they are tagged to be searched exactly. Indexing them again would cut the links to others.
+    With `mend`, they are tagged so that searches compare them directly. Inserting them into the index again
+    could make their neighbours unreachable.
     """
 
     def look(ids: Sequence[str], tx: Transaction) -> int:

@@ -61,7 +61,10 @@ def forget(tx: Transaction, scope: Scope, name: str) -> None:
 
 
 def clear(tx: Transaction, scope: Scope) -> None:
-    """Remove a view's own records. A user's view of a project also loses the runs that it shared."""
+    """Remove the records that belong to a scope (a user or project), or all records for the root scope.
+
+    For a user within a project, the runs that they shared with the project go too.
+    """
     if scope.is_root:
         for kind in KINDS.values():
             tx.delete(kind, tx.view.candidates(kind, {}))
@@ -75,7 +78,7 @@ def clear(tx: Transaction, scope: Scope) -> None:
 
 
 def erase(tx: Transaction, user: str) -> Erased:
-    """Remove all that came from a user, and return the counts."""
+    """Remove all that came from a user, and return how many records of each kind were removed."""
     erased = _remove_all(tx, {"owner": [owner_tag(user)]}, keep_reviewed=True)
     tx.remove([owner_tag(user)])
     nobody = [owner_tag(name) for name in (None, ANONYMOUS) if name != user]
@@ -83,7 +86,10 @@ def erase(tx: Transaction, user: str) -> Erased:
 
 
 def interrupted(episode_row: str) -> str:
-    """Return the removal key that stops a request under way from storing a run that has lost a step."""
+    """Return the key under which the store notes that a step of this run was forgotten.
+
+    A request in progress checks the key, so that it does not store the forgotten step again.
+    """
     return f"{episode_row}.step"
 
 
@@ -93,7 +99,10 @@ def remove_note(tx: Transaction, note: StoredNote) -> None:
 
 
 def replace_steps(tx: Transaction, survivors: Mapping[str, str | None]) -> None:
-    """Remove steps. Their runs list each one's survivor in its place, or nothing, and go if left empty."""
+    """Delete the steps whose ids are the keys of `survivors`, and update the runs that list them.
+
+    Each value is the id of a duplicate step to list instead, or None. A run left without steps is deleted.
+    """
     emptied = []
     for episode in _using(tx, StoredEpisode, survivors):
         if not (kept := tuple(filter(None, (survivors.get(name, name) for name in episode.steps)))):
@@ -115,7 +124,7 @@ def replace_steps(tx: Transaction, survivors: Mapping[str, str | None]) -> None:
 
 
 def _forget_unreadable(tx: Transaction, scope: Scope, name: str) -> None:
-    """Remove a damaged record, or take a step that is lost out of its runs."""
+    """Remove the damaged record with id `name`, or drop a missing step's id from the runs that list it."""
     held, runs = None if "/" in name else tx.view.held([name])[name], _using(tx, StoredEpisode, [name])
     is_own = held and (scope.is_root or any(row.tags.get("scope") == scope.key for row in held.rows))
     if held and held.is_damaged and is_own:
@@ -151,7 +160,10 @@ def _forget_run(tx: Transaction, episode: StoredEpisode) -> None:
 
 
 def _without_run(step: StoredStep, episode: StoredEpisode, sharing: Sequence[StoredEpisode]) -> StoredStep:
-    """Return a shared step without the name of one run, and without the verdicts that only that run gave."""
+    """Return a step that several runs share, without the id of the run `episode` or its own verdicts.
+
+    `sharing` are the other runs that took the step.
+    """
     gone = {episode.episode_id} if episode.scope == step.scope else set()
 
     def others(names: Collection[str]) -> tuple[str, ...]:
@@ -170,7 +182,10 @@ def _without_run(step: StoredStep, episode: StoredEpisode, sharing: Sequence[Sto
 
 
 def _as_seen_by(tx: Transaction, step: StoredStep, episodes: Sequence[StoredEpisode]) -> StoredStep:
-    """Return a shared step without a result that none of these runs got, and without the verdicts on that."""
+    """Return a step that several runs share, with only a tool result that one of the runs `episodes` got.
+
+    If the stored result came from another run it is replaced, and verdicts older than these runs are dropped.
+    """
     seen = [results_in(tx, episode, step) for episode in episodes] if step.results else [()]
     # A run that ends here does not repeat the results that it shares with the step.
     counted = max(episode.tail_results if episode.steps[-1] == step.id else 0 for episode in episodes)
@@ -188,7 +203,7 @@ def _own_texts(step: StoredStep) -> set[str]:
 
 
 def _forget_step(tx: Transaction, step: StoredStep) -> None:
-    """Remove a step, and its words from the rest of its runs, which the distiller will read anew."""
+    """Remove a step and the copies of its text in its runs, and mark those runs to be learned from again."""
     began, episodes = tx.now(), _using(tx, StoredEpisode, [step.id])
     words = {word for message in step.lead if message.role == "user" for word in keywords(message.content)}
     _withdraw_evidence(tx, episodes, reword=True)
@@ -203,7 +218,7 @@ def _forget_step(tx: Transaction, step: StoredStep) -> None:
 def _cut_out(tx: Transaction, episode: StoredEpisode, gone: StoredStep) -> None:
     """Rewrite a run's other steps as if the step `gone` had never been taken.
 
-    They copy its task, its request, its action and its results, and may repeat values that only it gave.
+    Those steps hold copies of its task, request, action and results, and may repeat its personal values.
     """
     steps = list(tx.get(StoredStep, episode.steps).values())
     at, before = [step.id for step in steps].index(gone.id), {step.id: step for step in steps}
@@ -258,9 +273,10 @@ def _remove_all(tx: Transaction, where: Where, *, keep_reviewed: bool) -> Erased
 def _keep_reviewed(
     tx: Transaction, runs: Sequence[StoredEpisode], steps: Collection[str], own: Collection[str]
 ) -> list[str]:
-    """Take a user's name and values out of the reviewed rules from their runs, and return those rules' ids.
+    """Keep the approved and rejected rules that came from an erased user's runs, and return their ids.
 
-    `own` are the ids of the user's rules. An approved quote is the user's words, so it is deleted.
+    The user's name and personal values are taken out of them. `own` are the ids of the user's rules. An
+    approved quote of a step is the user's own words, so it is deleted.
     """
     # A rule lists the steps of its latest runs only, but every run lists the rules that it supports.
     citing = (rule.id for rule in _using(tx, StoredRule, steps))
@@ -283,7 +299,7 @@ def _keep_reviewed(
 
 
 def _withdraw_evidence(tx: Transaction, episodes: Collection[StoredEpisode], *, reword: bool) -> None:
-    """Stop runs that are about to go from counting for learned rules. A rule goes with its last run.
+    """Stop counting runs that are about to be removed as evidence, and delete learned rules left with none.
 
     With `reword`, a rule that stays loses these runs' personal values, and is marked to be worded anew.
     """
@@ -310,7 +326,10 @@ def _withdraw_evidence(tx: Transaction, episodes: Collection[StoredEpisode], *, 
 
 
 def _blank_rejected_quotes(tx: Transaction, steps: Collection[str], since: float) -> None:
-    """Empty the rejected quotes of steps that are gone, or lost text after `since`. They still reject."""
+    """Erase the text of rejected quotes of these steps, if the step is gone or lost text after `since`.
+
+    The record of the rejection stays, so the same advice is still withheld.
+    """
     intact = {step.id for step in tx.get(StoredStep, steps).values() if step.scrubbed < since}
     for rule in _using(tx, StoredRule, set(steps) - intact):
         if rule.status == "rejected" and rule.quoted and not rule.reworded:
@@ -318,9 +337,11 @@ def _blank_rejected_quotes(tx: Transaction, steps: Collection[str], since: float
 
 
 def _remove_extracts(tx: Transaction, episode: StoredEpisode, words: set[str] | None = None) -> None:
-    """Remove a run's summaries and the notes extracted from it; with `words`, only notes that have one.
+    """Remove a run's summaries and the notes extracted from it. With `words`, a note is removed only if it
+    contains one of them.
 
-    When a retry takes a run's id, the run becomes `id~1`. Its notes still name `id`, so their time decides.
+    When a retry takes a run's id, the run becomes `id~1`. Its notes still name `id`, so they are told apart
+    from the retry's by when they were written.
     """
 
     def later(name: str) -> StoredEpisode | None:
@@ -347,9 +368,10 @@ def _remove_extracts(tx: Transaction, episode: StoredEpisode, words: set[str] | 
 def _put_scrubbed(
     tx: Transaction, steps: Sequence[StoredStep], staying: Collection[str], going: Collection[str]
 ) -> None:
-    """Store steps that have lost text, and delete sent advice that quotes them or the steps in `going`.
+    """Store steps from which text was removed, and delete saved copies of advice that may repeat the text.
 
-    The quote of a step in `staying` can hold the other steps of its run, as a plan.
+    `going` are the ids of a run's steps that are being deleted, and `staying` those of its other steps.
+    Advice about a step that stays can quote the rest of its run.
     """
     for step in steps:
         tx.put(replace(step, scrubbed=tx.now()))
@@ -376,7 +398,7 @@ def _delete_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> No
 
 
 def _delete_attached(tx: Transaction, rows: Sequence[str]) -> None:
-    """Delete the response ids and the working state of the runs with these rows."""
+    """Delete the response ids and the integrations' saved state of the runs with the record ids `rows`."""
     for page, kind in product(batches(rows, PAGE), (StoredResponse, StoredState)):
         tx.delete(kind, tx.ids(kind, {"episode": page}))
 

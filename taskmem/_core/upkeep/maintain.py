@@ -42,7 +42,7 @@ _STATE_DAYS = 30
 
 @dataclass(slots=True)
 class _Item:
-    """What upkeep keeps in memory of a step or a note, and in `fate` what is to become of it."""
+    """A summary of one step or note, for planning a cleanup. `fate` says whether it stays, or why it goes."""
 
     id: str
     state: int
@@ -57,13 +57,19 @@ class _Item:
 
 
 def is_due(settings: Manage, new_ids: Sequence[str]) -> bool:
-    """Return True for one new step in `every`. It goes by the id's hash, so no counter has to be stored."""
+    """Whether these new steps should trigger automatic cleanup, as about one in `settings.every` does.
+
+    The hash of the step's id decides, so no counter has to be stored.
+    """
     every = settings.every
     return every is not None and any(zlib.crc32(name.encode()) % every == 0 for name in new_ids)
 
 
 async def maintain(db: Database, scope: Scope, policy: Policy, dry_run: bool) -> Maintained:
-    """Merge, forget and hold the size cap in the scope's own records. Each write leaves a sound store."""
+    """Merge duplicate steps, forget old records and enforce the size cap in a scope (a user or project).
+
+    The work is split into small writes, and the store is consistent after each.
+    """
     items, oldest = await plan_upkeep(db, scope, policy), time.time() - _STATE_DAYS * _DAY
     states = [s.id async for page in _pages(db, StoredState, scope) for s in page if s.created < oldest]
     doomed = [item for item in items.values() if item.fate not in ("kept", "pinned")]
@@ -87,7 +93,10 @@ async def maintain(db: Database, scope: Scope, policy: Policy, dry_run: bool) ->
 
 
 async def plan_upkeep(db: Database, scope: Scope, policy: Policy) -> dict[str, _Item]:
-    """Return the scope's steps and notes by id, each with its fate. Agents can write between its pages."""
+    """Decide which of the scope's steps and notes to keep, merge or remove, and return the decisions by id.
+
+    Records are read in batches, so that agents can write in between.
+    """
     taken, served = defaultdict[str, list[StoredEpisode]](list), defaultdict[str, list[StoredEpisode]](list)
     async for page in _pages(db, StoredEpisode, scope):
         for episode in (replace(each, tail=(), personal=None) for each in page):
@@ -118,7 +127,10 @@ def _weigh(
     served: Sequence[StoredEpisode],
     policy: Policy,
 ) -> _Item:
-    """Return the item for a record that `runs` took as a step, and that the runs in `served` were served."""
+    """Work out how much a step or note is worth keeping, and whether it has expired or may be merged.
+
+    `runs` are the runs that took the step, and `served` those that were given the record as advice.
+    """
     counts, now = counted(served, [record]), time.time()
     usefulness = counts.usefulness(record)
     # Up to a half is added to the measured usefulness for what suggests it before any trial.
@@ -156,7 +168,11 @@ def _mark_duplicates(items: Sequence[_Item], taken: Mapping[str, Sequence[Stored
 
 
 def _remove(items: Mapping[str, _Item], doomed: Sequence[_Item], tx: Transaction) -> list[str]:
-    """Remove the doomed records that have not changed or won since the plan, and return their ids."""
+    """Remove the steps and notes in `doomed`, and return the ids removed.
+
+    A record is spared if, since the cleanup was planned, it has changed or has been advice to another
+    successful run.
+    """
     names = [name for item in doomed for name in (item.id, item.survivor) if name]
     steps, notes = tx.get(StoredStep, names), tx.get(StoredNote, names)
     records: dict[str, StoredStep | StoredNote] = {**steps, **notes}

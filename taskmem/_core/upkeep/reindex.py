@@ -15,17 +15,20 @@ from taskmem._core.storage.transaction import PAGE, Transaction, index_waiting
 
 
 class Converting(Embedding):
-    """The embedder of a reindex, which unlike any other need not match the store's."""
+    """The embedder used to reindex a store. It skips the usual check that it matches the store's embedder."""
 
     def check(self, manifest: Mapping[str, Any]) -> None:
         pass
 
     def local(self, manifest: Mapping[str, Any]) -> None:
-        """A migration need not renew the vectors that are about to be replaced."""
+        """Return no embedder for a format migration to use, since the reindex replaces all vectors anyway."""
 
 
 async def reindex(db: Database, progress: Callable[[int, int], object] | None = None) -> int:
-    """Give every record a second vector, switch to those and drop the first. Return how many records."""
+    """Embed every step, note and rule again, and return how many there are.
+
+    The old vectors serve searches until the new ones are ready, and are then dropped.
+    """
     await db.vectors([situation_of_text("dimension")])
     index, identity = secrets.token_hex(4), db.embedding.described()
 
@@ -69,7 +72,10 @@ def _lacking(page: Sequence[str], index: str, tx: Transaction) -> list[Any]:
 
 
 def _store(page: Sequence[str], index: str, new: Mapping[str, tuple[Any, Vector]], tx: Transaction) -> None:
-    """Store the new vectors of unchanged records. After the switch, rewrite each to drop its old vector."""
+    """Store the `new` vectors of the records with the ids in `page`, unless their text has changed since.
+
+    If the store already searches the new `index`, also drop these records' old vectors.
+    """
     is_switched = tx.manifest.get("index") == index
     for name, held in tx.view.held(page).items():
         record: Any = held.record

@@ -122,7 +122,10 @@ async def adopt(db: Database, choose: Callable[[], Embedder]) -> str:
 async def adopt_policy(
     db: Database, header: dict[str, Any], location: str | None, own: Policy
 ) -> dict[str, Any]:
-    """Save an export's policy in a new folder. For any other store, return the settings that differ."""
+    """Save the policy in an export's `header` as the store's, if the store is a new folder, and return {}.
+
+    For any other store, save nothing and return the export's settings that differ from `own`.
+    """
     if "policy" not in header:
         return {}
     policy, file = Policy._from_data(header["policy"], "its policy"), store_file(location)

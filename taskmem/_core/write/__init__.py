@@ -1,1 +1,1 @@
-"""Stores steps, episodes, verdicts, credit and notes."""
+"""Stores runs with their steps and verdicts, which advice each run was given, and notes."""

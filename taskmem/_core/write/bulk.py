@@ -52,7 +52,7 @@ class Imported:
 
 
 async def add_all(db: Database, scope: Scope, runs: Sequence[Finished], read: ResultReader) -> list[Imported]:
-    """Store the runs without asking a critic."""
+    """Store finished runs in one write, without having a critic judge their steps."""
     places = {name: (run.history, n) for run in reversed(runs) for n, name in enumerate(run.history.step_ids)}
     vectors: dict[str, Vector] = {}
 

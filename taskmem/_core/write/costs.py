@@ -24,7 +24,7 @@ _judging: ContextVar["tuple[Costs, Scope] | None"] = ContextVar("judging", defau
 
 
 class Costs:
-    """The unsaved costs of one memory, added up by scope and purpose."""
+    """Token counts of a memory's own LLM calls that are not stored yet, summed by scope and purpose."""
 
     def __init__(self, db: Database, count_tokens: TokenCounter) -> None:
         self._db, self.count_tokens = db, count_tokens

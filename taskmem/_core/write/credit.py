@@ -32,7 +32,7 @@ class Served(NamedTuple):
 
 
 class RecentRecalls:
-    """Remembers in this process what each recall served, so that the next add can store it with the run."""
+    """Remembers in this process which advice each recall gave, so that it can be stored with the run."""
 
     def __init__(self) -> None:
         self._served: Memo[tuple[str, str | None], Served] = Memo(10_000)
@@ -94,7 +94,10 @@ OWN_ID = re.compile(r"e([a-z2-7]{6})[a-z2-7]{12}")
 
 
 def is_held_out(share: float, history: History, episode_id: str | None) -> bool | None:
-    """Whether the run falls in the `share` of runs that get no advice. None if no holdout is running."""
+    """Whether the run is in the control group, the `share` of runs that get no advice.
+
+    None if `share` is 0.
+    """
     if not share:
         return None
     own = OWN_ID.fullmatch(episode_id or "")

@@ -1,4 +1,7 @@
-"""Asks the critic about stored steps. A critic that fails leaves its step unjudged."""
+"""Asks the critic, the user's judging function, for verdicts on steps.
+
+If it fails, the step stays unjudged.
+"""
 
 import functools
 import inspect
@@ -89,7 +92,9 @@ class Judge:
         self._claiming = threading.Lock()
 
     async def judge(self, history: History, added: Added) -> None:
-        """Ask the critic about the steps that an add left due, and store its verdicts."""
+        """Ask the critic about the just-stored steps that await a verdict (`added.due`), and store its
+        verdicts.
+        """
         await self._judge_all({name: history.through(n) for name, n in added.due.items()}, added.episode_id)
 
     async def judge_while_storing(
@@ -141,7 +146,7 @@ class Judge:
 
     @contextmanager
     def _unclaimed(self, histories: _Histories) -> Iterator[_Histories]:
-        """Yield the histories that no other task is judging, so that one added twice is judged once."""
+        """Reserve and yield the steps' histories that no other task is judging, so none is judged twice."""
         with self._claiming:
             claimed = {(name, len(messages)) for name, messages in histories.items()} - self._busy
             self._busy |= claimed

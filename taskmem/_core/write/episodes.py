@@ -22,10 +22,10 @@ from taskmem._core.write.credit import OWN_ID
 def episode_for(
     tx: Transaction, scope: Scope, history: History, episode_id: str | None, now: float, *, tidy: bool = False
 ) -> StoredEpisode:
-    """Return the run that an add belongs to: a stored one, or a new one that is not stored yet.
+    """Return the run that a message history belongs to: a stored one, or a new one that is not stored yet.
 
-    A caller who sends an old conversation again, turn by turn, makes a temporary run until it has caught up.
-    With `tidy`, that run is then deleted.
+    Sending an old conversation again, one message at a time, creates a temporary run until it matches the
+    stored one. With `tidy`, the temporary run is then deleted.
     """
     if episode_id is None:
         if continued := _continued(tx, scope, history, tidy):
@@ -55,9 +55,9 @@ def is_new_attempt(episode: StoredEpisode, history: History, outcome: Verdict | 
 
 
 def is_same_run(stored: Sequence[str], given: Sequence[str]) -> bool:
-    """Whether one list of step ids contains the other.
+    """Whether two lists of step ids are from the same run, that is, one contains the other.
 
-    The last stored step may differ, as a log that was still being written may end in half a turn.
+    The last stored step may differ, as it may come from a log that was still being written.
     """
     settled = stored[:-1] if len(stored) > 2 and len(given) > len(stored) else stored
     return set(settled) <= set(given) or set(given) <= set(stored)
@@ -73,17 +73,18 @@ def next_attempt(tx: Transaction, episode: StoredEpisode) -> StoredEpisode:
 
 
 def note_overlap(before: StoredEpisode, after: StoredEpisode) -> StoredEpisode:
-    """Record on the run that its history was added again without an id.
+    """Return the run `after`, flagged if the same messages as `before` were just added again without an id.
 
-    A second, identical run may now hold its id.
+    They may be from a second, identical run, which now shares this run's id.
     """
     repeats = before.updated and before.digest == after.digest and not before.outcomes
     return replace(after, repeated=after.digest) if repeats else after
 
 
 def aligned(tx: Transaction, episode: StoredEpisode, history: History) -> History:
-    """Return the history with its first steps' ids replaced by stored ones, if it is a sliding window on the
-    run.
+    """Give a history's steps their stored ids, if the history is a run with its oldest messages dropped.
+
+    Step ids depend on the earlier messages, so these steps would otherwise be stored again as new.
     """
     if not history.step_ids or not set(episode.steps[:2]).isdisjoint(history.step_ids[:2]):
         return history
@@ -116,7 +117,7 @@ def _separate(tx: Transaction, scope: Scope, history: History) -> None:
 
 
 def rename_in_steps(tx: Transaction, steps: Iterable[str], old: str, name: str) -> None:
-    """Replace the episode id `old` with `name` wherever these steps mention it."""
+    """Replace the run id `old` with `name` wherever these steps mention it."""
 
     def new(each: str) -> str:
         return name if each == old else each

@@ -83,7 +83,7 @@ def as_repeat(tx: Transaction, note: StoredNote, vector: Vector) -> StoredNote:
 def keep_note(
     tx: Transaction, scope: Scope, note: StoredNote, vector: Vector, replaces: Sequence[str]
 ) -> StoredNote:
-    """Store a note, merged with the one that it repeats, and retire those that it replaces."""
+    """Store a note, merged with any stored note of the same id, and mark those in `replaces` as replaced."""
     older = tx.get(StoredNote, [name for name in replaces if name.startswith("n")])
     if unknown := [name for name in replaces if name not in older or not may_change(scope, older[name])]:
         raise NotFoundError(f"This view has no note {unknown[0]!r} to replace. Nothing was stored.")

@@ -52,7 +52,10 @@ def with_late_verdict(step: StoredStep, verdict: Verdict | None, asked: float, e
 def with_outcome(
     tx: Transaction, episode: StoredEpisode, outcome: Verdict | None, now: float
 ) -> StoredEpisode:
-    """Return the run with one more outcome, and make sure that its steps list the run."""
+    """Return the run with `outcome`, a verdict on the whole run, added.
+
+    Its stored steps are updated to list the run's id.
+    """
     before = episode.outcome
     episode = replace(episode, outcomes=_appended(episode.outcomes, outcome, now))
     if before != (newest := episode.outcome):
@@ -65,9 +68,9 @@ def with_outcome(
 
 
 def taken_by(step: StoredStep, *names: str) -> StoredStep:
-    """Return the step with these runs added to those that took it.
+    """Return the step with the run ids `names` added to its list of the runs that took it.
 
-    It lists only the latest judged and unjudged runs.
+    The list is capped: it keeps the latest runs with an outcome, and the latest without.
     """
     every = [*dict.fromkeys((*step.episodes, *names))]
     ended = [*step.outcomes][-EPISODES_A_STEP:]
@@ -76,7 +79,7 @@ def taken_by(step: StoredStep, *names: str) -> StoredStep:
 
 
 def note_verdict(tx: Transaction, step: StoredStep, episode_id: str, verdict: Verdict | None) -> None:
-    """If a step's new verdict differs from its last, mark the run for the distiller to read again."""
+    """If `verdict` differs from the step's current one, mark the step's run to be learned from again."""
     episode = tx.one(StoredEpisode, episode_row(step.scope, episode_id))
     if episode and is_news(step, verdict):
         tx.put(episode.revised(verdict))

@@ -47,7 +47,7 @@ class Restorer:
         return [record is not None for record in written]
 
     async def upgrade(self, upgrade: Upgrade) -> None:
-        """Convert the records that were stored to the present format, for an export of an earlier one."""
+        """Convert the records just imported from an export in an older format to the current format."""
 
         def work(kind: type[Stored], ids: Sequence[str], tx: Transaction) -> None:
             tx.remove()  # The rows that are replaced may hold a secret.
@@ -62,7 +62,7 @@ class Restorer:
                 await self._db.write(partial(work, kind, page))
 
     def _put_all(self, records: Sequence[Stored], tx: Transaction) -> list[Stored | None]:
-        """Return what was written for each record, or None if the store had all of it."""
+        """Merge exported records into the store. Return each as written, or None if it held nothing new."""
         tx.get(Stored, [record.id for record in records])  # One read for all.
         written = []
         for record in records:

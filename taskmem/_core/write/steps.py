@@ -49,9 +49,9 @@ class Add:
 
 @dataclass
 class Added:
-    """The result of an add.
+    """The result of storing a message history: the run's id, and the ids of its new steps.
 
-    `due` maps the ids of the steps that await the critic to their numbers in the history.
+    `due` maps the id of each step that awaits the critic's verdict to its index in the history.
     """
 
     episode_id: str = ""
@@ -61,9 +61,9 @@ class Added:
 
 @dataclass(frozen=True)
 class Plan:
-    """What an add needs to write, given what is stored already.
+    """What must be written to store a message history, given what is stored already.
 
-    Steps are named by their number in the history.
+    Steps are named by their index in the history.
     """
 
     episode: StoredEpisode
@@ -81,14 +81,14 @@ class Plan:
 
 
 class MissingVectors(Exception):
-    """An add needs the vectors of these steps, and has written nothing."""
+    """Raised, before a history is stored, if some of its new steps (by index) have not been embedded."""
 
     def __init__(self, steps: list[int]) -> None:
         self.steps = steps
 
 
 def plan_add(tx: Transaction, add: Add) -> Plan:
-    """Find the run that an add belongs to, and which of its steps are new or may change."""
+    """Find the run that the added messages belong to, and which of their steps are new or may change."""
     # An add that only brings a judgement is no resent run catching up.
     episode = episode_for(tx, add.scope, add.history, add.episode_id, tx.now(), tidy=not add.outcome)
     history = aligned(tx, episode, add.history)
@@ -107,9 +107,9 @@ def plan_add(tx: Transaction, add: Add) -> Plan:
 
 
 def apply_add(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added:
-    """Write an add's steps and its run.
+    """Store the added messages' steps and their run. `vectors` has the new steps' embeddings, by index.
 
-    It makes the plan again, since others may have written since the first.
+    It calls `plan_add` again, since the store may have changed while the steps were embedded.
     """
     plan, now = plan_add(tx, add), tx.now()
     if missing := [n for n in plan.new_steps if n not in vectors]:
@@ -156,7 +156,7 @@ def apply_add(tx: Transaction, add: Add, vectors: Mapping[int, Vector]) -> Added
 
 
 def attach_outcome(tx: Transaction, scope: Scope, name: str, outcome: Verdict) -> None:
-    """Store an outcome for the run that has this episode id or response id."""
+    """Store an outcome for the run that has `name` as its id, or as the id of one of its LLM responses."""
     episode = own_episode(tx, scope, name)
     if episode.ambiguous:
         raise InputError(
@@ -189,7 +189,7 @@ def _new_step(add: Add, episode: StoredEpisode, n: int, now: float) -> StoredSte
 
 
 def _extended(tx: Transaction, episode: StoredEpisode, add: Add, joining: Mapping[int, str]) -> StoredEpisode:
-    """Return the run's record with the add's new steps, system prompt and served advice."""
+    """Return the run's record, updated with the new steps, system prompt and given advice in `add`."""
     history = add.history
     if episode.steps and not history.step_ids and any(message.role == "tool" for message in history.tail):
         raise InputError("These tool results come without their call. Pass the whole history at each add.")

@@ -1,4 +1,4 @@
-"""Gives vectors to the records of a write, whose texts are known only once the write has run."""
+"""Embeds the records of a transaction whose texts are known only after the transaction has run."""
 
 from taskmem._core.model.messages import Situation
 from taskmem._core.model.protocols import Vector
@@ -10,7 +10,7 @@ Searched = StoredStep | StoredNote | StoredRule
 
 
 class _NeedsVectors(Exception):
-    """Discards a write's changes. Its arguments are the situations to embed."""
+    """Raised to abort a transaction whose records lack vectors. Its arguments are what must be embedded."""
 
 
 def with_new_text(tx: Transaction) -> list[Searched]:
@@ -21,7 +21,10 @@ def with_new_text(tx: Transaction) -> list[Searched]:
 
 
 async def write_embedded(db: Database, work: Work[T]) -> T:
-    """Like `db.write`, but `work` need not give vectors. It runs again once its new texts are embedded."""
+    """Run `work` as a write transaction, and embed the records that it adds or rewords.
+
+    If there are any, the first attempt is discarded, and `work` runs again once they are embedded.
+    """
     vectors: dict[Situation, Vector] = {}
 
     def attempt(tx: Transaction) -> T:

@@ -1,1 +1,1 @@
-"""A playbook's versions, the check of a change to it, and its Markdown file."""
+"""Operations on a playbook (a set of rules): its history, testing a change, and its Markdown file."""

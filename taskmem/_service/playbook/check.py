@@ -37,7 +37,11 @@ _NEAR_STEPS = _LATEST_RUNS = 200
 async def check(
     parts: Parts, view: Scope, text: str | None, name: str | None, runs: int, accept: bool
 ) -> Checked:
-    """Check `text` as a new rule, or as a new wording of the rule `name`, or without `text` that rule."""
+    """Test a rule by having an LLM redo stored runs with and without it.
+
+    `text` alone tests a new rule, `name` alone the stored rule with that id, and both a new wording of it.
+    With `accept`, the rule is stored as approved unless it does worse.
+    """
     if text is None and name is None:
         raise InputError("Name the change: a new rule's text, a stored rule's id, or both to reword it.")
     if type(runs) is not int or not 1 <= runs <= _MOST_RUNS:
@@ -93,7 +97,7 @@ def _rule(tx: Transaction, view: Scope, name: str | None, wording: str) -> Store
 
 
 def _written_from(tx: Transaction, rule: StoredRule) -> set[str]:
-    """Return the rows of the runs that the distiller was reading when it wrote or reworded a rule."""
+    """Return the record ids of the runs that the LLM was shown when it wrote or reworded this rule."""
     versions = tx.all(StoredVersion, {"scope": [rule.scope.key]})
     edited = (each for each in versions if any(edit.id == rule.id for edit in each.edits))
     rows = {row for each in edited if each.cause == "learning" for row in each.runs}
@@ -101,7 +105,10 @@ def _written_from(tx: Transaction, rule: StoredRule) -> set[str]:
 
 
 def _runs(tx: Transaction, parts: Parts, scope: Scope, near: Vector, skip: set[str], count: int) -> list[Run]:
-    """Return judged runs to replay. Two thirds are the nearest, and the rest are drawn from the latest."""
+    """Return up to `count` judged runs to test a rule on, other than those with record ids in `skip`.
+
+    Two thirds are the nearest to the rule's vector, `near`, and the rest are drawn at random from the latest.
+    """
     steps = (step for step, _ in tx.search(StoredStep, near, [scope.key], _NEAR_STEPS))
     nearest = tx.get(StoredEpisode, (row for step in steps for row in step.episode_rows[:2]))
     latest = tx.latest(StoredEpisode, {"scope": [scope.key]}, _LATEST_RUNS)
@@ -119,7 +126,7 @@ def _runs(tx: Transaction, parts: Parts, scope: Scope, near: Vector, skip: set[s
 async def _replayed(
     parts: Parts, view: Scope, cases: Sequence[Case], old: Sequence[str], new: Sequence[str]
 ) -> list[Replayed]:
-    """Return the cases in which the answers under the old rules and under the new were marked differently."""
+    """Have the LLM redo each run under the `old` rules and the `new`, and return those graded differently."""
     assert parts.chat
     chat = parts.costs.metered(parts.chat, "check", view)
     replay = Replay(chat, cases, parts.policy.encode.window, parts.zh)

@@ -1,4 +1,4 @@
-"""Reads the versions of a view's playbooks, and rolls them back."""
+"""Reads the earlier versions of a user's or project's rules, and rolls the rules back to one of them."""
 
 import re
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ When: TypeAlias = str | date
 
 
 def versions_in(tx: Transaction, view: Scope, limit: int | None) -> list[Version]:
-    """Return the view's versions, or the last `limit` of them, newest first."""
+    """Return the playbook versions listed for the scope `view`, or the latest `limit`, newest first."""
     if limit is not None and (type(limit) is not int or limit < 0):
         raise InputError(f"limit must be a whole number of versions, 0 or more, not {limit!r}.")
     where = view.listed
@@ -49,7 +49,7 @@ def versions_in(tx: Transaction, view: Scope, limit: int | None) -> list[Version
 
 
 def rules_at(tx: Transaction, view: Scope, when: When | None) -> list[Rule]:
-    """Return the rules that were served then, or without `when` now, oldest first."""
+    """Return the rules in force at `when` (a version's id or a time), or now if it is None, oldest first."""
     _, later, scope = (0.0, [], None) if when is None else _past(tx, view, when)
     rules = {rule.id: rule for rule in tx.all(StoredRule, {"scope": [scope.key]} if scope else view.listed)}
     served = (rule for rule in (rules | undone(later)).values() if rule and rule.status != "rejected")
@@ -57,14 +57,14 @@ def rules_at(tx: Transaction, view: Scope, when: When | None) -> list[Rule]:
 
 
 def changes_since(tx: Transaction, view: Scope, when: When) -> list[RuleChange]:
-    """Return a change for each rule that differs since then. A rewording's `why` has the old text."""
+    """Return how each rule has changed since `when`. For a reworded rule, `why` has the old text."""
     _, later, _ = _past(tx, view, when)
     now = tx.get(StoredRule, then := undone(later))
     return [each for name in reversed(then) if (each := _change(then[name], now.get(name)))]
 
 
 def roll_back(tx: Transaction, view: Scope, when: When) -> list[RuleChange]:
-    """Undo what the distiller and other rollbacks have done since then, and return the changes."""
+    """Undo the changes that learning and other rollbacks made to the rules since `when`, and return them."""
     at, later, named = _past(tx, view, when)
     if named and not view.owns(named):
         raise NotFoundError(f"{when} belongs to a wider scope than this view. Roll it back from there.")
@@ -77,7 +77,10 @@ def roll_back(tx: Transaction, view: Scope, when: When) -> list[RuleChange]:
 
 
 def _restore(tx: Transaction, scope: Scope, later: Sequence[StoredVersion], at: float) -> list[RuleChange]:
-    """Undo these versions of one playbook. A rule that a person has reviewed since `at` stays as it is."""
+    """Undo the versions `later` of one scope's playbook.
+
+    A rule that a person has reviewed since the time `at` stays as it is.
+    """
     now = tx.get(StoredRule, then := undone(later))
     changes, restored, orphans = [], set[str](), list[StoredEpisode]()
     for name, rule in reversed(then.items()):
@@ -117,7 +120,7 @@ def _change(before: StoredRule | None, after: StoredRule | None) -> RuleChange |
 
 
 def _past(tx: Transaction, view: Scope, when: When) -> tuple[float, list[StoredVersion], Scope | None]:
-    """Return the time that `when` names, the versions after it, and for a version's id also its scope."""
+    """Return the timestamp of `when`, the playbook versions after it, and for a version's id its scope."""
     if isinstance(when, str) and re.fullmatch(r"v[a-z2-7]{12}", name := when.strip()):
         if (version := tx.one(StoredVersion, name)) is None or not view.sees(version.scope):
             raise NotFoundError(f"This view has no version {name}. See: taskmem playbook log")

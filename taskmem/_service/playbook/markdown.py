@@ -69,7 +69,7 @@ def write_playbook(book: Playbook) -> str:
 
 
 def as_skill(markdown: str, name: str, description: str) -> str:
-    """Return the SKILL.md of an Agent Skill whose folder has this name."""
+    """Return a playbook's Markdown as an Agent Skill's SKILL.md, with `name` and `description` on top."""
     if not re.fullmatch(r"(?=.{1,64}$)[a-z0-9]+(?:-[a-z0-9]+)*", name):
         raise InputError("Name a skill's folder with up to 64 lower-case letters, digits and single hyphens.")
     if not 0 < len(description.strip()) <= 1024:
@@ -79,7 +79,10 @@ def as_skill(markdown: str, name: str, description: str) -> str:
 
 
 def read_playbook(text: str) -> Playbook:
-    """Return the rules of a file. Raise InputError, with the line's number, at its first fault."""
+    """Parse a playbook's Markdown into rules.
+
+    Raise InputError, with the line's number, at the first fault.
+    """
     text = _FRONT_MATTER.sub(lambda found: "\n" * found[0].count("\n"), text)
     source, stamp = text.split("\n"), _STAMP.search(text)
     if number := next((n for n, line in enumerate(source, 1) if _CONFLICT.match(line)), None):
@@ -146,7 +149,10 @@ def _item(line: Line) -> str:
 
 
 def _line(source: Sequence[str], place: Line) -> Line:
-    """Read the source lines of one list item. `place` has its status, project and line number."""
+    """Parse the lines of one Markdown list item as a rule.
+
+    `place` has its status, project and line number.
+    """
     if len(written := "\n".join(source)) > 3 * MAX_RULE_CHARS:
         raise InputError(f"this rule is past the limit of {MAX_RULE_CHARS:,} characters. Split it.")
     if re.search(r"-->[ \t]*\n\S", written):

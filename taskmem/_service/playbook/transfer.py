@@ -1,4 +1,4 @@
-"""Takes a view's rules out as a playbook file, and changes a store's rules to match such a file."""
+"""Exports a user's or project's rules as a playbook file, and changes stored rules to match such a file."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -44,7 +44,10 @@ class Exported(NamedTuple):
 
 
 def export_playbook(tx: Transaction, view: Scope, learned: bool) -> Exported:
-    """Return the view's approved rules, and with `learned` the others too, without personal values."""
+    """Return the approved rules of the scope `view` for export, without personal values.
+
+    With `learned`, the rules that nobody has reviewed yet are included.
+    """
     every = _rules(tx, view)
     ours = [rule for rule in every if _place(rule.scope).user == _place(view).user]
     approved = [rule for rule in ours if rule.status == "approved"]
@@ -67,7 +70,10 @@ def export_playbook(tx: Transaction, view: Scope, learned: bool) -> Exported:
 async def import_playbook(
     parts: Parts, view: Scope, book: Playbook, *, force: bool = False, dry_run: bool = False
 ) -> list[Changed]:
-    """Make all of a file's changes in one write, and return them. `force` lets it undo newer reviews."""
+    """Change the stored rules to match a playbook file, in one write, and return the changes.
+
+    A rule reviewed after the file was exported is left as it is, unless `force` is set.
+    """
     if view.project and len({line.project for line in book.lines} - {None}) > 1:
         raise InputError("This playbook has the rules of several projects. Import it without --project.")
 
@@ -90,7 +96,11 @@ async def import_playbook(
 def _differences(
     tx: Transaction, view: Scope, book: Playbook
 ) -> Iterator[tuple[str, StoredRule, Line, bool]]:
-    """Yield for each difference its name, the rule, the file's line, and whether the line's text is new."""
+    """Yield each difference between a playbook file and the stored rules.
+
+    Each is the kind of change (such as "added"), the rule, the file's entry, and whether the entry's text is
+    new.
+    """
     stored = {rule.id: rule for rule in _rules(tx, view)}
     texts = mask_all(tx, [rule.text for rule in stored.values()], view)
     exported = dict(zip(stored, map(flat, texts), strict=True))
@@ -126,12 +136,12 @@ def _differences(
 
 
 def _rules(tx: Transaction, view: Scope) -> list[StoredRule]:
-    """Return the view's own rules, and for a project also those of its anonymous traffic."""
+    """Return the rules of the scope `view`, and for a project also those learned from its anonymous users."""
     keys = {view.key, Scope(view.user or ANONYMOUS, view.project).key}
     rules = tx.all(StoredRule, {"scope": sorted(keys)} if view.project else {})
     return [rule for rule in rules if view.user in (None, rule.scope.user)]
 
 
 def _place(scope: Scope) -> Scope:
-    """Return a scope as a file knows it: without an author, and with no user for anonymous traffic."""
+    """Return the scope as playbook files name it: only user and project, with an anonymous user as None."""
     return Scope(None if scope.user == ANONYMOUS else scope.user, scope.project)

@@ -1,4 +1,4 @@
-"""`memory.playbook`: the public operations on a view's playbooks."""
+"""`memory.playbook`: shows, compares, rolls back and tests a memory's rules."""
 
 from taskmem._core.model.records import Checked, Rule, RuleChange, Version
 from taskmem._core.model.scope import Scope
