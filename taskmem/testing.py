@@ -1,4 +1,4 @@
-"""Stand-ins for the two models, so that tests need no key, no download and no waiting."""
+"""Stand-ins for the chat model and the embedder, so that tests need no key, no download and no waiting."""
 
 import inspect
 import re

@@ -27,10 +27,11 @@ Runner: TypeAlias = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Condensation:
-    """What `on_condense` is told. Token counts include tools and reserved room.
+    """A report on one shortening of a history, which is passed to the `on_condense` callback.
 
-    `messages` counts those that left the list just now, and `calls` the LLM calls made for it. `truncated`
-    says that the summariser failed; `clipped`, that the newest message was too long to keep whole.
+    Token counts include tools and reserved room. `messages` counts the messages that were just removed, and
+    `calls` the LLM calls that summarised them. `truncated` says that the summariser failed; `clipped`, that
+    the newest message was too long to keep whole.
     """
 
     tokens_before: int
@@ -115,16 +116,16 @@ class Condenser:
         memory: TaskMem | None = None,
         episode_id: str | None = None,
     ) -> list[Any]:
-        """Return a new list that fits, in the shape given, or raise ContextError if what must stay cannot.
+        """Return the messages shortened to fit, in the same format. Raise ContextError if they cannot fit.
 
         Args:
             messages: The whole history, or an earlier result with more messages after it.
             tools: The request's tool schemas, which count toward the limit.
             task: The message that began the present work: itself, its position or its text.
             pinned: Messages to keep whole, their positions, or a function that picks them.
-            reserve: Tokens to leave free, as for a block that is injected afterwards.
+            reserve: Tokens to leave free, as for advice that is added afterwards.
             max_tokens: Another limit for this call, as for a retry after an overflow.
-            memory: A view to use in place of the condenser's own memory.
+            memory: A memory to use in place of the condenser's own, such as one user's.
             episode_id: The run in which `look_up` will find what is condensed away.
         """
         items, memory = as_list(messages), _checked(memory) or self._memory
@@ -201,7 +202,7 @@ class Condenser:
         return await to_thread.run_sync(stored.passages, episode.messages, query, _whole("limit", limit))
 
     async def _find_progress(self, layout: Layout, memory: TaskMem | None) -> Progress:
-        """Return how far this history, or one that it extends, was condensed before."""
+        """Return this conversation's earlier summary and how far it reaches, or an empty `Progress`."""
         found = (self._progress.get(group.chain) for group in reversed(layout.groups))
         known = next((one for one in found if one and one.is_for(layout.groups)), Progress())
         # Another process may have gone further, so the store is asked before the summariser is.
@@ -225,7 +226,10 @@ class Condenser:
 
 
 def with_runners(condenser: Condenser, read: Runner, write: Runner) -> Condenser:
-    """Return the condenser with its use of the store run by the wrapper, which must not wait for a store."""
+    """Return a copy of the condenser that passes its store reads to `read` and its writes to `write`.
+
+    A wrapped client uses these to put a deadline on reads and to write in the background.
+    """
     bound = copy.copy(condenser)
     bound._read, bound._write = read, write
     return bound

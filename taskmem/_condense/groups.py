@@ -36,9 +36,9 @@ MESSAGE_TOKENS = 4
 
 @dataclass
 class Group:
-    """A message with all that providers want beside it: its reasoning, its calls' results, our block.
+    """A message and what must be kept or dropped with it: its reasoning, its tool results and its advice.
 
-    `items` are the caller's objects from position `start` on, and `messages` what we can read of them.
+    `items` are the caller's objects from position `start` on, and `messages` is their parsed form.
     """
 
     start: int
@@ -55,7 +55,7 @@ class Group:
 
     @property
     def summary(self) -> str | None:
-        """The summary's text, if the group is a summary of ours that the caller has passed back."""
+        """The summary's text if this message is a summary that the condenser wrote earlier, or else None."""
         said = split_block(self.messages[0].content)[0] if self.roles[:1] == ["user"] else ""
         is_ours = said.startswith(SUMMARY_OPEN) and said.endswith(SUMMARY_CLOSE)
         return "\n".join(said.splitlines()[2:-1]) if is_ours else None
@@ -70,12 +70,12 @@ class Group:
 
     @property
     def is_opaque(self) -> bool:
-        """Whether the group holds an item or a part that we cannot read, and so cannot summarise."""
+        """Whether these messages hold content of an unknown type, which cannot be read or summarised."""
         return any(_is_unknown(item, parse_item(item)) or _has_unknown_part(item) for item in self.items)
 
     @property
     def changes_settings(self) -> bool:
-        """Whether the group gives an instruction that no summary could carry, such as adding a tool."""
+        """Whether these messages change a setting, such as adding a tool, which a summary could not do."""
         return any(
             kind_of(item) in ("additional_tools", "configuration_update", "mcp_list_tools")
             or (role_of(item) == "system" and (_has_unknown_part(item) or not content_of(item)))
@@ -84,7 +84,7 @@ class Group:
 
     @property
     def has_compaction(self) -> bool:
-        """Whether the group holds a provider's own summary, which stands for all that came before it."""
+        """Whether these messages hold a provider's own summary, which stands for all that came before it."""
         parts = (part for item in self.items for part in (item, *items_in(content_of(item))))
         compactions = (part for part in parts if kind_of(part) == "compaction")
         return any(get(part, "content") or get(part, "encrypted_content") for part in compactions)
@@ -107,7 +107,10 @@ class Scales:
         return sum(self.item(item, parse_item(item)) for item in items)
 
     def item(self, item: Any, messages: Sequence[StateMessage]) -> int:
-        """Count an item's messages, and the reasoning or the provider's summary that is sent beside them."""
+        """Count the tokens of one entry in a history, with any reasoning or provider's summary in it.
+
+        `messages` is the entry's parsed form.
+        """
         body, kind = unwrap(item)
         parts = items_in(get(body, "content") or get(body, "summary"))
         name = "text" if kind == "reasoning" else "thinking"
@@ -116,7 +119,10 @@ class Scales:
         return spoken + sum(self.count(text) for text in unspoken if isinstance(text, str))
 
     def message(self, message: StateMessage) -> tuple[int, str]:
-        """Return a message's tokens, and a hash of it without our block; no hash if it is only a block."""
+        """Return a message's token count, and a hash of its role and text that ignores taskmem's advice.
+
+        The hash is empty if the message holds nothing but advice.
+        """
         if known := self._known.get(message):
             return known
         text = render(message)
@@ -128,7 +134,11 @@ class Scales:
 
 
 def read_groups(items: Sequence[Any], scales: Scales, chain: str = "") -> list[Group]:
-    """The first group holds the leading system messages, if any. They may change, so no chain hashes them."""
+    """Split a history into groups that are kept or summarised whole, such as a tool call and its results.
+
+    Each group gets a hash of the history so far, seeded with `chain`. The first group holds the leading
+    system messages, if any. They may change between requests, so they are not hashed.
+    """
     groups = [Group(0, chain=chain)]
     callers: dict[str, int] = {}
     previous = ""
@@ -164,9 +174,10 @@ def read_groups(items: Sequence[Any], scales: Scales, chain: str = "") -> list[G
 
 
 def _starts_group(item: Any, messages: list[StateMessage], previous: str, scales: Scales) -> bool:
-    """Whether an item that is no tool result opens a group, after a message with the role `previous`.
+    """Whether a history's entry begins a new group of messages, rather than joining the one before it.
 
-    `previous` is "opening" in the first group. It is empty after reasoning, which the next reply joins.
+    The entry is never a tool result. `previous` is the role of the message before it, or "opening" among the
+    leading system messages, or empty after reasoning, which stays with the reply that follows.
     """
     if not messages:
         return bool(previous) and get(item, "type") != "mcp_approval_response"
@@ -185,7 +196,10 @@ def _join_last_two(groups: list[Group]) -> None:
 
 
 def _is_unknown(item: Any, read: Sequence[StateMessage]) -> bool:
-    """Whether the item has a type that we don't know. The parser gives a system message in its place."""
+    """Whether a history's entry has a type that taskmem doesn't know.
+
+    `read` is its parsed form, in which an unknown entry appears as a system message.
+    """
     return bool(read) and read[0].role == "system" and role_of(item) is None
 
 
@@ -195,7 +209,10 @@ def _has_unknown_part(item: Any) -> bool:
 
 
 def _schema(tool: Any) -> Any:
-    """Return what a provider is sent of a pydantic model, or of a tool of LangChain or the Agents SDK."""
+    """Return a JSON form of a tool, for counting its tokens.
+
+    The tool is a pydantic model, or a tool object of LangChain or the Agents SDK.
+    """
     if isinstance(tool, type) and hasattr(tool, "model_json_schema"):
         return tool.model_json_schema()
     if hasattr(tool, "args") or hasattr(tool, "params_json_schema"):

@@ -1,4 +1,4 @@
-"""Decides which groups of a history stay and which go into the summary, and builds the list that fits."""
+"""Decides which messages of a history stay and which are summarised, and builds the shortened list."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,10 +23,11 @@ _FEWEST_CHARS = 130
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a history is condensed. The groups before `cut` are in the summary, except two kinds.
+    """A history's summary so far, and which groups of messages (such as a call with its results) it replaces.
 
-    Those `kept` stay whole. Those `owed` were dropped when the summariser failed, and are tried again.
-    `chain` is that of the group before the cut, and `seen` is how many groups the history had then.
+    It replaces the groups before the index `cut`, except two kinds. Those `kept` stay whole. Those `owed`
+    were dropped when the summariser failed, and are tried again. `chain` is a hash of the history before
+    `cut`, and `seen` is how many groups the history had when the summary was written.
     """
 
     cut: int = 1
@@ -42,7 +43,10 @@ class Progress:
 
 @dataclass
 class Layout:
-    """A history, and the numbers of its groups that must stay. Above `threshold` tokens it is condensed."""
+    """Plans how to fit a history into `limit` tokens. It is condensed once it is above `threshold` tokens.
+
+    `groups` are its messages in units that stay or go together. Those at the indexes `protected` must stay.
+    """
 
     groups: Sequence[Group]
     protected: set[int]
@@ -52,7 +56,7 @@ class Layout:
 
     @property
     def free(self) -> int:
-        """The tokens that the protected groups leave."""
+        """The tokens left within the limit after the messages that must stay."""
         return self.limit - self.tokens(self.protected)
 
     @property
@@ -68,13 +72,17 @@ class Layout:
         return sum(len(self.groups[n].items) for n in numbers)
 
     def size(self, progress: Progress) -> int:
-        """Return the tokens of the list that `progress` would give, before any clipping."""
+        """Return the history's tokens with the summary in `progress` put in, before any clipping."""
         summary = self.summariser.tokens(progress.summary, self.item_count(progress.owed))
         shown = [*self._head(progress), *range(progress.cut, len(self.groups))]
         return self.tokens(shown) + (summary if progress.summary or progress.owed else 0)
 
     def next_cut(self, progress: Progress, fraction: float) -> tuple[int, list[int]]:
-        """Return the new cut and the groups that go; none if the list fits and little would be gained."""
+        """Choose the oldest messages to summarise next, about `fraction` of the tokens that may go.
+
+        Return the index of the first recent group of messages that stays, and the indexes of the groups to
+        summarise. There are none to summarise if the history fits and little would be gained.
+        """
         groups, last, room = self.groups, len(self.groups) - 1, self.free - self.summary_room
         loose = [n for n in (*progress.kept, *range(progress.cut, last + 1)) if n not in self.protected]
         # In a history many times the limit, a quarter of it would fill the window again at once.
@@ -95,10 +103,11 @@ class Layout:
         return cut, [] if gain < self.summary_room and self.size(progress) <= self.limit else gone
 
     def sparing(self, due: Sequence[int]) -> "Layout":
-        """Return a layout that also protects some of the groups `due` to go, in a third of the free room.
+        """Return a copy of this plan that keeps some of the messages `due` to be summarised word for word.
 
-        These are the user's, newest first, then opaque ones, then short replies that the user answered.
-        Such a reply holds the question that a "yes" answers, or says that an earlier order was carried out.
+        They may take a third of the free tokens. The user's messages are chosen first, newest first, then
+        unreadable ones, then short replies that the user answered. Such a reply holds the question that a
+        "yes" answers, or says that an earlier order was carried out.
         """
         groups, room, going = self.groups, self.free // 3, set(due)
         said = [n for n in reversed(due) if groups[n].user_words]
@@ -112,7 +121,7 @@ class Layout:
         return replace(self, protected=self.protected | (set(due) - going))
 
     def build(self, progress: Progress, original: Sequence[Any]) -> tuple[list[Any], bool]:
-        """Return the list to send, and whether its last group had to be clipped."""
+        """Return the condensed messages to send to the model, and whether the newest had to be clipped."""
         summariser, scales = self.summariser, self.summariser.scales
         head, recent = self._head(progress), range(progress.cut, len(self.groups))
         items = [item for n in head for item in self._items(n, progress)]
@@ -136,15 +145,19 @@ class Layout:
         return sorted({*progress.kept, *(n for n in self.protected if n < progress.cut)})
 
     def _items(self, number: int, progress: Progress) -> list[Any]:
-        """Return a group's items. Thinking older than the summary goes, as its signature is now invalid."""
+        """Return the messages in the group with this index, without thinking blocks older than the summary.
+
+        The summary changed the text before those blocks, so their signatures are invalid.
+        """
         items = self.groups[number].items
         return items if number >= progress.seen else list(filter(None, map(without_thinking, items)))
 
 
 def pinned_groups(groups: Sequence[Group], items: Sequence[Any], pinned: Pinned) -> set[int]:
-    """Return the groups that the caller pinned, and those that the provider needs.
+    """Return the indexes of the groups of messages that must never be summarised.
 
-    It needs the system messages before the agent's first reply, changed settings and its last compaction.
+    These hold the messages that the caller `pinned`, the system messages before the agent's first reply,
+    changes of settings, and the provider's own latest summary.
     """
     if callable(pinned):
         pinned = [position for position, item in enumerate(items) if pinned(item)]
@@ -158,9 +171,10 @@ def pinned_groups(groups: Sequence[Group], items: Sequence[Any], pinned: Pinned)
 
 
 def task_groups(groups: Sequence[Group], pinned: set[int], room: int) -> list[int]:
-    """Return the user's first request, and the latest one that fits well in the rest of `room`.
+    """Return the indexes of the groups of messages that state the task, which are kept word for word.
 
-    A greeting is no request. A long first request makes way for a later long one, as both could not stay.
+    These are the user's first request, and the latest one that fits well in the rest of `room` tokens. A
+    greeting is no request. A long first request makes way for a later long one, as both could not stay.
     """
     said = [n for n, group in enumerate(groups) if n not in pinned and group.user_words]
     fitting = [n for n in said if n == said[0] or groups[n].tokens <= room * 3 // 4]
@@ -173,7 +187,10 @@ def task_groups(groups: Sequence[Group], pinned: set[int], room: int) -> list[in
 
 
 def locate(argument: str, named: Any, groups: Sequence[Group], items: Sequence[Any]) -> int:
-    """Return the group of a message that is named by its position, by its text or by itself."""
+    """Return the index of the group that holds a message, which is `named` by its position, text or object.
+
+    If there is no such message, raise an InputError that names the caller's `argument`.
+    """
     if isinstance(named, str):
         texts = [(one.start, said.content) for one in groups for said in one.messages if said.role == "user"]
         positions = [start for start, text in texts if text == named]

@@ -19,12 +19,12 @@ _FIELDS = (
 
 
 def largest(low: int, high: int, fits: Callable[[int], bool]) -> int:
-    """Return the largest number in the range that fits, or `low` if none does."""
+    """Return the largest number from `low` to `high` for which `fits` is true, or `low` if there is none."""
     return low + bisect_left(range(low + 1, high + 1), True, key=lambda number: not fits(number))
 
 
 def shorten(value: Any, chars: int) -> Any:
-    """Return a message, a part or a list of them with no text longer than `chars`. The original stays."""
+    """Return a copy of a message, a content part or a list of them, with each text clipped to `chars`."""
     if isinstance(value, str):
         words, tag, block = value.partition(OPEN)
         # A block of ours has its own budget; a tool's output that merely quotes the tag has none.

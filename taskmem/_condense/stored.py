@@ -26,7 +26,7 @@ _OVERLAP_CHARS = 120
 
 
 async def load(memory: TaskMem, groups: Sequence[Group]) -> Progress | None:
-    """Return the furthest progress that was saved for this history."""
+    """Return the stored summary that covers the most of this history, as a `Progress`, or None."""
     try:
         for power in range(len(groups).bit_length() - 1, 0, -1):
             saved = await service_of(memory).load_state(_key(groups, 2**power))
@@ -95,5 +95,8 @@ async def _has_action(memory: TaskMem, episode_id: str, action: StateMessage) ->
 
 
 def _key(groups: Sequence[Group], cut: int) -> str:
-    """Name a history by its first 2, 4, 8 or more groups, so that a restart has only a few keys to try."""
+    """Return the store's key for a summary that covers a history's first `cut` groups of messages.
+
+    `cut` is rounded down to a power of two, so that a restarted process has only a few keys to try.
+    """
     return "condenser " + groups[(1 << cut.bit_length() - 1) - 1].chain

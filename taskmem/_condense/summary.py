@@ -39,7 +39,10 @@ class Summariser:
     zh: bool
 
     def framed(self, summary: str, lost: int) -> str:
-        """Return the text of the summary's message. `lost` messages were dropped without being summarised."""
+        """Return the summary wrapped in its tags and introduction, as the text of a message for the model.
+
+        If `lost` messages were dropped without being summarised, a line says how many.
+        """
         mark = phrase("summary_lost", self.zh, count=lost) if lost else ""
         lines = [SUMMARY_OPEN, phrase("summary_frame", self.zh), summary, mark, SUMMARY_CLOSE]
         return "\n".join(filter(None, lines))
@@ -54,9 +57,11 @@ class Summariser:
     async def merge(
         self, summary: str, task: str, groups: Sequence[Group], window: int, room: int
     ) -> tuple[str, int, int]:
-        """Return the new summary, the number of LLM calls, and how many groups it covers.
+        """Have the LLM add these groups of messages to `summary`, in requests of at most `window` tokens.
 
-        If the LLM finds a piece too long, the pieces are halved. Another failure leaves the rest uncovered.
+        Return the new summary (at most `room` tokens), the number of LLM calls, and how many groups it
+        covers. If the LLM finds a request too long, the size is halved. Another failure leaves the rest
+        uncovered.
         """
         waiting, calls = deque(await to_thread.run_sync(self._lines, groups, window)), 0
         while waiting:
@@ -87,7 +92,10 @@ class Summariser:
     def _request(
         self, summary: str, task: str, waiting: deque[tuple[int, str]], window: int, room: int
     ) -> tuple[list[StateMessage], int]:
-        """Return the next request, and how many waiting lines it holds. A first line too long is clipped."""
+        """Return the next prompt for the summarising LLM, and how many of the `waiting` messages fit in it.
+
+        If even the first is too long, it is clipped.
+        """
         zh, words = self.zh, min(self.words, max(room // 2, 20))
         request: list[StateMessage] = [SystemMessage(_fill("condense", zh, words=words))]
         log, answer = _fill("condense_example", zh).split("\n=>\n")
@@ -108,7 +116,10 @@ class Summariser:
         return [*request, UserMessage(head + _fill("condense_case", zh, log="\n".join(lines)))], len(lines)
 
     def _lines(self, groups: Sequence[Group], window: int) -> list[tuple[int, str]]:
-        """Return each message with its group's number. It is one line, so it cannot pose as several."""
+        """Return each message as (the index of its group, one line of text) for the summarising LLM.
+
+        Keeping a message on one line stops its text from posing as several messages.
+        """
         lines = []
         for number, group in enumerate(groups):
             for message in name_results(group.messages):
@@ -125,7 +136,7 @@ class Summariser:
 
 
 def spoken(message: StateMessage) -> str:
-    """Return a message as text, without our block or the model's reasoning."""
+    """Return a message as text, without taskmem's advice or the model's reasoning."""
     if message.role == "assistant":
         return render(replace(message, content=without_reasoning(message.content)))
     return split_block(message.content)[0]
@@ -136,7 +147,10 @@ def _one_line(text: str) -> str:
 
 
 def _trim(text: str, words: int) -> str:
-    """Cut a text to `words` words. Long lines are cut first, so that the last, on what remains, survives."""
+    """Cut a summary to `words` words.
+
+    Long lines are cut first, to spare the last, which says what is left to do.
+    """
     lines = [(line, [word.end() for word in _WORD.finditer(line)]) for line in text.splitlines()]
     if sum(len(ends) for _, ends in lines) <= words:
         return text

@@ -63,7 +63,7 @@ _ONLY_ONE = "lives name called address age old employer timezone birthday vive w
 def latest_words(history: Sequence[StateMessage]) -> tuple[str, str]:
     """Return what the user has said since the agent's last answer, and that answer.
 
-    Fenced and quoted text is left out, and so are the words of other speakers in a group.
+    Code blocks and block quotes are left out, and so are the words of other people in a group chat.
     """
     said, before = list[str](), ""
     speaker = next((speaker_of(message) for message in reversed(history) if message.role == "user"), "")
@@ -106,9 +106,9 @@ def is_supported(note: str, kind: str, said: str, older: str, history: Sequence[
 
 
 def is_change(note: str, said: str, older: str) -> bool:
-    """Return whether the user withdrew or changed an `older` note, and did not merely add to it.
+    """Return whether what the user `said` withdraws or changes the `older` note, which `note` replaces.
 
-    A model names whichever note it was shown, and would let an egg allergy replace a nut allergy.
+    The model's word for this is not enough: it would let an egg allergy replace a nut allergy.
     """
     was = _terms(older)
     denials = (_terms(clause) for clause, _ in _clauses(said) if _is_negative(clause))
@@ -127,9 +127,10 @@ def _stems(text: str) -> set[str]:
 
 
 def _clauses(text: str) -> list[tuple[str, set[str]]]:
-    """Return each clause with the words for whom it is about. There are none if that is the speaker.
+    """Split a text into clauses, each paired with the words that name its subject, such as a sister.
 
-    A clause without a subject of its own takes that of the one before it in the same sentence.
+    The set is empty if the subject is the speaker. A clause without a subject of its own takes that of the
+    one before it in the same sentence.
     """
     clauses, subject = list[tuple[str, set[str]]](), set[str]()
     for clause in map(str.strip, _CLAUSE_END.split(text.replace("’", "'"))):
@@ -149,7 +150,7 @@ def _is_negative(clause: str) -> bool:
 
 
 def _terms(text: str) -> set[str]:
-    """Return what a text is about: its stems, ids and numbers, without the words that frame or negate."""
+    """Return a text's word stems, ids and numbers, without negations and filler such as "prefers"."""
     return (_stems(_DENIAL.sub(" ", NEGATION.sub(" ", text))) - _stems(_FRAMING)) | _literals(text)
 
 

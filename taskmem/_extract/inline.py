@@ -33,12 +33,15 @@ class Unanswered(Exception):
 
 
 def inline_instruction(zh: bool) -> str:
-    """Return what to tell the main model. It is the same for every request, so prompt caches hold."""
+    """Return the instruction that asks the agent's model to end its reply with notes about the user.
+
+    It is the same for every request, so prompt caches hold. `zh` selects Chinese.
+    """
     return _fill("extract_inline", zh, open=OPEN, close=CLOSE)
 
 
 def allows_notes(request: dict[str, Any]) -> bool:
-    """Return whether a request leaves the model free to end its reply with notes."""
+    """Return whether the model may end its reply with notes: not if the request forces a format or a tool."""
     forms = [request.get("response_format"), request.get("output_format")]
     forms += [get(request.get(name), "format") for name in ("text", "output_config")]
     choice = request.get("tool_choice")
@@ -48,14 +51,20 @@ def allows_notes(request: dict[str, Any]) -> bool:
 
 
 class NoteStripper:
-    """Moves the notes from one text into `written`. The result is the same however the text is split."""
+    """Removes the `<taskmem-notes>` section from a reply's text as it streams in, and keeps it in `written`.
+
+    The result is the same however the text is split into chunks.
+    """
 
     def __init__(self) -> None:
         self.written = self._held = ""
         self.answered = self.noted = False
 
     def feed(self, chunk: str) -> str:
-        """Return the text that can be shown now. Anything that may begin our tag is held back."""
+        """Take the next chunk of a reply, and return the text that can be shown to the caller now.
+
+        Text from `<taskmem-notes>` on, or from what may be the start of that tag, is held back for `finish`.
+        """
         held = self._held + chunk
         opens = held.find(OPEN)
         words = held[: opens if opens >= 0 else len(held) - _partial_tag(held)].rstrip()
@@ -63,7 +72,10 @@ class NoteStripper:
         return words
 
     def finish(self) -> str:
-        """Return the text that was held back and is no note, even if it stands inside the tags."""
+        """End the reply: move its notes into `written`, and return the other text that `feed` held back.
+
+        Text inside the notes' tags is returned too if it is not a note.
+        """
         held, self._held = self._held, ""
         if (partial := _partial_tag(held)) >= len("<taskmem"):
             held = held[:-partial].rstrip()
@@ -85,7 +97,10 @@ class NoteStripper:
 
 
 class InlineNotes:
-    """Strips the notes from one reply of any of the three APIs. Each choice or text part is handled apart."""
+    """Removes the notes that the model wrote for memory from a Chat Completions, Responses or Messages reply.
+
+    Each choice or text part is handled separately.
+    """
 
     def __init__(self) -> None:
         self._strippers = defaultdict[Any, NoteStripper](NoteStripper)
@@ -96,7 +111,10 @@ class InlineNotes:
         return next((stripper.written for stripper in self._strippers.values() if stripper.written), "")
 
     def has_answer(self, latest: bytes, *, at_end: bool) -> bool:
-        """Return whether words or a call have come. Raise `Unanswered` at the end of mere notes."""
+        """Return whether the reply can be passed on: it has answer text or a tool call, or it has ended.
+
+        `latest` is the newest event or the whole body. Raise `Unanswered` if the reply ended with only notes.
+        """
         if _CALL.search(latest) or any(stripper.answered for stripper in self._strippers.values()):
             return True
         if at_end and any(stripper.noted for stripper in self._strippers.values()):
@@ -104,7 +122,10 @@ class InlineNotes:
         return at_end
 
     def strip_body(self, value: Any) -> None:
-        """Edit the answer's whole texts in place. Calls, results and reasoning are left alone."""
+        """Remove the notes from a reply's JSON, in place.
+
+        Tool calls, results and reasoning are left alone.
+        """
         for holder in value if isinstance(value, list) else [value]:
             is_answer = isinstance(holder, dict) and holder.get("type") in _ANSWER_TYPES
             for name in _ANSWER_FIELDS if is_answer else ():
@@ -115,7 +136,10 @@ class InlineNotes:
                     self.strip_body(text)
 
     def strip_event(self, event: dict[str, Any]) -> list[dict[str, Any]]:
-        """Return the edited event. If it ends a text, one with the text that was held back comes first."""
+        """Remove the notes from one streamed event, and return the events to send in its place.
+
+        If the event ends a text, an extra event with any answer text that was held back may come before it.
+        """
         self.strip_body([event, *map(event.get, ("response", "item", "part"))])
         for choice in event.get("choices") or ():
             self._last_chunk, delta = event, choice.get("delta") or {}
@@ -139,7 +163,10 @@ class InlineNotes:
         return [event]
 
     def last_chunks(self) -> list[dict[str, Any]]:
-        """Return chunks with the text that is still held back, for a chat stream without a finish reason."""
+        """Return Chat Completions chunks with the answer text that was held back in case it was a note.
+
+        These are needed when a stream ends without a `finish_reason`.
+        """
         return [
             {**self._last_chunk, "choices": [{"index": index, "delta": {"content": rest}}]}
             for index, stripper in self._strippers.items()

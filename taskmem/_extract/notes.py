@@ -48,9 +48,10 @@ async def take_notes(
     source: Provenance,
     written: str = "",
 ) -> None:
-    """Store notes on the user's latest words: those `written` by the main model, or else the chat client's.
+    """Store notes on what the user last said in `history`, if the user's words support them.
 
-    `known` are the notes that the model has been shown. A new note can replace only one of these.
+    `written` has the notes that the agent's model put in its reply. Without it, memory's own LLM is asked.
+    `known` are the stored notes that the model has been shown. A new note can replace only one of these.
     """
     said, before = latest_words(history)
     if not keywords(said) or _NOD.fullmatch(said):

@@ -38,7 +38,10 @@ class Arm:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Both results, and memory's gain in success with a 95% interval. Print it for a table."""
+    """An agent's results with and without memory, and the gain in success with a 95% interval.
+
+    Print it for a table.
+    """
 
     with_memory: Arm
     without_memory: Arm
@@ -112,7 +115,10 @@ async def evaluate(
 
 
 def arm_of(trials: Sequence[Trial], trained: Sequence[Trial] = ()) -> Arm:
-    """Return the means of the scored trials. Of the `trained` ones, only memory's own LLM use counts."""
+    """Return the mean success and cost of these trials (attempts at tasks), as one side of an experiment.
+
+    `trained` are the trials that memory learned from first. Only memory's own LLM use in them is added.
+    """
     errors = sum(bool(trial.error) for trial in trials)
     if errors == len(trials):
         raise InputError(f"await agent(question, memory) raised on every task. The first: {trials[0].error}")

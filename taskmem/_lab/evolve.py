@@ -203,7 +203,10 @@ def _rank(own: Candidate, candidates: Sequence[Candidate]) -> int:
 async def diagnosed(
     chat: ChatClient, tried: Sequence[Candidate], parent: Candidate, fitness: Fitness, zh: bool
 ) -> tuple[Policy, str]:
-    """Show the LLM the parent's failures. Return the changed policy that it proposes, and its diagnosis."""
+    """Ask the LLM to improve the `parent` policy, given its failures in `fitness` and the policies `tried`.
+
+    Return the policy that the LLM proposes, and its explanation of the failures.
+    """
     rows = [
         {"name": c.name, "rank": _rank(c, tried), "success": round(c.success, 3), "tokens": round(c.tokens)}
         | _settings_of(c.policy)
@@ -225,13 +228,16 @@ async def diagnosed(
 
 
 def _at_random(policy: Policy, random: Random, *, with_form: bool) -> Policy:
-    """Return the policy with random settings. The form of rules matters only where an LLM writes them."""
+    """Return the policy with a random advice budget, `top_k` and, if `with_form`, form of rules."""
     choices: dict[str, Any] = {"form": FORMS, **_RANDOM_VALUES} if with_form else _RANDOM_VALUES
     return _with_settings(policy, {name: random.choice(values) for name, values in choices.items()})
 
 
 def _decide(ours: Fitness, theirs: Fitness) -> tuple[bool, str]:
-    """Return whether to adopt the winner (`ours`) in place of the incumbent (`theirs`), and the reason."""
+    """Return whether to adopt the best policy found, and the reason.
+
+    `ours` is its result on the held-out tasks, and `theirs` that of the present policy.
+    """
     gain = paired_interval(ours.results, theirs.results, level=0.8)
     if gain.low > 0:
         return True, "it has more success on the held-out tasks than luck is likely to give"
@@ -245,7 +251,10 @@ def _decide(ours: Fitness, theirs: Fitness) -> tuple[bool, str]:
 
 
 def _resume(file: Path, inputs: str, incumbent: Policy) -> list[Candidate]:
-    """Return the candidates in the file of a search, if it had the same inputs and tried this incumbent."""
+    """Return the policies that an earlier search saved in `file`, so that this search can go on from them.
+
+    Return none unless that search had the same `inputs` hash and tried `incumbent`, the present policy.
+    """
     try:
         data = json.loads(file.read_bytes()) if file.is_file() else {"inputs": None}
         rows: Any = data["candidates"] if data["inputs"] == inputs else []

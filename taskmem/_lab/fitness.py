@@ -114,9 +114,11 @@ class AgentArena:
 
 
 class ReplayArena:
-    """Measures a policy on recorded runs: memory learns from some, and an LLM decides others again.
+    """Measures a policy on recorded runs, without running the agent.
 
-    `inputs` is a hash of the runs, and `options` are arguments of `TaskMem`, with a `chat_client`.
+    Memory learns from half of the runs. An LLM then redoes a step of other runs with memory's advice, and is
+    judged against their verdicts. `inputs` is a hash of the runs, and `options` are arguments of `TaskMem`,
+    with a `chat_client`.
     """
 
     meaning = (
@@ -219,7 +221,10 @@ def _is_judged(run: Finished) -> bool:
 
 
 async def _cases(runs: Sequence[Finished], policy: Policy) -> list[Case]:
-    """Return the runs as cases to replay. Each is stored alone, so that it gets no other run's verdicts."""
+    """Turn recorded runs into cases, each a step for an LLM to redo and be judged on.
+
+    Each run is put in a temporary store by itself, so that it gets no other run's verdicts.
+    """
     cases: list[Case] = []
     async with TaskMem(vectorstore=ChromaDB(embedding=InstantEmbed(8))) as scratch:
         service = service_of(scratch)
@@ -236,7 +241,7 @@ async def _cases(runs: Sequence[Finished], policy: Policy) -> list[Case]:
 
 
 def _failure(case: str, recalls: Iterable[Recall], answer: str) -> str:
-    """Describe a failed case for the diagnosis, with the quotes that were served and the answer given."""
+    """Return JSON that shows an LLM a failed task, the past steps quoted as advice, and the answer given."""
     quotes = [rule.text for recall in recalls for rule in recall.rules if rule.id.startswith("s")]
     return json.dumps({"case": case, "examples": quotes, "answer": answer}, ensure_ascii=False)
 

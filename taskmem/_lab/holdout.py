@@ -12,7 +12,10 @@ _DRAWS_SCALE = 6
 
 
 class Observed(NamedTuple):
-    """One run of a holdout. `opening` is a hash of its first request, and `success` None if unjudged."""
+    """One run in the experiment that withholds advice from some runs, which are `held_out`.
+
+    `opening` is a hash of the run's first request. `success` is None if the run was not judged.
+    """
 
     held_out: bool
     success: bool | None
@@ -20,11 +23,12 @@ class Observed(NamedTuple):
 
 
 def compare(episodes: Iterable[Observed]) -> dict[str, Any]:
-    """Return the difference in success, with a 95% interval that stays valid if someone looks every day.
+    """Return how much more often runs with advice succeed than held-out runs, which got none.
 
-    `finding` is helps, hurts, unclear or too_few; or uneven, where one group is judged so much less often
-    than the other that its unjudged runs could reverse the result. `runs_needed` estimates how many
-    more runs a finding takes, at the present rate of feedback and the present difference.
+    The 95% interval stays valid even if someone checks it every day. `finding` is helps, hurts, unclear or
+    too_few; or uneven, where one group is judged so much less often than the other that its unjudged runs
+    could reverse the result. `runs_needed` estimates how many more runs a finding takes, at the present rate
+    of feedback and the present difference.
     """
     episodes = list(episodes)
     arms = _draws([episode for episode in episodes if episode.success is not None])
@@ -57,10 +61,10 @@ def _margin(variance: float, size: float) -> float:
 
 
 def _could_reverse(ahead: dict[str, Any], behind: dict[str, Any], margin: float) -> bool:
-    """Return whether the leading group could lose its lead if both groups were judged equally often.
+    """Return whether the side with more success, with advice or without, may lead only through unjudged runs.
 
-    Each missing verdict is taken to go against the leader. If the gap in judging is too large to be chance,
-    the lead must also stay above `margin`.
+    The sides are compared as if judged equally often, with each missing verdict going against the leader. If
+    the gap in judging is too large to be chance, the lead must also stay above `margin`.
     """
     sizes = [arm["episodes"] + arm["unjudged"] for arm in (ahead, behind)]
     first, second = ahead["episodes"] / sizes[0], behind["episodes"] / sizes[1]
@@ -85,7 +89,7 @@ def _draws(episodes: Sequence[Observed]) -> tuple[list[tuple[int, int]], list[tu
 
 
 def _rate(draws: Sequence[tuple[int, int]]) -> tuple[float, float]:
-    """Return the success rate and its jackknife variance, which allows for draws of very different sizes.
+    """Return the success rate and its jackknife variance, from (successes, runs) for each cluster of runs.
 
     One success and one failure are added, as Agresti and Caffo do, so that unanimity is not certainty.
     """

@@ -111,7 +111,10 @@ class Runner:
     on_done: Callable[[], object] = lambda: None
 
     async def run(self, tasks: Sequence[Task], memory: TaskMem, label: str = "task") -> list[Trial]:
-        """Return one trial for each task. Memory is told each outcome as soon as the task ends."""
+        """Run the agent on each task, and return each task's result and cost.
+
+        Memory learns each outcome at once.
+        """
         trials = [Trial(task.question) for task in tasks]
         waiting = iter(enumerate(tasks))
 
@@ -205,5 +208,8 @@ def _fields_of(reply: Reply, task: Task) -> Mapping[str, Any]:
 
 
 async def _matches(answer: str, expected: Any) -> bool:
-    """The default score. It gives no comment, since a deployed agent is not told the right answers."""
+    """The default score: whether an answer equals the expected one, ignoring case and punctuation.
+
+    It gives no comment for memory to learn from, since a deployed agent is not told the right answers.
+    """
     return bool(succeeded(await expected_answer(str(expected), match="exact")([AssistantMessage(answer)])))

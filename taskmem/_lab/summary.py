@@ -70,7 +70,10 @@ async def summary_of(service: Service, tags: Mapping[str, str]) -> tuple[list[Ru
 
 
 def runs_in(rows: Sequence[str], tx: Transaction) -> list[Run]:
-    """Read the runs with these row ids. Their steps are read only where `Run.steps_right` needs them."""
+    """Read the runs with these store ids, each with whether it succeeded and whether its steps were right.
+
+    Steps are read only for runs in the holdout experiment, and for runs whose outcome decides nothing.
+    """
     episodes = [episode for episode in tx.get(StoredEpisode, rows).values() if not episode.ambiguous]
     needed = {e.id: e.steps for e in episodes if e.held_out is not None or succeeded(e.outcome) is None}
     steps = tx.get(StoredStep, {name for names in needed.values() for name in names})
@@ -99,7 +102,10 @@ def _by_tag(runs: Sequence[Run], tag: str) -> dict[str | None, list[Run]]:
 
 
 def _stored_figures(view: Scope, every: Sequence[Run], runs: Sequence[Run], tx: Transaction) -> Json:
-    """Return the playbook, the mistakes and the cost. `runs` are those of `every` that have the tags."""
+    """Return the summary's sections on the playbook, on mistakes and on cost, for the user or project `view`.
+
+    `every` has all of its runs, and `runs` only those with the tags that were asked for.
+    """
     rules = sorted(tx.all(StoredRule, view.listed), key=lambda rule: rule.created)
     served = {rule.id for rule in unsettled(rules, reviews_in(tx, view))}
     counts = counted((run.episode for run in runs), rules)
@@ -117,7 +123,7 @@ def _stored_figures(view: Scope, every: Sequence[Run], runs: Sequence[Run], tx: 
 
 
 def _outcomes(runs: Sequence[Run]) -> Json:
-    """Count how the runs ended: all of them, those that got advice, and those in a holdout."""
+    """Count the runs that succeeded and failed, overall and with advice, and add any holdout's comparison."""
     ended = Counter(run.success for run in runs)
     advised = Counter(run.success for run in runs if run.episode.served)
     in_holdout = [run for run in runs if run.episode.held_out is not None]
@@ -132,10 +138,10 @@ def _outcomes(runs: Sequence[Run]) -> Json:
 
 
 def _holdout(runs: Sequence[Run]) -> Json:
-    """Compare the two groups by outcome and, under `steps`, by whether no step was judged wrong.
+    """Compare runs that got advice with held-out runs, by outcome and by whether no step was judged wrong.
 
-    Unjudged runs count as right in `steps`, since many critics speak only when a step is wrong. `steps` is
-    None if the verdicts on steps say no more than the outcomes.
+    The second comparison is under `steps`. It counts unjudged runs as right, since many critics speak only
+    when a step is wrong. It is None if the verdicts on steps say no more than the outcomes.
     """
     by_outcome = [Observed(bool(run.episode.held_out), run.success, run.episode.opening) for run in runs]
     pairs = zip(by_outcome, runs, strict=True)
@@ -147,7 +153,8 @@ def _holdout(runs: Sequence[Run]) -> Json:
 def _mistakes(runs: Sequence[Run], rules: Sequence[StoredRule]) -> list[Json]:
     """Group the failed runs by the rule that they broke, commonest first. Unexplained failures come last.
 
-    A rule's `after` counts the judged runs of its scope that were served it, and `before` the others.
+    In a rule's entry, `after` counts the judged runs that were given the rule as advice, and `before` the
+    other judged runs of the same user or project.
     """
     judged, mistakes = defaultdict(list), list[Json]()
     for run in (each for each in runs if each.went_well is not None):
@@ -179,7 +186,8 @@ def _mistakes(runs: Sequence[Run], rules: Sequence[StoredRule]) -> list[Json]:
 def _cost(costs: Iterable[StoredCost], every: Sequence[Run], runs: Sequence[Run]) -> Json:
     """Add up memory's LLM calls since the oldest stored run, and the tokens of the advice that `runs` got.
 
-    Calls have no tags, so their cost for one run is a mean over `every` run.
+    `runs` may be selected by tag, but LLM calls have no tags. So their cost per run is a mean over all runs,
+    which are in `every`.
     """
     purposes: dict[str, Counter[str]] = defaultdict(Counter)
     for cost in costs:

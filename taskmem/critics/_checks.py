@@ -171,7 +171,7 @@ def split_at_step(messages: Iterable[Any]) -> tuple[list[StateMessage], list[Sta
 
 
 def _exchanges(messages: Sequence[StateMessage], at: int = 0) -> list[tuple[ToolCall, ToolMessage]]:
-    """Return the calls of the message at this position that have a result, each with its result."""
+    """Return a (tool call, result) pair for each tool call in `messages[at]` that has a result."""
     if not messages or not (calls := calls_of(messages[at])):
         return []
     following = takewhile(lambda message: message.role != "assistant", messages[at + 1 :])
@@ -181,7 +181,7 @@ def _exchanges(messages: Sequence[StateMessage], at: int = 0) -> list[tuple[Tool
 
 
 def _key(call: ToolCall, result: ToolMessage) -> tuple[object, ...]:
-    """Return what makes two calls the same. Parsed arguments compare equal in any order of keys."""
+    """Return a tool call's name, parsed arguments and result, for telling whether two calls are the same."""
     try:
         return call.name, json.loads(call.arguments), result.content
     except (ValueError, RecursionError):
@@ -201,7 +201,10 @@ def _matches(wanted: str, given: str, match: str) -> bool:
 
 
 def _is_asserted(wanted: str, given: str, question: str) -> bool:
-    """Whether a reply that holds the answer also gives it, as "not Lima" and "42 + 8 = 50" do not."""
+    """Whether the reply `given` offers `wanted` as its answer, and does not merely mention it.
+
+    "not Lima" only mentions Lima, and "42 + 8 = 50" only mentions 42.
+    """
     if _matches(wanted, given, "exact"):
         return True
     clauses = _CLAUSE.split(given) if len(_CLAUSE.split(wanted)) == 1 else [given]

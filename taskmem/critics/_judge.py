@@ -81,9 +81,9 @@ def llm_judge(
 
 
 def _read_verdict(reply: str, judged: str) -> Verdict:
-    """Read JSON, labelled lines, or prose that opens with its verdict, such as "Wrong. Ask first."
+    """Parse the judging LLM's reply: JSON, labelled lines, or prose such as "Wrong. Ask first."
 
-    What the `judged` text holds too is ignored as a quotation.
+    A verdict that also appears in `judged`, the conversation being judged, is ignored as a quotation.
     """
     reply = _RETOLD.sub("", reply)
     labelled = [found for found in _CORRECTNESS.finditer(reply) if _bare(found[0]) not in judged]

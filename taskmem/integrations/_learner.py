@@ -15,7 +15,10 @@ from taskmem._memory import TaskMem, service_of, with_service
 
 
 class _Borrowed(Clients):
-    """Stands in for a chat client's own connections. The application closes the client that it lent."""
+    """A connection pool for taskmem's chat client that sends every call through the application's SDK client.
+
+    The application, not taskmem, closes that client.
+    """
 
     def __init__(self, create: Callable[..., Awaitable[Any]]) -> None:
         super().__init__(None)
@@ -27,7 +30,7 @@ class _Borrowed(Clients):
 
 
 def learning_with(memory: TaskMem, model: str, client: Any, *, awaited: bool) -> TaskMem:
-    """Return a view of the memory whose chat client is `model`, reached with the client's address and key."""
+    """Return a copy of the memory that makes its own LLM calls to `model` through the SDK `client`."""
     is_openai = hasattr(client, "chat")
 
     async def create(**request: Any) -> Any:

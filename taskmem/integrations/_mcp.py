@@ -123,7 +123,7 @@ class _Tools:
 
 class _Server(MCPServer[None]):
     async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
-        """Check a call's names and size first: the SDK would drop a misnamed argument without a word."""
+        """Run a tool after checking its arguments' names and sizes. The SDK would ignore a misnamed one."""
         known = list(inspect.signature(getattr(_Tools, name)).parameters)[1:] if name in _TOOLS else arguments
         for given, value in arguments.items():
             if given not in known:
@@ -141,7 +141,7 @@ class _Server(MCPServer[None]):
 
 
 def build_server(memory: TaskMem) -> MCPServer[None]:
-    """Return a server whose tools reach only what this view of the memory does."""
+    """Return an MCP server for the memory. If that is limited to a user or project, so are the tools."""
     server = _Server("taskmem", instructions=_INSTRUCTIONS, version=version("taskmem"), log_level="WARNING")
     tools = _Tools(memory)
     for name in _TOOLS:

@@ -43,7 +43,10 @@ class _Wrapped(_Client):  # type: ignore[misc]
     with_options = copy
 
     def _opening(self, options: Any) -> Callable[[], Awaitable[Exchange | None]] | None:
-        """Return a function that begins the exchange, or None if this request gets no memory."""
+        """Return an async function that looks up advice for this SDK request and returns its `Exchange`.
+
+        Return None if the request gets no memory: it is not a chat request, or taskmem itself made it.
+        """
         api = api_for(options.url) if options.method.lower() == "post" else None
         if api is None or inside_memory.get():
             return None
@@ -58,7 +61,7 @@ class _Wrapped(_Client):  # type: ignore[misc]
         return lambda: Exchange.begin(self._link, api, headers, request)
 
     def _sending(self, options: Any, exchange: Exchange) -> Any:
-        """Return the request's options with the exchange's body, and without the headers meant for us."""
+        """Return the SDK's request options with the advice in the body, and without taskmem's own headers."""
         given = options.headers or {}
         ours = (name for name in (*self._custom_headers, *given) if name.lower() in CALLER_HEADERS)
         headers = {**given, **dict.fromkeys(ours, self._sdk.Omit())}
@@ -71,7 +74,7 @@ class SyncClient(BlockingFeedback, _Wrapped):
 
     @property
     def memory(self) -> Blocking:
-        """This client's view of the memory, with blocking methods."""
+        """The memory, limited to this client's user and project. Its methods need no `await`."""
         return Blocking(self._link.own(Caller()))
 
     def close(self) -> None:
@@ -109,7 +112,7 @@ class AsyncClient(_Wrapped):
 
     @property
     def memory(self) -> TaskMem:
-        """This client's view of the memory."""
+        """The memory, limited to this client's user and project."""
         return self._link.own(Caller())
 
     async def feedback(self, episode_id: str, outcome: VerdictLike) -> None:
@@ -152,7 +155,10 @@ class AsyncClient(_Wrapped):
 
 @contextmanager
 def _taking(exchange: Exchange | None) -> Iterator[Exchange | None]:
-    """Make the exchange known to `_process_response`, and close its turn if the request fails."""
+    """Make `exchange` the request in progress, where `_process_response` finds it.
+
+    Close its turn on error.
+    """
     token = _current.set(exchange)
     try:
         yield exchange
@@ -165,7 +171,10 @@ def _taking(exchange: Exchange | None) -> Iterator[Exchange | None]:
 
 
 def _passing(options: Any) -> Any:
-    """Return the options for a request without memory. Our own calls tell any proxy to add none either."""
+    """Return the SDK's options for a request that gets no advice.
+
+    If taskmem itself made the request, a header is added that tells a taskmem proxy to add none either.
+    """
     headers = {**(options.headers or {}), MEMORY_HEADER: "off"}
     return options.model_copy(update={"headers": headers}) if inside_memory.get() else options
 
@@ -180,7 +189,10 @@ def _pass_body(response: Any, exchange: Exchange, body: bytes) -> None:
 
 
 def _follow(response: Any, exchange: Exchange) -> bool:
-    """Close the turn when this stream closes. Return False if it is unreadable, as Bedrock's frames are."""
+    """Make closing the streamed response also close `exchange.turn`, and put the run's id in its headers.
+
+    Return whether taskmem can read the stream. It cannot read Bedrock's binary frames.
+    """
     shut, async_shut = response.close, response.aclose
 
     def close() -> None:

@@ -84,8 +84,8 @@ def with_memory(
         learn_with: A model that this client can reach. It becomes the memory's `chat_client` here.
         project: Keeps this project's records apart from the user's others.
         share: Steps go to the project, for all its users to learn from. Notes stay with their user.
-        placement: Where the block goes: at the "end" of the conversation, or in the "system" prompt.
-        budget: The most tokens for the block, if not the policy's.
+        placement: Where the advice goes: at the "end" of the conversation, or in the "system" prompt.
+        budget: The most tokens of advice, if not the policy's.
         deadline: Seconds to wait for recall before the request goes without it.
         condenser: Keeps each request within the model's context window.
         extract: Take notes on what the user says, in the "background" or "inline" with the reply.

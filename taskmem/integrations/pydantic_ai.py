@@ -44,7 +44,7 @@ class MemoryCapability(Attached, AbstractCapability[Any]):
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> ModelResponse:
-        """Called by Pydantic AI around the attempts at one request. The last one's reply is the step."""
+        """Record the model's reply as a step. Pydantic AI calls this around all attempts at one request."""
         attempts: list[Turn | None] = []
         token = _turns.set(attempts)
         try:
@@ -63,7 +63,10 @@ class MemoryCapability(Attached, AbstractCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        """Called by Pydantic AI before each attempt. What changes here is sent, but not kept."""
+        """Add advice to the request, but not to the run's history.
+
+        Pydantic AI calls this before each attempt.
+        """
         attempts, parameters = _turns.get([]), request_context.model_request_parameters
         _close(attempts)
         instructions = parameters.instruction_parts or []
@@ -87,7 +90,10 @@ def _close(attempts: Sequence[Turn | None]) -> None:
 
 
 def _items(messages: Sequence[ModelMessage]) -> Iterator[Json]:
-    """Yield the messages in Anthropic's shape. `at` is the message and the part that each came from."""
+    """Yield Pydantic AI's messages as dicts in Anthropic's format.
+
+    Each dict's `at` holds the indexes of the message and of the part that it came from.
+    """
     for number, message in enumerate(messages):
         if isinstance(message, ModelResponse):
             blocks = list(filter(None, map(_block, message.parts)))
@@ -144,7 +150,10 @@ def _words(content: Any) -> str:
 def _edited(
     messages: Sequence[ModelMessage], items: Sequence[Json], sent: Sequence[Json]
 ) -> list[ModelMessage]:
-    """Return the messages with the changes that turned `items` into `sent`: advice in, thinking out."""
+    """Return Pydantic AI's `messages` with advice added and invalid thinking removed.
+
+    `items` are the same messages as dicts before those changes, and `sent` the dicts after them.
+    """
     edited: list[Any] = list(messages)
     now = {item["at"]: item for item in sent}
     for item in items:

@@ -1,1 +1,1 @@
-"""What a team asks of its memory, for `taskmem stats` and as a page."""
+"""Reports what a memory has learned, whether it helps and what it costs, as text and as an HTML page."""

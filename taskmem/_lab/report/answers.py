@@ -21,7 +21,10 @@ _FINDINGS = {"helps": "Memory helps", "hurts": "Memory hurts", "unclear": "No cl
 
 @dataclass(frozen=True)
 class Item:
-    """One entry of an answer's list. `id` names its rule or version; `shares` has a bar for each fact."""
+    """One entry in a section of the report, such as a rule, with short remarks under it in `facts`.
+
+    `id` names its rule or playbook version. `shares` has the length of each remark's bar, from 0 to 1.
+    """
 
     text: str
     facts: Sequence[str] = ()
@@ -114,7 +117,10 @@ def _mistakes(mistakes: Sequence[Json]) -> Answer:
 
 
 def _with_bars(text: str, bars: Sequence[tuple[str, int, int, int]], id: str | None = None) -> Item:
-    """Return an item with a fact such as "before: 3 of 4 (75%)" for each (name, part, whole, unread)."""
+    """Return a report entry with a bar and a remark such as "before: 3 of 4 (75%)" for each of `bars`.
+
+    Each is (name, part, whole, the number of failed runs that memory has not learned from yet).
+    """
     facts = []
     for name, part, whole, unread in bars:
         share = f"{part:,} of {whole:,} ({part / whole:.0%})" if whole else "no runs yet"

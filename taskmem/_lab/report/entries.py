@@ -23,7 +23,11 @@ _RELATIONS = ("supports", "broke", "contradicts")
 
 
 def whole_runs(view: Scope, rows: Sequence[str], tx: Transaction) -> list[Json]:
-    """Return the runs with these row ids that the view may see. Two users' runs may share `id`, not `key`."""
+    """Return the runs with these store ids as JSON, with their messages, verdicts and advice.
+
+    Runs that the user and project in `view` may not see are left out. In the JSON, `key` is the unique store
+    id, and `id` is the run's name, which two users' runs may share.
+    """
     runs = [run for run in runs_in(rows, tx) if view.sees(run.episode.scope)]
     tx.get(StoredStep, [step for run in runs for step in run.episode.steps])  # One read for all.
     served = records_of(tx, {name for run in runs for name in run.episode.served})
@@ -61,9 +65,10 @@ def _whole_run(tx: Transaction, view: Scope, run: Run, texts: dict[str, str]) ->
 
 
 async def advice_of(service: Service, rules: Sequence[Json], found: Sequence[Run]) -> list[Json]:
-    """Return an entry for each rule, each correction that waits for a review, and each note.
+    """Return the report's JSON entry for each rule, each correction that waits for a review, and each note.
 
-    An entry's `key` stays the same when a review turns a quote into a rule. `runs` are its latest evidence.
+    An entry's `key` stays the same when a review turns a correction into a rule. Its `runs` are the latest
+    runs that are evidence for or against it.
     """
     view, waiting = service.scope, {each.rule.id: each.rule for each in await awaiting_review(service)}
     stored = await service.read(lambda tx: tx.get(StoredRule, [rule["id"] for rule in rules]))

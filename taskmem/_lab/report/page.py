@@ -23,7 +23,10 @@ _TAGS = 5
 
 
 async def overview_of(memory: TaskMem, tags: Mapping[str, str] | None = None) -> Json:
-    """Return all of the page's data except the text of the runs. `rows` has their ids, newest first."""
+    """Return the report page's data, except the runs' messages.
+
+    Its `rows` lists the runs' ids, newest first.
+    """
     service = service_of(memory)
     found, summary = await summary_of(service, tags or {})
     answers = answers_to(summary)
@@ -44,7 +47,10 @@ async def overview_of(memory: TaskMem, tags: Mapping[str, str] | None = None) ->
 async def render_report(
     memory: TaskMem, *, episodes: int = 500, megabytes: float = 25, tags: Mapping[str, str] | None = None
 ) -> str:
-    """Return the page as a file, with the newest runs and those that advice cites, up to `megabytes`."""
+    """Return the report as HTML that needs no server.
+
+    It holds the newest `episodes` runs and the runs that advice cites, as far as they fit in `megabytes`.
+    """
     service, overview = service_of(memory), await overview_of(memory, tags)
     cited = [row for item in overview["advice"] for row in item["runs"]] if episodes else []
     room, runs, prompts = megabytes * 1e6, list[Json](), dict[str, int]()

@@ -1,4 +1,4 @@
-"""Chooses what a session is told: the repository's playbook, its latest repairs and the notes."""
+"""Chooses the advice for a coding agent's session: rules, notes, and recent fixes for failed commands."""
 
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Sequence
@@ -21,7 +21,10 @@ _UNLIMITED = 10**9
 
 
 async def choose(view: TaskMem, session_id: str, budget: int) -> list[Rule | Note]:
-    """Return the items that a session starts with. It has made no request yet, so the newest are taken."""
+    """Return the rules and notes to show a coding agent when its session starts, within `budget` tokens.
+
+    There is no request yet to match them against, so newer ones are preferred.
+    """
     only_approved = view.policy.retrieve.serve == "approved"
     notes = [note async for note in view.records("note") if not note.replaced_by]
     notes = [note for note in notes if not (only_approved and note.provenance.rules_version)]
@@ -52,7 +55,10 @@ def block_of(items: Sequence[Rule | Note]) -> str:
 
 
 async def stored_repairs(view: TaskMem) -> AsyncIterator[tuple[Episode, Rule | None]]:
-    """Yield the project's 30 latest repairs, newest first, each with the rule that a review made of it."""
+    """Yield the project's 30 latest repairs (runs of a failed command and its fix), newest first.
+
+    Each is paired with the rule that a person's review made of it, or with None if nobody reviewed it.
+    """
     service = service_of(view)
     names = await service.read(
         lambda tx: [run.episode_id for run in tx.all(StoredEpisode, service.scope.owned)]

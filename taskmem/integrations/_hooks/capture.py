@@ -1,4 +1,7 @@
-"""Reads the new part of a transcript, and stores its notes, its repaired commands and its open thread."""
+"""Reads the new part of a coding agent's transcript, and stores what later sessions should know.
+
+That is notes, fixes for failed commands, and the open thread: a note of the goal and the next step.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -31,7 +34,10 @@ _LONGEST_COMMAND = 400
 
 @dataclass
 class Capture:
-    """One reading of a transcript. Each write can be repeated, so a reading that was cut short is redone."""
+    """One pass over a session's transcript, which stores the notes and the command fixes that it finds.
+
+    Storing the same thing twice does no harm, so a pass that was interrupted can simply be run again.
+    """
 
     view: TaskMem
     session: Session
@@ -41,10 +47,10 @@ class Capture:
     """The arguments of each command that worked the last time that it was run."""
 
     async def read(self, file: IO[bytes], copies: Mapping[str, Thread]) -> None:
-        """Advance `progress` to the file's last whole line.
+        """Learn from the transcript's unread lines, and advance `progress` to its last whole line.
 
-        A resumed, forked or rewritten transcript opens with messages that were read before. They are skipped
-        if `copies` has their chain, and the thread that it gives for them goes on.
+        A resumed, forked or rewritten transcript opens with messages that were read before, which are
+        skipped. `copies` maps a hash of such messages to the `Thread` (goal and next step) to carry on with.
         """
         progress = self.progress
         if not progress.cursor or _hash_before(file, progress.cursor) != progress.before_cursor:
@@ -138,7 +144,7 @@ class Capture:
         self.progress.known.append(digest(note.text))
 
     async def _store_repair(self, failed: Attempt, worked: Attempt) -> None:
-        """Store a run of two steps: the failed command, whose verdict is the advice, and its repair."""
+        """Store a failed command and the one that fixed it as a run, with the advice "Run B instead of A"."""
         advice = f"Run `{worked.command}` instead of `{failed.command}`, which fails with: {failed.error}"
         self.progress.known.append(digest(advice))
         name = REPAIR + digest(failed.command, worked.command)
@@ -155,7 +161,7 @@ class Capture:
         await self.view.add_messages(history, verdict=Verdict(True, 1.0), episode_id=name, served=())
 
     async def _forget_needless_repairs(self) -> None:
-        """Forget each repair of a command that now works, unless someone has reviewed the repair."""
+        """Forget each stored fix for a failed command that now works, unless the fix was reviewed."""
         async for repair, review in stored_repairs(self.view):
             replies = (one for one in repair.messages if isinstance(one, AssistantMessage))
             failed, *others = [call.arguments for reply in replies for call in reply.tool_calls]
@@ -174,7 +180,11 @@ def _attempt(call: ToolCall, reply_id: str) -> Attempt:
 def _entries(
     file: IO[bytes], cursor: int, chain: str
 ) -> Iterator[tuple[int, str, Mapping[str, Any], list[StateMessage]]]:
-    """Yield each line's end, the chain up to it, its JSON, and the main conversation's messages in it."""
+    """Yield a tuple for each line of the transcript from the byte offset `cursor` on.
+
+    It holds the offset of the line's end, a running hash of all messages so far (continued from `chain`), the
+    line's JSON, and the messages in the line. A subagent's messages are left out.
+    """
     file.seek(cursor)
     for line in file:
         cursor += len(line)

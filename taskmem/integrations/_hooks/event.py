@@ -1,7 +1,7 @@
-"""Takes a hook event. This runs on every prompt, so it imports next to nothing.
+"""Handles a coding agent's hook event. This runs on every prompt, so it imports next to nothing.
 
-It notes where the session's transcript is, and injects the block that is ready, if any. Other work goes to a
-process of its own, which finishes even if the agent has moved on or quit.
+It records where the session's transcript is, and prints any advice that is ready for the agent. Other work
+goes to a process of its own, which finishes even if the agent has moved on or quit.
 """
 
 import json
@@ -37,7 +37,10 @@ def from_arguments(arguments: list[str]) -> None:
 
 
 def state_folder(store: str) -> str:
-    """Return the folder of the sessions' files. It lies inside a local store, to be deleted with it."""
+    """Return the folder for the hook's per-session state files.
+
+    For a local store it lies inside the store, so that deleting the store deletes these files too.
+    """
     if "://" not in store:
         return os.path.join(store, "hooks")
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")

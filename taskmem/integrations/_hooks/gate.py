@@ -49,7 +49,10 @@ _NAMES_PROJECT = re.compile(
 
 
 class Gate:
-    """Takes notes from messages. It uses the default embedder, to which its weights were fitted."""
+    """A classifier that picks the sentences of a message that are worth keeping as notes.
+
+    It always uses the default embedder, to which its weights were fitted.
+    """
 
     def __init__(self) -> None:
         with np.load(WEIGHTS) as stored:
@@ -111,12 +114,18 @@ def wording(role: str, sentence: str) -> Vector:
 
 
 def _names_project(said: list[str], project: str) -> bool:
-    """Whether one of the sentences names a part of some project, or the folder of this one."""
+    """Whether one of the sentences is about a particular project, and so may not hold for others.
+
+    Such a sentence has words like "this repo", a file's path, or the name of the `project` folder.
+    """
     return any(map(_NAMES_PROJECT.search, said)) or bool({*runs(project)[-1:]} & {*runs(" ".join(said))})
 
 
 def _neighbours(said: list[str], at: int) -> set[int]:
-    """Return the positions of the sentences that one needs beside it, as "Never do that again." does."""
+    """Return the positions of the adjacent sentences that are needed to understand `said[at]`.
+
+    For example, "Never do that again." needs the sentence before it.
+    """
     needed = {at - 1} if at and _REFERS_BACK.search(said[at]) and substance(said[at - 1]) >= 3 else set()
     if at + 1 < len(said) and (substance(said[at]) < 3 or _CARRIES_ON.match(said[at + 1])):
         needed.add(at + 1)

@@ -55,7 +55,7 @@ def sentences(message: str, *, typed: bool) -> list[str]:
 
 
 def substance(text: str) -> int:
-    """Count the words that say more than "ok, sounds good"."""
+    """Count the words of a text that are not filler or agreement. "ok, sounds good" counts 0."""
     return sum(word.lower().rstrip(".") not in _AGREEING_WORDS for word in _WORD.findall(text))
 
 

@@ -14,7 +14,10 @@ from taskmem.integrations._hooks.thread import Thread
 
 @dataclass
 class Attempt:
-    """A tool call, redacted. `command` is empty unless it ran a shell command, and `result` until it ends."""
+    """A tool call from the transcript, with its secrets redacted.
+
+    `command` is empty unless the call ran a shell command. `result` is None until the call has ended.
+    """
 
     call: ToolCall
     command: str
@@ -54,7 +57,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Session:
-    """What a session's latest event said, and the folder of its files."""
+    """A coding agent's session as its latest hook event described it. `folder` holds its state files."""
 
     folder: Path
     id: str

@@ -21,7 +21,7 @@ _NEXT_LABEL = re.compile(r"^(?:the )?next(?: steps?| up)?(?: is(?: to)?|[:,])? +
 
 @dataclass
 class Thread:
-    """`goal` is the session's first request, and `request` its latest."""
+    """Where a session's work stands: its first request (`goal`), its latest `request`, and the next step."""
 
     goal: str = ""
     request: str = ""
@@ -52,7 +52,7 @@ class Thread:
             self.next_step = _NEXT_LABEL.sub("", stated[0])
 
     def read_task_call(self, arguments: Any) -> None:
-        """Follow a call of TodoWrite, which lists all tasks, or of TaskUpdate, which may finish one."""
+        """Update the unfinished tasks from the arguments of the agent's TodoWrite or TaskUpdate tool call."""
         if isinstance(todos := mapping(arguments).get("todos"), list):
             self._set_tasks(
                 [("", word(one, "content")) for one in todos if word(one, "status") != "completed"]
@@ -61,7 +61,7 @@ class Thread:
             self._set_tasks([task for task in self.tasks if task[0] != str(arguments.get("taskId"))])
 
     def read_result(self, result: str) -> None:
-        """Add the task that a result of TaskCreate announces."""
+        """Add an unfinished task if this tool result announces one: "Task #3 created successfully: ..."."""
         if created := _TASK_CREATED.match(result):
             self._set_tasks([*self.tasks, (created[1], created[2])])
 

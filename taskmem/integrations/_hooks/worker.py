@@ -28,9 +28,9 @@ _KEPT_SECONDS = 30 * 86_400
 
 
 async def work(job: dict[str, Any]) -> list[str]:
-    """Read the event's session, prepare its next block, and return the faults.
+    """Learn from the transcript of the session in `job`, prepare its next advice, and return any errors.
 
-    When a session starts, any other that was killed before its last event is read first.
+    When a session starts, the transcripts of other sessions that have unread lines are read first.
     """
     session = Session(Path(state_folder(job["store"])), **job["session"])
     starting, gate, faults = job["event"] == "SessionStart", Gate(), list[str]()
@@ -47,7 +47,10 @@ async def work(job: dict[str, Any]) -> list[str]:
 
 
 async def _catch_up(memory: TaskMem, session: Session, gate: Gate) -> None:
-    """Read a transcript. Its cursor is saved last, so what could not be stored is read at the next event."""
+    """Learn from the unread part of a session's transcript.
+
+    The position reached is saved last, so what could not be stored is read again at the next hook event.
+    """
     if session.level not in LEVELS:
         raise InputError(f"--level must be one of {', '.join(LEVELS)}.")
     progress = session.load()
@@ -62,7 +65,7 @@ async def _catch_up(memory: TaskMem, session: Session, gate: Gate) -> None:
 
 
 async def _prepare_block(memory: TaskMem, session: Session, job: dict[str, Any]) -> None:
-    """Leave a block for the hook to inject: all items when a session starts, and later only the new ones."""
+    """Save the advice that the hook will next show the agent: all at a session's start, later what is new."""
     progress, starting = session.load(), job["event"] == "SessionStart"
     if starting and not job["compacted"] and session.scope() != (progress.user, progress.project):
         progress.user, progress.project = session.scope()  # The session was resumed in another folder.
@@ -82,7 +85,10 @@ async def _prepare_block(memory: TaskMem, session: Session, job: dict[str, Any])
 
 
 def _sessions(folder: Path) -> list[Session]:
-    """Return a store's sessions, oldest first. Delete the files of old ones whose transcript is gone."""
+    """Return the sessions with state files in `folder`, oldest first.
+
+    The files of a session are deleted if its transcript is gone and it has been idle for 30 days.
+    """
     found: dict[Session, float] = {}
     for path in folder.glob("*.session"):
         with suppress(OSError, ValueError, TypeError):

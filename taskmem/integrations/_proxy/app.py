@@ -1,4 +1,4 @@
-"""Puts the proxy together: the guard, then the memory routes and the relay."""
+"""Builds the proxy's web application from the access checks, the `/memory` routes and the `/v1` relay."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -85,7 +85,7 @@ def create_app(
 
 
 async def _explain(request: Request, error: Any) -> NoReturn:
-    """Turn an error into a refusal, which the guard sends."""
+    """Raise the error again as `Refused`, with an HTTP status and a message for the client."""
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.scope['path'][:200]}: {error.detail}. /docs lists the routes."
         raise Refused(error.status_code, "route", message, error.headers)

@@ -54,7 +54,7 @@ _MOST_PARTS = 1_000_000
 
 
 def upstream_url(given: str) -> httpx2.URL:
-    """Return the upstream's base URL. One that names only a server gets `/v1`."""
+    """Return the base URL of the model provider. A URL without a path gets `/v1` appended."""
     with suppress(httpx2.InvalidURL):
         url = httpx2.URL(given)
         if url.scheme in ("http", "https") and url.host and not url.userinfo:
@@ -68,7 +68,10 @@ def text_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
 
 
 class Forwarder:
-    """The ASGI application that relays. `key` is the upstream's, for requests that bring none."""
+    """The ASGI application that passes requests on to the model provider, and its responses back.
+
+    `key` is the provider's API key, which is added to requests that have none.
+    """
 
     def __init__(self, link: Link, upstream: str, key: str | None, timeout: float, max_body: int) -> None:
         self._link, self._base, self._key, self._max_body = link, upstream_url(upstream), key, max_body
@@ -203,7 +206,10 @@ def _is_stream(response: httpx2.Response, exchange: Exchange) -> bool:
 
 
 def _key_header(request: Request, key: str) -> tuple[bytes, bytes]:
-    """Return the operator's key in the header that the caller's kind of client would have used."""
+    """Return the header that carries the provider's API key, in Anthropic's, Azure's or OpenAI's form.
+
+    The form is that of the client which sent the request.
+    """
     if "anthropic-version" in request.headers:
         return b"x-api-key", key.encode()
     if "api-version" in request.query_params:

@@ -38,9 +38,9 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Checks the token and the browser's headers, and reads the body up to its limit.
+    """Middleware that refuses requests with a wrong access token, from other sites, or with too large a body.
 
-    The application never sees the token, so it cannot reach the upstream.
+    It removes the proxy's token from the headers, so that the token is never sent to the model provider.
     """
 
     def __init__(self, app: ASGIApp, token: str | None, max_body: int) -> None:

@@ -27,7 +27,7 @@ router = APIRouter(prefix="/memory")
 
 
 class Feedback(BaseModel, extra="forbid"):
-    """One of the two ids, and the run's outcome."""
+    """The body of a feedback request: a run's outcome, and the id of the run or of one of its replies."""
 
     episode_id: str | None = Field(None, description="From the X-TaskMem-Episode header.")
     response_id: str | None = Field(None, description="The id of any reply in the run.")
@@ -35,7 +35,7 @@ class Feedback(BaseModel, extra="forbid"):
 
 
 class Decision(BaseModel, extra="forbid"):
-    """A review of a rule or of a quote."""
+    """The body of a review request: a person's decision on a rule, or on advice quoted from a past step."""
 
     id: str = Field(description="The id of a rule, or of the step that is quoted.")
     status: str = Field(description="approved, rejected, or learned to undo a review.")
@@ -53,7 +53,7 @@ async def _caller(
     _user: Annotated[str | None, Header(alias="X-TaskMem-User")] = None,
     _project: Annotated[str | None, Header(alias="X-TaskMem-Project")] = None,
 ) -> Caller:
-    """Return who is asking. The headers outrank the query, and are read again here as UTF-8."""
+    """Return the user and project that a request names. Its headers win over its query parameters."""
     caller = caller_of(text_headers(request.headers.raw), {"user": user})
     return caller._replace(project=caller.project or project or None)
 
@@ -105,7 +105,10 @@ async def search(
     budget: Annotated[int | None, Query(ge=0)] = None,
     explain: bool = False,
 ) -> dict[str, Any]:
-    """Recall for the words `q`, within `budget` tokens. `explain` says what became of each candidate."""
+    """Return the advice for the query `q`, within `budget` tokens.
+
+    With `explain`, the response also says why each candidate was included or left out.
+    """
     await link.backlog.stored()
     return as_json(await link.own(caller).recall(q, budget=budget, explain=explain))
 
@@ -114,7 +117,7 @@ async def search(
 async def list_records(
     view: View, kind: RecordKind | None = None, limit: Limit = 50, offset: Annotated[int, Query(ge=0)] = 0
 ) -> dict[str, Any]:
-    """A page of records, newest first. With no kind, notes and steps."""
+    """List up to `limit` stored records of one `kind`, newest first. With no kind, list notes and steps."""
     found = view.records(kind, limit=limit + 1, offset=offset, newest_first=True)
     records = [_plain(record) async for record in found]
     return {"data": records[:limit], "has_more": len(records) > limit}
@@ -122,7 +125,7 @@ async def list_records(
 
 @router.get("/records/{id:path}")
 async def inspect_record(id: str, view: View) -> dict[str, Any]:
-    """A step, note or rule, or a run by its id or a reply's."""
+    """Return the step, note, rule or run with this id. The id of a model's reply also finds its run."""
     try:
         return _plain(await view.get(id) or await view.episode(id))
     except NotFoundError:
@@ -138,7 +141,10 @@ async def delete_record(id: str, view: View) -> dict[str, Any]:
 
 @router.get("/review")
 async def waiting(view: Overview, limit: Limit = 50) -> dict[str, Any]:
-    """What waits for a review, each with its evidence: flagged rules, learned rules, then corrections."""
+    """List the advice that waits for a person's review, with its evidence.
+
+    Rules that later runs contradict come first, then other learned rules, then corrections of single steps.
+    """
     found = await awaiting_review(service_of(view), limit + 1)
     return {"data": [*map(as_json, found[:limit])], "has_more": len(found) > limit}
 
@@ -159,7 +165,7 @@ async def stats(
 
 @router.get("/report", response_class=HTMLResponse)
 async def report_page(view: Overview) -> HTMLResponse:
-    """The report as a page, on which you can also review, roll back, judge runs and try requests."""
+    """Serve the HTML report, where you can also review and roll back rules, judge runs and try requests."""
     headers = {"X-Frame-Options": "DENY", "Cache-Control": "no-store"}
     return HTMLResponse(page_of({"overview": await overview_of(view)}), headers=headers)
 
@@ -182,7 +188,7 @@ async def episodes(
 async def judge(
     key: str, verdict: Annotated[Any, Body(embed=True)], view: Overview, link: Linked
 ) -> dict[str, str]:
-    """Give a run its outcome. `key` is the run's row in the store, since two runs may have one name."""
+    """Store a run's outcome. `key` is its unique id in the store, as two users' runs may share a name."""
     service = service_of(view)
     stored = await service.read(lambda tx: tx.one(StoredEpisode, key))
     if stored is None or not service.scope.owns(stored.scope):
@@ -200,7 +206,10 @@ async def rollback(version: Text, view: Overview) -> dict[str, Any]:
 async def recall(
     q: Text, view: Overview, link: Linked, as_user: OptionalText = None, in_project: OptionalText = None
 ) -> dict[str, Any]:
-    """Try a request as that user. It is never held out, and its advice is not credited to a later run."""
+    """Preview the advice that the user `as_user` would get for the query `q`.
+
+    The holdout experiment never withholds this advice, and no later run is counted as having used it.
+    """
     service = service_of(view)
     service = service.scoped(service.scope.user or as_user or ANONYMOUS, in_project or None)
     policy = service.parts.policy.replace(retrieve={"holdout": 0.0})

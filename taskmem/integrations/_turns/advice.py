@@ -1,4 +1,8 @@
-"""The advice in one request: the blocks that its run was sent before, and one more with what is new."""
+"""Builds the advice for one request to the model.
+
+Each block of advice that the run was sent earlier is repeated in its place, and one block is added with
+whatever is new.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -28,7 +32,11 @@ _NOTHING = Recall([], [], [], "", 0, "none")
 
 
 class Advice:
-    """If the provider holds the earlier messages, and so the earlier blocks, `held_as` is their id there."""
+    """The advice for one request: the blocks of text that its run was sent before, and at most one new block.
+
+    `items` are the request's messages. If the provider stores the earlier messages, and the earlier advice
+    with them, `held_as` is their id there, such as a `previous_response_id`.
+    """
 
     def __init__(self, link: Link, service: Service, items: Sequence[Any], held_as: str | None) -> None:
         self._link, self._service, self._items, self._held_as = link, service, items, held_as
@@ -47,12 +55,12 @@ class Advice:
 
     @property
     def notes(self) -> list[Note]:
-        """The notes that the model can see."""
+        """The notes in this request's advice, both those just recalled and those sent earlier in the run."""
         return list({note.id: note for note in (*self._notes, *self._recall.notes)}.values())
 
     @property
     def served(self) -> Served:
-        """All the advice that the model can see, as it is stored with the step."""
+        """The ids and the token count of all advice in this request, in the form stored with the step."""
         new, count = served_of(self._recall), self._service.parts.count_tokens
         tokens = sum(count(text_of(block)) for block in self._sent.blocks.values())
         return new._replace(ids=[*new.ids, *(line.id for line in self._sent.lines)], tokens=tokens)
@@ -63,20 +71,27 @@ class Advice:
 
     @property
     def episodes(self) -> tuple[str, ...]:
-        """The ids of the runs that are known to have had this history."""
+        """The ids of the runs that are known to have had the same messages as this request, so far."""
         key = self._found
         return self._before.episodes if key and key.has_reply and (key.is_unique or key == self.key) else ()
 
     @property
     def may_grow(self) -> bool:
-        """Whether the request can take a new block. One that was answered in part must stay as it was."""
+        """Whether new advice can be added to the request.
+
+        It cannot if the model has already given part of its reply, since the text before that must not
+        change.
+        """
         replied = self._turns[-1].replied
         answered = self._found == self.key or any(signatures_of(self._items[at]) for at in replied)
         has_place = holder_of(self._items, self._turns, len(self._turns) - 1) is not None
         return self._link.placement == "system" or (has_place and not (replied and answered))
 
     async def look_up(self) -> tuple[Key | None, Sent, dict[str, Any]]:
-        """Read the latest advice that any worker sent this run. Pass the result to `resume`."""
+        """Read from the store the latest advice that any process sent this run.
+
+        Pass the result to `resume`.
+        """
 
         def read(tx: Transaction) -> tuple[Key | None, Sent, dict[str, Any]]:
             ours = self._found, self._before
@@ -89,7 +104,11 @@ class Advice:
         return await self._service.read(read)
 
     def resume(self, key: Key | None, sent: Sent, intact: Mapping[str, Any] | None = None) -> None:
-        """Start from the advice saved under `key`. With `intact`, drop the lines of forgotten records."""
+        """Start from `sent`, the advice that the run got earlier and that was saved under `key`.
+
+        `intact` has the quoted records that still exist. If it is given, lines that quote any other are
+        dropped.
+        """
         self._found, self._before = key, sent
         self._number = max([0, *sent.blocks]) + 1 if self._held_as else len(self._turns) - 1
         self._sent = sent if intact is None else sent.keeping(intact, self._replies)
@@ -97,7 +116,7 @@ class Advice:
         self._notes = [public_note(note) for note in notes if not note.replaced_by]
 
     async def find(self, messages: Sequence[StateMessage], **asked: Any) -> Recall:
-        """Recall the advice for this turn. Pass the result to `add`."""
+        """Recall advice for this request's messages. Pass the result to `add`."""
         link, blocks = self._link, self._sent.blocks
         if link.placement == "system":
             recall = await self._service.recall(messages, budget=link.budget, steady=True, **asked)
@@ -114,7 +133,10 @@ class Advice:
         self._sent = replace(self._sent, blocks={n: block for n, block in blocks.items() if text_of(block)})
 
     def unbind(self) -> bool:
-        """Leave out all thinking so far, in this and later turns. Return whether the request had any."""
+        """Leave the model's earlier thinking out of this and later requests. Return whether there was any.
+
+        A provider refuses signed thinking once the text before it has changed.
+        """
         had = any(map(signatures_of, self.history()))
         self._sent = replace(self._sent, unbound=frozenset(range(self._replies)))
         return had
@@ -126,7 +148,7 @@ class Advice:
         return had
 
     def history(self) -> list[Any]:
-        """Return the caller's items, without the thinking that a change of advice has made invalid."""
+        """Return the request's messages, less any signed thinking that a change of advice has invalidated."""
         items = list(self._items)
         for number, turn in enumerate(self._turns):
             if number in self._sent.unbound and turn.replied and not self._held_as:
@@ -135,7 +157,10 @@ class Advice:
         return [item for item in items if item is not None]
 
     def placed(self, items: Sequence[Any]) -> list[Any]:
-        """Return `history`, or what a condenser left of it, with each block on the message it came with."""
+        """Return the messages with each block of advice attached to the message that it was first sent with.
+
+        `items` is the result of `history`, which a condenser may since have shortened.
+        """
         positions, placed = {id(item): at for at, item in enumerate(items)}, list(items)
         blocks, lost = dict(self._sent.blocks), list[Block]()
         for number in () if self._held_as else sorted(blocks.keys() - {_IN_SYSTEM, self._number}):
@@ -156,7 +181,10 @@ class Advice:
         return in_system_prompt(placed, text_of(blocks[_IN_SYSTEM])) if _IN_SYSTEM in blocks else placed
 
     def keys_after(self, reply: Sequence[Any]) -> list[Key]:
-        """Return the keys of this request and, if there is one, of the history with the reply."""
+        """Return the hashes under which to save this run's advice, so that its next request can find it.
+
+        One is of this request's messages. If there is a `reply`, another is of the messages with the reply.
+        """
         if self._held_as:
             return []
         last = self._turns[-1]
@@ -165,9 +193,9 @@ class Advice:
         return [request, *[key for key in later if key.has_reply][-1:]]
 
     def keep(self, episode_id: str, keys: Sequence[Key], *, store: bool) -> Future[None] | None:
-        """Leave the advice under `keys` for the run's next turn: in this process and, with `store`, for all.
+        """Save the advice under `keys` for the run's next request, in this process and, if `store`, for all.
 
-        Return the write if the advice has changed, because another worker would then need it.
+        Return the pending write to the store if another process would need it for that request, or else None.
         """
         service, sent = self._service, replace(self._sent, episodes=(episode_id,), at=self._began)
         size = 1000 + sum(200 + len(line.text) for line in sent.lines)
@@ -189,5 +217,5 @@ class Advice:
 
 
 def held_key(name: str) -> Key:
-    """Return the key of a history that the provider holds under a reply's or a conversation's id."""
+    """Return the key for saving a run's advice when the provider stores the messages under the id `name`."""
     return Key(f"held {name}")

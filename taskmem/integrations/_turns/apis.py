@@ -14,16 +14,17 @@ _FILTERED = "content_filter"
 
 
 class Reply(NamedTuple):
-    """A finished reply, as items that the next request could send back."""
+    """A model's finished reply: its id, and its messages in the form that a later request would send back."""
 
     items: Sequence[Any]
     id: str | None
 
 
 class Thread(NamedTuple):
-    """Names earlier messages that the provider holds: by their last reply's id, or a conversation's.
+    """How a request refers to earlier messages that the provider stores, instead of sending them again.
 
-    With `keeps_reply`, the next request may name this one's reply instead of sending the history again.
+    `previous` is the id of the last reply, and `conversation` the id of a conversation. `keeps_reply` says
+    that the provider will store this request's reply too, so the next request may refer to it.
     """
 
     previous: str | None = None
@@ -32,7 +33,7 @@ class Thread(NamedTuple):
 
 
 class Chat:
-    """One exchange with `/chat/completions`. Of several choices, the first is the step."""
+    """Reads one request to `/chat/completions` and its reply. Of several choices, only the first is read."""
 
     def __init__(self) -> None:
         self._id: str | None = None
@@ -89,7 +90,7 @@ class Chat:
 
 
 class Responses:
-    """One exchange with `/responses`. `instructions` is its system message."""
+    """Reads one request to `/responses` and its reply. `instructions` counts as the system message."""
 
     def __init__(self) -> None:
         self._output: list[Any] = []
@@ -124,7 +125,7 @@ class Responses:
 
 
 class Messages:
-    """One exchange with Anthropic's `/messages`. `system` is its system message."""
+    """Reads one request to Anthropic's `/messages` and its reply. `system` counts as the system message."""
 
     def __init__(self) -> None:
         self._message: Json = {}
@@ -178,14 +179,17 @@ Api: TypeAlias = Chat | Responses | Messages
 
 
 def api_for(path: str) -> Api | None:
-    """Return a reader for one exchange, or None if this route under the base URL gets no memory."""
+    """Return a new reader for the API at this path, such as `chat/completions`, or None for other routes."""
     if (route := _ROUTE.fullmatch(path.partition("?")[0].strip("/"))) is None:
         return None
     return Messages() if route[1] else Responses() if route[2] == "responses" else Chat()
 
 
 def _starts_another(call: Json, id: Any, arguments: str) -> bool:
-    """Return whether a streamed piece begins a new call. Some servers give all calls one index and no id."""
+    """Return whether a streamed piece with this `id` and `arguments` begins a new tool call after `call`.
+
+    The piece's index cannot tell, because some servers give all tool calls the same index and no id.
+    """
     return id != call["id"] if id else call["arguments"].endswith("}") and arguments.startswith("{")
 
 

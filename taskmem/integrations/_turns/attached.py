@@ -65,7 +65,10 @@ class Attached(BlockingFeedback):
         return await self._link.backlog.flush(timeout)
 
     async def _begin(self, context: Any, items: list[Any], tools: Any, *, awaited: bool) -> Turn | None:
-        """Begin a turn for the user whom a call's context names. None if the call must go without memory."""
+        """Look up advice for one model call, for the user named in the framework's `context`.
+
+        Return the call's `Turn`, or None if the call must go to the model without memory.
+        """
         try:
             user = self._user_of(context) if self._user_of else get(context, "user_id")
         except Exception as error:  # noqa: BLE001 - guessing a user would mix their records with others'

@@ -1,4 +1,4 @@
-"""Who is asking: what a request's headers and fields say of its user, project and episode."""
+"""Who is asking: what a request's headers and fields say of its user, project and run."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _OLDER_CLAUDE_CODE = re.compile(r"user_(?P<device_id>[^_]+)_account_(?P<account_
 
 
 class Caller(NamedTuple):
-    """What one request says about itself. `tags` are as a header gives them: NAME=VALUE, NAME=VALUE."""
+    """The user, project, run and options that a request names. `tags` is text: NAME=VALUE, NAME=VALUE."""
 
     user: str | None = None
     project: str | None = None
@@ -32,7 +32,7 @@ def caller_of(headers: Mapping[str, str], request: Mapping[str, Any]) -> Caller:
 
 
 def _stable(user: str) -> str:
-    """Return the name without a session's id, which would make each launch of a client a new user.
+    """Return a user id without any session id in it, so that each launch of a client is the same user.
 
     `{"device_id": "d1", "account_uuid": "", "session_id": "s7"}` becomes `device_id=d1`.
     """

@@ -1,4 +1,7 @@
-"""A turn over HTTP. The wrapper and the proxy each send the request, and leave the rest to `Exchange`."""
+"""Adds advice to the body of one HTTP request to a model, and records the reply, streamed or not.
+
+The SDK wrapper and the proxy each send the request themselves, and leave the rest to `Exchange`.
+"""
 
 import json
 import re
@@ -47,10 +50,13 @@ class Splitter:
 
 
 class Exchange:
-    """Send `request`, pass the reply through `read_body` or `read_stream`, and close `turn` in any case.
+    """One HTTP request to a model and its reply, with advice added to the first and the second recorded.
 
-    A reply of notes alone raises `Unanswered`, which is for `retry`. With `notes`, a stream raises it at its
-    first event, which is empty: read that one before passing anything on.
+    Send `request`, pass the reply through `read_body` or `read_stream`, and always close `turn`.
+
+    If `notes` is set, the model was asked to end its reply with notes. A reply that has notes but no answer
+    raises `Unanswered`: pass that to `retry`. A stream raises it at its first event, which is empty, so read
+    that event before passing anything on.
     """
 
     def __init__(self, turn: Turn, api: Api, request: Json, items: Sequence[Any]) -> None:
@@ -61,7 +67,10 @@ class Exchange:
 
     @classmethod
     async def begin(cls, link: Link, api: Api, headers: Mapping[str, str], request: Any) -> Self | None:
-        """Return an exchange whose `request` is ready to send, or None if the request must go as it is."""
+        """Look up advice for a request's body, and return an `Exchange` whose `request` has the advice in it.
+
+        Return None if the request must be sent unchanged, as when memory is switched off or cannot read it.
+        """
         if headers.get(MEMORY_HEADER) == "off":
             return None
         try:
@@ -83,7 +92,10 @@ class Exchange:
         return exchange
 
     async def retry(self, failure: Any) -> bool:
-        """Change `request` to cure an error response or `Unanswered`. Return whether to send it again."""
+        """Rebuild `request` to avoid a `failure`, and return whether it changed and should be sent again.
+
+        `failure` is the provider's error response, or `Unanswered` if the model wrote notes but no answer.
+        """
         before = self.request
         with self._faults():
             if isinstance(failure, Unanswered):
@@ -95,7 +107,7 @@ class Exchange:
         return self.request != before
 
     def read_body(self, body: bytes) -> bytes:
-        """Record a successful reply. Return its body as the caller should see it, without inline notes."""
+        """Record a successful reply, and return its body without any notes written for memory."""
         if self.notes:
             with self._faults():
                 self.notes.strip_body(value := json.loads(body))
@@ -107,7 +119,7 @@ class Exchange:
         return body
 
     def read_stream(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
-        """Yield the events as the caller should see them. The reply is recorded when the last is read."""
+        """Yield a streamed reply's events without notes written for memory. Record the reply at its end."""
         splitter = Splitter()
         events = chain(chain.from_iterable(map(splitter.feed, pieces)), splitter.end())
         for event in self._read_events(events):
@@ -127,7 +139,10 @@ class Exchange:
             yield event
 
     def wait(self) -> None:
-        """`turn.saved`, for sync code."""
+        """Block until the store has what the run's next request will need.
+
+        This is `turn.saved` for sync code.
+        """
         if self.turn.saving:
             block_on(self.turn.saved)
 
@@ -141,7 +156,10 @@ class Exchange:
             )
 
     def _read_events(self, events: Iterator[bytes]) -> Iterator[bytes]:
-        """Take in each event as it is passed on. Its bytes differ only where notes are stripped."""
+        """Yield a stream's events while assembling the reply from them, and record it once it is whole.
+
+        The events are unchanged, except that notes which the model wrote for memory are removed.
+        """
         for event in self._stripped(events, self.notes) if self.notes else events:
             # Servers may follow an error with [DONE], which does not make the reply whole.
             self._faulty = self._faulty or _ERROR.search(event) is not None
@@ -153,7 +171,10 @@ class Exchange:
             yield event
 
     def _stripped(self, events: Iterator[bytes], notes: InlineNotes) -> Iterator[bytes]:
-        """Yield the events without their notes. They are held back until the answer begins."""
+        """Yield a stream's events without the notes that the model wrote for memory.
+
+        No event is yielded until the model begins to answer or to think.
+        """
         for event in events:
             data, edited = _data_of(event), [event]
             with self._faults():

@@ -34,7 +34,7 @@ FLUSH_SECONDS = 30.0
 
 
 class State:
-    """What this process remembers between the turns of one memory. It covers the last few thousand."""
+    """What this process caches between requests that use one memory, such as each recent run's advice."""
 
     def __init__(self) -> None:
         self.waiting, self.outage = WaitingRuns(), Outage()
@@ -67,7 +67,10 @@ def memory_at(memory: MemoryLike) -> TaskMem:
 
 @dataclass(frozen=True, kw_only=True)
 class Link:
-    """The options are those of `with_memory`. `user` and `project` outrank those that a request names."""
+    """A memory and the options that it was attached with, which are those of `with_memory`.
+
+    If `user` or `project` is set here, it wins over the one that a request names.
+    """
 
     memory: TaskMem
     user: str | None = None
@@ -108,11 +111,11 @@ class Link:
         return _states[self.backlog]
 
     def own(self, caller: Caller) -> TaskMem:
-        """Return the view that a caller recalls from and keeps notes in."""
+        """Return the memory limited to the caller's user and project, for their advice and notes."""
         return narrowed(self.memory, self._user(caller) or ANONYMOUS, self._project(caller))
 
     def steps(self, caller: Caller) -> TaskMem:
-        """Return the view that a caller's steps are stored in: the project's with `share`, else their own."""
+        """Return the memory to store the caller's steps in: the project's with `share`, else their own."""
         own = self.own(caller)
         return with_service(own, service_of(own).shared()) if self.share and self._project(caller) else own
 
@@ -143,7 +146,10 @@ class Link:
         return current_loop() if self.on_callers_loop else None
 
     async def feedback(self, name: str, outcome: VerdictLike, caller: Caller) -> None:
-        """Give a run its outcome, by its id or a reply's. A named user or project must be the run's."""
+        """Store the outcome of a run, where `name` is the id of the run or of one of its replies.
+
+        Raise NotFoundError if the caller names a user or a project other than the run's.
+        """
         try:
             await self.judge(service_of(self.steps(caller)), name, outcome)
         except NotFoundError:
@@ -158,7 +164,10 @@ class Link:
             await self.judge(replace(root, scope=theirs), episode.episode_id, outcome)
 
     async def judge(self, view: Service, name: str, outcome: VerdictLike) -> None:
-        """Give a run of this view its outcome, and learn from it in the background."""
+        """Store the outcome of the run `name`, and learn from it in the background.
+
+        `view` is the service for the user and project that own the run.
+        """
         await view.feedback(name, outcome)
         if view.parts.chat:
             self.backlog.follow(None, lambda: view.learn_if_due(name), self.home(), what="Learning")
@@ -171,7 +180,10 @@ class Link:
 
 
 def link_to(memory: MemoryLike, user: Any, **options: Any) -> Link:
-    """Return the link for a wrapper or an adapter. Unlike the proxy, these need a project to share in."""
+    """Return the `Link` (a memory with its options) for a wrapped client or a framework's adapter.
+
+    Raise InputError if `share` is set without a project.
+    """
     link = Link(memory=memory_at(memory), user=str(user) if isinstance(user, int | UUID) else user, **options)
     if link.share and not link._project(Caller()):
         raise InputError("share=True shares steps within a project. Name it with project=.")

@@ -1,4 +1,4 @@
-"""Spares later requests the wait, once the store or the embedder has kept one request waiting in vain."""
+"""Lets requests skip memory after the store or the embedder has timed out, so that they don't all wait."""
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,7 +17,7 @@ _WRITE_SECONDS = 2.0
 
 
 class Outage:
-    """During an outage, one request at a time tries memory for a moment, and the others skip it."""
+    """A circuit breaker: while memory is down, one request at a time tries it, and the rest skip it."""
 
     def __init__(self) -> None:
         self._on = False

@@ -30,9 +30,10 @@ _RENEWAL_SECONDS = 86_400
 
 
 class Key(NamedTuple):
-    """Hashes of a history: of its words, of its calls' ids, and of its last reply's thinking signatures.
+    """Identifies a run by hashes of its messages' text, its tool calls' ids and its last thinking signatures.
 
-    A key without `has_reply` stops at a request, so it also finds a run whose caller edited the reply.
+    If `has_reply` is false, the hashes leave out the model's last reply. Such a key still finds the run when
+    the application has edited that reply.
     """
 
     words: str
@@ -46,17 +47,20 @@ class Key(NamedTuple):
         return bool(self.call_ids or self.signatures)
 
     def is_current(self, saved_at: float) -> bool:
-        """Whether to use advice saved at this time. A match on a request's words alone may be another run's,
-        and is worth taking only while the provider could still have that request in its cache."""
+        """Whether advice that was saved under this key at `saved_at` should still be used.
+
+        A key that hashes only a request's text may match another run. Its advice is reused only for an hour,
+        while the provider may still have that request in its prompt cache.
+        """
         return self.has_reply or self.is_unique or time.time() - saved_at < _PROMPT_CACHE_SECONDS
 
 
 @dataclass(frozen=True)
 class Sent:
-    """The blocks that a run was sent, by the number of their turn, as of the time `at`.
+    """The advice that a run has been sent as of the time `at`: a block of lines for each request's number.
 
-    `unbound` are the turns whose thinking must be left out, because the advice before it has changed.
-    `episodes` are the ids of the last two runs that had this history.
+    `unbound` numbers the replies whose signed thinking must be left out, because the advice before it has
+    changed. `episodes` are the ids of the last two runs that had the same messages.
     """
 
     blocks: Mapping[int, Block] = field(default_factory=dict)
@@ -69,12 +73,16 @@ class Sent:
         return [line for block in self.blocks.values() for line in block if line.id]
 
     def intact(self, tx: Transaction) -> dict[str, Any]:
-        """Return, by id, the quoted records that still exist and have lost no text since they were sent."""
+        """Return, by id, the records quoted in this advice that have not since been deleted or redacted."""
         records = records_of(tx, [name for line in self.lines for name in line.quotes])
         return {name: record for name, record in records.items() if record.scrubbed <= self.at}
 
     def keeping(self, ids: Collection[str], turns: int) -> "Sent":
-        """Drop the lines that quote any record outside `ids`, and unbind the thinking that followed them."""
+        """Return this advice without the lines that quote a record whose id is not in `ids`.
+
+        `turns` is the number of replies so far. Those after a dropped line are added to `unbound`, so that
+        their signed thinking, which is now invalid, is left out of requests.
+        """
         left = {
             number: tuple(line for line in block if line.text and all(n in ids for n in line.quotes))
             for number, block in self.blocks.items()
@@ -102,14 +110,20 @@ class WaitingRuns:
             self._by_words.put(key.words, dict([*newest, (episode_id, key)]))
 
     def find(self, key: Key) -> tuple[bool, dict[str, Key]]:
-        """Return whether this process has seen the key before, and the waiting runs with the same words."""
+        """Return whether this process has seen `key` before, and the runs that its request may continue.
+
+        Those are the waiting runs whose messages have the same text, as a dict from a run's id to its key.
+        """
         with self._lock:
             seen = bool(self._seen.get(key))
             self._seen.put(key, True)
             return seen, dict(self._by_words.get(key.words) or {})
 
     def take(self, key: Key, episode_id: str) -> bool:
-        """Claim a run for a request. Return False if it was not waiting with this history."""
+        """Take a run off the waiting list, since a request continues it.
+
+        Return False if it was not under `key`.
+        """
         with self._lock:
             return (self._by_words.get(key.words) or {}).pop(episode_id, None) is not None
 
@@ -125,7 +139,10 @@ def answers_only(messages: Sequence[StateMessage]) -> list[StateMessage]:
 
 
 def keys_of(items: Sequence[Any], before: Key | None = None) -> list[Key]:
-    """Return the key after each request and each reply in a history. `before` is for any earlier items."""
+    """Return a `Key` (hashes of the conversation so far) after each request and each reply in `items`.
+
+    If `items` continue a conversation, `before` is the key of its earlier part.
+    """
     parsed = [answers_only(parse_item(item)) for item in items]
 
     def said(positions: Sequence[int]) -> Iterator[str]:
@@ -151,7 +168,10 @@ def keys_of(items: Sequence[Any], before: Key | None = None) -> list[Key]:
 
 
 def load(tx: Transaction, scope: Scope, keys: Sequence[Key]) -> tuple[Key, Sent] | None:
-    """Return the first of the keys that has saved advice, with that advice. A deleted line has no text."""
+    """Return the first of the keys that has saved advice, with that advice, or None if none has.
+
+    A line of advice that has since been deleted comes back with empty text.
+    """
     rows = tx.get(StoredState, [_row(scope, *key[:3]) for key in keys])
     for key in keys:
         if (row := rows.get(_row(scope, *key[:3]))) and key.is_current(row.created):
@@ -165,7 +185,10 @@ def load(tx: Transaction, scope: Scope, keys: Sequence[Key]) -> tuple[Key, Sent]
 
 
 def save(tx: Transaction, scope: Scope, keys: Sequence[Key], sent: Sent) -> None:
-    """Save a run's advice under each of the keys. Runs share lines, which are renewed before they expire."""
+    """Store the advice that a run was sent under each of the keys, for the run's next request to find.
+
+    Each line is stored once for all runs, and written again after a day so that it does not expire in use.
+    """
     lines = {line: _row(scope, line.text, *line.quotes) for block in sent.blocks.values() for line in block}
     names = [_row(scope, *key[:3]) for key in keys]
     stored, intact = tx.get(StoredState, [*lines.values(), *names]), sent.intact(tx)

@@ -1,4 +1,4 @@
-"""One turn: recall, put the advice into a copy of the request, and record the original in the background."""
+"""Handles one model call: recalls advice, adds it to a copy of the request, and records the original."""
 
 import re
 import secrets
@@ -68,7 +68,10 @@ class Turn:
     async def begin(
         cls, link: Link, caller: Caller, items: Sequence[Any], tools: Any, thread: Thread
     ) -> Self | None:
-        """Return a turn that has found its run and its advice, or None if the request must go as it is."""
+        """Work out which run a request belongs to, look up its advice, and return the `Turn` that holds both.
+
+        Return None if the request must be sent unchanged, because it is unreadable or taskmem's own.
+        """
         if inside_memory.get():
             return None
         try:
@@ -102,7 +105,10 @@ class Turn:
             self._record(self._messages, judge=False)
 
     async def prompt(self, room_for: str = "") -> Sequence[Any]:
-        """Return the messages to send, condensed if need be. Those that don't change are the caller's own."""
+        """Return the messages to send to the model: with advice added, and condensed if they are too long.
+
+        Unchanged messages are the caller's own objects. The condenser leaves room for the text `room_for`.
+        """
         self._prompt, condenser, limits = self._advice.history(), self.link.condenser, self.link.state.limits
         if condenser and not self._held_as:
             try:
@@ -125,9 +131,11 @@ class Turn:
         return self._prompt
 
     def can_retry(self, error: str) -> bool:
-        """Return whether another `prompt` may cure the provider's error. Each cure is tried once.
+        """Adjust the request after the provider's `error`, and return whether it is worth sending again.
 
-        Refused thinking is left out. A request that is too long is condensed further, or loses its advice.
+        Thinking blocks that the provider refused are left out. A request that is too long is condensed
+        further, or loses its advice. Each remedy is tried once, and takes effect at the next call of
+        `prompt`.
         """
         if not self._unbound and _THINKING_REFUSED.search(error[:2000].lower()) and self._advice.unbind():
             self._unbound = True
@@ -165,13 +173,13 @@ class Turn:
 
     @property
     def saving(self) -> bool:
-        """Whether `saved` has anything to wait for."""
+        """Whether there are writes to the store that the run's next request needs. `saved` waits for them."""
         return bool(self._writes)
 
     async def saved(self) -> None:
-        """Wait until the store has any new advice, and the step of a history that the provider holds.
+        """Wait briefly for the writes that another process would need to serve this run's next request.
 
-        The run's next request will not bring these, and it may go to another worker.
+        Those are any new advice and, if the provider stores the conversation, the step just taken.
         """
         writes, self._writes = self._writes, []
         if writes:
@@ -204,14 +212,20 @@ class Turn:
         return elsewhere[0] if elsewhere else here[0] if waiting.take(key, here[0]) else None
 
     async def _is_waiting(self, episode_id: str) -> bool:
-        """Return whether another worker's run has gone no further than this request's history."""
+        """Return whether this request could continue a run that another process has served.
+
+        It could if the stored run has no more steps than the request has replies from the model.
+        """
         with suppress(NotFoundError):  # That worker may not have stored it yet.
             steps = (await self._steps.episode(episode_id)).steps
             return len(steps) <= sum(message.role == "assistant" for message in self._messages)
         return True
 
     async def _held_run(self, key: Key) -> str | None:
-        """Prepend the messages that the provider holds, as stored. Return the id of the run to continue."""
+        """Prepend our stored copy of the earlier messages, when the request only names them by an id.
+
+        Return the id of the run that the request continues, or None if it begins a new run.
+        """
         waiting, key = self.link.state.waiting, self._scoped(key)
         seen, here = waiting.find(key)
         episode_id, earlier = await self._in_time(self._held_history) or (next(iter(here), None), [])
@@ -221,7 +235,10 @@ class Turn:
         return episode_id if episode_id and (waiting.take(key, episode_id) or not seen) else None
 
     async def _held_history(self) -> tuple[str | None, Sequence[StateMessage]]:
-        """Return the stored run's id and messages. The id is None if the run has gone on past this reply."""
+        """Return the id and messages of the stored run that the request names by a reply or conversation id.
+
+        The id is None if no such run is stored, or if the run has already gone on past that reply.
+        """
         service, name = service_of(self._steps), self._held_as or ""
         await self.link.backlog.stored(name)
         response = await service.read(lambda tx: tx.one(StoredResponse, response_row(service.scope, name)))
@@ -244,7 +261,10 @@ class Turn:
         return service_of(self._own).parts.db.store.clock()
 
     def _was_removed(self, tx: Transaction) -> bool:
-        """Return whether the run or its user was removed since the turn began. Its writes then lapse."""
+        """Return whether the run or its user was deleted since this request began.
+
+        If so, nothing is stored.
+        """
         scopes, name = [service_of(view).scope for view in (self._own, self._steps)], self.episode_id
         runs = [StoredEpisode(id=episode_row(each, name), scope=each, episode_id=name) for each in scopes]
         keys = {key for run in runs for key in (*run.removal_keys(), interrupted(run.id))}
@@ -263,7 +283,10 @@ class Turn:
             return None
 
     async def _read_anew(self, work: Job) -> object:
-        """Run the condenser's read with a fresh deadline, since it may follow a wait for the provider."""
+        """Run `work`, a read of the store by the condenser, with the deadline for memory started afresh.
+
+        The first deadline may have passed while waiting for the model provider.
+        """
         self._until = time.monotonic() + self.link.deadline
         return await self._in_time(work)
 
