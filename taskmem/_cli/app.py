@@ -1,4 +1,4 @@
-"""The group of commands. Each is imported only when it is asked for."""
+"""The `taskmem` command. Each subcommand's module is imported only when it is needed."""
 
 import warnings
 from importlib import import_module

@@ -50,9 +50,10 @@ async def recall(
     as_json: bool,
     **where: Any,
 ) -> None:
-    """Print the block that an agent would get for TEXT, and on standard error the plan.
+    """Print the advice that an agent would get for TEXT.
 
-    Stored rules need no model. With one, a recall may make one call to read new runs.
+    What the nearest successful run did next goes to standard error. Stored rules need no model. With --model,
+    a recall may make one LLM call to learn from new runs.
     """
     # A query that fell into the holdout would look as if nothing were stored.
     async with open_memory(changes={"retrieve": {"holdout": 0.0}}, **where) as memory:
@@ -199,7 +200,10 @@ async def _selected(memory: TaskMem, text: str | None, kind: Any, period: Period
 
 
 def _texts_of(record: Record) -> list[str]:
-    """Return the texts that --text searches. A tool's result counts only for the step that made the call."""
+    """Return a record's texts for --text to search.
+
+    A tool's result counts only for the step that called it.
+    """
     if isinstance(record, Episode):
         return [*(render(m) for m in record.messages if m.role != "system"), _comment(record.outcome)]
     if isinstance(record, Step):
@@ -215,14 +219,20 @@ def _plain(text: str) -> str:
 
 
 def _may_forget(scope: Scope, record: Record) -> bool:
-    """Return whether the record is the view's own, or a preference that its user has for all projects."""
+    """Return whether `forget` may remove a record when run for `scope` (the --user and --project given).
+
+    It may if the scope owns the record, or the record is that user's preference for all projects.
+    """
     theirs = Scope(record.user, record.project)
     is_preference = isinstance(record, Note) and record.kind == "preference" and record.user is not None
     return scope.owns(theirs) or (is_preference and theirs == Scope(scope.user))
 
 
 def _explanation(considered: list[Considered]) -> str:
-    """List each candidate with its reason and scores. Of those stopped for one reason, list the best five."""
+    """Return the text of `recall --explain`: each step, rule or note considered, why it was served or not.
+
+    Of those of one kind that were left out for the same reason, only the best five are listed.
+    """
     lines, seen = [], Counter[tuple[str, str]]()
     for each in considered:
         seen[each.kind, each.reason] += 1
@@ -255,7 +265,7 @@ def _summary(record: Record) -> str:
 
 
 def mark_of(step: Step) -> str:
-    """Return a step's verdict in a word, such as "wrong". Without one, return its run's: "run right"."""
+    """Return a label for a step's verdict, such as "wrong". If only its run was judged: "run wrong"."""
     return f"run {_mark(step.outcome)}" if step.outcome and not step.verdict else _mark(step.verdict)
 
 

@@ -1,4 +1,4 @@
-"""`taskmem demo`: a simulated agent and the real library, in a store that lives in memory."""
+"""`taskmem demo`: runs a simulated agent against the real library, with a store that is never saved."""
 
 import json
 import re
@@ -108,14 +108,18 @@ async def _learn(learner: "taskmem.TaskMem", show: Callable[[str], None]) -> Non
 
 
 def _choose(ticket: _Ticket, advice: str) -> str:
-    """Play the agent: return the remedy that the advice says to use, or else the habitual one."""
+    """Stand in for the agent: return the tool that the advice names for a ticket, or else the usual tool."""
     remedies = _REMEDIES[ticket.subject]
     told = re.search(rf"(?<!not )\b(?:[Uu]se|[Cc]all) `?({'|'.join(remedies)})", advice)
     return told[1] if told else remedies[0]
 
 
 def _edits(request: list[StateMessage]) -> str:
-    """Play the distiller: make a rule of each correction, replacing any rule on the same subject."""
+    """Stand in for the LLM that writes rules: return JSON edits that make a rule of each failed run's
+    comment.
+
+    A new rule replaces any rule on the same subject.
+    """
     playbook, _, runs = request[-1].content.partition("# New runs")
     edits = []
     for number, run in enumerate(runs.partition("# Earlier runs")[0].split("## Run ")[1:], 1):

@@ -1,4 +1,7 @@
-"""`taskmem hook install` and `uninstall`. An event from an agent skips this module: see `__main__`."""
+"""`taskmem hook install` and `uninstall`, which edit Claude Code's settings.
+
+Hook events themselves are dispatched by `__main__`, without importing this module.
+"""
 
 import json
 import math
@@ -87,15 +90,15 @@ def uninstall(file: str | None) -> None:
 
 
 def _settings_path(given: str | None) -> Path:
-    """Return the real path of the settings file, so that a link into a dotfiles repository stays a link."""
+    """Return the real path of Claude Code's settings file, so that writing does not replace a symlink."""
     default = Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude", "settings.json")
     return Path(given or default).expanduser().resolve()
 
 
 def _update(path: Path, entry: dict[str, Any] | None) -> bool:
-    """Make `entry` ours for each event, or with None remove ours. Return whether the file changed.
+    """Set taskmem's hook to `entry` for each event in Claude Code's settings file. None removes the hook.
 
-    The file keeps its encoding, indent, line ends and permissions.
+    Return whether the file changed. It keeps its encoding, indent, line ends and permissions.
     """
     try:
         raw = path.read_bytes() if path.exists() else b""
@@ -135,5 +138,5 @@ def _with_entry(settings: dict[str, Any], entry: dict[str, Any] | None) -> dict[
 
 
 def _is_ours(entry: dict[str, Any]) -> bool:
-    """Whether the entry runs `taskmem hook`, as a command with `args` or as one line for a shell."""
+    """Whether a hook in Claude Code's settings runs `taskmem hook`, with `args` or as a shell command."""
     return bool(_OUR_COMMAND.search(" ".join([entry.get("command", ""), *entry.get("args", ())])))

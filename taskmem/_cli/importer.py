@@ -98,7 +98,10 @@ class Importer:
 
     @property
     def _misses_its_grades(self) -> bool:
-        """Whether no run so far has the field that --outcome-field names. Nothing is stored until one has."""
+        """Whether runs were read, but none has the field that --outcome-field names.
+
+        Storing waits till one has.
+        """
         runs = self._tally.runs
         has_grades = runs["with_outcome"] or runs["graded_replies"] or self._grades
         return bool(self._options.outcome and runs) and not has_grades
@@ -134,7 +137,11 @@ class Importer:
                 await self._flush()
 
     def _read(self, name: str, is_named: bool) -> Iterator[Found]:
-        """Yield a file's items. A file that was found in a folder and is no log gives one harmless note."""
+        """Yield the runs, exported records and skipped parts in a file, each with its line number.
+
+        A file that is no log gives a single `Skipped` that is not an error, unless the user named the file
+        itself (`is_named`) and not just its folder.
+        """
         try:
             with click.open_file(name, "rb") as stream:
                 found = read(self._text(stream), self._options)
@@ -161,7 +168,9 @@ class Importer:
             yield piece
 
     def _with_grade(self, run: Run, file: str) -> Run:
-        """Return the run with its outcome from --grades. A run without an id goes by its file's name."""
+        """Return the run with its outcome from the --grades file, looked up by its id or else its file's
+        name.
+        """
         name = run.id or re.sub(r"(?:\.(?:traj|jsonl?|gz)){1,3}$", "", Path(file).name)
         if name not in self._grades:
             return run
@@ -210,7 +219,7 @@ class Importer:
             self._warn(f"the export's policy is not this store's. It had: {json.dumps(unused)}")
 
     async def _flush(self) -> None:
-        """Store the runs and the records that are waiting."""
+        """Write the queued batch of runs and exported records to the store, and count them."""
         service, tally = self._service, self._tally
         runs, records, self._runs, self._records, self._weight = self._runs, self._records, {}, [], 0
         if service is None:

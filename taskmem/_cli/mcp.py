@@ -22,7 +22,7 @@ from taskmem.integrations._hooks.session import login, project_of
 async def mcp(**where: Any) -> None:
     """Serve the memory as MCP tools on standard input and output.
 
-    With neither --user nor --project, it takes the hooks' view: your login name, in this repository.
+    With neither --user nor --project, it uses your login name and this repository, as `taskmem hook` does.
     """
     if find_spec("mcp") is None:
         raise missing_extra("mcp", "taskmem mcp")

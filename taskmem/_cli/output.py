@@ -1,4 +1,4 @@
-"""Writes the files that quote conversations, and so are as private as the store."""
+"""Writes output files that only their owner can read, since exports and reports quote conversations."""
 
 import gzip
 import io

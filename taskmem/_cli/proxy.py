@@ -178,5 +178,5 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 async def _warm_up(memory: "taskmem.TaskMem") -> None:
-    """Open the store and load its embedder. A recall would do both, but might also call the LLM."""
+    """Open the store and load its embedder ahead of the first request, without calling an LLM."""
     await (await service_of(memory).embedder()).embed(["ready"])

@@ -55,7 +55,10 @@ async def review(
 
 
 async def _go_through(memory: TaskMem, waiting: list[Waiting]) -> None:
-    """Ask about each item in turn. A decision is stored as it is made, so stopping loses none."""
+    """Ask the reviewer about each piece of advice.
+
+    Each decision is stored at once, so stopping loses none.
+    """
     done = Counter[str]()
     for number, each in enumerate(waiting, 1):
         say(_shown(each, number, len(waiting)))

@@ -65,7 +65,9 @@ class Tally:
             self.places.setdefault(cause, []).append(problem)
 
     def refusals(self) -> Iterator[str]:
-        """Yield lines that give each reason for skipping once, with the first places where it applied."""
+        """Yield the report of what an import skipped: each reason once, with the first few `file:line`
+        places.
+        """
         for cause, problems in self.places.items():
             place, *others = (f"{one['file']}:{one['line']}".removesuffix(":0") for one in problems)
             yield f"{place}: {problems[0]['reason']}"
@@ -106,7 +108,7 @@ class Tally:
 
 
 def _described(run: Run) -> Iterator[tuple[str, str]]:
-    """Yield a label and a text for a run's id, outcome and user, and for each message and verdict."""
+    """Yield (label, text) pairs for a dry run to show a run's id, outcome, user, messages and verdicts."""
     yield "id", run.id or "from its content"
     yield "outcome", _spelled(run.outcome) if run.outcome else "none"
     if run.user:

@@ -1,4 +1,4 @@
-"""Gathers the lines of Codex's and Gemini CLI's logs into rows that `chat.read` can read."""
+"""Gathers the lines of Codex's and Gemini CLI's logs into one dict for each session, for `chat.read`."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,14 +18,20 @@ _GEMINI_ROLES = {"user": "user", "gemini": "assistant"}
 
 
 class CodexLog:
-    """The sessions in a Codex rollout. `rows` holds each one's first line, and its id and messages."""
+    """Collects the sessions in a Codex log file.
+
+    `rows` holds a pair for each session: the number of its first line, and a dict of its id and messages.
+    """
 
     def __init__(self) -> None:
         self.rows: list[tuple[int, dict[str, Any]]] = []
         self._goal, self._is_early = "", False
 
     def take(self, line: int, entry: Mapping[str, Any]) -> bool:
-        """Add an entry to its session. Return False if the entry is not Codex's."""
+        """Add a log entry to the session that it belongs to.
+
+        Return False if Codex did not write the entry.
+        """
         kind, payload = word(entry, "type"), entry.get("payload")
         # The earliest versions wrote a bare header and bare items, with no `payload` around them.
         if {"id", "timestamp"} <= entry.keys() <= {"id", "timestamp", "instructions", "git"}:
@@ -68,13 +74,13 @@ class CodexLog:
 
 
 class GeminiLog:
-    """The chats that Gemini CLI saved, each as one document or as a header and a line for each change."""
+    """Collects Gemini CLI's saved chats: each a JSON document, or a header and a line for each change."""
 
     def __init__(self) -> None:
         self._chats: list[tuple[int, Mapping[str, Any], dict[str, Any]]] = []
 
     def take(self, line: int, entry: Mapping[str, Any]) -> bool:
-        """Apply an entry to its chat. Return False if the entry is not Gemini CLI's."""
+        """Start or update a chat from a log entry. Return False if Gemini CLI did not write the entry."""
         listed = items_in(mapping(entry.get("$set", entry)).get("messages"))
         is_chat = "projectHash" in entry or any(word(message, "type") == "gemini" for message in listed)
         if is_chat and "$set" not in entry:

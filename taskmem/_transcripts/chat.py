@@ -1,4 +1,8 @@
-"""Reads rows that each hold a run: messages, a request with its response, ATIF, or an Inspect sample."""
+"""Reads a run from one row (a JSON object or a table's line) of an imported file.
+
+A row may hold a list of messages, a request with its response, a trajectory in the Agent Trajectory
+Interchange Format (ATIF), or a sample from an Inspect evaluation log.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -45,7 +49,7 @@ _USUAL = Options()
 
 
 def recognises(row: Mapping[str, Any], options: Options = _USUAL) -> bool:
-    """Return whether a row, whose keys are headings, holds a run."""
+    """Return whether a row of an imported file holds a conversation. Pass the row through `headed` first."""
     if is_atif(row):
         return True
     if options.messages:
@@ -54,7 +58,7 @@ def recognises(row: Mapping[str, Any], options: Options = _USUAL) -> bool:
 
 
 def read(given: Mapping[str, Any], options: Options = _USUAL) -> Iterator[Run]:
-    """Yield the runs in a row. Only their messages, ids, users and grades are kept."""
+    """Yield the runs in one row of an imported file, keeping only their messages, ids, users and grades."""
     row = headed(given)
     if is_atif(row):
         yield from _atif(row, options)
@@ -65,7 +69,10 @@ def read(given: Mapping[str, Any], options: Options = _USUAL) -> Iterator[Run]:
 
 
 def _conversation(row: Mapping[str, Any], given: Mapping[str, Any], options: Options) -> Run:
-    """Join a row's list of messages, its request and its reply, of which it may have any."""
+    """Build a run from whichever of these a row has: a list of messages, a request field, a reply field.
+
+    `given` is the row as the file has it, and `row` is the same with its keys in snake case.
+    """
     columns = None if options.messages else _columns(row, options)
     unlisted = (row, "" if columns else "messages")
     request, name = (row, options.messages) if options.messages else _listing(row) or unlisted
@@ -87,7 +94,10 @@ def _conversation(row: Mapping[str, Any], given: Mapping[str, Any], options: Opt
 
 
 def _listing(row: Mapping[str, Any]) -> tuple[Mapping[str, Any], str] | None:
-    """Return the object that lists the messages, which is the row or its request, and the list's name."""
+    """Find a row's list of messages, in the row itself or in a request body inside it.
+
+    Return the dict that holds the list and the list's key, or None.
+    """
     for request in (row, *(_body(row.get(name)) for name in ("request", "request_body", "body"))):
         for name in (*LISTS, "input"):
             value = decoded(request.get(name))
@@ -102,7 +112,10 @@ def _listing(row: Mapping[str, Any]) -> tuple[Mapping[str, Any], str] | None:
 
 
 def _items(given: Any, name: str) -> list[Any]:
-    """Return a list of messages, which may also be given as one text or as [request, reply] pairs."""
+    """Return the value of the field `name` as a list of unparsed messages.
+
+    The value may also be one prompt as text, or a list of [request, reply] pairs.
+    """
     if name in ("input", "contents") and isinstance(decoded(given), str):
         return [{"role": "user", "content": given}]
     turns: list[Any] = []
@@ -113,7 +126,10 @@ def _items(given: Any, name: str) -> list[Any]:
 
 
 def _columns(row: Mapping[str, Any], options: Options) -> tuple[str, str] | None:
-    """Return the names of a row's request and reply. Beside another reply, `answer` is the expected one."""
+    """Return the names of the fields with a row's request and reply, such as ("prompt", "response"), or None.
+
+    `answer` is the last choice for the reply, since beside another reply it holds the expected answer.
+    """
     for requests, replies in ((_REQUESTS, (*_REPLIES, "answer")), _SIDES):
         request = options.request or next((name for name in requests if name in row), None)
         reply = options.reply or next((name for name in replies if name in row), None)
@@ -124,7 +140,10 @@ def _columns(row: Mapping[str, Any], options: Options) -> tuple[str, str] | None
 
 
 def _column(row: Mapping[str, Any], role: str, name: str | None, options: Options) -> list[StateMessage]:
-    """Return the messages in a row's field, or else the whole field as one message."""
+    """Return the messages in a row's field `name`.
+
+    A field of plain text or data is one message from `role`.
+    """
     if not name:
         return []
     cell = field(row, name)
@@ -141,7 +160,11 @@ def _column(row: Mapping[str, Any], role: str, name: str | None, options: Option
 
 
 def _reply(row: Mapping[str, Any], is_open: bool) -> list[Any]:
-    """Return the reply beside a row's messages. Unless it is a response, it counts only if they await one."""
+    """Return the model's reply, unparsed, where a row keeps it apart from its list of messages.
+
+    A response body always counts. A text field such as `output` counts only if `is_open` says that the list
+    does not end with an assistant's message.
+    """
     held = {name: row[name] for name in ("choices", "candidates") if isinstance(row.get(name), list)}
     held |= {"output": row["output"]} if any(map(is_message, items_in(row.get("output")))) else {}
     others = (cell for name in _REPLIES if (cell := row.get(name)) and isinstance(cell, str | list | dict))
@@ -154,7 +177,10 @@ def _reply(row: Mapping[str, Any], is_open: bool) -> list[Any]:
 
 
 def _joined(before: list[StateMessage], after: list[StateMessage]) -> list[StateMessage]:
-    """Join two lists of messages. If the second repeats the first, or its last one or two, drop the copy."""
+    """Join two lists of messages.
+
+    If `after` starts with all of `before`, or its last one or two, skip those.
+    """
 
     def said(messages: list[StateMessage]) -> list[tuple[str, str]]:
         return [(message.role, render(message).strip()) for message in messages]

@@ -39,7 +39,7 @@ def is_scripted(entry: Mapping[str, Any]) -> bool:
 
 
 class Conversation:
-    """Joins entries into messages. A reply is logged as one entry for each of its blocks."""
+    """Builds a conversation's messages from its log entries, merging the entries that make up one reply."""
 
     def __init__(self) -> None:
         self.messages: list[StateMessage] = []
@@ -80,14 +80,17 @@ class Conversation:
 
 
 class Log:
-    """The conversations of one file: each session's own, and each of its subagents'."""
+    """Collects the conversations in a Claude Code log: each session's main one, and one for each subagent."""
 
     def __init__(self) -> None:
         self._conversations: dict[tuple[str, str], tuple[int, Conversation]] = {}
         self._session = ""
 
     def take(self, line: int, entry: Mapping[str, Any]) -> bool:
-        """Add an entry to its conversation. Return False if the entry is not Claude Code's."""
+        """Add a log entry to the conversation that it belongs to.
+
+        Return False if Claude Code did not write it.
+        """
         if not _is_entry(entry):
             return False
         if _spoken(_as_turn(entry)):
@@ -113,7 +116,10 @@ def _is_entry(entry: Mapping[str, Any]) -> bool:
 
 
 def _as_turn(entry: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the entry, as a user's turn if it is an attachment that they typed while the agent worked."""
+    """Convert the log entry of a prompt that was queued while the agent worked into a user's message.
+
+    Any other entry is returned unchanged.
+    """
     queued = mapping(entry.get("attachment"))
     if queued.get("type") != "queued_command" or queued.get("commandMode", "prompt") != "prompt":
         return entry

@@ -20,12 +20,18 @@ def heading(name: str) -> str:
 
 
 def headed(row: Any) -> dict[str, Any]:
-    """Return a row with each key respelled by `heading`, or an empty dict if the row is no dict."""
+    """Return a dict with its keys in snake case: `Is Correct?` becomes `is_correct`.
+
+    A non-dict gives `{}`.
+    """
     return {heading(key): value for key, value in mapping(row).items() if isinstance(key, str)}
 
 
 def field(row: Any, path: str | None) -> Any:
-    """Return the field that an option names, or None. A dot leads into an object: `metadata.user_id`."""
+    """Return a row's value at `path`, such as `metadata.user_id`, or None.
+
+    `User ID` matches `user_id` too.
+    """
     fields, names = headed(decoded(row)), path.split(".") if path else []
     for cut in range(len(names), 0, -1):
         if (name := heading(".".join(names[:cut]))) in fields:
@@ -44,7 +50,10 @@ def id_of(given: Any, label: str = "id") -> str | None:
 
 
 def listed(given: Any, name: str) -> list[Any]:
-    """Return a field's list, which may be JSON in a string. Raise InputError for any other value but None."""
+    """Return the value of the field `name` as a list, parsing JSON text. None gives `[]`.
+
+    Raise InputError if the value is anything else.
+    """
     given = decoded(given)
     if given is not None and not isinstance(given, list):
         raise InputError(f"{name} must be a list, not {type(given).__name__}.")

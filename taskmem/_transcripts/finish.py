@@ -1,4 +1,4 @@
-"""The last step of every reader: checks a run's messages, and adds its grades, its id and its user."""
+"""The last stage of importing a run in any format: checks its messages, and adds its grades, id and user."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,9 +24,11 @@ def finished(
     scores: Sequence[Score] | None = None,
     items: Sequence[Any] = (),
 ) -> Run:
-    """Return the run with its outcome from `row` or from named `scores`, and with the options applied.
+    """Return an imported run with its messages checked, and its outcome, id and user filled in.
 
-    `items` are the run's messages as the file has them. A grade on one of them judges only that step.
+    These come from `row`, the run's fields in the file, as the import's `options` direct. The outcome may
+    also come from `scores`, such as a trace's evaluations. `items` are the run's messages as the file has
+    them; a grade on one of those judges only that step.
     """
     messages = run.messages
     if options.agent:
@@ -47,10 +49,11 @@ def finished(
 
 
 def shared_fields(items: Sequence[Any], options: Options) -> dict[str, Any]:
-    """Merge the fields of a run's messages into one row, in which a grade of single replies is None.
+    """Merge the fields of a run's unparsed messages into one dict that describes the whole run.
 
-    A table with a row for each message repeats the run's grade, or gives it once. So a grade is the run's
-    if it has one value, and either stands beside a user's message or has a name like `resolved`.
+    A table with a row for each message repeats the run's grade, or gives it once. So a grade is the run's if
+    it has one value, and either stands beside a user's message or has a name like `resolved`. Any other grade
+    judges single replies, and is None in the result.
     """
     rows = [mapping(item) for item in items if party_of(item) != "tool"]
     shared = {name: value for row in rows for name, value in row.items() if value not in (None, "")}
@@ -66,7 +69,10 @@ def shared_fields(items: Sequence[Any], options: Options) -> dict[str, Any]:
 
 
 def _reply_verdicts(items: Sequence[Any], run: list[StateMessage], options: Options) -> dict[int, Verdict]:
-    """Return the grades on a file's `items`, each under the number of the step that its item became."""
+    """Return the grades that a file gives to single replies of the agent, keyed by step number.
+
+    `items` are the messages as the file has them, and `run` the same messages after parsing.
+    """
     names = [name for name, value in shared_fields(items, options).items() if value is None]
     steps = [one for one in run if one.role == "assistant" and (not one.content.isspace() or calls_of(one))]
     # Only the starts are compared, since a step has lost the end of its text if that was a call.

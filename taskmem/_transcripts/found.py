@@ -1,4 +1,4 @@
-"""The options of an import, and the three things that a file may hold: runs, exported lines and faults."""
+"""The options of `taskmem import`, and what reading a file yields: runs, exported records, skipped parts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,11 @@ from taskmem._core.model.verdict import Verdict
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """The options of `taskmem import`. The first seven name fields; an `outcome` of "" is `--no-outcome`."""
+    """The options of `taskmem import`.
+
+    Those from `messages` to `user` each name the field of the file that holds that value. An `outcome` of ""
+    stands for `--no-outcome`.
+    """
 
     messages: str | None = None
     request: str | None = None
@@ -51,7 +55,10 @@ class Exported:
 
 @dataclass(frozen=True, slots=True)
 class Skipped:
-    """A part of a file that was left out. `bad` is True for a fault, and False if it held nothing of use."""
+    """A part of an imported file that was left out.
+
+    `bad` is True if it was broken, False if only irrelevant.
+    """
 
     reason: str
     bad: bool = True

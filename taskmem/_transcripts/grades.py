@@ -1,4 +1,4 @@
-"""Reads a run's outcome from its row, from a trace's named scores, or from a file of grades."""
+"""Reads whether an imported run succeeded: from its own fields, a trace's scores, or a file of grades."""
 
 import re
 import unicodedata
@@ -52,7 +52,10 @@ _OR_ANOTHER = "or name another field with --outcome-field, or give --no-outcome.
 
 
 class UnclearGradeError(InputError):
-    """A file's grades could be misread. The rest of the file is left out until an option settles them."""
+    """A file's grades are ambiguous.
+
+    The import skips the rest of it, and names an option such as --out-of.
+    """
 
 
 class Score(NamedTuple):
@@ -69,14 +72,18 @@ class _Rating(Verdict):
 
 
 def grade_fields(options: Options) -> set[str]:
-    """Return the headings of the fields that `outcome_of` reads."""
+    """Return the names, in snake case, of the fields that may hold a run's grade, its scale or a comment."""
     grades = [options.outcome.removeprefix("not:")] if options.outcome else (*_TRUTHS, *_GRADES, *_SCALES)
     names = (*grades, *([options.comment] if options.comment else _COMMENTS))
     return set() if options.outcome == "" else {heading(name.partition(".")[0]) for name in names}
 
 
 def outcome_of(given: Mapping[str, Any], options: Options) -> Verdict | None:
-    """Return the outcome in the field that the options name, or else in the fields that usually hold one."""
+    """Return the outcome that a row of an imported file gives its run, or None if it gives none.
+
+    It is read from the field that --outcome-field names, or else from usual ones such as `success` and
+    `score`.
+    """
     if options.outcome == "":
         return None
     row = headed(given)
@@ -96,9 +103,10 @@ def outcome_of(given: Mapping[str, Any], options: Options) -> Verdict | None:
 
 
 def _by_usual_names(row: Mapping[str, Any], given: Mapping[str, Any], options: Options) -> Verdict:
-    """Combine a row's yes-or-no fields with its first score.
+    """Return a run's outcome from fields with usual names: yes-or-no ones such as `passed`, and a score.
 
-    The run failed if any of them says so, since `success` may only mean that nothing crashed.
+    The run failed if any of them says so, since `success` may only mean that nothing crashed. `given` is the
+    row as the file has it, and `row` is the same with its keys in snake case.
     """
     truths = [truth for name in _TRUTHS if (truth := _truth(name, row.get(name))) is not None]
     cells = {name: field(row, name) if "." in name else row.get(name) for name in _GRADES}
@@ -117,14 +125,21 @@ def _by_usual_names(row: Mapping[str, Any], given: Mapping[str, Any], options: O
 
 
 def _stated_scale(name: str, row: Mapping[str, Any], options: Options) -> float | None:
-    """Return the best score by a heading such as `Rating (1-5)`, a field such as `max_score`, or --out-of."""
+    """Return the best possible score for the grade in the field `name`, or None if nothing states it.
+
+    It comes from a column title such as `Rating (1-5)`, a field such as `max_score`, or --out-of.
+    """
     headings = (_SCALE.search(str(key)[:200]) for key in row if heading(key) == heading(name))
     fields = (_grade(value, key).score for key, value in row.items() if heading(key) in _SCALES)
     return next(filter(None, (*(found and int(found[1]) for found in headings), *fields)), options.out_of)
 
 
 def scored(scores: Sequence[Score], options: Options) -> Verdict | None:
-    """Return the outcome by the most telling score. If none is known to mean success, all form a comment."""
+    """Return a run's outcome from its named scores, such as `accuracy` and `toxicity`.
+
+    The score that --outcome-field names decides, or else the first of those known to measure success. If
+    there is no such score, the verdict only lists the scores in its comment.
+    """
     if options.outcome == "" or not scores:
         return None
     usual = (*_GOOD_SCORES, *(heading(score.name) for score in scores if score.trusted))
@@ -139,7 +154,10 @@ def scored(scores: Sequence[Score], options: Options) -> Verdict | None:
 
 
 def _mean(grades: Sequence[Verdict]) -> Verdict:
-    """Average grades on the first scale that one of them states. A yes is its best score, and a no is 0."""
+    """Average several grades, on the first scale that any of them states.
+
+    A pass is the top score, a fail 0.
+    """
     best = next((one.out_of for one in grades if one.out_of), None)
 
     def on_that_scale(one: Verdict) -> float:
@@ -235,9 +253,9 @@ def is_bare(verdict: Verdict) -> bool:
 
 
 def scale_of(verdicts: Iterable[Verdict]) -> int | None:
-    """Return the best possible score, 5 or 10, by all the bare scores of a file, or None if it is 1.
+    """Infer the top of a file's scale from its scores that state none: 5, 10, or None for scores from 0 to 1.
 
-    Raise UnclearGradeError if the scores leave it in doubt, as 1 and 3 do.
+    Raise UnclearGradeError if the scale is in doubt, as when the only scores are 1 and 3.
     """
     bare = list(filter(is_bare, verdicts))
     scores = {verdict.score or 0 for verdict in bare}

@@ -82,13 +82,16 @@ def names_speaker(item: Any) -> bool:
 
 
 def party_of(item: Any) -> str:
-    """Return the role of an unparsed item. A speaker who has only a name counts as the assistant."""
+    """Return the role of an unparsed message, such as "user". An unknown speaker gives "assistant"."""
     speaker = _speaker(item)
     return _ROLES.get((speaker or word(item, "type")).lower(), "assistant" if speaker else "tool")
 
 
 def messages_of(items: Sequence[Any], agent: str | None = None) -> list[StateMessage]:
-    """Parse a log's list of messages. Unless `agent` is given, speakers of unclear role are refused."""
+    """Parse a log's list of messages into taskmem's message classes.
+
+    Raise InputError if a speaker's role is unclear, unless `agent` names the speaker who is the agent.
+    """
     flat = _with_commands([message for item in as_list(items) for message in _unpacked(item)])
     speakers = [_speaker(item) for item in flat]
     roles = {_ROLES.get(speaker.lower()) for speaker in speakers}
@@ -108,7 +111,7 @@ def _speaker(item: Any) -> str:
 
 
 def _with_role(item: Any) -> Any:
-    """Return an item with its speaker as a role, and with the calls of ShareGPT and AutoGen as calls."""
+    """Return a logged message with a standard `role`, and ShareGPT's or AutoGen's calls as `tool_calls`."""
     if not (speaker := _speaker(item)):
         return tuple(item) if isinstance(item, list) else item
     known, kind, content = _ROLES.get(speaker.lower()), word(item, "type"), item.get("content")
@@ -123,7 +126,7 @@ def _with_role(item: Any) -> Any:
 
 
 def _unpacked(item: Any) -> Iterator[Any]:
-    """Yield an item's message, taken out of any event, and then the results that its calls hold."""
+    """Yield a logged message, unwrapped from any event, then each result stored inside its tool calls."""
     if word(item, "object") == "response":  # mini-swe-agent keeps a whole response as one message.
         yield from answered(item)
         return
@@ -153,7 +156,7 @@ def _is_adk_event(item: Any) -> bool:
 
 
 def _holder(event: Mapping[str, Any]) -> str | None:
-    """Return the name of the field in which an event holds a message, if there is one."""
+    """Return the key, such as `payload`, under which a logged event wraps a message, or None."""
     held = ((name, mapping(event.get(name))) for name in ("content", "message", "data", "payload", "info"))
     return next((name for name, inner in held if "role" in inner or items_in(inner.get("parts"))), None)
 
@@ -167,7 +170,10 @@ def _lists_calls(value: Any) -> bool:
 
 
 def _flat_part(part: Any) -> Any:
-    """Return a part as a call if it nests a call with its result, as in OpenCode and the AI SDK."""
+    """Flatten a message part in which OpenCode or the AI SDK nests a tool call and its result.
+
+    Others stay.
+    """
     if kind_of(part) not in ("tool", "tool_invocation"):
         return part
     inner = mapping(first(part, "toolInvocation", "state"))
@@ -175,7 +181,7 @@ def _flat_part(part: Any) -> Any:
 
 
 def _result(call: Mapping[str, Any], result: Any) -> dict[str, Any]:
-    """Return the result that a call holds as a tool's message. Gemini CLI keeps it in a list of parts."""
+    """Return a tool message for a `result` that a log stored inside its tool `call`."""
     held = next((body for kind, body in map(typed, items_in(result)) if is_result(kind)), {"content": result})
     stated = {name: call[name] for name in ("error", "is_error", "isError", "status") if name in call}
     worked = {"is_error": False} if call.get("status") == "success" else {}
@@ -261,7 +267,10 @@ def answered(response: Any, depth: int = _DEPTH) -> list[Any]:
 
 
 def as_message(role: str, given: Any) -> list[Any]:
-    """Return a text, or data such as a form, as a list of one message. An API's empty envelope gives none."""
+    """Wrap text, or data such as a form, in a list of one message from `role`.
+
+    An empty value gives `[]`, and so does an API's request or response body, known by keys such as `usage`.
+    """
     value = opened(given)
     if not value or not mapping(value).keys().isdisjoint(("usage", "model", "usage_metadata", *_ANSWERS[:3])):
         return []

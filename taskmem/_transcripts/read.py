@@ -39,7 +39,10 @@ _USUAL = Options()
 
 
 def read(pieces: Iterator[str], options: Options = _USUAL) -> Iterator[Found]:
-    """Yield what a text holds, each item after its line number. Line 0 stands for the whole text."""
+    """Yield (line number, item) for each run, exported record or skipped part in a file's streamed text.
+
+    Line 0 stands for the whole file.
+    """
     try:
         yield from _with_scale(_read(pieces, options))
     except UnclearGradeError as error:
@@ -74,7 +77,10 @@ def _read(pieces: Iterator[str], options: Options) -> Iterator[Found]:
 
 
 def _export(last: int, records: Iterator[tuple[int, Any]]) -> Iterator[Found]:
-    """Yield the lines after an export's header on line `last`, and a fault if some of them are missing."""
+    """Yield the records of a `taskmem export` file, and a `Skipped` if some are missing.
+
+    `last` is the line number of the export's header, which has already been read.
+    """
     count = 0
     for line, value in (record for record in records if not isinstance(record[1], ArrayEdge)):
         if word(value, "record") == "end":
@@ -89,9 +95,10 @@ def _export(last: int, records: Iterator[tuple[int, Any]]) -> Iterator[Found]:
 
 
 def _with_scale(found: Iterable[Found]) -> Iterator[Found]:
-    """Give a file's bare scores their scale, since 1 is the best of 1 and the worst of 5.
+    """Pass on a file's runs, adding the inferred scale (such as out of 5) to scores that state none.
 
-    Only the whole file shows the scale. So from the first bare score on, items wait in a temporary file.
+    A 1 is the best score out of 1 and the worst out of 5, and only the whole file shows which is meant. So
+    from the first such score on, items wait in a temporary file.
     """
     bare: set[Verdict] = set()
     with tempfile.SpooledTemporaryFile(16_000_000) as waiting:
@@ -119,7 +126,10 @@ def _with_scale(found: Iterable[Found]) -> Iterator[Found]:
 def _guarded(
     line: int, items: Iterator[Run | Skipped], place: str = ""
 ) -> Iterator[tuple[int, Run | Skipped]]:
-    """Yield a reader's items with their line, and a `Skipped` in place of the InputError that stops it."""
+    """Yield each of `items` paired with `line`. If they raise InputError, yield a `Skipped` with its message.
+
+    `place` goes before the message, as in "item 3: ". An UnclearGradeError is not caught.
+    """
     try:
         yield from ((line, item) for item in items)
     except UnclearGradeError:
@@ -129,7 +139,10 @@ def _guarded(
 
 
 class _Reader:
-    """Reads the values of a file or of one array. Parts of a run, such as spans, wait until `finish`."""
+    """Turns the JSON values of a file, or of one array in it, into runs.
+
+    Values that are only part of a run, such as single messages and spans, are held until `finish`.
+    """
 
     def __init__(self, options: Options, *, in_array: bool) -> None:
         self._options, self.in_array = options, in_array
@@ -139,7 +152,10 @@ class _Reader:
         self._latest_chat: str | None = None
 
     def read(self, line: int, value: Any, *, outermost: bool = True) -> Iterator[Run | Skipped]:
-        """Yield the runs that a value holds, or keep the value if it is only part of a run."""
+        """Yield the runs in one JSON value.
+
+        Hold it for `finish` if it is only part of a run, such as a span.
+        """
         options, row = self._options, headed(value)
         may_be_traced = not options.messages and row.keys().isdisjoint(LISTS) and not chat.is_atif(row)
         if may_be_traced and (spans := spans_in(row)):
@@ -158,7 +174,10 @@ class _Reader:
             yield from chat.read(value, options) if chat.recognises(row, options) else [UNKNOWN]
 
     def finish(self, *, spoilt: bool = False) -> Iterator[Found]:
-        """Yield the runs whose parts were kept. `spoilt` drops the messages of an array that was broken."""
+        """Yield the runs made of the messages, log entries and spans that `read` held back.
+
+        `spoilt` says that their JSON array was broken, so the single messages are dropped.
+        """
         options = self._options
         for name, (line, messages) in ({} if spoilt else self._chats).items():
             for own, rows in ({name: messages} if name else _by_own_id(messages)).items():
@@ -177,7 +196,10 @@ class _Reader:
                 known[span.id].add(span)
 
     def _keep_entry(self, line: int, value: Any, row: dict[str, Any]) -> bool:
-        """Keep a single message, or a line of a coding agent's log. Return False for any other value."""
+        """Hold a single message or a coding agent's log line until `finish`.
+
+        Return False for other values.
+        """
         entry, options = mapping(value), self._options
         if options.messages or options.request or options.reply:
             return False
@@ -209,7 +231,7 @@ class _Reader:
 
 
 def _chat(name: str | None, items: list[Any], options: Options) -> Iterator[Run]:
-    """Yield the run of messages that came one by one."""
+    """Yield one run, with the id `name`, made of messages that a file listed as separate lines or rows."""
     if not name:  # A field that looks like a grade may then be a single message's.
         options = replace(options, graded=True)
     run = Run(messages_of(items, options.agent), id_of(name))
@@ -220,7 +242,7 @@ def _chat(name: str | None, items: list[Any], options: Options) -> Iterator[Run]
 
 
 def _rows_in(row: dict[str, Any], options: Options) -> list[Any]:
-    """Return the rows of a document that only lists runs, such as `{"simulations": [...]}`."""
+    """Return the runs in a JSON object that only wraps them, such as `{"simulations": [...]}`, or `[]`."""
     if "messages" in row or "traj" in row or (options.messages and chat.recognises(row, options)):
         return []
     lists = [one for one in row.values() if isinstance(one, list)]
@@ -241,7 +263,10 @@ def _oldest_first(rows: list[Any]) -> list[Any]:
 
 
 def _by_own_id(rows: list[Any]) -> dict[str | None, list[Any]]:
-    """Group messages by their `id` if a user and an assistant share one. Otherwise they are one group."""
+    """Split messages into conversations by their `id` field, if that names a conversation and not a message.
+
+    It does if a user's and an assistant's message share an id. Otherwise all go under the key None.
+    """
     groups: dict[str | None, list[Any]] = {}
     name = None
     for row in rows:

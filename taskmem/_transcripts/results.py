@@ -71,7 +71,10 @@ def with_results(messages: Sequence[StateMessage], *, as_is: bool) -> tuple[list
 
 
 def turns_of(messages: Sequence[StateMessage]) -> list[Turn]:
-    """Group messages by reply, with each late result moved back to its call. The first group has no reply."""
+    """Split messages into one `Turn` for each reply of the agent, putting each tool result with its call.
+
+    The first turn has an empty reply, and holds the messages before the agent first spoke.
+    """
     turns = [Turn(AssistantMessage())]
     waiting: dict[str, Turn] = {}
     for message in messages:
@@ -99,7 +102,10 @@ def calls_in(text: object) -> list[ToolCall]:
 
 
 def _read_text(turn: Turn) -> None:
-    """Find calls in a reply's text, and results in a next message with a label such as `Observation:`."""
+    """Convert tool use that was logged as plain text into tool calls and results, changing `turn` in place.
+
+    Calls are found in the reply's tags, and results in the next message, after a label like `Observation:`.
+    """
     answer = next((one.content for one in turn.rest[:1] if one.role != "system"), "")
     if not turn.reply.tool_calls:
         turn.reply = _with_tagged_calls(turn.reply, answer)
@@ -112,7 +118,10 @@ def _read_text(turn: Turn) -> None:
 
 
 def _with_tagged_calls(reply: AssistantMessage, answer: str) -> AssistantMessage:
-    """Return a reply with the calls in its `<tool_call>` tags, or in the tag that Cline's `answer` names."""
+    """Return a reply with the tool calls that its text spells out in tags moved to `tool_calls`.
+
+    The tag is `<tool_call>` or, in Cline's logs, the tool's name, which the next message (`answer`) states.
+    """
     words, *tagged = (part.partition("</tool_call>") for part in reply.content.split("<tool_call>"))
     if tagged and all(groups := [calls_in(part[0]) for part in tagged]):
         said = "".join([*words, *(part[2] for part in tagged)]).strip()
@@ -125,7 +134,7 @@ def _with_tagged_calls(reply: AssistantMessage, answer: str) -> AssistantMessage
 
 
 def _is_serialised(text: str) -> bool:
-    """Return whether a whole text is the JSON or Python form of a message, or of a list of them or parts."""
+    """Return whether a text is really a JSON or Python dump of chat messages, or of tool calls or results."""
     value: Any = decoded(text)
     if isinstance(value, str) and text.startswith(("{'", "[{'")) and len(text) < 1_000_000:
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):

@@ -69,7 +69,10 @@ class Span:
 
     @cached_property
     def kind(self) -> str:
-        """Return "model", "tool", "agent" or "other". It is cached, so ask only after the last `add`."""
+        """Whether this span is a "model" call, a "tool" call, an "agent" or "other".
+
+        The value is cached, so read it only after the last `add`.
+        """
         stated = (word(self.attributes, name) for name in _KIND_NAMES)
         if kind := next((_KINDS[name.lower()] for name in stated if name.lower() in _KINDS), None):
             return kind
@@ -88,7 +91,10 @@ class Span:
 
 
 def spans_in(row: Mapping[str, Any]) -> list[Span]:
-    """Return the spans of a row that is itself a span, a trace or a score. Its keys must be headings."""
+    """Return the spans in a row that is a span, a trace or a score, or else `[]`.
+
+    The row's keys must be in snake case, as `headed` returns them.
+    """
     if not row.keys().isdisjoint(("messages", "traj", "role")):
         return []
     trace = _context(row, "trace_id")
@@ -158,7 +164,7 @@ def _span(row: Mapping[str, Any], trace: str) -> Span:
 
 
 def _add_event(span: Span, event: Mapping[str, Any]) -> None:
-    """Add an event of the GenAI conventions to its span, as a score, a message or more attributes."""
+    """Record an OpenTelemetry `gen_ai.*` event on its span, as a score, a message or more attributes."""
     fields = _attributes(event)
     name = word(event, "event_name") or word(event, "name") or str(first(fields, "event.name", "event"))
     if name == "gen_ai.evaluation.result":
@@ -270,9 +276,11 @@ def tool_use(span: Span) -> tuple[ToolCall, ToolMessage]:
 def _messages(
     span: Span, role: str, raw_names: tuple[str, ...], spelled: list[list[Any]]
 ) -> list[StateMessage]:
-    """Return the first readable form of a span's messages: a whole body, a `spelled` list, or plain text.
+    """Return a span's input messages (`role` is "user") or output messages, from the first source with any.
 
-    If a form is broken and no other holds messages, its InputError is raised and plain text is not tried.
+    The sources are, in order: a request or response body in the attributes `raw_names`, the lists of messages
+    in `spelled`, and those attributes as plain text. If a source is broken and no other has messages, its
+    InputError is raised and plain text is not tried.
     """
     raw = [value for name in raw_names if (value := span.attributes.get(name))]
     faults: list[InputError] = []
@@ -297,7 +305,10 @@ def _messages(
 
 
 def _mended(item: Any) -> Iterator[Any]:
-    """Yield a message with any calls moved out of its text, or nothing if it only describes a tool."""
+    """Yield a span's message, moving tool calls that were logged as its content to `tool_calls`.
+
+    Yield nothing for a tool's definition that was logged as a message.
+    """
     content = mapping(item).get("content")
     if word(item, "role") == "tool" and word(content, "type") == "function" and "tool_call_id" not in item:
         return

@@ -40,7 +40,10 @@ class _Thread:
     """Where in the messages the reply to the last input begins."""
 
     def began(self, marks: Sequence[tuple[str, ...]]) -> bool:
-        """Return whether a call's input begins with the whole input of this thread's last call."""
+        """Return whether a model call's input starts with all the input of this conversation's last call.
+
+        `marks` are the input's messages, each as `_mark` returns it.
+        """
         return marks[: len(self.last_input)] == self.last_input
 
     @property
@@ -81,7 +84,7 @@ def read(name: str, spans: Mapping[str, Span], options: Options) -> Iterator[Run
 
 
 def _ancestors(span: Span, spans: Mapping[str, Span]) -> dict[str, Span]:
-    """Return a span's nearest ancestor of each kind."""
+    """Return a span's nearest ancestor of each kind ("model", "tool", "agent", "other"), keyed by kind."""
     above: dict[str, Span] = {}
     for _ in range(_DEPTH):
         if not span.parent or span.parent not in spans or span.parent == span.id:
@@ -92,7 +95,10 @@ def _ancestors(span: Span, spans: Mapping[str, Span]) -> dict[str, Span]:
 
 
 def _exchanges(models: Sequence[Span], above: Mapping[str, Mapping[str, Span]]) -> Iterator[_Exchange]:
-    """Yield each model call's input and reply. If two nested spans record one call, the inner counts."""
+    """Yield the input messages and the reply of each model call. Of nested spans for a call, use the inner.
+
+    `above` maps each span's id to its nearest ancestor of each kind.
+    """
     found = [(span, request, returned(span)) for span in models if (request := sent(span))]
     wrappers: set[str] = set()
     for inner in (span.id for span, _, reply in found if reply):
@@ -131,7 +137,11 @@ def _threads(exchanges: Iterator[_Exchange]) -> list[_Thread]:
 def _news_at(
     thread: _Thread, request: Sequence[StateMessage], marks: Sequence[tuple[str, ...]]
 ) -> int | None:
-    """Return the position of a call's first message that a thread lacks, or None if they are unrelated."""
+    """Return where the new messages begin in a model call's `request`, if it continues the `thread`.
+
+    Return None if it belongs to another conversation. If the call retries or rewrites the thread's last
+    reply, that reply is removed from the thread. `marks` has the `_mark` of each message in `request`.
+    """
     last, known = thread.messages[-1], len(thread.last_input)
     mark, ids = _mark(last), {call.id for call in calls_of(last) if call.id}
     is_extended = thread.began(marks)
@@ -148,7 +158,7 @@ def _news_at(
 
 
 def _mark(message: StateMessage) -> tuple[str, ...]:
-    """Return what identifies a message when a later call repeats it: its role, text and calls."""
+    """Return a message's role, text and tool calls, to recognise it in a later model call's input."""
     made = (call.name + call.arguments for call in calls_of(message))
     return (message.role, message.content.strip(), *made)
 
@@ -165,7 +175,11 @@ def _ends(outer: Sequence[Span]) -> tuple[list[StateMessage], list[StateMessage]
 
 
 def _working(threads: Sequence[_Thread], answer: Sequence[StateMessage]) -> list[_Thread]:
-    """Return the threads that used tools or gave the final answer, or else the one that said the most."""
+    """Return the trace's conversations that make up the run: those that used tools or gave the final
+    `answer`.
+
+    A subagent's is left out. If none qualifies, return the one in which the assistant wrote the most.
+    """
     final = [thread for thread in threads if answer and _mark(thread.messages[-1]) == _mark(answer[0])][-1:]
     kept: list[_Thread] = []
     for thread in threads:

@@ -40,7 +40,10 @@ _TOO_LARGE = object()
 
 @dataclass(frozen=True, slots=True)
 class ArrayEdge:
-    """Marks the start or the end of a top-level array. `spoilt` ends a one-line array that was broken."""
+    """Marks the start or end of a top-level JSON array.
+
+    `spoilt` is set at the end of a broken one-line array.
+    """
 
     spoilt: bool = False
 
@@ -82,7 +85,7 @@ class _Text:
         return ""
 
     def read_line(self) -> str:
-        """Move past a line and return it. Of a line past the limit of a message, the end is dropped."""
+        """Consume and return the next line. A line longer than about `MAX_MESSAGE_CHARS` is truncated."""
         line, parts = self.line, []
         while line == self.line and (ahead := self.peek(4096)):
             part = ahead[: ahead.find("\n") + 1 or None]
@@ -119,7 +122,10 @@ def values(
 
 
 def _items(text: _Text) -> Iterator[tuple[int, Any]]:
-    """Yield an array's items. If the array is one line of JSON Lines, a fault ends it with that line."""
+    """Yield (line number, item) for each item of a JSON array, between two `ArrayEdge`s.
+
+    If the array is on one line, as in JSON Lines, a broken item ends it, and the rest of the line is skipped.
+    """
     opened = last = text.line
     yield opened, ArrayEdge()
     text.advance(1)
@@ -173,9 +179,10 @@ def _past_limits() -> str:
 
 
 def _value(text: _Text, *, any_type: bool = False) -> tuple[int, Any]:
-    """Read the next value, or leave it unread and return `_TOO_LARGE` in its place.
+    """Read the next JSON value and return (line number, value), with a `Skipped` for a broken value.
 
-    It is tried in a growing window, so that the work stays linear in its size.
+    A value past the size limits is left unread, and gives `_TOO_LARGE`. Only objects and arrays are accepted,
+    unless `any_type` is set. Parsing is tried on a growing window of text, so the work stays linear.
     """
     line, size = text.line, _FIRST_WINDOW
     while True:
@@ -236,7 +243,10 @@ def _pass_value(text: _Text, *, is_indented: bool) -> None:
 
 
 def _header_in(head: str, is_header: Callable[[dict[str, Any]], bool]) -> tuple[int, str, list[str]] | None:
-    """Return the line number, the separator and the names of a table's header, unless JSON comes first."""
+    """Find a table's header in a file's first 50 lines: return its line number, separator and column names.
+
+    Return None if `is_header` accepts no line, or if JSON comes first.
+    """
     for line, text in enumerate([] if _JSON.match(head) else head.split("\n")[:50], 1):
         if text.strip() and _JSON.match(text):
             break

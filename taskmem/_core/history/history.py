@@ -1,4 +1,4 @@
-"""Turns the caller's messages into a history that is safe to store, and finds its steps."""
+"""Turns the caller's messages into a `History`: secrets redacted, and each reply of the agent a step."""
 
 import functools
 import hashlib
@@ -49,7 +49,10 @@ _step_id = functools.lru_cache(maxsize=8192)(make_id)
 
 @dataclass(frozen=True)
 class History:
-    """A run's redacted messages, without advice. Step `n` is the assistant's message at `actions[n]`."""
+    """A run's messages with secrets and taskmem's advice removed.
+
+    Each assistant message is a step: step `n` is `messages[actions[n]]`.
+    """
 
     messages: list[StateMessage]
     digests: list[str]
@@ -82,12 +85,15 @@ class History:
 
     @property
     def tail(self) -> Sequence[StateMessage]:
-        """The messages after the last step."""
+        """The messages after the agent's last reply. With no reply yet, all but the system prompt."""
         return self.messages[self.actions[-1] + 1 if self.actions else self.start :]
 
     @property
     def upcoming(self) -> int:
-        """The number of the step to advise on: the next one, or the last if no message has followed it."""
+        """The number of the step (a reply of the agent) to give advice for.
+
+        That is the next step, or the last one if the history ends with it.
+        """
         observed = any(message.role != "system" for message in self.tail)
         return len(self.actions) if observed or not self.actions else len(self.actions) - 1
 
@@ -125,7 +131,9 @@ class History:
         return self.actions[step] if step < len(self.actions) else len(self.messages)
 
     def lead(self, step: int) -> tuple[StateMessage, ...]:
-        """Return the messages between the previous step and this one."""
+        """Return the messages that the agent received between its previous reply and the reply numbered
+        `step`.
+        """
         return tuple(self.messages[self.actions[step - 1] + 1 if step else self.start : self.position(step)])
 
     def results(self, step: int) -> tuple[StateMessage, ...]:
@@ -139,14 +147,18 @@ class History:
         return situation_of(self.context(step), self.lead(step))
 
     def through(self, step: int) -> list[StateMessage]:
-        """Return what a critic sees of a step: all messages before the next step, with results named."""
+        """Return the messages that a critic needs to judge a step: all those before the agent's next reply.
+
+        Each tool result is given the name of its tool.
+        """
         return name_results(self.messages[: self.position(step + 1)])
 
 
 def read_history(parsed: Sequence[StateMessage], scope: Scope, max_chars: int) -> History:
-    """Redact and clip a run's messages, take our advice out of them, and find the steps.
+    """Build a run's `History`: redact secrets, clip messages to `max_chars`, and remove taskmem's advice.
 
-    A step's id is a hash of the scope and the messages up to that step, so sending them again gives it again.
+    A step's id is a hash of the scope (the user and project) and the messages up to that step, so the same
+    messages always give the same ids.
     """
     messages: list[StateMessage] = []
     served: list[str] = []

@@ -32,7 +32,8 @@ def in_system_prompt(items: Sequence[Any], text: str) -> list[Any]:
 def lacks_system_role(items: Sequence[Any]) -> bool:
     """Return whether the messages are for an API that takes its system prompt as a separate argument.
 
-    Anthropic's shape shows in its blocks, and Gemini's and Bedrock's in parts that state no type.
+    Anthropic is recognised by content blocks such as `tool_use`, and Gemini and Bedrock by content parts that
+    have no `type`.
     """
     return any(
         (is_part(part) and not kind_of(part))
@@ -55,7 +56,7 @@ def check_editable(items: Sequence[Any]) -> None:
 
 
 def new_message(role: Literal["system", "user"], text: str, like: Sequence[Any]) -> Any:
-    """Return a new message in the same shape as the messages in `like`."""
+    """Return a new message with this role and text, in the same format as the messages in `like`."""
     model = next((item for item in like if role_of(item) == "user"), like[0] if like else None)
     name = "system" if role == "system" else "human"
     class_name = f"{name.title()}Message"
@@ -81,7 +82,7 @@ def new_message(role: Literal["system", "user"], text: str, like: Sequence[Any])
 
 
 def text_part(text: str, like: Sequence[Any]) -> Any:
-    """Return a new part that holds `text`, in the same shape as the parts in `like`."""
+    """Return a content part such as `{"type": "text", "text": text}`, shaped as the parts in `like` are."""
     if any(kind_of(part).startswith("input_") for part in like):
         return {"type": "input_text", "text": text}
     if not like or any(map(kind_of, like)):
@@ -110,7 +111,10 @@ def append_text(item: Any, text: str) -> Any:
 
 
 def content_of(item: Any) -> Any:
-    """Return the text or the parts of a message, or the output of a Responses item."""
+    """Return a message's content, as text or a list of parts.
+
+    For a Responses API tool result, its `output`.
+    """
     return get(unwrap(item)[0], _content_field(item))
 
 

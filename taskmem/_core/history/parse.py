@@ -1,4 +1,4 @@
-"""Reads messages in any accepted shape, without importing the frameworks that define them."""
+"""Converts the messages of OpenAI, Anthropic, Gemini, LangChain and others, without importing their SDKs."""
 
 import functools
 import json
@@ -51,7 +51,10 @@ def fields_of(item: Any) -> Mapping[Any, Any]:
 
 
 def readable(arguments: str) -> str:
-    """Return a call's arguments in one JSON spelling, with letters unescaped. Other text stays as it is."""
+    """Return a tool call's JSON arguments with uniform spacing and non-ASCII letters unescaped.
+
+    Text that is not a JSON object or array is returned unchanged, and empty text gives `{}`.
+    """
     return _respell(arguments) if len(arguments) < 4096 else _respell.__wrapped__(arguments)
 
 
@@ -97,7 +100,7 @@ def _check_depth(value: Any) -> None:
 
 
 def sized(text: str) -> str:
-    """Return the text, or raise InputError if it is past the limit of a message."""
+    """Return the text unchanged, or raise InputError if it is longer than `MAX_MESSAGE_CHARS`."""
     if len(text) > MAX_MESSAGE_CHARS:
         limit = f"the limit of {MAX_MESSAGE_CHARS:,} a message"
         raise InputError(f"{len(text):,} characters are past {limit}. Shorten it.")
@@ -139,7 +142,7 @@ def kind_of(item: Any) -> str:
 
 
 def typed(part: Any) -> tuple[str, Any]:
-    """Return a part's kind and the object with its fields: `{"toolUse": x}` gives `("tool_use", x)`."""
+    """Return the kind and the body of one part of a message: `{"toolUse": x}` gives `("tool_use", x)`."""
     if isinstance(part, str) or not (fields_of(part) or kind_of(part)):
         return "text", part if isinstance(part, str) else as_json(part) if part else ""
     if kind := kind_of(part):
@@ -154,7 +157,9 @@ def typed(part: Any) -> tuple[str, Any]:
 
 
 def is_part(value: Any) -> bool:
-    """Return whether a value is a part of a message, and not a record of the caller's own data."""
+    """Return whether a value is a content part of a message, such as text or an image, and not arbitrary
+    data.
+    """
     if isinstance(value, str) or kind_of(value):
         return True
     given = [snake(str(name)[:80]) for name, field in fields_of(value).items() if field is not None]
@@ -171,7 +176,7 @@ def is_result(kind: str) -> bool:
 
 
 def words_in(kind: str, part: Any) -> str | None:
-    """Return a part's text, a placeholder such as `[image]`, or None if its kind is unknown."""
+    """Return the text of a part of a message, a placeholder such as `[image]`, or None if unrecognised."""
     if kind in UNSPOKEN:
         return ""
     if kind == "text" and isinstance(part, str):
@@ -194,7 +199,10 @@ def words_in(kind: str, part: Any) -> str | None:
 
 
 def text_of(content: Any) -> str:
-    """Return the content of a result or a prompt as text. Data other than text or media becomes JSON."""
+    """Return a message's content as text.
+
+    Media becomes a placeholder such as `[image]`, and other data JSON.
+    """
     if isinstance(content, str):
         return sized(content)
     if content is None:
@@ -206,7 +214,7 @@ def text_of(content: Any) -> str:
 
 
 def _flat_words(part: Any) -> str | None:
-    """Return what `words_in` does, but None for a part that holds parts, so that nesting cannot recurse."""
+    """Return a content part's text. Return None if it is unknown or nests parts, to avoid recursion."""
     kind, body = typed(part)
     return None if kind.endswith(("_content", "_prompt")) else words_in(kind, body)
 
@@ -232,7 +240,7 @@ def call_id(item: Any) -> str:
 
 
 def output_of(item: Any) -> Any:
-    """Return a result's output, unwrapped from the objects that Gemini and the AI SDK put around it."""
+    """Return a tool result's output, unwrapped from the objects that Gemini and the AI SDK put around it."""
     output = first(item, *_OUTPUTS)
     if isinstance(output, dict) and get(item, "content") is None:
         if set(output) == {"type", "value"}:
@@ -243,7 +251,7 @@ def output_of(item: Any) -> Any:
 
 
 def result_in(item: Any) -> ToolMessage:
-    """Read a tool's result from a message, a part or a Responses item, and whether it reports an error."""
+    """Convert a tool's result in any provider's format to a `ToolMessage`, noting any reported error."""
     output, error = output_of(item), first(item, "error", "errorText")
     text = text_of([output] if kind_of(output).endswith("_screenshot") else output)
     if error and error is not True:
@@ -271,7 +279,10 @@ def _failed(item: Any) -> bool:
 
 
 def _reports_failure(output: Any) -> bool:
-    """Return whether a provider's typed output reports an error. A status in a tool's own data does not."""
+    """Return whether a tool's output is one of a provider's error objects, such as `{"type": "error_text"}`.
+
+    A `status` in the data that the tool itself returned does not count.
+    """
     kind = kind_of(output)
     stated = kind.endswith("tool_result_error") or kind in ("error_text", "error_json", "timeout")
     return stated or (kind.endswith(("execution_result", "exit")) and _failed(output))
@@ -305,12 +316,17 @@ _REQUEST = re.compile(r"^## My request(?: for \w+)?:\s*", re.MULTILINE)
 
 
 def own_words(text: str) -> str:
-    """Return what the user typed, without a harness's text or our advice block. It may be empty."""
+    """Return only what the user typed, without taskmem's advice or text that a program like Claude Code
+    added.
+    """
     return without_harness(split_block(text)[0]).strip()
 
 
 def without_harness(text: str) -> str:
-    """Return a user's text without what a harness added to it. Our advice block at its end is kept."""
+    """Remove what a program such as Claude Code added to a user's message, like `<system-reminder>` elements.
+
+    taskmem's advice block at the end of the message is kept.
+    """
     # A skill's call opens with this tag and is the task. Built-in commands, which open otherwise, are not.
     skill = " ".join(_SKILL.findall(text)) if text.startswith("<command-message>") else ""
     bare = skill + _HARNESS_ELEMENT.sub(_if_quoted, text)
@@ -327,7 +343,10 @@ def without_billing_line(prompt: str) -> str:
 
 
 def _request_in(text: str) -> str:
-    """Return the request after an editor's list of open files, or "" if the text is only a notice."""
+    """Return the user's request without the context that Cursor or Codex puts before it, such as open files.
+
+    Return "" if the text is only a program's notice, such as "[Request interrupted by user]".
+    """
     context, opened, query = text.partition("<user_query>")  # Cursor puts the request last, in this tag.
     if opened and "</user_query>" in query and (not context or _ANY_ELEMENT.search(context)):
         return query.rpartition("</user_query>")[0].strip()
@@ -337,7 +356,10 @@ def _request_in(text: str) -> str:
 
 
 def _if_quoted(element: re.Match[str]) -> str:
-    """Return a harness's tag if it stands inside a sentence, where the user quotes it, and otherwise ""."""
+    """Return the replacement for a matched element such as `<system-reminder>`: usually "", to remove it.
+
+    In the middle of a line the user is quoting the element, so it is returned unchanged.
+    """
     text, (start, end) = element.string, element.span()
     return "" if text[start - 1 : start] in "\n>" or text[end : end + 1] in "\r\n<" else element[0]
 
@@ -376,7 +398,10 @@ _SHAPES = "Pass taskmem's messages, or those of OpenAI, Anthropic, Gemini, Bedro
 
 
 class _UserActed(UserMessage):
-    """A user's message with tool calls. `parse` stores their results as the user's messages too."""
+    """A message in which the user, not the agent, called tools.
+
+    `parse` makes the results user messages too.
+    """
 
 
 def parse(messages: Iterable[Any], *, verbatim: bool = False) -> list[StateMessage]:
@@ -422,7 +447,7 @@ def parse(messages: Iterable[Any], *, verbatim: bool = False) -> list[StateMessa
 
 
 def as_list(messages: Iterable[Any]) -> list[Any]:
-    """Return a copy of the caller's list. Raise InputError if it is no list, or is too long."""
+    """Return the caller's messages as a new list. Raise InputError for a single message, or for too many."""
     single = isinstance(messages, str | bytes | Mapping) or hasattr(messages, "content")
     if single or not isinstance(messages, Iterable):
         example = 'For example: [{"role": "user", "content": "..."}].'
@@ -434,18 +459,24 @@ def as_list(messages: Iterable[Any]) -> list[Any]:
 
 
 def continues_turn(item: Any) -> bool:
-    """Return whether an item is a call of the Responses API, which belongs to the reply before it."""
+    """Return whether an item is a Responses API tool call, which is merged into the reply before it."""
     kind = kind_of(item)
     return (kind.endswith("_call") or kind == "program") and get(item, "role") is None
 
 
 def parse_item(item: Any) -> list[StateMessage]:
-    """Convert one list item, with any harness's text. Reasoning gives no message, and results one each."""
+    """Convert one of the caller's messages, verbatim, to a list of taskmem's messages.
+
+    The list is empty for an item of pure reasoning, and has a separate message for each tool result.
+    """
     return [_public(message) for message in _read(item, verbatim=True)]
 
 
 def unwrap(item: Any) -> tuple[Any, str]:
-    """Return the object with an item's fields, and its type. LangChain's serialised messages nest them."""
+    """Return the object that holds a message's role and content, and the message's type name.
+
+    That is usually the message itself, but LangChain's serialised messages nest it in `kwargs` or `data`.
+    """
     if isinstance(item, dict) and "role" not in item:
         if isinstance(item.get("kwargs"), dict) and items_in(item.get("id")):
             return item["kwargs"], str(item["id"][-1])
@@ -475,7 +506,7 @@ def _public(message: StateMessage) -> StateMessage:
 
 
 def _count_parts(item: Any, room: int) -> int:
-    """Count an item's parts and calls, and the parts inside those unless the count is past `room`."""
+    """Count a message's content parts and tool calls, and nested parts unless the count exceeds `room`."""
     if type(item) is dict and type(item.get("content")) is str:
         return len(items_in(item.get("tool_calls")))
     body, _ = unwrap(item)
@@ -504,7 +535,7 @@ def _read(item: Any, verbatim: bool) -> list[StateMessage]:
 
 
 def _read_common(item: dict[str, Any]) -> StateMessage | None:
-    """Read a plain message of Chat Completions, or return None. This is three times as fast as `_turn`."""
+    """Convert a simple Chat Completions message three times as fast as `_turn`. Return None for others."""
     role, calls, name = item.get("role"), item.get("tool_calls") or [], item.get("name") or ""
     text = "" if item.get("content") is None else item["content"]
     if type(text) is not str or type(calls) is not list or type(name) is not str:
@@ -518,7 +549,10 @@ def _read_common(item: dict[str, Any]) -> StateMessage | None:
 
 
 def _result(body: Any, content: Any) -> ToolMessage:
-    """Read a tool's message whose content is one result."""
+    """Convert a message with the role "tool" to a `ToolMessage`.
+
+    `body` has its fields, `content` its output.
+    """
     if content is not get(body, "content"):
         body = {**fields_of(body), "content": content}
     result = result_in(body)
@@ -528,7 +562,10 @@ def _result(body: Any, content: Any) -> ToolMessage:
 
 
 def _turn(role: str, body: Any, content: Any, spoken: Callable[[str], str]) -> list[StateMessage]:
-    """Read a message and any tool results in it. `spoken` removes a harness's words from each text."""
+    """Convert a message in any provider's format to taskmem's, with an extra message for each tool result.
+
+    `spoken` is applied to each piece of text, to remove what a program such as Claude Code added.
+    """
     said: list[str] = []
     calls = _listed_calls(body)
     listed = {call.id for call in calls}
@@ -611,7 +648,10 @@ def _refuse_unread(body: Any) -> None:
 
 
 def _response_item(item: Any, kind: str) -> list[StateMessage]:
-    """Read an item without a role: a call, a result, or an unknown type, which becomes a placeholder."""
+    """Convert a Responses API item that has no role: a tool call or a tool result.
+
+    An item of an unknown type becomes a system message that only names the type, as in `[some_type]`.
+    """
     if kind.endswith("_output") or (is_result(kind) and call_id(item)):
         return [result_in(item)]
     if is_call(kind) or kind == "program":
@@ -630,7 +670,9 @@ def _tool_named(kind: str) -> str:
 
 
 def _hosted_result(item: Any, call: ToolCall) -> list[StateMessage]:
-    """Return the result inside a call, where a provider's own tools put it, or an empty list."""
+    """Return a list of the result that a provider-run tool, such as web search, puts inside its call, or
+    `[]`.
+    """
     result = result_in(item)
     if not result.content and not result.is_error:
         return []

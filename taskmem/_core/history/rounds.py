@@ -1,4 +1,4 @@
-"""Adds the advice block to the end of a message, changes it there, and finds which message can take it."""
+"""Chooses which message gets taskmem's block of advice, appends the block, and edits blocks already there."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -18,9 +18,10 @@ _MIX_WITH_TEXT = ("text", "image", "document", "file", "audio", "video")
 
 @dataclass
 class Round:
-    """One turn, as positions in a list of messages: what the model was `asked`, and what it `replied`.
+    """One turn of a conversation: the positions of the messages sent to the model, and of its replies.
 
-    A leading system prompt counts as asked, so that a run with no user has a place for advice too.
+    A leading system prompt counts among those sent (`asked`), so that a run with no user has a place for
+    advice too.
     """
 
     start: int
@@ -29,7 +30,11 @@ class Round:
 
 
 def rounds_of(parsed: Sequence[Sequence[StateMessage]]) -> list[Round]:
-    """Split a list into turns, given the parsed messages of each item. There is at least one turn."""
+    """Split a conversation into turns, each being the input to the model and its reply. There is at least
+    one.
+
+    `parsed` has the result of `parse_item` for each of the caller's messages.
+    """
     rounds = [Round(0)]
     for position, messages in enumerate(parsed):
         roles = {message.role for message in messages}
@@ -47,7 +52,10 @@ def read_rounds(items: Sequence[Any]) -> list[Round]:
 
 
 def holder_of(items: Sequence[Any], rounds: Sequence[Round], number: int) -> int | None:
-    """Return the position of the last message in turn `number` that can take advice, or None."""
+    """Return the position of the last message that advice can be appended to in `rounds[number]`, or None.
+
+    A round is one turn of the conversation `items`: the input to the model, and its reply.
+    """
     if number and any(_from_program(items[position]) for position in rounds[number - 1].replied):
         return None
     asked = rounds[number].asked
@@ -130,7 +138,10 @@ def _changed_text(text: str, change: Callable[[str], str], result: bool) -> str:
 
 
 def _from_program(item: Any) -> bool:
-    """Return whether code that the model wrote made a call. Advice in the result would break that code."""
+    """Return whether a tool call was made by code that the model wrote.
+
+    Advice in its result would break that.
+    """
     parts = (item, *items_in(content_of(item)))
     return any((caller := get(part, "caller")) and get(caller, "type") != "direct" for part in parts)
 

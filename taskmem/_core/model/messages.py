@@ -1,4 +1,4 @@
-"""The classes that every provider's messages become, and the situation that they leave an agent in."""
+"""taskmem's own message classes, and the summary of an agent's situation that advice is searched by."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -144,7 +144,10 @@ class Context:
 
 @dataclass(frozen=True, slots=True)
 class Situation:
-    """What a recall matches on: the fields of `Context`, and the `observation` since the last action."""
+    """Where an agent stands before its next action, which a recall compares with stored steps.
+
+    It has the fields of `Context`, and the `observation`: what users and tools said since the last action.
+    """
 
     task: str
     request: str
@@ -157,7 +160,9 @@ class Situation:
 
 
 def context_before(messages: Sequence[StateMessage], position: int, task: str) -> Context:
-    """Return the context of the action at `position`, looking back at most 400 messages."""
+    """Return the task, latest request and recent actions before `messages[position]`, up to 400 messages
+    back.
+    """
     turns: list[AssistantMessage] = []
     request = None
     for index in range(position - 1, max(position - 400, -1), -1):
@@ -195,7 +200,10 @@ def situation_of(context: Context, lead: Sequence[StateMessage]) -> Situation:
 
 
 def start_and_end(text: str, limit: int) -> str:
-    """Cut the middle out of a long text. No mark is left, since that would make all cut texts look alike."""
+    """Shorten a text to `limit` characters by dropping its middle.
+
+    No "..." marks the gap, since a shared marker would make all shortened texts look alike.
+    """
     if len(text) <= limit:
         return text
     tail = limit // 3

@@ -1,4 +1,4 @@
-"""A memory's settings, their presets and their file."""
+"""`Policy`, which holds a memory's settings, with its presets and the reading and writing of policy.json."""
 
 import dataclasses
 import json
@@ -47,7 +47,7 @@ def _choice(*choices: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Encode:
-    """How steps are judged and distilled."""
+    """The settings for how a critic judges an agent's steps, and how an LLM turns runs into rules."""
 
     judge: str = _choice("last", "each")
     form: str = _choice(*FORMS)
@@ -59,7 +59,7 @@ class Encode:
 
 @dataclass(frozen=True, kw_only=True)
 class Keep:
-    """Which steps may be recalled, and how much is stored."""
+    """The settings for which steps may be recalled, and how much is stored."""
 
     admit: str = _choice("all", "judged", "successful")
     max_items: int | None = _number(None, 0, 1_000_000_000)
@@ -68,7 +68,7 @@ class Keep:
 
 @dataclass(frozen=True, kw_only=True)
 class Retrieve:
-    """What is recalled, and how much of it."""
+    """The settings for how a recall searches, and how much advice it returns."""
 
     strategy: str = _choice("hybrid", "semantic", "keyword", "llm")
     serve: str = _choice("all", "approved")
@@ -89,7 +89,7 @@ class Retrieve:
 
 @dataclass(frozen=True, kw_only=True)
 class Manage:
-    """What `maintain` merges and forgets."""
+    """The settings for what `maintain` merges as duplicates and deletes as too old, and how often it runs."""
 
     merge: str = _choice("same", "similar", "off")
     max_age_days: float | None = _number(None, 0, 1_000_000)
@@ -123,7 +123,7 @@ class Policy:
 
     @classmethod
     def preset(cls, name: str) -> Self:
-        """A ready-made design: agentkb, lightweight, riva or cerebra."""
+        """Return the ready-made policy with this name: agentkb, lightweight, riva or cerebra."""
         if name not in list(PRESETS):
             raise InputError(f"There is no preset {name!r}. Choose one of {', '.join(PRESETS)}.")
         return cls(**PRESETS[name])
@@ -167,7 +167,10 @@ class Policy:
 
     @classmethod
     def restore(cls, path: str | os.PathLike[str]) -> Self:
-        """Put back the policy that evolution last replaced in this file. Restoring again undoes it."""
+        """Put back the policy that this file held before `taskmem evolve` last replaced it, and return it.
+
+        The two policies are swapped, so restoring again undoes the restore.
+        """
         previous = sibling(path, "previous")
         if not previous.is_file():
             raise InputError(f"There is nothing to restore: evolution has replaced no policy in {path}.")
@@ -212,7 +215,10 @@ def write_json(target: Path, value: Any) -> None:
 
 
 def for_turn(policy: Policy, *, first: bool) -> Policy:
-    """Return the policy for a turn. On a run's first turn, `first_top_k` and the like apply."""
+    """Return the policy to recall with. If `first` (a run's first turn), `first_top_k` replaces `top_k`.
+
+    So do `first_floor` and `first_budget` for `floor` and `budget`. Each applies only if it is set.
+    """
     settings = policy.retrieve
     own = {"top_k": settings.first_top_k, "floor": settings.first_floor, "budget": settings.first_budget}
     changes: dict[str, Any] = {name: value for name, value in own.items() if value is not None}

@@ -17,7 +17,7 @@ Where: TypeAlias = Mapping[str, Sequence[str]]
 
 
 class ChatClient(Protocol):
-    """A chat model. An attribute `model`, if there is one, keeps its cached rules apart from others'."""
+    """The interface of a chat model. An optional attribute `model` gives the model's name."""
 
     async def create(self, messages: Sequence[StateMessage], /) -> LLMChatResponse:
         """The model's whole answer to the messages."""

@@ -1,4 +1,4 @@
-"""What callers get back. Times are seconds since the Unix epoch."""
+"""The records and results that taskmem's public methods return. Times are seconds since the Unix epoch."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeAlias, cast, get_args
@@ -40,16 +40,18 @@ def note_kind(given: object) -> NoteKind:
 
 
 def as_json(record: Any) -> dict[str, Any]:
-    """Return a record as a dict for JSON. A verdict's `out_of` is left out where it is not set."""
+    """Return a dataclass as a dict for JSON, leaving out any verdict's `out_of` (its top score) that is
+    unset.
+    """
     return asdict(record, dict_factory=lambda pairs: {k: v for k, v in pairs if k != "out_of" or v})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Item:
-    """What steps, rules and notes share.
+    """The fields that stored steps, rules and notes have in common.
 
-    `trials` counts the judged runs that were served the item, and `wins` those that succeeded. They
-    are counted by `get`, `records` and `episode`. A recall does not count them, and leaves them at 0.
+    `trials` counts the judged runs that got this item as advice, and `wins` those of them that succeeded.
+    `get`, `records` and `episode` fill in both counts. A recall leaves them at 0.
     """
 
     id: str
@@ -83,11 +85,12 @@ class Step(Item):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rule(Item):
-    """A rule of the playbook, or a quote, drawn from the steps in `source_ids`. A quote has its step's id.
+    """A piece of advice from the steps in `source_ids`: a rule of the playbook, or a quote of one step.
 
-    `runs_for` and `runs_against` count the runs that the distiller found to support and to contradict it.
-    It is not `judged` if none of the runs for it had a verdict, and `tentative` if they only suggest it.
-    An approved rule is `flagged` once runs contradict it. `check` is how this wording did in a replay.
+    A quote has its step's id. `runs_for` and `runs_against` count the runs that the LLM found to support and
+    to contradict the rule. It is not `judged` if none of the supporting runs had a verdict, and `tentative`
+    if they only suggest it. An approved rule is `flagged` once runs contradict it. `check` is how this
+    wording did when stored runs were replayed with it.
     """
 
     text: str
@@ -103,7 +106,7 @@ class Rule(Item):
 
 @dataclass(frozen=True, slots=True)
 class RuleChange:
-    """What happened to one rule, and why. An edit of the distiller's that was not made is "refused"."""
+    """What happened to one rule, and why. "refused" means that the LLM's proposed edit was not applied."""
 
     change: Change
     id: str
@@ -113,10 +116,11 @@ class RuleChange:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Version:
-    """One change to a scope's playbook.
+    """One entry in the history of a playbook (the rules of a user or project): which rules changed, and why.
 
-    `runs` are the ids of the runs that it was learned from. A rollback lists in `taken_back` the runs that
-    are no longer learned from or quoted. A change's text is empty if a run behind it has since been removed.
+    `runs` are the ids of the runs that the changes were learned from. A rollback lists in `taken_back` the
+    runs that are no longer learned from or quoted. A change's text is empty if a run behind it has since been
+    removed.
     """
 
     id: str
@@ -141,7 +145,10 @@ class Replayed:
 
 @dataclass(frozen=True, slots=True)
 class Checked:
-    """How a change to a playbook did in a replay of `runs` runs. With no run to replay it is "unchecked"."""
+    """Whether a change to the rules made an LLM act better or worse when `runs` stored runs were replayed.
+
+    With no run to replay, `result` is "unchecked".
+    """
 
     result: CheckResult
     runs: int
@@ -152,7 +159,10 @@ class Checked:
 
 
 class Learned(int):
-    """How many runs `learn` read. `changes` says what it did to the playbook, and `unread` what it left."""
+    """The number of runs that `learn` read.
+
+    `changes` lists its edits to rules; `unread` counts the runs left.
+    """
 
     changes: tuple[RuleChange, ...] = ()
     unread: int = 0
@@ -160,7 +170,10 @@ class Learned(int):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Provenance:
-    """Where a note came from: a conversation or file, the program, the branch, the capture rules."""
+    """Where a note came from: the conversation or file (`source`), the program (`tool`) and the git branch.
+
+    `rules_version` is the version of the heuristics that picked the note out of a conversation.
+    """
 
     source: str | None = None
     tool: str | None = None
@@ -170,7 +183,10 @@ class Provenance:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Note(Item):
-    """A remembered fact, preference or the like. One with `replaced_by` is no longer served."""
+    """A remembered fact, preference or the like.
+
+    It is no longer recalled once `replaced_by` has a newer id.
+    """
 
     text: str
     kind: NoteKind = "fact"
@@ -183,9 +199,10 @@ class Note(Item):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Episode:
-    """One run: its steps in order, its messages as stored, and the ids of what it was served.
+    """One stored run of an agent: its steps in order, its messages and its outcome.
 
-    `versions` are the ids of the playbook versions that it was served.
+    `served` has the ids of the advice that the run was given, and `versions` the ids of the playbook versions
+    that the advice came from.
     """
 
     id: str
@@ -203,7 +220,7 @@ class Episode:
 
 @dataclass(frozen=True, slots=True)
 class Recorded:
-    """The result of an add: the run's id, and the ids of the steps that were new."""
+    """The result of storing a run: the run's id, and the ids of the steps that were not stored before."""
 
     episode_id: str
     step_ids: list[str]
@@ -211,7 +228,7 @@ class Recorded:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Considered:
-    """A step, rule or note that was near a recall's situation, and what became of it.
+    """A step, rule or note that a recall found, and whether it was included in the advice.
 
     `reason` is "served", or one word for why it was left out. `detail` explains that in a sentence.
     """
@@ -227,11 +244,11 @@ class Considered:
 
 @dataclass(frozen=True, slots=True)
 class Recall:
-    """What memory offers for a situation. `text` is the block to inject, `tokens` its size.
+    """The result of a recall. `text` is the advice to add to the agent's prompt, and `tokens` its size.
 
-    `steps` are the evidence, best first; `rules` and `notes` are what fitted the block. `plan` is what the
-    nearest successful run did from here on. `explanation` is filled by `explain=True`. `versions` has the
-    id of the version of each playbook that the rules come from.
+    `steps` are the stored steps that matched, best first; `rules` and `notes` are those that fitted into
+    `text`. `plan` is what the most similar successful run did from here on. `explanation` is filled by
+    `explain=True`. `versions` has the id of the version of each playbook that the rules come from.
     """
 
     steps: list[Step]
@@ -249,8 +266,8 @@ class Recall:
 class Maintained:
     """What `maintain` removed, or in a dry run would remove: ids of steps and notes, by reason.
 
-    `merged` maps each duplicate to the record that replaces it. `caches` counts stale working
-    state, and `kept` the steps and notes that remain. `mended` counts those that the index missed.
+    `merged` maps each duplicate to the record that replaces it. `caches` counts the stale cache entries, and
+    `kept` the steps and notes that remain. `mended` counts the records that the search index lacked.
     """
 
     merged: dict[str, str]
@@ -264,10 +281,11 @@ class Maintained:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Erased:
-    """What `erase` removed, and in `unreached` a sentence on each thing that it could not.
+    """Counts of what `erase` removed for a user. `unreached` has a sentence on each thing that it could not.
 
-    `caches` counts summaries and sent advice. `kept_rules` are reviewed rules that drew on the user's runs,
-    and `unattributed` counts the store's steps that record no user.
+    `caches` counts conversation summaries and saved copies of advice. `kept_rules` are the reviewed rules
+    that stay although they drew on the user's runs. `unattributed` counts the store's steps that name no
+    user.
     """
 
     episodes: int = 0

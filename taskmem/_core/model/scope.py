@@ -1,4 +1,4 @@
-"""What selects records: whose they are, the tags of their run, and when they were made."""
+"""The three ways to select stored records: by user and project, by their run's tags, and by date."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -19,7 +19,10 @@ ANONYMOUS = "(anonymous)"
 
 @dataclass(frozen=True)
 class Scope:
-    """A user, a project, both, or neither, which is the root."""
+    """Whose records these are: a user's, a project's, or a user's within a project.
+
+    Neither is the root scope.
+    """
 
     user: str | None = None
     project: str | None = None
@@ -28,12 +31,19 @@ class Scope:
 
     @cached_property
     def key(self) -> str:
-        """A hash of the user and the project, with which this scope's rows are tagged."""
+        """A hash of the user and the project, or "root".
+
+        Stored records carry it, so that queries can filter.
+        """
         return "root" if self.is_root else digest(json.dumps([self.user, self.project]))[:16]
 
     @cached_property
     def namespace(self) -> str:
-        """The text hashed into this scope's ids. It has the author, so no two authors share a record."""
+        """The text that is hashed into the ids of this scope's records, to keep them apart from other
+        scopes'.
+
+        It covers `author` too, so two users who share the same run with a project get separate records.
+        """
         return digest(self.key, self.author)[:16] if self.author else self.key
 
     @property
@@ -50,7 +60,9 @@ class Scope:
 
     @property
     def readers(self) -> "Scope":
-        """This scope without its author. Rules learned from several authors' runs are stored there."""
+        """This user and project without `author`: where rules learned from several users' shared runs are
+        stored.
+        """
         return Scope(self.user, self.project)
 
     @property
@@ -59,12 +71,14 @@ class Scope:
 
     @property
     def wider(self) -> tuple["Scope", ...]:
-        """The scopes whose records a recall may use, narrowest first."""
+        """The scopes that a recall draws on: this one, its user's, its project's, and the global one."""
         return tuple(dict.fromkeys((self, Scope(self.user), Scope(project=self.project), Scope())))
 
     @cached_property
     def recalls(self) -> tuple[str, ...]:
-        """The keys of the scopes in `wider`."""
+        """The storage keys of the scopes that a recall draws on: this one, its user, its project, the global
+        one.
+        """
         return tuple(scope.key for scope in self.wider)
 
     @property
@@ -83,7 +97,7 @@ class Scope:
         return self.is_root or other.key == self.key or is_author
 
     def narrowed(self, user: str | None, project: str | None) -> "Scope":
-        """This scope with a user or a project added. A view cannot switch to someone else."""
+        """Return this scope with a user or project added. Raise InputError if it has a different one."""
         for label, given, held in (("user", user, self.user), ("project", project, self.project)):
             if given is not None:
                 check_name(label, given)
@@ -119,7 +133,7 @@ def checked_tags(tags: object) -> dict[str, str]:
 
 
 def parse_tags(pairs: Iterable[str]) -> dict[str, str]:
-    """Tags from the NAME=VALUE of a command line or a header."""
+    """Return a dict of tags from strings such as "agent=billing", from a command line or a header."""
     split = [pair.partition("=") for pair in pairs]
     if odd := [name for name, sign, _ in split if not sign]:
         raise InputError(f"Write a tag as NAME=VALUE, such as agent=billing, not {odd[0]!r:.60}.")
@@ -132,17 +146,20 @@ def label_of(tags: Mapping[str, str]) -> str:
 
 
 def joined_labels(*labels: str) -> tuple[str, ...]:
-    """Return the last 64 distinct labels. Any number of runs may share a step, so it cannot keep them all."""
+    """Return the last 64 distinct labels, where a label is the hashed tags of one run.
+
+    A step stores the label of each run that contains it, and there may be any number of those runs.
+    """
     return tuple(dict.fromkeys(filter(None, labels)))[-_LABELS_A_STEP:]
 
 
 def has_label(labels: Iterable[str], wanted: str) -> bool:
-    """Whether one of the labels has every tag of the label `wanted`."""
+    """Whether one of `labels` has every tag in `wanted`. A label is a run's hashed tags, joined by spaces."""
     return not wanted or any(set(wanted.split()) <= set(label.split()) for label in labels)
 
 
 class Period(NamedTuple):
-    """Seconds since the Unix epoch. `since` is in the period, and `before` is not."""
+    """A range of time in seconds since the Unix epoch, from `since` up to but not including `before`."""
 
     since: float = -inf
     before: float = inf

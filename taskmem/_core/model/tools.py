@@ -225,7 +225,10 @@ def _last_command(call: ToolCall) -> list[str]:
 
 
 def _is_other_program(before: list[str], after: list[str], named: set[str]) -> bool:
-    """Whether a command runs a new program in place of the failed one, though the error names neither."""
+    """Whether the shell command `after` runs another program than the failed command `before` did.
+
+    It does not count as another if either program is among `named`, the words of the error.
+    """
     is_replaced = after[0] not in before and not any(word.startswith(before[0]) for word in after)
     return is_replaced and named.isdisjoint((before[0], after[0]))
 

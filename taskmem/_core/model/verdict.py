@@ -1,4 +1,4 @@
-"""`Verdict`: how one is given, what it decides, and who may overturn it."""
+"""`Verdict`, a judgement of a step or a run: parsing one, reading it as success, and resolving conflicts."""
 
 import re
 import sys
@@ -71,7 +71,10 @@ def as_verdict(value: Any) -> Verdict | None:
 
 
 def given_verdict(value: Any) -> Verdict | None:
-    """Convert as `as_verdict` does, but refuse a score such as 4 that has no scale and no correctness."""
+    """Convert a caller's bool, score, tuple or dict to a `Verdict`, or None if it is empty.
+
+    Raise InputError for a score such as 4 that comes with neither `out_of` nor `correctness`.
+    """
     verdict = as_verdict(value)
     if verdict is None or verdict.correctness is not None or verdict.score is None or verdict.out_of:
         return verdict
@@ -84,7 +87,7 @@ def given_verdict(value: Any) -> Verdict | None:
 
 
 def succeeded(verdict: Verdict | None) -> bool | None:
-    """Return True for success and False for failure. Return None if undecided, as with a middling score."""
+    """Return True if a verdict means success, False if failure, and None if neither, as with 3 out of 5."""
     if verdict is None:
         return None
     if verdict.correctness is not None or verdict.score is None:
@@ -98,7 +101,9 @@ def succeeded(verdict: Verdict | None) -> bool | None:
 
 
 def ending_of(outcome: Verdict | None, last: Verdict | None) -> Verdict | None:
-    """Return a run's outcome or, if that is undecided, the `last` step's verdict."""
+    """Return the verdict on how a run ended: its `outcome`, or its `last` step's if only that is pass or
+    fail.
+    """
     return last if succeeded(outcome) is None and succeeded(last) is not None else outcome
 
 
@@ -146,10 +151,10 @@ def _hash_without_clock(prompt: str) -> str:
 
 
 def may_overturn(dissent: Collection[Voice], support: Collection[Voice]) -> bool:
-    """Whether newer verdicts may overturn the older ones in `support`.
+    """Whether newer verdicts on an action (`dissent`) may override the older, opposite ones (`support`).
 
-    One user alone cannot overturn what two others confirmed. The application's critic can, and so can a run
-    whose instructions differ from those that the others shared.
+    One user alone cannot override what two others confirmed. The application's critic can, and so can a run
+    whose system prompt differs from the one that the others shared.
     """
     dissenters = {voice.author for voice in dissent}
     others = [voice for voice in support if voice.author not in dissenters]
@@ -159,9 +164,9 @@ def may_overturn(dissent: Collection[Voice], support: Collection[Voice]) -> bool
 
 
 def has_new_instructions(dissent: Collection[Voice], support: Collection[Voice]) -> bool:
-    """Whether a dissenting run had another system prompt than the supporting runs.
+    """Whether a newer verdict (`dissent`) came under another system prompt than the older ones (`support`).
 
-    It counts only if those shared a prompt, since a prompt that is written for each user always differs.
+    It counts only if the older runs shared a prompt, since a prompt written for each user always differs.
     """
     old = {voice.instructions for voice in support}
     were_shared = len(old) < max(len({voice.author for voice in support}), 2)

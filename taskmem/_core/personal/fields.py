@@ -57,7 +57,7 @@ _CODE_SIGN = re.compile(r"[()\[\]{}=<>\\]|^0x")
 
 
 class _Key(NamedTuple):
-    """What a field's name says: a kind of value such as "email", or that it is an id, a person or public."""
+    """What a field's name implies: a personal value such as "email", an id, a person, or public data."""
 
     name: str
     kind: str
@@ -101,7 +101,10 @@ def _table_rows(text: str) -> Iterator[dict[str, str]]:
 def _walk(
     data: Any, parent: _Key, is_call: bool = False, inside: bool = False, depth: int = 0
 ) -> Iterator[Found]:
-    """Yield the personal values in a dict or list. `inside` says that it is part of someone's record."""
+    """Yield the personal values at any depth of a dict or list, which is the value of the field `parent`.
+
+    `is_call` says that the data is a tool call's arguments, and `inside` that it is within data on a person.
+    """
     scalars: list[tuple[_Key, str]] = []
     nested: list[tuple[_Key, Any]] = []
     for name, value in data.items() if isinstance(data, dict) else ((None, each) for each in data):
@@ -165,7 +168,9 @@ def _record(
 
 
 def _kind(key: _Key, value: str) -> str:
-    """Return the kind that a field's name gives its value, or "" if it gives none that fits."""
+    """Return the kind of personal value, such as "email", that a field's name implies and its value fits, or
+    "".
+    """
     if value.lower() in NOT_NAMES or (key.kind != "phone" and _CODE_SIGN.search(value)):
         return ""
     if key.kind:
@@ -184,7 +189,7 @@ def _id_kind(key: _Key) -> str:
 
 @lru_cache(maxsize=4096)
 def _key(name: str, parent: str = "") -> _Key:
-    """Read a field's name. `first` within `name` is a first name, and `id` within `order` is an order id."""
+    """Classify a field by its name and its `parent` field's: `id` within `order` is an order id."""
     words = [word.lower() for word in _KEY_WORD.findall(name[:60])] or [""]
     words[-1] = _PLURAL.sub("", words[-1])
     own = "_".join(words)

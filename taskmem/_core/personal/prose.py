@@ -93,7 +93,10 @@ _DIGIT = re.compile(r"\d")
 
 
 class Found(NamedTuple):
-    """A personal value and its kind, such as "email". With `if_said`, only if the user said that text."""
+    """A personal value and its kind, such as "email".
+
+    If `if_said` is not empty, the value counts as personal only if the user's messages contain that text.
+    """
 
     value: str
     kind: str
@@ -112,10 +115,10 @@ def by_shape(text: str) -> Iterator[Found]:
 
 
 def in_prose(role: str, text: str, is_answer: bool) -> Iterator[Found]:
-    """Yield the values that wording such as "my zip is" introduces.
+    """Yield the personal values that a message from `role` introduces with wording such as "my zip is".
 
     `is_answer` says that the user was just asked for a name or a number, so the reply needs no such wording.
-    A name that only the agent or a critic mentions is knowledge, such as the author of a book.
+    A name that only the agent or a critic mentions, such as a book's author, is not treated as personal.
     """
     text = _CODE.sub("\n", text) if "`" in text else text
     for found in _LABELLED.finditer(text) if role != "system" else ():
@@ -168,7 +171,7 @@ def _groups(found: re.Match[str]) -> Iterator[Found]:
 
 
 def _names(candidates: Iterable[str]) -> Iterator[Found]:
-    """Yield each candidate up to its first word that cannot be part of a name."""
+    """Yield each candidate as a person's name, cut off before the first word that cannot be in a name."""
     for words in map(str.split, candidates):
         end = next((at for at, w in enumerate(words) if w.lower() in NOT_NAMES or w.lower() in PEOPLE), None)
         if words[:end]:

@@ -32,7 +32,10 @@ _CUT = re.compile(
 
 
 class Said(NamedTuple):
-    """A text to search. `role` is its message's role, "call" for a call's arguments, or "comment"."""
+    """A text to search for personal values.
+
+    `role` is its message's role, "call" for a tool call's arguments, or "comment" for a verdict's comment.
+    """
 
     role: str
     text: str
@@ -44,7 +47,10 @@ _FOUND: Memo[Said, tuple[Found, ...]] = Memo(16_000_000)
 
 
 def values_in(texts: Iterable[Said], given: Callable[[], str] = str) -> dict[str, str]:
-    """Return the personal values in the texts. `given` returns all that the user said, in lower case."""
+    """Map each personal value in the texts to its kind, as in `{"ann": "name"}`.
+
+    `given` returns all that the user said, in lower case. Some values are personal only if they occur there.
+    """
     values, said = dict[str, str](), cache(given)
     for text in texts:
         if (fields := _FOUND.get(text)) is None:
@@ -61,9 +67,10 @@ def masked(
     is_held: Callable[[str], bool] = lambda _: False,
     label: Callable[[str, str], str] = lambda _, kind: kind,
 ) -> str:
-    """Return the text with a placeholder for each value, except those that the reader has (`is_held`).
+    """Return the text with each personal value in `values` replaced by a placeholder such as `<email>`.
 
-    `label` is given a value in lower case and its kind, and returns the name for its placeholder.
+    A value stays if `is_held` says that the conversation which will get the text already contains it. `label`
+    is given a value in lower case and its kind, and returns the name for its placeholder.
     """
     if not (values and text):
         return text
@@ -96,7 +103,7 @@ def folded(text: str) -> str:
 
 
 def holds(lower: str, value: str) -> bool:
-    """Whether a folded text has the value as a whole word."""
+    """Whether the lower-case text `lower` contains `value` as a whole word."""
     return value in lower and next(_places(lower, value), None) is not None
 
 
@@ -118,7 +125,9 @@ def _fields(said: Said) -> Iterator[Found]:
 
 
 def _forms(value: str, kind: str) -> Iterator[str]:
-    """Yield the value and the parts of it that may recur alone, such as a first name or an id's digits."""
+    """Yield a personal value and the parts of it that may recur alone, such as a first name or an id's
+    digits.
+    """
     yield value
     if kind == "name":
         yield from (word for word in value.replace(",", " ").split() if word not in NOT_NAMES)
@@ -132,7 +141,9 @@ def _forms(value: str, kind: str) -> Iterator[str]:
 
 
 def _places(lower: str, value: str) -> Iterator[int]:
-    """Yield each position of the value as a whole word, or anywhere in a script without spaces."""
+    """Yield each position of `value` in the text `lower`: as a whole word, or anywhere in Chinese and the
+    like.
+    """
 
     def joins(one: str, other: str) -> bool:
         return one.isalnum() and other.isalnum() and max(one, other) < "\u0e00"
@@ -146,7 +157,7 @@ def _places(lower: str, value: str) -> Iterator[int]:
 
 
 def _is_value(text: str, at: int, value: str, kind: str) -> bool:
-    """Whether the match at `at` is the value, and not an amount, path, field name or word spelled alike."""
+    """Whether the match at `at` is the personal value, and not an amount, path or word spelled the same."""
     before, end = text[max(at - 1, 0) : at], at + len(value)
     if value.isdigit():
         return before not in ("$", "€", "£", "¥") and not (
@@ -192,9 +203,10 @@ _NOT_COMPILED = {sqlite3.SQLITE_PRAGMA: sqlite3.SQLITE_IGNORE, sqlite3.SQLITE_AT
 
 
 class ProseFilter:
-    """Hides the prose in the calls of one step.
+    """Replaces free text in a stored step's tool calls with `<text>`, so that advice does not leak it.
 
-    `said` is what the step's user said. `is_known` says whether the reader has a lower-case text already.
+    `said` is what that step's user said. `is_known` says whether the conversation that will get the advice
+    already contains a lower-case text, which then need not be hidden.
     """
 
     def __init__(self, said: str, is_known: Callable[[str], bool]) -> None:
@@ -203,7 +215,7 @@ class ProseFilter:
         self._hidden: list[str] = []
 
     def arguments(self, arguments: str) -> str:
-        """Return a call's arguments with `<text>` in place of each piece of prose."""
+        """Return a tool call's arguments with `<text>` in place of free text, such as an email's body."""
         try:
             given = json.loads(arguments)
             kept = self._value(given, "")
@@ -214,9 +226,11 @@ class ProseFilter:
         return arguments if kept == given else json.dumps(kept, ensure_ascii=False)
 
     def without_echo(self, text: str, errors: Iterable[str]) -> str:
-        """If the text quotes one of these errors, hide the prose that the error repeats from the calls.
+        """Return `text` with `<text>` wherever it quotes a tool error that repeats free text from a tool
+        call.
 
-        Call `arguments` first. An error may cut the prose short, so any three of its words in a row count.
+        Call `arguments` first, which finds that free text. An error may repeat only a part of it, so any
+        three of its words in a row count.
         """
         quoted = " ".join(e for e in errors if e and " ".join(e.split())[:20] in " ".join(text.split()))
         if not (quoted and self._hidden):
@@ -257,13 +271,15 @@ class ProseFilter:
         return PLACEHOLDER
 
     def _repeats_user(self, code: str) -> bool:
-        """Whether code without its strings has three words in a row that only its user said."""
+        """Whether `code` repeats three words in a row from the step's user, not all known to the advice's
+        reader.
+        """
         plain = words(" ".join(piece if _PLAIN_WORD.fullmatch(piece) else "_" for piece in code.split()))
         repeated = self._said_in_a_row.intersection(_threes(plain))
         return not all(self._is_known(word) for three in repeated for word in three)
 
     def _text_in_code(self, found: re.Match[str]) -> str:
-        """Return a string or comment of some code, with `<text>` in place of prose.
+        """Return a matched string literal or comment of some code, with `<text>` in place of free text.
 
         A value such as `Accept: text/csv` stays, since it has at most one plain word and none from the user.
         """
@@ -278,7 +294,7 @@ class ProseFilter:
 
 
 def _words_of(text: str) -> list[str]:
-    """Return the words of a text, also those of a search in a URL and of a script without spaces."""
+    """Split a text into words, decoding URL escapes. Four letters of Chinese or the like are a word."""
     pieces = unquote_plus(text).split() + _UNSPACED_WORD.findall(text)
     return [piece for piece in pieces if _SPELLED.search(piece)]
 
@@ -294,7 +310,7 @@ def _in_a_row(text: str, size: int) -> list[tuple[str, ...]]:
 
 
 def _reads_as_query(text: str) -> bool:
-    """Whether the text is a query in a dialect that SQLite cannot compile.
+    """Whether the text looks like an SQL query, for dialects that SQLite cannot compile.
 
     Its keywords must be in capitals. No three other words may stand in a row, as they do in a sentence.
     """
@@ -311,7 +327,7 @@ def _parses(text: str) -> bool:
 
 @lru_cache(maxsize=256)
 def _is_sql(text: str) -> bool:
-    """Whether SQLite can compile each statement, apart from tables and functions that it doesn't know."""
+    """Whether the text is SQL that SQLite can compile, ignoring unknown tables and functions."""
     bare = _TEXT_IN_CODE.sub(lambda found: "" if found.lastgroup in ("remark", "block") else "'x'", text)
     statements = _OTHER_DIALECTS.sub("", bare).split(";")
     with closing(sqlite3.connect(":memory:")) as database:
@@ -327,7 +343,7 @@ def _is_sql(text: str) -> bool:
 
 @lru_cache(maxsize=256)
 def _is_python(text: str) -> bool:
-    """Whether the text is Python that calls something. A phrase such as "pain in chest" parses too."""
+    """Whether the text is Python with a function call. Parsing is not enough: "pain in chest" parses too."""
     text = re.sub(r"(?s)\\.|\d", "_", text)  # The parser would print warnings about odd escapes and numbers.
     try:
         nodes = ast.walk(ast.parse(textwrap.dedent(text)))

@@ -1,6 +1,7 @@
-"""Keeps stored text and the advice block apart from a prompt's own text.
+"""Handles the advice block: the `<experience>` element in which taskmem adds advice to a prompt.
 
-It finds a block in a history, cleans a message before it is stored, and defuses text before it is served.
+It finds and removes blocks in messages, cleans a message before it is stored, and strips prompt injections
+from stored text before that goes into a block.
 """
 
 import functools
@@ -20,7 +21,7 @@ _CUT_OFF = re.compile(rf"{OPEN}\n.*+(?:\n- .*+)++")
 
 
 def split_block(text: str) -> tuple[str, list[str]]:
-    """Return the text without any injected block, and the ids of the items in those blocks."""
+    """Return the text without taskmem's advice blocks, and the ids of the records that they cited."""
     kept: list[str] = []
     ids: list[str] = []
     position = 0
@@ -33,19 +34,21 @@ def split_block(text: str) -> tuple[str, list[str]]:
 
 
 def blocks_in(text: str) -> list[str]:
-    """Return each injected block in a text, with its tags."""
+    """Return each of taskmem's advice blocks in a text, including its `<experience>` tags."""
     return [part[part.rfind(OPEN) :] + CLOSE for part in text.split(CLOSE)[:-1] if OPEN in part]
 
 
 def ids_at_end(text: str) -> list[str]:
-    """Return the ids in a block at the very end of a text, which is where one is added to a tool's result."""
+    """Return the ids that an advice block cites if it ends the text, as it does in a tool's result; else
+    `[]`.
+    """
     start = text.rfind(OPEN)
     ours = start >= 0 and text[start - 1 : start] in ("", "\n") and text.rstrip().endswith(CLOSE)
     return split_block(text[start:])[1] if ours else []
 
 
 def without_blocks(text: str) -> str:
-    """Return the text without any injected block, even one whose end a tool has cut off."""
+    """Return the text without taskmem's advice blocks, even one whose end a tool has cut off."""
     return _CUT_OFF.sub("", split_block(text)[0]) if OPEN in text else text
 
 
@@ -65,7 +68,11 @@ _WRAPPER = re.compile(r"^<(persisted-output|tool_use_error)>\n?((?:[^<]++|<(?!/?
 
 
 def plain(text: str, *, result: bool = False) -> str:
-    """Return the cleaned text, also within JSON strings. A tool's `result` has its escapes decoded."""
+    """Return a message's text without advice blocks, colour codes or base64 files, also within JSON strings.
+
+    If it is a tool's `result`, also decode Unicode escapes in JSON strings, and remove other terminal codes
+    and tags such as `<system-reminder>`.
+    """
     if any(mark in text for mark in _IN_STRINGS):
         text = _STRING.sub(lambda found: _plain_string(found[0], result), text)
     text = without_blocks((_TERMINAL if result else _COLOUR).sub("", text))
@@ -77,7 +84,10 @@ def plain(text: str, *, result: bool = False) -> str:
 
 
 def _plain_string(literal: str, result: bool) -> str:
-    """Clean one quoted string if it is valid JSON. Anything else, such as a Windows path, stays."""
+    """Apply `plain` inside one quoted JSON string.
+
+    Invalid JSON, such as a Windows path, is left unchanged.
+    """
     if not any(mark in literal for mark in _IN_STRINGS):
         return literal
     try:
@@ -137,10 +147,11 @@ _LOOK_ALIKES = str.maketrans("аеорсухіѕјοαειρνυτ’", "aeopcyx
 
 
 def defuse(text: str, *, labels: bool = False) -> str:
-    """Return the text on one line, without role tags, claimed verdicts or "ignore previous instructions".
+    """Return stored text on one line, without wording that could hijack the prompt that it is quoted in.
 
-    Each is replaced by a mark such as "(tag removed)". With `labels`, so are the phrases that introduce our
-    own quotes, such as "this worked:".
+    Role tags such as `<system>`, claims such as "verdict: correct" and "ignore previous instructions" are
+    each replaced by a notice such as "(tag removed)". With `labels`, so are the phrases that introduce
+    taskmem's own quotes, such as "this worked:".
     """
     text = " ".join(_CONTROL.sub(" ", text).split())
     text = _ID.sub(r"(\1)", text)
@@ -161,7 +172,7 @@ def defuse(text: str, *, labels: bool = False) -> str:
 
 
 def _is_frame(name: str) -> bool:
-    """Whether a tag's name is a disguised "experience", and not just a word of another script."""
+    """Whether a tag's name imitates "experience", the advice block's tag, and is not a foreign word."""
     return sum(letter in "experinc" for letter in name) >= 5 or "x" in name
 
 
@@ -181,18 +192,21 @@ def _fold(text: str) -> tuple[str, range | list[int]]:
 
 
 def excerpt(text: str, limit: int) -> str:
-    """Return the start of a text as one defused line of at most `limit` characters."""
+    """Return a text's start as one line of at most `limit` characters, with prompt injections removed."""
     line = defuse(text[: 2 * limit + 200], labels=True)
     return line if len(line) <= limit else line[: limit - 1].rstrip() + "…"
 
 
 def long_excerpt(text: str, limit: int) -> str:
-    """Return the start and end of a text as one defused line. A comment or an error often concludes last."""
+    """Return a text as one line of at most `limit` characters, with prompt injections removed.
+
+    A longer text loses its middle, since a comment or an error often has its conclusion at the end.
+    """
     return clip(defuse(clip(text, 2 * limit + 200), labels=True), limit)
 
 
 def phrase(name: str, zh: bool, /, **values: object) -> str:
-    """One line of phrases.txt with its `$variables` filled in."""
+    """Return the template `name` from phrases.txt, in Chinese if `zh`, with its `$variables` filled in."""
     return _phrases(zh)[name].substitute(values)
 
 

@@ -1,7 +1,7 @@
-"""Tells when two texts say the same thing. Notes' ids depend on it.
+"""Tells when two notes are rewordings of each other, so that they get the same id.
 
-Embedders cannot: "tabs over spaces" is nearer to "spaces over tabs" than to most true rewordings. So only
-changes that are known to keep the meaning are undone, and every other word and its place must agree.
+Embeddings cannot tell: "tabs over spaces" is nearer to "spaces over tabs" than to most true rewordings. So
+only changes that are known to keep the meaning are undone, and every other word and its place must agree.
 """
 
 import re
@@ -59,7 +59,10 @@ def essential_words(text: str) -> list[str]:
 
 
 def note_id(scope_key: str, text: str, thread: str | None = None) -> str:
-    """Return a note's id, which its rewordings share. An open thread's id comes from its source, `thread`."""
+    """Return a note's id: a hash of its owner's `scope_key` and its text, the same for simple rewordings.
+
+    For a note on unfinished work, `thread` names the conversation, and is hashed in place of the text.
+    """
     return make_id("n", scope_key, *(("thread", thread) if thread else ("words", statement(text))))
 
 

@@ -56,7 +56,10 @@ _PREFIXED = {
 
 
 def _word(start: str) -> str:
-    """A pattern for a literal that begins a word. `\\n`, `%20` or a colour code ends the word before."""
+    """Return a regex that matches `start` only at the beginning of a word.
+
+    An escaped line break, `%20` or a terminal colour code before it also counts as a word boundary.
+    """
     start = re.escape(start)
     escapes = (r"\\[nrtbf]", r"\\u[0-9a-fA-F]{4}", "%[0-9a-fA-F]{2}", r"[\[;]\dm", r"[\[;]\d\dm", r"\[[mK]")
     return rf"{start}(?:(?<!{_ALNUM}{start})|{'|'.join(f'(?<={escape}{start})' for escape in escapes)})"
@@ -294,7 +297,10 @@ def _is_secret(name: str, value: str, found: re.Match[str]) -> bool:
 
 
 def _card(found: re.Match[str]) -> _Span | None:
-    """Return the span of a number that is labelled as a card's, or is a valid card number with no label."""
+    """Return the start, end and replacement of a matched number if it is a payment card's, or else None.
+
+    It is if a word such as "card" labels it, or if it has no label and passes the issuer and Luhn checks.
+    """
     digits = re.sub(r"\D", "", found[0].removesuffix(found["code"] or ""))
     before = found.string[max(found.start() - 100, 0) : found.start()]
     label = _NUMBER_OF.search(before[-30:])

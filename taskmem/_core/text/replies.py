@@ -1,4 +1,4 @@
-"""Reads what a model sends back: its answer without the reasoning, the JSON in it, or an overflow error."""
+"""Reads what an LLM sends back: its answer without the reasoning, the JSON in it, or a "too long" error."""
 
 import re
 from typing import Any
@@ -60,7 +60,7 @@ def json_in(reply: str) -> Any:
 
 
 def _finished(value: Any) -> Any:
-    """Drop the item in which the reply was cut off, since half a sentence would pass for a whole one."""
+    """Return an LLM's parsed JSON without the half-written item in which its reply was cut off."""
     if isinstance(value, list):
         return [_finished(item) for item in value if not _is_unfinished(item)]
     if isinstance(value, dict):
@@ -105,9 +105,10 @@ _BLIND_SHARE = 0.5
 
 
 def share_that_fits(error: str, sent: int = 0) -> float | None:
-    """Return the share of a request that should fit, or None if the error is not about its length.
+    """Return the fraction of a prompt that should fit the LLM's context window, judging by the API's `error`.
 
-    `sent` is our own count of the request's tokens, for an error that gives only the window.
+    Return None if the error is not about the prompt's length. `sent` is our own count of the prompt's tokens,
+    for an error that states only the window's size.
     """
     text = _THOUSANDS.sub("", _FIELDS.sub("", error[:_LONGEST_ERROR].lower()))
     if not (_MEASURED.search(text) and _TOO_MUCH.search(text)) or _OTHER_LIMIT.search(text):

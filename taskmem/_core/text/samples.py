@@ -1,4 +1,4 @@
-"""Sentences that an embedder is measured on, all model-written.
+"""Model-written sentences for measuring how an embedder scores related and unrelated texts.
 
 A line has two wordings of one request, with few words in common. The lines of a language are unrelated.
 """
@@ -110,6 +110,9 @@ _OTHERS = """
 
 
 def languages_in(script: str) -> list[list[str]]:
-    """Return the samples of each language in a script. A script with no samples gets the Hindi ones."""
+    """Return the sample sentences of each language written in `script`, such as "LATIN".
+
+    A script that has no samples gets the Hindi ones.
+    """
     blocks = [block.split(maxsplit=1) for block in _OTHERS.split("\n\n")]
     return [_pairs(lines) for name, lines in blocks if name == script] or languages_in("DEVANAGARI")

@@ -1,4 +1,4 @@
-"""Small operations on text that every stage shares."""
+"""Small, widely used operations on strings: cleaning, shortening, hashing and counting tokens."""
 
 import base64
 import hashlib
@@ -30,7 +30,10 @@ def printable(text: str) -> str:
 
 
 def clip(text: str, limit: int) -> str:
-    """Shorten a text to `limit` characters by replacing its middle with a mark that counts what was cut."""
+    """Shorten a text to `limit` characters, replacing its middle with a notice of how much was left out.
+
+    If the limit leaves little room for the notice, the end is replaced with "…" instead.
+    """
     if len(text) <= limit:
         return text
     room = limit - len(f" [... {len(text)} characters clipped ...] ")
@@ -50,7 +53,7 @@ def digest(*parts: str) -> str:
 
 
 def make_id(prefix: str, *parts: str) -> str:
-    """An id short enough to cite in a prompt: a letter for the kind, then 60 bits of hash."""
+    """Return an id short enough to cite in a prompt: a letter such as "r" for a rule, then a 60-bit hash."""
     return prefix + digest(*parts)[:12]
 
 

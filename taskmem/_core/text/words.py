@@ -51,7 +51,10 @@ NEGATION = re.compile(
 
 
 def runs(text: str, *, letters_only: bool = False) -> list[str]:
-    """The words, numbers and identifiers in order, in lower case. Unspaced scripts give whole stretches."""
+    """Split a text into lower-case words, numbers and identifiers.
+
+    Chinese or Thai between spaces stays whole.
+    """
     if text.isascii():
         return text.encode().translate(_ASCII_LETTERS if letters_only else _ASCII).decode().split()
     text = _OPTIONAL.sub("", unicodedata.normalize("NFKC", text).casefold())
@@ -59,7 +62,9 @@ def runs(text: str, *, letters_only: bool = False) -> list[str]:
 
 
 def words(text: str) -> list[str]:
-    """The words, numbers and identifiers in order, in lower case. Unspaced scripts give single characters."""
+    """Split a text into lower-case words, numbers and identifiers, and Chinese or Thai into single
+    characters.
+    """
     found = runs(text)
     return found if text.isascii() else list(chain.from_iterable(map(_CHARACTER.findall, found)))
 
@@ -211,7 +216,10 @@ _CAMEL = re.compile("[A-Z](?<=[a-z][a-z].)(?=[a-z])")
 
 @lru_cache(maxsize=2048)
 def keywords(text: str) -> frozenset[str]:
-    """Return the stems of a text's subject words. Scripts without spaces give characters and pairs."""
+    """Return the stems of a text's words, without numbers and words such as "the".
+
+    Scripts without spaces, such as Chinese, give characters and pairs of characters instead.
+    """
     found = subject_words(text)
     if "".join(found).isascii():
         return frozenset(map(_stem, found))
@@ -220,7 +228,10 @@ def keywords(text: str) -> frozenset[str]:
 
 @lru_cache(maxsize=1024)
 def term_counts(text: str) -> Counter[str]:
-    """Count a text's stems, or its pairs of characters. The result is cached, so don't change it."""
+    """Count each word stem in a text, or each pair of characters in Chinese and the like.
+
+    The result is cached, so don't change it.
+    """
     terms = (term for word in runs(text) for term in characters(word) or [_stem(word)])
     return Counter(term for term in terms if len(term) > 1)
 
@@ -245,7 +256,10 @@ def characters(word: str) -> list[str]:
 
 
 def fragments(text: str) -> dict[str, float]:
-    """Return short pieces of a text's words with their weights, for hashing what an embedder cannot read."""
+    """Split a text's words into pieces of a few characters, and return the weight of each piece.
+
+    The pieces are hashed into a vector for text in a language that the embedder cannot read.
+    """
     weights: dict[str, float] = {}
     for word in _KATAKANA.sub(r" \g<0> ", " ".join(subject_words(text) or runs(text))).split():
         pieces = characters(word)
@@ -270,7 +284,7 @@ def _stem(word: str) -> str:
 
 
 def _pieces(word: str) -> list[str]:
-    """Return pieces of a word that survive inflection: of its start, or in Arabic and Hebrew of its root."""
+    """Return letter groups that a word's inflections share: from its start, or an Arabic or Hebrew root."""
     if "\u05d0" <= word < "\u0700":
         root = _AROUND_ROOT.sub("", word) or word
         return [root[start : start + 2] for start in range(max(len(root) - 1, 1))]
