@@ -1,1 +1,1 @@
-"""Chroma, embedders and chat clients, behind the protocols of the core."""
+"""The adapters to outside systems: the Chroma store, embedding models and chat models."""

@@ -67,7 +67,10 @@ class AnthropicChatClient(ApiChatClient):
 
 
 def _conversation(messages: Messages) -> dict[str, Any]:
-    """Return a request's `system` and `messages`. Tool calls go as text, since it defines no tools."""
+    """Convert messages into the `system` and `messages` fields of a request to Anthropic.
+
+    Tool calls and their results are sent as plain text, since the request defines no tools.
+    """
     texts = [(each.role, text) for each in parsed(messages) if (text := text_with_calls(each).strip())]
     system = "\n\n".join(text for role, text in texts if role == "system")
     turns = [{"role": role.replace("tool", "user"), "content": t} for role, t in texts if role != "system"]

@@ -8,7 +8,7 @@ from taskmem._core.errors import InputError
 
 
 def check_model(model: object, kind: str = "a chat model") -> str:
-    """Return a model's name or folder as text."""
+    """Return a chat or embedding model's name or folder as a string, or raise InputError if it is neither."""
     if not isinstance(model, str | os.PathLike) or not str(model).strip():
         raise InputError(f"model must be the name of {kind}, not {model!r}.")
     return str(model)

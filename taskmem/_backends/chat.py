@@ -51,7 +51,7 @@ class ApiChatClient:
 
 
 def parsed(messages: Messages) -> list[StateMessage]:
-    """Return messages of any accepted shape as our own classes. A bare text is one user message."""
+    """Convert a caller's chat messages into taskmem's message classes. A string becomes one user message."""
     if found := [UserMessage(messages)] if isinstance(messages, str) else parse(messages, verbatim=True):
         return [*found]
     raise InputError("A chat model needs at least one message.")
@@ -64,7 +64,10 @@ def text_with_calls(message: StateMessage) -> str:
 
 
 def response_of(model: str, text: str, finish_reason: str | None, *tokens: int | None) -> LLMChatResponse:
-    """Return a model's text without its `<think>` parts. Raise ModelError if that leaves nothing."""
+    """Build an `LLMChatResponse` from a model's text, without the reasoning in its `<think>` tags.
+
+    Raise ModelError if no text is left.
+    """
     if content := without_reasoning(text):
         return LLMChatResponse(content, finish_reason, *tokens)
     if finish_reason == "length":

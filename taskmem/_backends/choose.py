@@ -1,4 +1,4 @@
-"""The embedder for a store that was opened without one."""
+"""Chooses the embedding model for a store when the caller has named none."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,11 @@ from taskmem._core.model.protocols import Embedder
 
 
 def embedder_for(model: str | None, zh: bool = False, settings: Mapping[str, Any] | None = None) -> Embedder:
-    """Return the embedder whose name and settings a store has kept. None gives that of a new store."""
+    """Create the embedder that a store has recorded as `model`, with its recorded `settings`.
+
+    If `model` is None the store is new, and gets the default embedder. With `zh` (Chinese) it gets a
+    multilingual one instead, if the extra `local` is installed.
+    """
     if model is None:
         return SentenceTransformerEmbed(MULTILINGUAL_MODEL if zh and hub.has_local_extra() else DEFAULT_MODEL)
     settings = settings if isinstance(settings, Mapping) else {}  # An export may have been edited.

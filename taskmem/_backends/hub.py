@@ -12,7 +12,7 @@ from taskmem._core.runtime.log import describe
 
 
 def has_local_extra() -> bool:
-    """Return whether the extra `local` is installed, without the seconds that importing it takes."""
+    """Whether the packages of `taskmem[local]`, such as torch, are installed. They are not imported."""
     return all(find_spec(name) for name in ("sentence_transformers", "transformers", "torch"))
 
 
@@ -31,10 +31,10 @@ def fetch(repository: str, revision: str, name: str) -> Path:
 def load(
     model: str, loader: Callable[[str, bool], Any], needed: str = "config.json", revision: str | None = None
 ) -> Any:
-    """Return `loader(folder, True)` for a model on disk, or else `loader(model, False)`, which downloads it.
+    """Load a Hugging Face model by calling `loader(source, offline)`, from disk if possible.
 
-    A cached copy is used only if it has the file `needed`, or the hub is known to lack that file. A copy
-    that another library fetched may lack it, and would then give other results without any error.
+    A cached copy is used only if it has the file `needed`, or the hub is known to lack that file. A copy that
+    another library fetched may lack it, and would then give other results without any error.
     """
     cache, commit = _folder(model), commit_of(model, revision)
     try:

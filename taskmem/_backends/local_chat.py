@@ -99,7 +99,7 @@ class LocalChat:
 
 
 def _plain(message: StateMessage, tokenizer: Any) -> str:
-    """Return a message as text. Tokens such as `<|im_end|>` are broken up, or they would end the turn."""
+    """Return a chat message as text, with control tokens such as `<|im_end|>` broken up to have no effect."""
     text = text_with_calls(message)
     for token in tokenizer.all_special_tokens:
         text = text.replace(token, f"{token[0]} {token[1:]}")

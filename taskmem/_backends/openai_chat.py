@@ -58,7 +58,7 @@ def _text(event: Any, part: str, field: str = "content") -> str:
 
 
 def _as_dicts(messages: Messages) -> list[dict[str, Any]]:
-    """Return the messages as the API takes them: each call has an id, and each result names its call."""
+    """Convert messages to OpenAI's format, giving each tool call an id and each tool result its call's id."""
     dicts, waiting = list[dict[str, Any]](), list[ToolCall]()
     for position, message in enumerate(parsed(messages)):
         dicts.append({"role": message.role, "content": clean(message.content)})

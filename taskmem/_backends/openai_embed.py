@@ -66,7 +66,10 @@ class OpenAIEmbed:
         await self._clients.aclose()
 
     async def _ask(self, texts: list[str]) -> list[Any]:
-        """Return the texts' vectors. If the server refuses them, send half as many, or half of one text."""
+        """Request a vector for each text.
+
+        If the server refuses, split the batch, or halve a lone text, and retry.
+        """
         client = await self._clients.current()
         try:
             reply = await client.embeddings.create(input=texts, encoding_format="float", **self._request)
@@ -84,7 +87,10 @@ class OpenAIEmbed:
 
 
 def reopen(name: str, settings: Mapping[str, Any]) -> OpenAIEmbed:
-    """Return the embedder that a store calls `openai:NAME`. Its address comes only from the environment."""
+    """Recreate the embedder that a store has recorded as `openai:NAME`, from its recorded `settings`.
+
+    The server's address and key come from the environment, never from the store.
+    """
     if not (os.environ.get("OPENAI_API_KEY") or os.environ.get("OPENAI_BASE_URL")):
         raise InputError(
             f"The embedder openai:{name} is reached through an API. Set OPENAI_API_KEY or OPENAI_BASE_URL, "

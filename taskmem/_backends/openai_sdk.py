@@ -1,4 +1,4 @@
-"""What the clients of APIs share: an SDK client for each event loop, and errors that name the cure."""
+"""What the OpenAI and Anthropic clients share: an SDK client for each event loop, and helpful errors."""
 
 import os
 import sys
@@ -33,7 +33,10 @@ class Clients:
         self._lock = threading.Lock()
 
     async def current(self) -> Any:
-        """Return the running loop's client. It is made in a thread, since importing an SDK is slow."""
+        """Return the SDK client for the running event loop.
+
+        A new one is made in a thread, as imports are slow.
+        """
         loop = current_token().native_token
         return self._by_loop.get(loop) or await anyio.to_thread.run_sync(self._connect, loop)
 
@@ -67,14 +70,20 @@ class Clients:
 
 
 def own_headers(request: dict[str, Any]) -> dict[str, Any]:
-    """Return the request. If memory itself makes it, add the header by which a taskmem proxy ignores it."""
+    """Return an LLM request's arguments, with an extra header if taskmem itself is making the request.
+
+    The header tells a taskmem proxy to pass the request on without adding advice or recording it.
+    """
     headers = {MEMORY_HEADER: "off", **(request.get("extra_headers") or {})}
     return request | {"extra_headers": headers} if inside_memory.get() else request
 
 
 @contextmanager
 def model_errors(model: str, cures: Mapping[int, str] = _CURES) -> Iterator[None]:
-    """Turn any error of a request into a ModelError. `cures` has advice by HTTP status, with 0 for others."""
+    """Turn any error inside the `with` into a ModelError that names `model` and suggests a fix.
+
+    `cures` maps an HTTP status to the suggestion. The key 0 covers all other errors.
+    """
     try:
         yield
     except TaskMemError:

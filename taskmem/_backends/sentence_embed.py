@@ -66,7 +66,10 @@ class SentenceTransformerEmbed:
 
     @property
     def _stored_settings(self) -> dict[str, Any]:
-        """The commit that a store keeps. The default model has none, or reopening would need torch."""
+        """The model's Hugging Face commit, which a store records in order to load the same weights again.
+
+        It is empty for the default model, where naming a commit would make the store need torch.
+        """
         commit = self._encoder and self._encoder.commit
         return {"revision": commit} if commit and (self.revision or self.model != DEFAULT_MODEL) else {}
 
@@ -78,7 +81,7 @@ class SentenceTransformerEmbed:
         return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
 
     def readable(self, text: str) -> float:
-        """Return the share of a text's first tokens that the model knows; 1 until the model is loaded."""
+        """Return the share of a text's first tokens that are in the model's vocabulary (1 until loaded)."""
         if self._encoder is None:
             return 1.0
         ids = self._encoder.token_ids(clean(text[:400]))
@@ -174,7 +177,7 @@ _torch = functools.lru_cache(maxsize=2)(_TorchModel)
 
 
 def _tokenizer(vocabulary: Path, max_tokens: int) -> Any:
-    """Return a tokenizer that truncates and never pads, on either major version of the library."""
+    """Load a tokenizer that truncates to `max_tokens` and never pads, with either API of `tokenizers`."""
     library: Any = import_module("tokenizers")
     tokenizer = library.Tokenizer.from_file(str(vocabulary))
     if hasattr(tokenizer, "compile"):

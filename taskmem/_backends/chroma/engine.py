@@ -42,7 +42,10 @@ class Engine(ABC):
 
     @abstractmethod
     def create(self, name: str, metadata: Metadata, hnsw: Metadata | None) -> Collection | None:
-        """Create a collection with these settings for its index. Return None if the name is taken."""
+        """Create a collection, with `hnsw` as its vector index's settings.
+
+        Return None if the name is taken.
+        """
 
     @abstractmethod
     def relabel(self, collection: str, metadata: Metadata) -> None: ...
@@ -52,10 +55,13 @@ class Engine(ABC):
 
     @abstractmethod
     def request(self, collection: str, verb: str, **body: Any) -> Any:
-        """Run one of READS or WRITES. The arguments and the answer are those of Chroma's HTTP API."""
+        """Send Chroma the operation `verb`, such as "get" or "upsert".
+
+        Body and answer follow its HTTP API.
+        """
 
     def get(self, collection: str, ids: Sequence[str]) -> dict[str, Metadata]:
-        """Return the metadata, by id, of those of these records that exist."""
+        """Return the metadata of the Chroma records with these ids, by id. Unknown ids are left out."""
         found: dict[str, Metadata] = {}
         for some in batches(ids, ROWS_A_CALL):
             found |= _by_id(self.request(collection, "get", ids=some, limit=len(some), include=["metadatas"]))
@@ -71,9 +77,10 @@ class Engine(ABC):
         )
 
     def select_all(self, collection: str, where: Filter, *, whole: bool = False) -> dict[str, Metadata]:
-        """Return every matching record. It may miss some while another client deletes records.
+        """Return every record that matches `where`, by id, with its metadata if `whole` is set.
 
-        Distributed Chroma keeps no order, so its pages can overlap. They are read until none is missing.
+        Some may be missed while another client deletes records. Distributed Chroma keeps no order between
+        requests, so the listing is repeated until it has as many distinct records as were counted.
         """
         found: dict[str, Metadata] = {}
         offset = 0
@@ -120,10 +127,10 @@ class Engine(ABC):
             self.request(collection, "delete", ids=some)
 
     def load(self, collection: str) -> None:
-        """Make a collection's first read, at which Chroma puts every vector in its log into the index.
+        """Read once from a collection, which makes Chroma replay its write log into the vector index.
 
-        This must come before any write. Chroma would index the written vectors twice, which can cut other
-        records out of the index's graph.
+        Call this before any write to the collection. Otherwise Chroma indexes the written vectors twice,
+        which can make other records impossible to find.
         """
         self.get(collection, ["-"])
 

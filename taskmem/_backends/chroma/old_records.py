@@ -1,8 +1,8 @@
-"""Reads a store of format 1 or 2, as the release that wrote it would.
+"""Reads a store that an earlier release wrote (format 1 or 2), so that it can be migrated.
 
-`NAME.steps.N`, `NAME.notes.N` and `NAME.rules.N` held the records with vectors, and `NAME` all others. What
-did not fit one of Chroma's records went into `NAME.parts`. Format 2 first wrote each change to a journal,
-`NAME.journal.N`, in numbered rounds, so the latest changes may be only there.
+The collections `NAME.steps.N`, `NAME.notes.N` and `NAME.rules.N` held the records with vectors, and `NAME`
+all others. What did not fit one of Chroma's records went into `NAME.parts`. Format 2 first wrote each change
+to a journal, `NAME.journal.N`, in numbered batches called rounds, so the latest changes may be only there.
 """
 
 import binascii
@@ -64,7 +64,7 @@ class OldStore:
             ) from None
 
     def pages(self) -> Iterator[tuple[str, list[OldRecord]]]:
-        """Yield every record, in the order of KINDS, in pages of one kind together with that kind's label."""
+        """Yield the old store's records in batches of one kind, such as `("step", [...])`."""
         for label in KINDS:
             places = dict.fromkeys(
                 self.ids_in_root([label]), self._root.id
@@ -78,12 +78,15 @@ class OldStore:
                 yield label, [*filter(None, (self._record(label, id, stored.get(id)) for id in ids))]
 
     def ids_in_root(self, kinds: Sequence[str]) -> list[str]:
-        """Return the ids of the old records in the main collection. Those of new rows have a slash."""
+        """Return the ids of the old-format records of these kinds in the store's main Chroma collection.
+
+        Migrated data shares that collection, and is recognised by the slash in its ids.
+        """
         found = self._engine.select_all(self._root.id, {"kind": {"$in": list(kinds)}})
         return [id for id in found if "/" not in id]
 
     def drop_tables(self) -> None:
-        """Drop all but the main collection. A killed process may have left spare ones beside those in use."""
+        """Drop all the old store's Chroma collections except the main one."""
         tables = [f"{label}s.{self._generation + n}" for label in _SEARCHED for n in (-1, 0, 1)]
         journals = [f"journal.{self._round // _ROUNDS_A_COLLECTION + n}" for n in (-2, -1, 0, 1)]
         for suffix in (*tables, *journals, "parts"):
@@ -91,7 +94,10 @@ class OldStore:
 
     @cached_property
     def _journal(self) -> dict[str, dict[str, list[_Change]]]:
-        """The changes by kind and record. Those of the next round count once the current round is closed."""
+        """The changes in the old store's write-ahead journal, by kind of record and then by record id.
+
+        The journal has numbered batches. The current one is read and, if it was closed, the next one too.
+        """
         changes: dict[str, dict[str, list[_Change]]] = defaultdict(lambda: defaultdict(list))
         for number in (self._round, self._round + 1):
             found = self._layout.find(suffix := f"journal.{number // _ROUNDS_A_COLLECTION}")
@@ -123,7 +129,10 @@ class OldStore:
         return OldRecord(id, record, unpacked(vector) if vector else None, tags) if exists else None
 
     def _decoded(self, record: Metadata, parts_in: str) -> tuple[bytes, bytes]:
-        """Return a record's vector and its payload. Both are empty if it is damaged."""
+        """Return an old record's vector bytes and compressed content. Both are empty if it is damaged.
+
+        `parts_in` names the collection that holds the rest of a long record.
+        """
         try:
             cut, size, count, stem = record["_"].split(" ")
             ids = [f"{stem}.{number}" for number in range(int(count))]
@@ -136,10 +145,11 @@ class OldStore:
 
 
 def _effective_changes(entries: Sequence[tuple[str, bytes]], round: int) -> Iterator[_Change]:
-    """Yield the changes that took effect, given the kind and payload of a round's entries as they arrived.
+    """Yield the changes that took effect in one batch (`round`) of an old store's write-ahead journal.
 
-    A write had no effect after a "hold" or the "close". Nor had it if an entry that its writer had not seen
-    had claimed the same record. Its writer then sent it again.
+    `entries` are (kind, payload) pairs in order of arrival. A write is skipped if it came after a "hold" or
+    "close" entry, or if it conflicts with an entry that its writer had not seen. The writer sent such a write
+    again later.
     """
     read = [(kind, *_read_entry(payload, round)) for kind, payload in entries]
     if any(seen > place for place, (_, seen, _) in enumerate(read)):  # The server has not kept their order.
@@ -158,7 +168,10 @@ def _effective_changes(entries: Sequence[tuple[str, bytes]], round: int) -> Iter
 
 
 def _read_entry(payload: bytes, round: int) -> tuple[int, list[_Change]]:
-    """Return how many entries of its round an entry's writer had seen, and the entry's changes."""
+    """Decode one entry of an old store's write-ahead journal, from the batch numbered `round`.
+
+    Return how many entries of that batch its writer had seen, and the changes that it makes to records.
+    """
     reader = zlib.decompressobj()
     try:
         (seen, _), listed = json.loads(reader.decompress(payload))
@@ -182,7 +195,11 @@ def _fields_in(payload: bytes) -> dict[str, Any]:
 
 
 def _edit(fields: dict[str, Any], edits: bytes) -> None:
-    """Apply edits that set a field or swap the items of a list. Edits of counts are no longer needed."""
+    """Apply an old journal's JSON edits to a record's `fields`, in place.
+
+    "set" replaces a field, and "swap" removes and adds list items. Edits of counters are ignored, since
+    counts are no longer stored.
+    """
     for name, (verb, *values) in json.loads(edits).items():
         if verb == "set":
             fields[name] = values[0]

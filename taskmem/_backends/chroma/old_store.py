@@ -1,7 +1,7 @@
-"""Migrates a store of format 1 or 2: copies its records into rows, and then deletes the old ones.
+"""Migrates a store of format 1 or 2: copies its records into the current format, then deletes the old ones.
 
-The old records stay as they are until a mark says that the copy is whole. The copy depends only on them, so
-it can be stopped and begun again, and several clients of a server can make it at once.
+The old records stay untouched until a stored marker says that the copy is complete. So the migration can be
+stopped and begun again, and several clients of a server can run it at once.
 """
 
 from collections.abc import Sequence
@@ -40,7 +40,10 @@ _Searched = StoredStep | StoredNote | StoredRule
 
 
 def migrate(reader: Reader, embedding: Embedding) -> None:
-    """Call it under the write lock. It calls no model, apart from an embedder that runs in this process."""
+    """Convert a store of an earlier format to the current one, in place. Hold the store's write lock.
+
+    No LLM or paid API is called. Vectors are renewed only if the embedder runs in this process.
+    """
     store = reader.store
     assert isinstance(store, ChromaStore)
     layout = store.layout
@@ -102,7 +105,11 @@ class _Copy:
         return Transaction(self._reader.view())
 
     def _copy(self, label: str, page: Sequence[OldRecord]) -> None:
-        """Store one page. A damaged record gets a damaged row, for `check` to name and `forget` to remove."""
+        """Store a batch of old records, all of the kind `label`, in the current format.
+
+        An unreadable record is stored as a placeholder that fails its checksum, so that `taskmem check`
+        reports it and `taskmem forget` can remove it.
+        """
         done = self._begin().get(KINDS[label], [each.id for each in page])
         records, vectors, outdated, damaged = [], {}, [], []
         for id, before, vector, tags in page:
@@ -122,7 +129,10 @@ class _Copy:
         index_waiting(self._reader.view())
 
     def _embedded(self, records: Sequence[_Searched]) -> dict[str, Vector]:
-        """Return new vectors by id, or none if the embedder is a service or cannot be loaded."""
+        """Embed these records again, and return the vectors by id.
+
+        Return {} if no local embedder can be used.
+        """
         if not (records and self._can_embed):
             return {}
         situations = [record.situation for record in records]

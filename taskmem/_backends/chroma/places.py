@@ -72,5 +72,8 @@ class ServerStore(ChromaStore):
         return engine.now() if engine else super().clock()
 
     def close(self) -> None:
-        """The connections close as soon as no thread uses the engine any more."""
+        """Drop the server's client.
+
+        Its connections close once the threads that are using it have finished.
+        """
         self._engines, self._layout = {}, None

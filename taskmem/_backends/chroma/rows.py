@@ -1,7 +1,8 @@
-"""The `Store` protocol, on Chroma. The protocol documents the methods.
+"""Implements the `Store` protocol on Chroma. See `_core/storage/rows.py` for what each method does.
 
-Each row is one Chroma record. Its metadata holds the row's data in base64, its verdict and its tags. A tag's
-value begins with the row's kind, as in "note root", since Chroma reads all matches of each term of a filter.
+Each `Row` is one Chroma record, whose metadata holds the row's data in base64, its verdict and its tags. A
+tag's value is prefixed with the row's kind, as in "note root". That keeps filters narrow, since Chroma reads
+all matches of each term before it combines them.
 """
 
 import binascii
@@ -37,7 +38,7 @@ _UNUSED_INDEX = {**_FLUSH, "max_neighbors": 4, "ef_construction": 4}
 
 
 def is_store(collection: Collection) -> bool:
-    """Whether this is the main collection of a store, in any format."""
+    """Whether a Chroma collection is the main one of a taskmem store, and not an index or someone else's."""
     return "taskmem" in collection.metadata and "generation" in collection.metadata
 
 
@@ -56,7 +57,10 @@ class Layout:
 
     @property
     def root(self) -> Collection | None:
-        """The collection of the rows, if it existed when it was last looked for."""
+        """The store's main Chroma collection, which holds its data.
+
+        None if it was absent at the last lookup.
+        """
         return self._found.get("")
 
     def find(self, suffix: str, *, afresh: bool = False) -> Collection | None:
@@ -76,7 +80,7 @@ class Layout:
         return self._found.get(suffix)
 
     def make(self, suffix: str) -> Collection:
-        """Return a collection, creating it if need be."""
+        """Return the store's Chroma collection `NAME.suffix` (`NAME` for ""), creating it if need be."""
         if found := self.find(suffix):
             return found
         metadata, hnsw = ({"taskmem": FORMAT}, _SEARCHED_INDEX) if suffix else (LABEL, _UNUSED_INDEX)
@@ -102,10 +106,10 @@ _SAME_DISTANCE = 0.001
 
 
 def nudged(id: str, vector: Vector | None = None) -> Vector:
-    """Return `vector` plus some noise that depends on `id`. Chroma's index loses near-equal vectors.
+    """Return `vector` plus noise that is seeded by `id`, since Chroma's index loses near-equal vectors.
 
-    The noise is at a right angle to the vector, so it hardly changes the score of a close match.
-    A row has no vector, but Chroma demands one, so a row gets the noise alone.
+    The noise is at a right angle to the vector, so it hardly changes the score of a close match. Without a
+    `vector`, return only noise: Chroma demands a vector even for records that we never search.
     """
     vector = np.zeros(4, np.float32) if vector is None else vector
     seeded = hashlib.shake_128(id.encode()).digest(len(vector))
@@ -158,7 +162,7 @@ _VALUE_CHARS, _PREDICATES = 4000, 8  # Distributed Chroma's quotas for a value a
 
 
 class ChromaStore(ABC):
-    """Subclasses say where the store is: in a folder, in memory or on a server."""
+    """The base of the stores that keep their data in Chroma: in a folder, in memory or on a server."""
 
     shared = False
 
@@ -167,7 +171,7 @@ class ChromaStore(ABC):
 
     @abstractmethod
     def session(self, *, write: bool) -> AbstractContextManager[Layout]:
-        """Open the store, and give its collections for the length of one `lock`."""
+        """Open the store for a `with` block, and yield the object that finds its Chroma collections."""
 
     def wipe(self) -> None:  # noqa: B027 - only a folder has files
         pass
@@ -227,10 +231,11 @@ class ChromaStore(ABC):
         return [*self.layout.engine.select(root.id, {_AT: {"$gt": int(time * 1000)}}, most)] if root else []
 
     def put(self, rows: Sequence[Row]) -> None:
-        """Other clients ask for recent rows only, so rows that were slow to arrive get a newer time.
+        """Write these rows to Chroma in one request, each with its time of writing.
 
-        No client may miss a removal's mark, even if its writer dies. So on a server, a mark is put with a
-        time in the future, which is corrected once it has arrived.
+        Other clients of a server poll for recent writes by that time, so it is renewed if the request was
+        slow. A request that records a removal is dated in the future and corrected afterwards, so that no
+        client misses it even if this process dies.
         """
         layout, ids = self.layout, [row.id for row in rows]
         root, began = layout.make(""), self.clock()
@@ -276,9 +281,10 @@ class ChromaStore(ABC):
     def _list(
         self, terms: Where, kinds: Sequence[str], most: int | None, *, whole: bool
     ) -> dict[str, Metadata]:
-        """Return the records that have one of the given values for each key, or any `most` of them.
+        """Return by id the Chroma records that have, for each key of `terms`, one of the listed values.
 
-        Paging by offset is unreliable on a server, so a filter with too many matches is split into several.
+        `most` limits their number, and `whole` includes their metadata. Paging by offset is unreliable on a
+        server, so a filter with too many matches is split into several.
         """
         engine, root = self.layout.engine, self.layout.root
         if not (root and all(terms.values())):
@@ -308,7 +314,10 @@ class ChromaStore(ABC):
 
 
 def _terms(kinds: Sequence[str], where: Where) -> Where:
-    """Return, for each key of the metadata, the stored values that match."""
+    """Translate a filter on tags into the values that Chroma's metadata holds, which begin with the kind.
+
+    For example, `["note"]` and `{"scope": ["root"]}` give `{"scope": ["note root"]}`.
+    """
     asked = {tag: [*values, ANY] if tag == USES and values else values for tag, values in where.items()}
     terms = {tag: [f"{kind} {value}" for kind in kinds for value in values] for tag, values in asked.items()}
     return terms or {_KIND: kinds}
@@ -343,7 +352,7 @@ def _encoded(row: Row, time: float) -> Metadata:
 
 
 def joined_base64(metadata: Metadata, prefix: str) -> str:
-    """Join the values that a long text was cut into, such as those under "data0", "data1" and "data2"."""
+    """Reassemble a long base64 text that is split over the metadata keys `prefix` + 0, 1, 2 and so on."""
     pieces: list[str] = []
     while isinstance(piece := metadata.get(f"{prefix}{len(pieces)}"), str):
         pieces.append(piece)
@@ -351,7 +360,10 @@ def joined_base64(metadata: Metadata, prefix: str) -> str:
 
 
 def decoded(records: Mapping[str, Metadata]) -> list[Row]:
-    """Turn Chroma's records into rows. A damaged record gives a row whose data fails its checksum."""
+    """Convert Chroma's metadata, by id, into `Row` objects.
+
+    Damaged data is left for the checksum to catch.
+    """
     rows = []
     for id, metadata in records.items():
         kind, data = str(metadata.get(_KIND, "")), b""

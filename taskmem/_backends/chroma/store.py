@@ -127,7 +127,10 @@ def read_timeout(given: float | str | None) -> float:
 
 
 def _name(given: str | None) -> str | None:
-    """Return the store's name in Chroma, if one is set. A name that Chroma would refuse gets a stand-in."""
+    """Return the Chroma collection name for `given` or TASKMEM_COLLECTION, or None if neither is set.
+
+    A name that Chroma would refuse is replaced by its letters and digits plus a hash.
+    """
     name = os.environ.get("TASKMEM_COLLECTION") or None if given is None else given
     if name is not None and (not isinstance(name, str) or not name.strip()):
         raise InputError(f"collection_name must be text that is not empty, not {name!r:.60}.")

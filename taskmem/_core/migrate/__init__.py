@@ -1,1 +1,1 @@
-"""Brings the records of formats 1 and 2 up to date, for a store and for an export."""
+"""Converts records that earlier releases wrote (formats 1 and 2), in a store or in an export file."""

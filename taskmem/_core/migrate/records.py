@@ -31,7 +31,10 @@ _QUOTED_WORDS = re.compile(
 
 
 def current_fields(label: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an old record's JSON in today's shape. An old step named its runs in three separate fields."""
+    """Convert the JSON of an old-format record of the kind `label` to the current fields.
+
+    Only steps change: the three fields that named a step's runs are merged into one list.
+    """
     if label != StoredStep.kind_name or "episodes" in fields:
         return dict(fields)
     named = (fields.get("episode_id"), *(fields.get("outcomes") or ()), *(fields.get("ends") or ()))
@@ -39,7 +42,10 @@ def current_fields(label: str, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Upgrade:
-    """Call `survey` with every old record, and then `upgraded` with each, both in the order of KINDS."""
+    """Converts old-format records to the current format, in two passes.
+
+    Call `survey` with every record, and then `upgraded` with each, both in the order of KINDS.
+    """
 
     def __init__(self) -> None:
         self._scores = Scores()
@@ -49,7 +55,10 @@ class Upgrade:
         self._wrong_steps: set[str] = set()
 
     def survey(self, record: Stored) -> None:
-        """Note a record's scores and secrets. Other records share the scale, and may repeat a secret."""
+        """Collect an old record's scores and secrets, in the first of the migration's two passes.
+
+        A score's scale is inferred from all the scores, and a secret is also redacted from related records.
+        """
 
         def look(text: str) -> str:
             hidden, secrets = redacted(text)
@@ -66,7 +75,7 @@ class Upgrade:
                 self._secrets.update({name: secrets | self._secrets_in(name) for name in run})
 
     def upgraded(self, record: Stored) -> Stored:
-        """Return the record redacted again, with its scores' scale and new fields filled in."""
+        """Return an old record with its secrets redacted, its scores given a scale and new fields set."""
         match record := self._redacted(record):
             case StoredStep():
                 failed = record.failed or has_fault(record.latest or record.results)

@@ -1,4 +1,4 @@
-"""Turns the stored lessons and quotes of formats 1 and 2 into today's rules."""
+"""Converts the rules that earlier releases stored (formats 1 and 2) to the current format."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from taskmem._core.storage.transaction import Transaction
 
 
 def upgrade_rules(ids: Sequence[str], tx: Transaction) -> None:
-    """Upgrade these rules, or delete the outdated ones. Calling it again changes nothing."""
+    """Convert the old-format rules with these ids, deleting those no longer in use. It is safe to repeat."""
     for rule in tx.get(StoredRule, ids).values():
         if rule.quoted:
             tx.put(_upgraded_quote(tx, rule))
@@ -30,7 +30,10 @@ def upgrade_rules(ids: Sequence[str], tx: Transaction) -> None:
 
 
 def _upgraded_quote(tx: Transaction, rule: StoredRule) -> StoredRule:
-    """Return a reviewed quote with a hash of its advice, so that the review also covers repeats of it."""
+    """Convert an old rule that records a person's approval or rejection of a quoted step.
+
+    It gains a hash of the advice, so that the decision also applies to the same advice from other runs.
+    """
     if rule.advice:
         return rule
     step = tx.one(StoredStep, rule.source_ids[0])
@@ -45,7 +48,7 @@ def _upgraded_quote(tx: Transaction, rule: StoredRule) -> StoredRule:
 
 
 def _is_outdated(tx: Transaction, rule: StoredRule) -> bool:
-    """Whether 0.2.0 had stopped serving an unreviewed lesson, as a verdict on its steps was reversed."""
+    """Whether an old, unreviewed rule was out of use, because a verdict on a step behind it was reversed."""
 
     def has_turned(step: StoredStep) -> bool:
         then = (outcome_of(step), *(each.verdict for each in step.verdicts if each.at <= rule.created))[-1]
@@ -56,7 +59,7 @@ def _is_outdated(tx: Transaction, rule: StoredRule) -> bool:
 
 
 def _upgraded_rule(tx: Transaction, rule: StoredRule) -> StoredRule:
-    """Return a lesson as a rule of its scope's playbook, and record its runs as evidence for it."""
+    """Return an old rule in the current format, and record the runs that it came from as evidence for it."""
     rule = replace(rule, reach=rule.reach if rule.status == "rejected" else "")
     if rule.updated:  # It has been upgraded already.
         return rule

@@ -18,7 +18,10 @@ _Group = tuple[str | None, str, float | None]
 
 
 class Scores:
-    """Call `survey` with every step and run, and then `settled` with each."""
+    """Infers the scale of old scores, such as 4 out of 5, from all the scores of a project.
+
+    Call `survey` with every step and run, and then `settled` with each.
+    """
 
     def __init__(self) -> None:
         self._groups: dict[_Group, list[float]] = defaultdict(list)
@@ -31,7 +34,7 @@ class Scores:
                 self._surveyed.add((each.at, each.verdict.score, each.verdict.out_of))
 
     def settled(self, record: StoredStep | StoredEpisode) -> tuple[Judgement, ...]:
-        """Return a step's verdicts or a run's outcomes with their scale. Unsurveyed ones stay as they are."""
+        """Return a step's verdicts or a run's outcomes, with a scale on each score that `survey` saw."""
         return tuple(
             replace(each, verdict=_settled(each.verdict, self._scales.get(_group(record, each.verdict))))
             if (each.at, each.verdict.score, each.verdict.out_of) in self._surveyed
@@ -41,7 +44,10 @@ class Scores:
 
     @cached_property
     def _scales(self) -> dict[_Group, tuple[float, bool]]:
-        """Each group's top of the scale, and whether only a stray score among ones from 0 to 1 set it."""
+        """For each group of scores that share a scale, the scale's top, and whether that top is an outlier.
+
+        It is one if most of the group's scores are from 0 to 1, as in 0.2, 0.9, 7.
+        """
         scales = {}
         for group, scores in self._groups.items():
             top, stated = max(scores), group[2]
@@ -62,13 +68,19 @@ def _group(record: StoredStep | StoredEpisode, verdict: Verdict) -> _Group:
 
 
 def _has_stray(scores: list[float], best: float) -> bool:
-    """Whether most scores are from 0 to 1, and cannot be low ratings: 1 may be one star, but 0.9 is not."""
+    """Whether these scores are really on a 0 to 1 scale, so that the apparent top, `best`, is an outlier.
+
+    Most must be at most 1, and must not look like low star ratings: 1 may be one star, but 0.9 is not.
+    """
     are_ratings = best <= _MOST_STARS and not any(0 < score < 1 for score in scores)
     return best != 1 and 2 * sum(score <= 1 for score in scores) > len(scores) and not are_ratings
 
 
 def _settled(verdict: Verdict, scale: tuple[float, bool] | None) -> Verdict:
-    """Return the verdict with the `out_of` or `correctness` that states how its score was read."""
+    """Return an old verdict with `out_of` or `correctness` set, so that its score keeps its old meaning.
+
+    `scale` is the top of the inferred scale and whether that top is an outlier, or None if none was inferred.
+    """
     if verdict.correctness is not None or (score := verdict.score) is None:
         return verdict
     best, is_stray = scale or (verdict.out_of, False)

@@ -1,4 +1,4 @@
-"""The background work of one memory, such as the wrapper's writes. Exit waits for it to finish."""
+"""Runs a memory's background jobs, such as storing and judging steps. The program waits for them at exit."""
 
 import atexit
 import concurrent.futures
@@ -40,7 +40,10 @@ def report(message: str, error: BaseException | None = None) -> None:
 
 
 class Backlog:
-    """Runs two kinds of job. A write stores steps. A follow-up, such as judging, never delays a write."""
+    """Runs background jobs: writes, which store an agent's steps, and follow-ups, such as judging them.
+
+    A follow-up never delays a write.
+    """
 
     def __init__(self) -> None:
         self._reset()
@@ -58,9 +61,10 @@ class Backlog:
         return len(self._writes) + len(self._follow_ups)
 
     def write(self, names: Sequence[str], job: Job, *, delay: float = 0) -> Future[None] | None:
-        """Start a write, and return its future, or None if too many writes are pending.
+        """Start a `job` that writes to the store. Return its future, or None if too many are pending.
 
-        `names` are the ids by which `stored` finds it. It runs after the last write that had `names[0]`.
+        `names` are ids, such as the run's, by which `stored` can wait for the job. It starts after `delay`
+        seconds, and after the previous write that had `names[0]`.
         """
         if len(self._writes) >= MOST_PENDING:
             report(f"{MOST_PENDING} steps await the store, so this one is left for its run's next turn.")
@@ -91,10 +95,11 @@ class Backlog:
     def follow(
         self, written: Future[None] | None, job: Job, home: Loop | None = None, what: str = "Judging"
     ) -> bool:
-        """Start a follow-up once `written` is done. Return False if too many follow-ups are pending.
+        """Run `job`, such as judging a step, in the background once the write `written` is done.
 
-        It runs on the event loop `home`, and starts again on a background loop if that one ends. `what`
-        names it in warnings, and at most eight jobs of one name run at once.
+        Return False if too many such jobs are pending. The job runs on the event loop `home`, and starts
+        again on a background loop if that one ends. `what` names it in warnings, and at most eight jobs of
+        one name run at once.
         """
         if len(self._follow_ups) >= MOST_PENDING:
             report(
@@ -132,7 +137,7 @@ class Backlog:
     ) -> T:
         """Return the result of `work`, or raise TimeoutError after `seconds`.
 
-        Up to MOST_LATE late jobs keep running, so that they fill caches for the next call.
+        Work that times out keeps running, up to MOST_LATE jobs, so that it fills caches for the next call.
         `ended` is called once the work is over, even if it was cancelled before it began.
         """
         result = spawn(current_loop(), work)
@@ -162,7 +167,7 @@ class Backlog:
         return await finished([*self._writes.copy(), *self._rescued()], timeout)
 
     async def close(self) -> None:
-        """Cancel late jobs, and wait up to 60 seconds for writes and 10 more for follow-ups."""
+        """Cancel timed-out jobs, then wait up to 60 s for writes and 10 s more for jobs such as judging."""
         for pending, seconds in self._closing():
             await finished(pending, seconds)
 
@@ -173,7 +178,7 @@ class Backlog:
         return [(writes, _CLOSING_WRITE_SECONDS), (self._rescued(), _CLOSING_JUDGE_SECONDS)]
 
     def _rescued(self) -> list[Future[None]]:
-        """Return the pending follow-ups, after moving those on a stopped loop to a background loop."""
+        """Return the futures of pending jobs such as judging, restarting any whose event loop has stopped."""
         follow_ups = self._follow_ups.copy()
         for loop, attempt in follow_ups.values():
             if is_stopped(loop):

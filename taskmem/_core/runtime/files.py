@@ -1,4 +1,4 @@
-"""Replaces a file atomically. The hooks use it on every prompt, so it imports next to nothing."""
+"""Replaces a file atomically. It imports little, since a coding agent's hooks load it on every prompt."""
 
 import os
 from collections.abc import Iterator

@@ -40,7 +40,10 @@ def current_loop() -> Loop:
 
 
 def background(name: Literal["memory", "critics"] = "memory") -> Loop:
-    """Return an event loop that runs in its own thread. Critics have their own, since they may block it."""
+    """Return the named event loop, starting it in a thread of its own on first use.
+
+    Critics (the code that judges steps) get a separate loop, since a user's critic may block.
+    """
     mine: Future[Loop] = Future()
 
     async def serve() -> None:
@@ -54,7 +57,10 @@ def background(name: Literal["memory", "critics"] = "memory") -> Loop:
 
 @contextmanager
 def own_work() -> Iterator[None]:
-    """Set `inside_memory` for the code inside the `with`, and for the threads and tasks that it starts."""
+    """Mark the code inside the `with` as taskmem's own, whose LLM calls get no advice and are not stored.
+
+    The threads and tasks that it starts inherit the mark.
+    """
     token = inside_memory.set(True)
     try:
         yield
@@ -68,9 +74,10 @@ async def in_thread(work: Callable[[], T]) -> T:
 
 
 def spawn(loop: Loop, work: Callable[[], Awaitable[T]], *, own: bool = True) -> Future[T]:
-    """Start `work` on `loop`, with the caller's context variables. `own` also sets `inside_memory`.
+    """Start `work` on the event loop `loop`, with the caller's context variables, and return its future.
 
-    Cancelling the future cancels the work, and so does the end of the loop.
+    `own` marks the work as taskmem's own, whose LLM calls get no advice and are not stored. Cancelling the
+    future cancels the work, and so does the end of the loop.
     """
     result: Future[T] = Future()
     context = contextvars.copy_context()
@@ -107,7 +114,10 @@ def spawn(loop: Loop, work: Callable[[], Awaitable[T]], *, own: bool = True) -> 
 
 
 def block_on(work: Callable[[], Awaitable[T]]) -> T:
-    """Run `work` on the background loop, and block until its result. This thread may have its own loop."""
+    """Run async `work` on a background event loop, and block for its result.
+
+    It works inside another loop too.
+    """
     if threading.current_thread().name == "taskmem-memory":
         raise InputError("A blocking call cannot be made from within another. Await the TaskMem itself.")
     result = spawn(background(), work, own=False)
@@ -135,7 +145,7 @@ async def finished(futures: Iterable[Future[Any]], timeout: float | None = None)
 
 
 def is_stopped(loop: Loop) -> bool:
-    """Whether the loop was left with its tasks unfinished, as `run_until_complete` leaves it."""
+    """Whether `loop` is an asyncio loop that is not running, as after `run_until_complete` has returned."""
     return isinstance(loop, asyncio.AbstractEventLoop) and not loop.is_running()
 
 

@@ -8,10 +8,10 @@ _V = TypeVar("_V")
 
 
 class Memo(Generic[_K, _V]):
-    """Keeps about `capacity` worth of recently used entries.
+    """A cache of recently used entries, whose sizes add up to at most about `capacity`.
 
-    It holds two generations and drops the older when the newer fills. A hit is one dict lookup, which
-    matters for a history that is resent at every step, and threads need no lock.
+    It fills one dict to half the capacity, then starts another and drops the one before. So a hit is one dict
+    lookup, and threads need no lock.
     """
 
     def __init__(self, capacity: int) -> None:

@@ -17,13 +17,14 @@ _caller_left: contextvars.ContextVar[threading.Event | None] = contextvars.Conte
 
 
 class Abandoned(BaseException):
-    """Ends a thread's wait, because the call that it works for was cancelled."""
+    """Raised in a waiting worker thread when the async call that started the thread has been cancelled."""
 
 
 async def in_abandonable_thread(work: Callable[[], T], limiter: CapacityLimiter, *, daemon: bool) -> T:
-    """Run `work` in a thread. Cancelling returns at once, and ends the thread at its next `pause`.
+    """Run `work` in a thread. If the caller is cancelled, the thread is left to stop at its next `pause()`.
 
-    Exit waits for the thread unless it is a `daemon`, since exiting during a call of embedded Chroma crashes.
+    Unless `daemon` is set, the program waits for the thread at exit, since exiting during a call to embedded
+    Chroma crashes.
     """
     left, running = threading.Event(), threading.Lock()
 
@@ -83,7 +84,11 @@ class Grouped(Generic[_Job]):
         self._turn = threading.Lock()
 
     def submit(self, job: _Job, run: Callable[[Sequence[tuple[_Job, Future[Any]]]], None]) -> Any:
-        """Return the job's result. `run` gets a batch, and sets each job's future or raises for them all."""
+        """Queue `job`, wait until some thread has done it as part of a batch, and return its result.
+
+        `run` is called with the batch as (job, future) pairs. It sets each future, or raises to fail them
+        all.
+        """
         result: Future[Any] = Future()
         self._waiting.append((job, result))
         while not result.done():

@@ -29,13 +29,17 @@ class Span:
         self._span = span
 
     def note(self, **values: str | float | Sequence[str] | None) -> None:
-        """Record ids and figures. A name that the conventions lack gets the prefix `taskmem.`."""
+        """Set attributes on the span, under their OpenTelemetry GenAI names or else as `taskmem.NAME`."""
         if self._span:
             given = ((name, value) for name, value in values.items() if value is not None)
             self._span.set_attributes({_NAMES.get(name, f"taskmem.{name}"): value for name, value in given})
 
     def recalled(self, query: Callable[[], str], items: Sequence[Any]) -> None:
-        """Record the ids of the served rules and notes and, if the host opts in, their text and query."""
+        """Record on the span the ids of the rules and notes that were given as advice.
+
+        Their texts and the query are added only if the application has turned on OpenTelemetry's content
+        capture.
+        """
         self.note(records=len(items), ids=[item.id for item in items])
         if self._span and os.environ.get(_CAPTURE, "").lower() in ("true", "span_only", "span_and_event"):
             records = json.dumps(
@@ -53,7 +57,7 @@ _NO_SPAN = Span()
 
 @contextmanager
 def traced(operation: str, **values: str | None) -> Iterator[Span]:
-    """Open a span in the current trace. It records only an error's type, as its text may quote a user."""
+    """Open an OpenTelemetry span for a `with` block. Of an error it records only the type, for privacy."""
     trace = sys.modules.get("opentelemetry.trace")
     # Another thread may be half way through importing it.
     provider = trace.get_tracer_provider() if trace and hasattr(trace, "use_span") else None

@@ -1,4 +1,4 @@
-"""Stores a transaction: turns its changes into new rows, and deletes the rows that they replace."""
+"""Saves a transaction: writes its changes as new database rows, and deletes the rows that they replace."""
 
 import base64
 import secrets
@@ -41,7 +41,7 @@ class Write:
 
 
 class Planner:
-    """Works out the `Write` for one transaction."""
+    """Works out which database rows to add and which to delete in order to save one transaction."""
 
     def __init__(self, tx: Transaction) -> None:
         self._tx, self._view, self._write = tx, tx.view, Write()
@@ -67,7 +67,7 @@ class Planner:
         return self._write
 
     def _is_covered(self, held: Loaded) -> bool:
-        """Whether a deleted record needs no removal mark of its own, because its run or scope has one."""
+        """Whether a deleted record needs no tombstone, because its run, user or project has one."""
         if held.record and held.record.id in self._tx.unshared and held.record.sharers():
             return True  # Its episodes have their marks, also those that another client has just removed.
         return held.is_damaged or all(each.is_removed(self._marks) for each in held.statements())
@@ -79,8 +79,10 @@ class Planner:
             self._write.garbage += [mark_row(key, earlier).id] if earlier else []
 
     def _state(self, put: Put, held: Loaded) -> None:
-        """Add the rows for one changed record: only its new facts, or now and then all of them in place of
-        its old rows.
+        """Plan the database rows that save one changed record. `held` is the record as it was read.
+
+        Usually only the changed fields are written. Sometimes, as when its rows pile up, the whole record is
+        written again and its old rows are deleted.
         """
         record, before, known = put.record, held.record, held.facts()
         if isinstance(record, StoredItem) and before is None and not put.vectors:
@@ -137,9 +139,9 @@ class Planner:
 
 
 def original_rows(put: Put) -> list[Row]:
-    """Return the rows that store a record with version 0, so that any later write or removal overrides them.
+    """Return the database rows that store a record at version 0, which any later write or removal overrides.
 
-    The row with the record's body comes last.
+    The row with the record's main fields comes last, since the record exists as soon as that one does.
     """
     record, rows = put.record, list[Row]()
     vectors = {VECTOR + index: _vector_text(vector) for index, vector in put.vectors.items()}
@@ -154,10 +156,11 @@ def original_rows(put: Put) -> list[Row]:
 def _groups(
     record: Stored, facts: Facts, sharers: Collection[str], *, apart: bool
 ) -> list[tuple[Facts, Collection[str]]]:
-    """Split a record's facts into statements. Return each with the keys of the runs that it exists for.
+    """Split a record's field values (`facts`) into the groups that are stored as separate rows.
 
-    A statement holds at most one verdict, so that Chroma's client can filter by it. With `apart`, a verdict
-    shares its statement with no other fact.
+    Each group comes with the keys of the runs that it belongs to, and is removed once all of those are. A
+    group holds at most one verdict, so that Chroma's client can filter by it. With `apart`, a verdict's group
+    holds nothing else.
     """
     alone = _verdicts_in(record, facts)[0 if apart else 1 :]
     rest = {name: fact for name, fact in facts.items() if name not in alone}
@@ -187,7 +190,7 @@ def _all_keys(record: Stored) -> list[str]:
 
 
 def _verdict_keys(record: Stored, episodes: Sequence[str]) -> list[str]:
-    """Return the removal keys for a verdict that these runs gave. It is removed with the last of them."""
+    """Return a key for each of the runs that gave a verdict. Removing all these keys removes the verdict."""
     return [verdicts_key(episode_row(record.scope, name)) for name in episodes]
 
 
@@ -217,9 +220,9 @@ def _whose(tags: Tags) -> dict[str, str | Sequence[str]]:
 
 
 def _gained(name: str, tags: Tags, others: Tags) -> str | Sequence[str]:
-    """Return the value of a tag in `tags` if `others` has a different one.
+    """Return what is new in the tag `name` of `tags`, compared with `others`.
 
-    For a list, return its new items.
+    That is a string's value if it differs (else ""), or a list's added items.
     """
     if isinstance(value := tags[name], str):
         return "" if value == others.get(name) else value
@@ -232,9 +235,9 @@ _ABANDONED_SECONDS = 86_400
 
 
 def commit(reader: Reader, tx: Transaction) -> None:
-    """Store all of a transaction's changes or none, then delete the rows that they replace.
+    """Store all of a transaction's changes or none, then delete the database rows that they replace.
 
-    Hold the write lock.
+    The caller must hold the store's write lock.
     """
     view, write = tx.view, Planner(tx).plan()
     has_raced = view.marks_seen != tx.marks_seen
@@ -267,10 +270,9 @@ def commit(reader: Reader, tx: Transaction) -> None:
 
 
 def put_originals(reader: Reader, puts: Sequence[Put]) -> None:
-    """Store migrated records with version 0, so that any write or removal overrides them.
+    """Store migrated records at version 0, so that any other write or removal overrides them.
 
-    The same records give the same rows, so this can be repeated. A record's body goes last, so a record that
-    exists is whole.
+    Repeating the call adds nothing. If it is interrupted, each record is either complete or absent.
     """
     rows = [row for put in puts for row in original_rows(put)]
     for call in _calls(rows) if rows else ():
@@ -278,9 +280,9 @@ def put_originals(reader: Reader, puts: Sequence[Put]) -> None:
 
 
 def finish_sweeps(tx: Transaction) -> None:
-    """Delete the rows that interrupted removals and unfinished writes have left.
+    """Delete the database rows left behind by interrupted removals and by writes that never completed.
 
-    Any process may, at any time.
+    It is safe for any process to call this at any time.
     """
     for sweep in [*tx.all(StoredSweep, {})]:
         if sweep.batch and tx.view.marks([sweep.batch])[sweep.batch]:
@@ -295,8 +297,9 @@ def _sweep(view: View, sweep: StoredSweep, rows: Sequence[str]) -> None:
 
 
 def delete_dead_rows(view: View) -> None:
-    """Delete the removed rows that reads have come across, such as those of a write that arrived after a
-    forget.
+    """Physically delete the database rows that reads have found to belong to removed data.
+
+    An example is a write to a run that reached the store after that run was forgotten.
     """
     names = [view.with_dead_rows.pop() for _ in range(len(view.with_dead_rows))]
     _delete(view, [row for held in view.held(names).values() for row in held.dead], (), is_private=True)
@@ -310,11 +313,11 @@ def _new_sweep(
 
 
 def _put_together(reader: Reader, view: View, rows: Sequence[Row]) -> None:
-    """Store rows so that readers see all of them or none, even where they need several requests.
+    """Store rows so that readers see all of them or none, even if Chroma needs several requests for them.
 
-    In that case each row carries the name of a batch, and counts only once the last request has stored the
-    batch's mark. The first request lists the rows in a sweep record, by which they are deleted if the last
-    never comes.
+    In that case each row carries a batch name, and readers ignore it until the last request stores a marker
+    for that batch. The first request stores a list of the rows, by which they are deleted if the last never
+    comes.
     """
     if len([*_calls(rows)]) < 2:
         return reader.put(view, rows) if rows else None

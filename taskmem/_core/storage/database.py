@@ -54,13 +54,16 @@ class Database:
         return self._reader.time
 
     def unless(self, is_removed: Callable[[Transaction], bool]) -> Self:
-        """Return a copy of this database whose writes raise RemovedError when `is_removed` returns True."""
+        """Return a handle on the same store whose writes raise RemovedError if `is_removed(tx)` is true.
+
+        It keeps a request that is under way from writing to a run that has been forgotten meanwhile.
+        """
         guarded = copy.copy(self)
         guarded._is_removed = is_removed
         return guarded
 
     def for_one_request(self) -> Self:
-        """Return a copy of this database that asks a server for others' writes only at its first read."""
+        """Return a handle on this store that polls a server for others' writes at its first read only."""
         brief = copy.copy(self)
         brief._has_looked = False
         return brief
@@ -78,8 +81,8 @@ class Database:
     async def write(self, work: Work[T], *, planned: bool = False) -> T:
         """Call `work` with a transaction in a thread, and store all of its changes or none.
 
-        On a server others write meanwhile, and readers merge the changes. Pass `planned` if the same
-        operation has just read the store, which saves asking the server again for news.
+        On a server, concurrent writes are merged when they are read. Pass `planned` if the caller has just
+        read the store, to skip checking the server again for other clients' writes.
         """
         self.require_writable()
         job = (functools.partial(self._guarded, work), planned)
@@ -104,8 +107,9 @@ class Database:
         return self.embedding.checked or self.embedding.settle(await self.read(lambda tx: tx.manifest))
 
     async def vectors(self, situations: Sequence[Situation], *, query: bool = False) -> list[Vector]:
-        """Return a vector for each situation: the one to store it under or, with `query`, the one to search
-        with.
+        """Return a vector for each of an agent's situations: its task, request and latest observation.
+
+        The vectors are for storing or, with `query`, for searching.
         """
         return await self.embedding.vectors(await self.embedder(), situations, query) if situations else []
 
@@ -159,7 +163,7 @@ class Database:
                 self._migrate(self._reader, self.embedding)
 
     def _describe_vectors(self, tx: Transaction) -> None:
-        """Record in the manifest which embedder made the new vectors, and assign them to its index."""
+        """Record in the store which embedder made a transaction's new vectors, and assign their index."""
         puts = [put for put in tx.changed.values() if put and OWN_INDEX in put.vectors]
         if not puts:
             return

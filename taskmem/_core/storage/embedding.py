@@ -1,4 +1,4 @@
-"""Turns situations into vectors, with the store's embedder.
+"""Turns an agent's situation (its task, request, latest observation and tool calls) into a vector.
 
 A vector has two parts: a weighted sum of the embeddings of the situation's texts, and a hash of the tools
 called so far. The embedder is first measured on sample sentences, and checked to be the one that made the
@@ -42,10 +42,11 @@ SIGNED = ENGLISH[:4]
 
 
 class Gauge:
-    """The measurements of one embedder.
+    """Measures which languages an embedding model understands, and how to scale its similarity scores.
 
-    `english` holds its vectors for the English samples, or None for the default embedder. `readable` is its
-    own estimate of how much of a text it can read. `tell` warns the user of a request that it cannot read.
+    `english` holds the model's vectors for our English sample sentences, or None for the default model.
+    `readable` returns the share of a text that is in the model's vocabulary. `tell` warns the user that the
+    model cannot read their language.
     """
 
     def __init__(
@@ -82,10 +83,10 @@ class Gauge:
         return min(1.0, max(0.0, (_UNREADABLE - unread) / (_UNREADABLE - _READABLE)))
 
     def common(self, texts: Iterable[str]) -> Vector | None:
-        """Return the directions that the embedder gives to all texts, and to all in the same script as these.
+        """Return the components that all of this model's embeddings share, for a search to subtract.
 
-        They are orthogonal unit rows, which a query subtracts. None for the default embedder, which needs no
-        correction.
+        They are orthogonal unit vectors: one for English, and one for each other writing system in `texts`.
+        Return None for the default model, which needs no correction.
         """
         if self._english is None:
             return None
@@ -100,9 +101,7 @@ class Gauge:
         return np.array(rows)
 
     async def _measured(self, script: str) -> tuple[bool, Vector]:
-        """Return whether the embedder reads a script such as Cyrillic, and the mean direction of its vectors
-        for that.
-        """
+        """Return whether the embedder understands a script such as Cyrillic, and the script's mean vector."""
         if script not in self._scripts:
             languages = languages_in(script)
             vectors = await self._embed([text for texts in languages for text in texts])
@@ -134,7 +133,7 @@ def signature(signed: Vector) -> str:
 
 
 def same_model(one: str, other: str) -> bool:
-    """Whether two signatures come from the same weights."""
+    """Whether two fingerprints from `signature` are close enough to come from the same embedding model."""
     if one == other:
         return True
     ours, theirs = (np.frombuffer(base64.b64decode(each), np.int8).astype(float) for each in (one, other))
@@ -152,8 +151,9 @@ def signs(terms: Collection[str], dimension: int) -> Vector:
 
 
 def _contrast(samples: Vector) -> float:
-    """Return how well an embedder tells rewordings from unrelated texts, from 0 to 1. The samples come in
-    pairs.
+    """Return how well an embedder tells rewordings from unrelated texts, from 0 to 1.
+
+    `samples` are embeddings in pairs: 0 and 1 are two wordings of one sentence, as are 2 and 3, and so on.
     """
     cosines = samples[::2] @ samples[1::2].T
     unrelated = float(cosines[~np.eye(len(cosines), dtype=bool)].mean())
@@ -197,11 +197,10 @@ _COURTESIES = keywords(
 async def vectorise(
     situations: Sequence[Situation], embed: Embed, gauge: Gauge | None, query: bool = False
 ) -> list[Vector]:
-    """Return a vector for each situation: its embedding, followed by `TRAIL_DIMENSIONS` numbers for the tools
-    called.
+    """Return a vector for each situation of an agent: its texts' embedding plus a hash of its tool calls.
 
-    A vector to store has length 1. With `query` it is scaled so that its inner products match the default
-    model's.
+    A vector to store has length 1. A vector to search with (`query`) is scaled so that its scores are
+    comparable with the default model's. `gauge` holds the embedder's measurements for that.
     """
     parts = [weighted_texts(situation) for situation in situations]
     embedded = await embed([text for weights in parts for text in weights])
@@ -255,9 +254,9 @@ def substance(text: str) -> float:
 
 
 def _content(rows: Vector, weights: Vector, common: Vector | None, query: bool) -> Vector:
-    """Return the weighted sum of embeddings.
+    """Combine the embeddings in `rows` into one vector, by a weighted sum.
 
-    For a query, first remove `common`, the directions that all texts share.
+    `common` holds the components that all of the model's embeddings share. A `query` leaves them out.
     """
     if common is not None:
         shared = rows @ common.T @ common
@@ -314,9 +313,9 @@ _TRUSTED_SECONDS = 60
 
 
 class Embedding:
-    """The embedder of one memory.
+    """Holds a memory's embedder, and checks that it is the one that made the store's vectors.
 
-    If none is given, `choose` makes the one that the store names, or the default.
+    If none is given, `choose` creates the one that the store has recorded, or the default.
     """
 
     def __init__(self, embedder: Embedder | None, choose: Callable[..., Embedder]) -> None:
@@ -331,13 +330,13 @@ class Embedding:
 
     @property
     def checked(self) -> Embedder | None:
-        """The embedder, or None until it has been checked against the store."""
+        """The embedder, or None until it has been compared with the one that the store has recorded."""
         return self._embedder if self._checked else None
 
     def settle(self, manifest: Mapping[str, Any]) -> Embedder:
-        """Return the embedder to use with a store that has this manifest.
+        """Return the caller's embedder, or else create the one that the store's metadata (`manifest`) names.
 
-        Call `check` on the manifest first.
+        Call `check(manifest)` first.
         """
         self._settings_found = manifest.get("settings")
         self._embedder = self._embedder or self._choose(
@@ -357,9 +356,7 @@ class Embedding:
         return embedder if getattr(embedder, "_runs_locally", False) else None
 
     def described(self) -> dict[str, Any]:
-        """Return the values to record in the store's manifest about the embedder that made the latest
-        vectors.
-        """
+        """Return the current embedder's name, dimension and other details, for the store to record."""
         model, held = self._model, self._manifest
         if model is None:  # They were made before `check` saw a reindex.
             raise StoreError("The store's embedder changed during this write. Try again.")
@@ -372,8 +369,9 @@ class Embedding:
         return {"embedder": model.embedder.model, "dimension": model.dimension, **facts}
 
     async def vectors(self, embedder: Embedder, situations: Sequence[Situation], query: bool) -> list[Vector]:
-        """Return a vector for each situation: the one to store it under or, with `query`, the one to search
-        with.
+        """Return a vector for each of an agent's situations: its task, request and latest observation.
+
+        The vectors are for storing or, with `query`, for searching.
         """
         model = self._model
         if model is None or model.embedder is not embedder or not await model.is_unchanged():
@@ -387,7 +385,7 @@ class Embedding:
         return vectors
 
     def check(self, manifest: Mapping[str, Any]) -> None:
-        """Refuse a store that was embedded with another model."""
+        """Raise StoreError if the store's metadata (`manifest`) names another embedding model than ours."""
         self._manifest = manifest
         if self._model and "embedder" in manifest and self._model.prefix != manifest.get("prefix", ""):
             self._model = None  # A reindex has added the prefix.
@@ -421,10 +419,7 @@ class Embedding:
 
 
 def has_outdated_vectors(manifest: Mapping[str, Any]) -> bool:
-    """Whether release 0.1.0 made the store's vectors.
-
-    It combined texts otherwise, so they should be made again.
-    """
+    """Whether the store's vectors need a reindex because release 0.1.0, which differed, built them."""
     return "embedder" in manifest and "prefix" not in manifest
 
 
@@ -437,7 +432,7 @@ def index_name(manifest: Mapping[str, Any]) -> str:
 
 
 async def identity_of(embedder: Embedder) -> dict[str, Any]:
-    """Return what a new store's manifest records of its embedder, such as its name and dimension."""
+    """Return the details that a new store records about its embedder, such as the name and the dimension."""
     model = _Model(embedder, None)
     await model.measure(lambda: None)
     await model.embed(SIGNED[:1])
@@ -445,7 +440,7 @@ async def identity_of(embedder: Embedder) -> dict[str, Any]:
 
 
 class _Model:
-    """An embedder with what has been measured of it, and a cache.
+    """Wraps an embedder with a cache of embeddings, and with its measured dimension and fingerprint.
 
     `prefix` is put before every text; None means the one that the model's makers prescribe.
     """
@@ -531,8 +526,8 @@ class _Model:
 
 
 def _settings(embedder: Embedder) -> dict[str, Any]:
-    """Return the settings that a store may record of one of our embedders.
+    """Return the settings that a store records in order to recreate one of taskmem's own embedders.
 
-    A user's own may hold keys, so it has none.
+    Return {} for a user's embedder, whose settings may hold API keys.
     """
     return dict(getattr(embedder, "_stored_settings", {}))

@@ -43,7 +43,7 @@ Facts: TypeAlias = Mapping[str, Fact]
 
 
 def joined(parts: Iterable[Facts]) -> dict[str, Fact]:
-    """Merge several sets of facts, keeping for each name the fact with the highest stamp."""
+    """Merge several sets of a record's field values (facts), keeping the newest version of each."""
     facts: dict[str, Fact] = {}
     for part in parts:
         for name, fact in part.items():
@@ -53,9 +53,9 @@ def joined(parts: Iterable[Facts]) -> dict[str, Fact]:
 
 
 def derived(kind: type[S], facts: Facts) -> S | None:
-    """Build the record that these facts describe.
+    """Build a record of this kind from its stored field values (`facts`).
 
-    Returns None without a body; raises ValueError if invalid.
+    Return None if the main fields (BODY) are missing. Raise ValueError if a value is invalid.
     """
     if BODY not in facts:
         return None
@@ -87,9 +87,9 @@ def _given_once(judgements: Iterable[Any]) -> list[Any]:
 
 
 def differences(record: Stored, before: Stored | None, known: Facts) -> dict[str, Any]:
-    """Return, by name, the values of the facts that must be written to change `before` into `record`.
+    """Return the field values and list items that must be written to turn the record `before` into `record`.
 
-    `known` are the facts from which `before` was built.
+    `known` holds the stored values from which `before` was built. The result is keyed by the same names.
     """
     kind = type(record)
 
@@ -111,10 +111,10 @@ def differences(record: Stored, before: Stored | None, known: Facts) -> dict[str
 
 
 def _list_differences(field: str, items: Any, known: Facts) -> dict[str, Any]:
-    """Return the facts to write so that the list in `field` comes to hold `items`.
+    """Return what to write so that a record's list `field`, stored as in `known`, comes to hold `items`.
 
-    Items keep their facts while they are in their old order. From the first that is not, each gets a new
-    position.
+    Each item is stored separately as `[position, item]`, and a removed one as None. Items keep their
+    positions up to the first that is new or out of order. From there on each gets a new position.
     """
     was, now = _listed(field, known), dict(_named(field, items))
     changed: dict[str, Any] = {name: None for name in was if name not in now}
@@ -130,16 +130,16 @@ def _list_differences(field: str, items: Any, known: Facts) -> dict[str, Any]:
 
 
 def _listed(field: str, facts: Facts) -> list[str]:
-    """Return the names of the facts that hold the items of the list in `field`, in the list's order."""
+    """Return the names under which the items of a record's list `field` are stored, in the list's order."""
     start = f"{field} "
     names = [name for name, fact in facts.items() if name.startswith(start) and fact.value is not None]
     return sorted(names, key=lambda name: (facts[name].value[0], facts[name].stamp, name))
 
 
 def _named(field: str, items: Any) -> Iterator[tuple[str, Any]]:
-    """Yield each item of a list with the name of its fact.
+    """Yield `(name, item)` for each item of a record's list `field`, with the name to store the item under.
 
-    The name is a hash, so it gives away no removed text.
+    The name holds a hash of the item, so it reveals no text after the item is removed.
     """
     is_mapping, seen = isinstance(items, dict), Counter[bytes]()
     for item in map(list, items.items()) if is_mapping else items:
@@ -150,7 +150,10 @@ def _named(field: str, items: Any) -> Iterator[tuple[str, Any]]:
 
 @cache
 def _groups(label: str) -> dict[str, tuple[str, ...]]:
-    """Map the names of a kind's facts to the fields that each holds. The items of lists are left out."""
+    """Return which fields of a kind of record, such as "step", are stored together, by each group's name.
+
+    List fields are left out, since each of their items is stored separately.
+    """
     kind = ALL_KINDS[label]
     named = {*kind.lists, *kind.derived, *(field for group in kind.groups for field in group)}
     body = tuple(each.name for each in fields(kind) if each.name not in named)
@@ -170,7 +173,7 @@ _ROW_BYTES = 48_000
 
 
 class Statement(NamedTuple):
-    """The facts that one write stored about one record. They take one row, or several if very long."""
+    """The field values that one write stored for one record, and the ids of their database rows."""
 
     rows: tuple[str, ...]
     facts: Facts | None
@@ -180,22 +183,26 @@ class Statement(NamedTuple):
     batch: str = ""
 
     def mark_keys(self) -> list[str]:
-        """Return the keys whose marks a reader must look up to tell whether the statement is in force."""
+        """Return the keys to look up to learn whether this write was since removed, or never completed."""
         return [key.removeprefix(JOINT) for key in (*self.seen, self.batch) if key]
 
     def is_removed(self, marks: Mapping[str, int]) -> bool:
-        """Whether the statement is removed: one of its keys has a newer mark than its writer had seen."""
+        """Whether this write's record, run, user or project was removed after the writer read the store.
+
+        `marks` gives the time of the latest removal of each. A write that several runs share is removed only
+        once all of them are.
+        """
         newer = {key: marks.get(key.removeprefix(JOINT), 0) > stamp for key, stamp in self.seen.items()}
         joint = [newer.pop(key) for key in self.seen if key.startswith(JOINT)]
         return any(newer.values()) or (bool(joint) and all(joint))
 
 
 def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, bytes]:
-    """Compress facts into the data of one or more rows, and return that by the rows' ids.
+    """Compress a record's field values (`facts`) into one or more database rows. Return their bytes by id.
 
-    No two writes use the same id, so a request to delete a row can arrive late without harm. The exception is
-    a migration's facts, whose version number is 0: they get the same ids each time, so repeating it adds no
-    rows.
+    `seen` holds the removal times that the writer knew of. No two writes use the same id, so a request to
+    delete a row can arrive late without harm. The exception is a migration (version 0), which gets the same
+    ids each time, so that repeating it adds no rows.
     """
     by_stamp: dict[Stamp, dict[str, object]] = defaultdict(dict)
     for name, fact in sorted(facts.items()):
@@ -211,7 +218,10 @@ def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, b
 
 
 def statements(rows: Iterable[Row]) -> Iterator[Statement]:
-    """Unpack a record's rows into statements. One whose rows have not all arrived has empty facts."""
+    """Decode a record's database rows, and yield what each write stored.
+
+    A write whose rows have not all arrived is yielded with no values.
+    """
     parts: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         parts["/".join(row.id.split("/")[:3])].append(row)
@@ -237,7 +247,7 @@ def is_mark(row_id: str) -> bool:
 
 
 def read_mark(row_id: str) -> tuple[str, int]:
-    """Split the row id of a mark into the key that it marks and its time in microseconds."""
+    """Return the key and the time in microseconds from the id of a tombstone or other marker, `!KEY/TIME`."""
     return record_of(row_id)[1:], int(row_id.rpartition("/")[2])
 
 

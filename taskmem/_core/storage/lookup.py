@@ -1,4 +1,4 @@
-"""Finds stored records by their ids, and the runs that were served them or are evidence for them."""
+"""Looks up stored records by id, and counts how the runs that got a step, note or rule as advice ended."""
 
 import re
 from collections import Counter
@@ -28,7 +28,7 @@ _BY_PREFIX: dict[str, type[StoredItem]] = {"s": StoredStep, "n": StoredNote, "r"
 
 
 def may_change(scope: Scope, item: StoredItem) -> bool:
-    """Whether a scope may change an item: it owns the item, or the item is its user's preference."""
+    """Whether a scope (a user or project) may edit an item: its own, or a note of its user's preference."""
     preference = isinstance(item, StoredNote) and item.kind == "preference"
     return scope.owns(item.scope) or (
         preference and scope.user is not None and item.scope == Scope(scope.user)
@@ -36,7 +36,7 @@ def may_change(scope: Scope, item: StoredItem) -> bool:
 
 
 def find_item(tx: Transaction, scope: Scope, item_id: str) -> StoredItem | None:
-    """Return the step, note or rule with this id, or None if it does not exist or the scope cannot see it."""
+    """Return the step, note or rule with this id, or None if the user or project in `scope` can see none."""
     item = tx.one(_BY_PREFIX[item_id[0]], item_id) if re.fullmatch(ID_PATTERN, item_id) else None
     return item if item and scope.sees(item.scope) else None
 
@@ -60,7 +60,10 @@ def commented_steps(tx: Transaction, where: Where) -> list[str]:
 
 
 def find_episode(tx: Transaction, scope: Scope, name: str) -> StoredEpisode | None:
-    """Return the run that has this episode id or provider's response id, or None if the scope sees none."""
+    """Return the run whose id is `name`, or that holds the LLM response with that id.
+
+    Return None if the user or project in `scope` can see no such run.
+    """
     shared = [scope.shared] if scope.user and scope.project else []
     scopes = list(dict.fromkeys((scope, *shared, *scope.wider)))
     for episode in tx.get(StoredEpisode, [episode_row(each, name) for each in scopes]).values():
@@ -79,7 +82,7 @@ def find_episode(tx: Transaction, scope: Scope, name: str) -> StoredEpisode | No
 
 
 def own_episode(tx: Transaction, scope: Scope, name: str) -> StoredEpisode:
-    """Like `find_episode`, but raises NotFoundError unless the scope owns the run."""
+    """Return the run with this run id or LLM response id. Raise NotFoundError unless `scope` owns it."""
     episode = find_episode(tx, scope, name)
     if episode is None or not scope.owns(episode.scope):
         raise NotFoundError(
@@ -95,9 +98,9 @@ _LOOKED_UP = 100
 
 @dataclass
 class Counts:
-    """Counts by the id of a step, rule or note.
+    """How often each step, rule or note was given to a run as advice, and with what result, by its id.
 
-    A trial is a run with an outcome that was served the item, and a win is one that succeeded. A run that
+    A trial is a run that got the item and has an outcome, and a win is a trial that succeeded. A run that
     cites the item's id counts as a win unless it failed.
     """
 
@@ -107,12 +110,15 @@ class Counts:
     runs_against: Counter[str] = field(default_factory=Counter)
 
     def usefulness(self, item: StoredItem) -> float:
-        """Return an item's share of wins, scaled from -1 to 1 and drawn towards 0 while it has few trials."""
+        """Score a step, note or rule from -1 (runs that got it failed) to 1 (they succeeded).
+
+        Few runs give about 0.
+        """
         return (2 * self.wins[item.id] - self.trials[item.id]) / (self.trials[item.id] + 2)
 
 
 def counts_of(tx: Transaction, items: Collection[StoredItem]) -> Counts:
-    """Read the runs that were served these steps, rules and notes, and return their counts."""
+    """Count, for each of these steps, rules and notes, the runs that got it as advice and their successes."""
     if not items:
         return Counts()
     names = [name for item in items for name in (item.ids if isinstance(item, StoredRule) else [item.id])]
@@ -121,9 +127,9 @@ def counts_of(tx: Transaction, items: Collection[StoredItem]) -> Counts:
 
 
 def counted(episodes: Iterable[StoredEpisode], items: Iterable[StoredItem]) -> Counts:
-    """Return the items' counts from runs that are already read.
+    """Count, for each step, rule or note, how many of these runs got it as advice, and how many succeeded.
 
-    A run counts only for items that its scope may change.
+    A run's outcome counts only for items that its user or project may change.
     """
     known = {name: i for i in items for name in (i.ids if isinstance(i, StoredRule) else [i.id])}
     counts = Counts()
@@ -144,9 +150,9 @@ def counted(episodes: Iterable[StoredEpisode], items: Iterable[StoredItem]) -> C
 
 
 def runs_behind(tx: Transaction, rule: StoredRule, most: int | None = None) -> list[StoredEpisode]:
-    """Return the runs that the distiller cited for or against a rule, oldest first.
+    """Return the runs that are recorded as evidence for or against a rule, oldest first.
 
-    `most` keeps only the latest.
+    `most` keeps only that many of the latest.
     """
     where = {USES: [about(name, read=True) for name in rule.ids]}
     return tx.latest(StoredEpisode, where, most) if most else [*tx.all(StoredEpisode, where)]

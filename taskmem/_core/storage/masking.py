@@ -35,9 +35,10 @@ Mask = Callable[[str], str]
 
 
 class Masker:
-    """Masks steps and rules for one reader. Call `load` on them first.
+    """Hides other users' words and personal values, such as emails, in what is shown to `reader`.
 
-    `mode` is the policy's `retrieve.mask`. `held` is the reader's conversation, whose values stay.
+    Call `load` with the steps and rules first. `mode` is the policy's `retrieve.mask`. `held` is the reader's
+    own conversation: with the mode "others", values that appear in it are not hidden.
     """
 
     def __init__(self, mode: str, reader: Scope, held: Sequence[StateMessage] = ()) -> None:
@@ -52,21 +53,24 @@ class Masker:
         """For each reply, who got it (see `_asker`) and the request that it answered."""
 
     def is_foreign(self, scope: Scope) -> bool:
-        """Whether a record in this scope comes from someone else's run, or from an unknown user's."""
+        """Whether records in `scope` may be another user's than the reader's.
+
+        Always False if masking is off.
+        """
         return self._mode != "never" and (self._user is None or scope.owner != self._user)
 
     def hides(self, scope: Scope) -> bool:
-        """Whether the personal values of a record in this scope are masked for the reader."""
+        """Whether to hide personal values, such as emails, when the reader is shown a record from `scope`."""
         return self._mode == "always" or self.is_foreign(scope)
 
     def note_replies(self, steps: Iterable[StoredStep]) -> None:
-        """Record which request each of these steps replied to, for `shows_reply`."""
+        """Remember which user and request each step's text reply went to, to recognise stock replies."""
         for step in steps:
             if not calls_of(step.action):
                 self._requests[step.action.content].add((_asker(step), step.context.request))
 
     def load(self, tx: Transaction, steps: Iterable[StoredStep], rules: Iterable[StoredRule] = ()) -> None:
-        """Read the personal values of the runs behind these steps and rules."""
+        """Read the personal values to hide, such as emails, from the runs behind these steps and rules."""
         unmasked = [step for rule in rules if self._may_tell(rule) for step in rule.source_ids]
         every = (*steps, *tx.get(StoredStep, unmasked).values())
         wanted = {step.id: step for step in every if self.hides(step.scope) and step.id not in self._steps}
@@ -87,7 +91,10 @@ class Masker:
         return masked(text, values, self._is_held)
 
     def step(self, step: StoredStep, *, with_reply: bool = False) -> StoredStep:
-        """Return the step as the reader may see it. Someone else's keeps only its calls and verdicts."""
+        """Return a step with personal values masked. Another user's also loses its prompts and tool results.
+
+        Its text reply is dropped too, unless that is a stock reply or `with_reply` is set.
+        """
         if self.is_foreign(step.scope):
             calls, without_echo = self._without_prose(step)
             reply = step.action.content if (with_reply and not calls) or self.shows_reply(step) else ""
@@ -99,7 +106,10 @@ class Masker:
         return replace(with_texts(step, mask), episode_id=mask(step.episode_id))
 
     def shows_reply(self, step: StoredStep) -> bool:
-        """Whether a reply may be shown: it is the reader's own, or others got it for other requests."""
+        """Whether the reader may see a step's text reply: the step is their own, or the reply is a stock one.
+
+        A stock reply is one that the agent also gave to a different user, for a different request.
+        """
         if calls_of(step.action) or not self.is_foreign(step.scope):
             return not calls_of(step.action)
         given = self._requests.get(step.action.content, ())
@@ -128,7 +138,10 @@ class Masker:
         return replace(rule, text=self.text(rule.text, rule.source_ids)) if self._may_tell(rule) else rule
 
     def _without_prose(self, step: StoredStep, error: str = "") -> tuple[tuple[ToolCall, ...], Mask]:
-        """Return a step's calls without their prose, and a mask for that prose in its errors."""
+        """Return a step's tool calls without the free text in their arguments, such as the body of an email.
+
+        Also return a function that removes that text from error messages which repeat it.
+        """
         said = [step.context.task, step.context.request]
         said += [message.content for message in step.lead if message.role == "user"]
         prose = ProseFilter("\n".join(said), self._is_held)
@@ -139,7 +152,10 @@ class Masker:
         return calls, partial(prose.without_echo, errors=[error, *results])
 
     def _may_tell(self, rule: StoredRule) -> bool:
-        """Whether a rule needs masking. It doesn't if a person worded it, or its runs were masked."""
+        """Whether a rule may reveal personal values.
+
+        Not if a person wrote it, or it was learned from masked runs.
+        """
         return self._mode != "never" and not (rule.masked or rule.reworded)
 
 
@@ -169,7 +185,7 @@ def values_of(tx: Transaction, episode: StoredEpisode) -> Values:
 
 
 def with_values(known: Values, messages: Sequence[StateMessage], start: int) -> dict[str, str]:
-    """Return the `known` values plus those in `messages[start:]`, for storing with their run."""
+    """Return the `known` personal values, such as emails, plus those found in `messages[start:]`."""
 
     def given() -> str:
         return folded("\n".join(message.content for message in messages if message.role == "user"))
@@ -189,7 +205,7 @@ def mask_text(tx: Transaction, text: str, step_ids: Collection[str]) -> str:
 
 
 def mask_all(tx: Transaction, texts: Sequence[str], scope: Scope) -> list[str]:
-    """Return the texts without the personal values found in them, or in any run that the scope can see."""
+    """Mask the personal values in `texts`: those detected there, and those of any run visible to `scope`."""
     whole, values = folded("\n".join(texts)), values_in(Said("comment", text) for text in texts)
     for episode in tx.all(StoredEpisode, scope.listed):
         values |= {value: kind for value, kind in values_of(tx, episode).items() if value in whole}
@@ -220,12 +236,12 @@ def verdict_with(verdict: Verdict, change: Mask) -> Verdict:
 
 
 def _asker(step: StoredStep) -> str:
-    """Return the name of a step's user. Unknown users can only be told apart by the ids of their runs."""
+    """Return the user that a step belongs to or, if the user is unknown, the id of the step's run."""
     return step.episode_id if (owner := step.scope.owner) is None or owner == ANONYMOUS else owner
 
 
 def _episodes_of(step: StoredStep) -> list[str]:
-    """Return the row ids of the run that first took a step, then of the runs that commented on it."""
+    """Return the record ids of the run that first took a step, and then of the runs that commented on it."""
     commented = (name for name, outcome in step.outcomes.items() if outcome.comment)
     judged = (name for one in step.verdicts if one.verdict.comment for name in one.episodes[-1:])
     names = dict.fromkeys((step.episode_id, *commented, *judged))
@@ -233,7 +249,11 @@ def _episodes_of(step: StoredStep) -> list[str]:
 
 
 def _values_of_step(step: StoredStep, is_listed: bool) -> dict[str, str]:
-    """Search a step for personal values. If its run stores them (`is_listed`), search only later texts."""
+    """Return the personal values, such as emails, in a step's texts, each with its kind.
+
+    `is_listed` says that the run has stored its values already. Then only what was added afterwards is
+    searched: comments and newer tool results.
+    """
     verdicts = (*(one.verdict for one in step.verdicts), *step.outcomes.values())
     own = () if is_listed else (UserMessage(step.context.task), *step.lead, step.action, *step.results)
     comments = (Said("comment", verdict.comment) for verdict in verdicts if verdict.comment)

@@ -1,4 +1,4 @@
-"""Finds notes without a vector search: by an exact keyword such as an order number, or as pinned or open."""
+"""Finds notes without a vector search: by an exact keyword such as an order number, or as always shown."""
 
 import re
 from collections import Counter
@@ -24,7 +24,7 @@ _NOTES_A_KEYWORD = 50
 
 
 def index_note(tx: Transaction, note: StoredNote, *, present: bool) -> None:
-    """List a note under its exact keywords or, if it is no longer `present`, remove it from those lists."""
+    """Add a note to the keyword index or, if `present` is False, remove it from the index."""
     standing = _keyword_row(note.scope.key, _STANDING)
     rows = [standing, *(_keyword_row(note.scope.key, word) for word in exact_keywords(note.text))]
     known = tx.get(StoredKeyword, rows)
@@ -62,12 +62,12 @@ def exact_matches(tx: Transaction, scope: Scope, text: str) -> list[tuple[Stored
 
 
 def standing_notes(tx: Transaction, scope: Scope) -> list[StoredNote]:
-    """Return the scope's pinned notes and latest open threads, which are served whatever the request."""
+    """Return the notes that a user or project always gets: pinned ones, and recent unfinished business."""
     return [note for note in _indexed(tx, scope, [_STANDING]) if not note.replaced_by]
 
 
 def pinned_beside(tx: Transaction, scope: Scope) -> list[StoredNote]:
-    """Return the pinned notes that could appear in the same block as a note of this scope."""
+    """Return the pinned notes that could be put into the same prompt as a note of this user or project."""
     owners = {"owner": [owner_tag(scope.user), owner_tag(None)]} if scope.user else {}
     return [
         note
@@ -90,7 +90,7 @@ def _indexed(tx: Transaction, scope: Scope, words: Sequence[str]) -> Iterable[St
 
 
 def _without_old_threads(tx: Transaction, names: Sequence[str]) -> tuple[str, ...]:
-    """Drop all but the four newest open threads from a list of note ids that every recall reads."""
+    """Return these note ids with all the pinned notes, but only the four newest of the others."""
     notes = tx.get(StoredNote, names)
     stale = set([name for name, note in notes.items() if not note.pinned][:-4])
     return tuple(name for name in notes if name not in stale)

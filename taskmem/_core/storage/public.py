@@ -31,7 +31,7 @@ _UNCOUNTED = Counts()
 
 
 def public_records(tx: Transaction, records: Sequence[Stored]) -> list[Any]:
-    """Convert stored records of any kind for a caller, with their trials and wins counted."""
+    """Convert stored records into public `Step`, `Rule`, `Note` and `Episode` objects, with usage counts."""
     episodes = [record for record in records if isinstance(record, StoredEpisode)]
     steps = tx.get(StoredStep, (name for episode in episodes for name in episode.steps)).values()
     counts = counts_of(tx, [record for record in (*records, *steps) if isinstance(record, StoredItem)])

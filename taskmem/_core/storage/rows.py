@@ -44,9 +44,10 @@ def record_of(row_id: str) -> str:
 
 
 class Index(Protocol):
-    """An approximate nearest-neighbour index.
+    """An approximate nearest-neighbour index of vectors.
 
-    Its ids have the form `GROUP/RECORD_ID/VERSION`, where a group is one kind of record in one scope.
+    Its ids have the form `GROUP/RECORD_ID/VERSION`. A group is one kind of record, such as steps, of one user
+    or project.
     """
 
     def put(self, vectors: Mapping[str, Vector]) -> None:
@@ -55,9 +56,9 @@ class Index(Protocol):
     def delete(self, ids: Sequence[str]) -> None: ...
 
     def nearest(self, vector: Vector, limit: int, groups: Sequence[str] = ()) -> list[str]:
-        """Return the ids of the nearest vectors, best first.
+        """Return the ids of the `limit` vectors nearest to `vector`, best first.
 
-        Naming `groups` filters them, and is much slower.
+        `groups` keeps only ids whose part before the first slash is listed, which is much slower.
         """
 
     def missed(self, vectors: Mapping[str, Vector]) -> list[str]:
@@ -67,7 +68,10 @@ class Index(Protocol):
 
 
 class Store(Protocol):
-    """A database of rows. Call it from worker threads, inside `lock`. It returns rows in any order."""
+    """A database of `Row` objects, each an immutable piece of a record. Results come in any order.
+
+    Call its methods from worker threads, inside `with store.lock(...)`.
+    """
 
     @property
     def shared(self) -> bool:
@@ -75,7 +79,7 @@ class Store(Protocol):
 
     @property
     def page(self) -> int:
-        """The most rows that one call returns."""
+        """The largest number of rows that a single request to the database returns."""
 
     def lock(self, *, write: bool) -> AbstractContextManager[object]:
         """Open the store for the length of a `with` block.
@@ -94,10 +98,7 @@ class Store(Protocol):
         """Whether an earlier release wrote the store, and it has not been fully migrated yet."""
 
     def clock(self) -> float:
-        """Return the store's time, which `written_since` compares with.
-
-        All clients agree on it to a second.
-        """
+        """Return the current time by the store's clock, on which all its clients agree to within a second."""
 
     def find(self, kinds: Sequence[str], where: Where, most: int | None = None) -> list[Row]:
         """Return the rows of these kinds whose tags match `where`, or any `most` of them.
@@ -106,19 +107,19 @@ class Store(Protocol):
         """
 
     def ids(self, kinds: Sequence[str], where: Where, most: int | None = None) -> list[str]:
-        """The ids of the rows that `find` would return."""
+        """Return only the ids of the rows of these kinds whose tags match `where`, up to `most` of them."""
 
     def exceeds(self, kind: str, where: Where, count: int) -> bool:
-        """Whether more than `count` rows match."""
+        """Whether more than `count` rows of this kind have tags that match `where`."""
 
     def rows_of(self, records: Sequence[str]) -> list[Row]:
-        """All the rows of these records."""
+        """Return all the database rows that make up the records with these ids."""
 
     def get(self, ids: Sequence[str]) -> list[Row]:
-        """The rows that exist among these."""
+        """Return the rows with these ids, leaving out ids that are not stored."""
 
     def written_since(self, time: float, most: int) -> list[str]:
-        """Return the ids of the rows stored after `time`. If there are more than `most`, any that many."""
+        """Return the ids of up to `most` rows that were stored after `time`, in no particular order."""
 
     def put(self, rows: Sequence[Row]) -> None:
         """Store up to ROWS_A_CALL rows durably, all or none. Storing a row again changes nothing."""
@@ -133,12 +134,15 @@ class Store(Protocol):
         """
 
     def delete(self, ids: Sequence[str], *, is_private: bool = False) -> None:
-        """Remove rows. With `is_private`, their text must also leave the files at the next `wipe`."""
+        """Delete the rows with these ids.
+
+        `is_private` has the next `wipe` erase their text from the disk too.
+        """
 
     def index(self, name: str) -> Index: ...
 
     def wipe(self) -> None:
-        """Take deleted private text out of a folder's files. Called outside `lock`."""
+        """Erase from the store's files the text of rows deleted with `is_private`. Call it outside `lock`."""
 
     def close(self) -> None:
         """Let go of files and connections. Called outside `lock`; a later `lock` opens them again."""

@@ -27,14 +27,15 @@ from taskmem._core.text.words import words
 
 
 def verdict_of(step: StoredStep) -> Verdict | None:
-    """Return the step's newest verdict, or None if its call has since turned from failing to working, or
-    back.
+    """Return the newest verdict on a step, or None if it has none or the verdict is out of date.
+
+    A verdict is out of date once the step's tool call has gone from failing to working, or the reverse.
     """
     return step.verdicts[-1].verdict if step.verdicts and step.verdicts[-1].at >= step.changed else None
 
 
 def critics_verdict(step: StoredStep) -> Verdict | None:
-    """Return `verdict_of(step)`, unless that is a user's rating from an imported log."""
+    """Return a step's current verdict, or None if that is a user's rating imported from a log."""
     return None if step.verdicts and step.verdicts[-1].is_rating else verdict_of(step)
 
 
@@ -65,9 +66,9 @@ def went_well(step: StoredStep) -> bool | None:
 
 
 def is_admitted(step: StoredStep, policy: Policy) -> bool:
-    """Whether the policy's `store.admit` lets the step be recalled.
+    """Whether a step may be used as advice under the setting `store.admit`, such as "only judged steps".
 
-    All steps are stored, as a verdict may come later.
+    Steps that may not are stored all the same, since a verdict may come later.
     """
     if policy.store.admit == "judged":
         return bool(step.verdicts or step.outcomes)
@@ -148,7 +149,7 @@ def runs_of(tx: Transaction, episodes: Iterable[StoredEpisode], read_result: Res
 
 
 def voice_of(episode: StoredEpisode, *, is_critic: bool = False) -> Voice:
-    """Return who gave a run's judgement, for counting each author once."""
+    """Identify who judged a run, by its user and system prompt, so that one source is counted only once."""
     author = episode.scope.owner
     return Voice(None if author == ANONYMOUS else author, episode.instructions, is_critic)
 
@@ -160,7 +161,10 @@ _COMPARED_CHARS = 2000
 
 @dataclass(frozen=True)
 class Example:
-    """A piece of a past run that a block can quote. It is served under the id of `step`."""
+    """A piece of a past run that can be quoted as advice: a judged step, a repaired error or a whole run.
+
+    The advice cites it by the id of `step`.
+    """
 
     kind: Kind
     step: StoredStep
@@ -224,10 +228,10 @@ class Example:
 
 
 def judged_step(step: StoredStep, episode: StoredEpisode, read_result: ResultReader) -> Example | None:
-    """Return a step and its verdict as an example, or None if it has no verdict that says anything.
+    """Return a step and its verdict as an example to quote, or None if it has no grade and no comment.
 
-    The outcome of a one-step run counts as its verdict, except for a win whose call failed, or an uncommented
-    loss in an outage.
+    The outcome of a one-step run counts as the step's verdict. The exceptions are a success whose tool call
+    failed, and a failure without a comment whose tool was unavailable or refused.
     """
     if (verdict := judgement_of(step)) is None:
         return None
@@ -243,9 +247,9 @@ def judged_step(step: StoredStep, episode: StoredEpisode, read_result: ResultRea
 
 
 def repaired_error(run: Run, at: int) -> Example | None:
-    """Return the failed call of step number `at` with its repair.
+    """Return, as an example to quote, the failed tool call of step number `at` and the call that fixed it.
 
-    None if there is none, or the call has worked since.
+    Return None if there is no such pair, or if the failed call has since worked unchanged.
     """
     if not (pair := run.repair(at)) or not (result := pair[0].result):
         return None
@@ -257,11 +261,11 @@ def repaired_error(run: Run, at: int) -> Example | None:
 
 
 def whole_run(run: Run, start: int) -> Example | None:
-    """Return a judged run as an example, from step number `start` on: its calls or, if it made none, its
-    replies.
+    """Return a run that succeeded or failed as an example to quote, from step number `start` on.
 
-    A won run shows only the calls that worked. It ends where a person refused a call, since what follows may
-    be a way round the refusal. A run that was lost in an outage gives None, unless someone commented on it.
+    It shows the run's tool calls or, if it made none, its replies. A successful run shows only the calls that
+    worked, and ends where a person refused a call, since what follows may be a way round the refusal. A run
+    that failed while a tool was unavailable gives None, unless someone commented on it.
     """
     outcome, calls = run.episode.outcome, list(run.calls_from(start))
     if outcome is None or (won := succeeded(outcome)) is None or len(run.steps) == 1:
@@ -286,7 +290,7 @@ def whole_run(run: Run, start: int) -> Example | None:
 
 
 def example_of(tx: Transaction, step: StoredStep, read_result: ResultReader) -> Example | None:
-    """Return the example that a block would serve under this step's id, for a person to read or review."""
+    """Return the piece of a past run that advice would quote under this step's id, for a person to review."""
     episodes = tx.get(StoredEpisode, episode_rows(step)).values()
     for run in runs_of(tx, (each for each in episodes if step.id in each.steps), read_result):
         at = [each.id for each in run.steps].index(step.id)
@@ -297,7 +301,7 @@ def example_of(tx: Transaction, step: StoredStep, read_result: ResultReader) -> 
 
 
 def episode_rows(step: StoredStep) -> list[str]:
-    """Return the record ids of a few recent runs that took a step, the last to judge it first."""
+    """Return the record ids of a few runs that took a step, starting with the one that judged it last."""
     judged = [name for one in step.verdicts[-1:] for name in one.episodes[-1:]]
     names = (*judged, *[*step.outcomes][:-3:-1], *step.episodes[-1:], step.episode_id)
     return [episode_row(step.scope, name) for name in dict.fromkeys(names)]
@@ -310,15 +314,15 @@ def action_of(step: StoredStep) -> str:
 
 
 def names_used(step: StoredStep) -> frozenset[str]:
-    """The words in the arguments of the step's calls."""
+    """Return the words in the arguments of a step's tool calls, such as column names and flags."""
     return frozenset().union(*map(call_words, calls_of(step.action)))
 
 
 @lru_cache(maxsize=256)
 def advice_hash(text: str) -> str:
-    """Return a hash of a text that ignores trivial differences.
+    """Hash a piece of advice so that trivially different wordings get the same value.
 
-    Reviews store it, to recognise a repeat of rejected advice.
+    The hash is stored when a person rejects advice, so that a repeat of it is rejected too.
     """
     return digest(statement(text[:_COMPARED_CHARS]))[:12]
 

@@ -1,8 +1,8 @@
-"""The stored format: the kinds of record, whose facts are kept in rows of compressed JSON.
+"""The stored format: the kinds of record, such as runs, steps and rules, which are kept as compressed JSON.
 
-Defaults are left out of a row, so they are part of the format, as are the recipes for ids and vectors. A
-field may be added if an older release, which drops it when it restates the fact, does no harm by that. Any
-other change needs a new FORMAT and a migration.
+Default values are not stored, so they are part of the format, as are the recipes for ids and vectors. A field
+may be added if no harm comes of an older release dropping it when it rewrites the record. Any other change
+needs a new FORMAT and a migration.
 """
 
 import functools
@@ -111,7 +111,10 @@ EVERYTHING = "*"
 
 @dataclass(frozen=True, kw_only=True)
 class Stored:
-    """The base of all stored records. Its class variables say how a record's fields are split into facts."""
+    """The base of all stored records.
+
+    Its class variables say which fields are written and merged together.
+    """
 
     kind_name: ClassVar[str]
     cache: ClassVar[bool] = False
@@ -132,23 +135,21 @@ class Stored:
     created: float = 0.0
 
     def index_tags(self) -> Tags:
-        """Return the tags that queries can find the record by, beside its scope and owner.
+        """Return the tags that queries can filter this record by, besides its user and project.
 
         Empty values are not stored.
         """
         return {}
 
     def own_keys(self) -> tuple[str, ...]:
-        """Return the keys to mark as removed when this record is deleted.
+        """Return the keys that get a tombstone when this record is deleted: usually just its id.
 
-        New rows are stored under the last of them.
+        A tombstone on the last of them is what voids a write of the record as it is now.
         """
         return (self.id,)
 
     def removal_keys(self) -> tuple[str, ...]:
-        """Return the keys whose removal also removes this record: its own, its scope's, its user's and the
-        whole store's.
-        """
+        """Return the keys whose deletion also deletes this record, such as its user's and its project's."""
         scope = self.scope
         owner = [owner_tag(scope.owner)] if scope.owner else []
         return tuple(dict.fromkeys((EVERYTHING, scope.key, scope.namespace, *owner, self.own_keys()[-1])))
@@ -158,9 +159,9 @@ class Stored:
         return ()
 
     def lead_over(self, before: "Stored | None") -> int:
-        """Return by how much this write raises the record's version number.
+        """Return how much to add to the record's version number when saving it over `before`.
 
-        A larger step wins over concurrent writes.
+        Of two concurrent writes, the one with the higher version wins.
         """
         return 1
 
@@ -172,15 +173,15 @@ S = TypeVar("S", bound=Stored)
 
 
 def episode_row(scope: Scope, episode_id: str) -> str:
-    """Return the record id of a run.
+    """Return the id of a run's stored record.
 
-    It depends on the scope, since two users may choose the same episode id.
+    It includes the user and project, as run ids may repeat across them.
     """
     return "e" + digest(scope.namespace, episode_id)
 
 
 def verdicts_key(episode_row: str) -> str:
-    """Return the removal key that covers the verdicts which a run gave to steps."""
+    """Return the key whose deletion removes all the verdicts that a run gave, from the run's record id."""
     return f"{episode_row}.verdicts"
 
 
@@ -207,9 +208,9 @@ Purpose: TypeAlias = Literal["distiller", "check", "pick", "critic", "notes", "c
 
 @dataclass(frozen=True, kw_only=True)
 class StoredCost(Stored):
-    """The tokens used by some of memory's own LLM calls with one purpose.
+    """The tokens that taskmem's own LLM calls used for one purpose, such as judging steps.
 
-    It holds no text, and never changes.
+    The record holds no text, and never changes.
     """
 
     kind_name = "cost"
@@ -243,9 +244,7 @@ class OfEpisode(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredEpisode(OfEpisode):
-    """One run: the ids of its steps, its outcomes, the advice it was served, and what the distiller made of
-    it.
-    """
+    """One run: the ids of its steps, its outcomes, the advice it got, and the rules it is evidence on."""
 
     kind_name = "episode"
     groups = (
@@ -332,9 +331,9 @@ class StoredEpisode(OfEpisode):
 
     @property
     def is_taken_back(self) -> bool:
-        """Whether a rollback has set the run aside.
+        """Whether a rollback of the rules has undone what was learned from this run.
 
-        It is then not quoted or learned from, until it is corrected again.
+        The run is then neither quoted nor learned from, until it gets a new bad verdict or comment.
         """
         return self.taken_back > 0 and self.taken_back >= self.corrected
 
@@ -344,13 +343,13 @@ class StoredEpisode(OfEpisode):
 
     @property
     def is_urgent(self) -> bool:
-        """Whether the run has failed or been corrected since the distiller last read it."""
+        """Whether the run has failed or been corrected since rules were last learned from it."""
         return self.is_unread and max(self.read, 0) < self.corrected
 
     def revised(self, verdict: Verdict | None = None) -> "StoredEpisode":
-        """Return the run with a higher revision, so that the distiller reads it again.
+        """Return a copy of the run that is marked as changed, so that rules are learned from it again.
 
-        A bad `verdict` makes that urgent.
+        A `verdict` that is bad, or only a comment, also marks the run as urgent to learn from.
         """
         revision = self.revision + 1
         is_correction = verdict and (succeeded(verdict) is False or _is_remark(verdict))
@@ -372,17 +371,16 @@ def _is_remark(verdict: Verdict) -> bool:
 
 
 def about(item_id: str, *, read: bool = False) -> str:
-    """Return the tag that links a run to advice it was served or, with `read`, to a rule that it is evidence
-    on.
+    """Return the tag by which to find the runs that got the step, note or rule `item_id` as advice.
+
+    With `read`, return the tag of the runs that are evidence for or against that rule.
     """
     return ("+" if read else "~") + item_id
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredPlaybook(Stored):
-    """The state of one scope's playbook apart from its rules: its version, and which agents it was learned
-    from.
-    """
+    """Metadata on a user's or project's set of rules: its version, and the prompts and tools of its runs."""
 
     kind_name = "playbook"
     groups = (("version_id",),)
@@ -405,8 +403,8 @@ class StoredPlaybook(Stored):
     def are_both_in_use(self, old: Iterable[str], new: Iterable[str]) -> bool:
         """Whether the `old` and `new` system prompts belong to two agents that both still run.
 
-        Otherwise one agent's prompt has changed. During a rollout both appear for a while, so the old one
-        counts as gone only once it has been absent for twice that while.
+        False means that one agent's prompt was replaced. Both prompts overlap during a rollout, so the old
+        one counts as gone only once it has been absent for twice as long as they overlapped.
         """
         olds, news = ([self.instructions[n] for n in names if n in self.instructions] for names in (old, new))
         if not (olds and news):
@@ -416,9 +414,7 @@ class StoredPlaybook(Stored):
         return overlap > 0 and max(last for _, last in news) - last_old < 2 * overlap
 
     def having_read(self, episodes: Iterable[StoredEpisode], tools: Iterable[str]) -> "StoredPlaybook":
-        """Return the record, updated with the system prompts and `tools` of runs that the distiller has just
-        read.
-        """
+        """Return a copy that also lists the system prompts and `tools` of runs just learned from."""
         used = dict(self.instructions)
         for episode in (each for each in episodes if each.instructions):
             first, last = used.get(episode.instructions, (episode.created, episode.created))
@@ -436,7 +432,7 @@ def playbook_row(scope: Scope) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class StoredPrompt(Stored):
-    """A system prompt, kept once for all episodes of a scope that start with it."""
+    """A system prompt, stored once for all the runs of a user or project that start with it."""
 
     kind_name = "prompt"
 
@@ -472,7 +468,7 @@ class StoredKeyword(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredState(OfEpisode):
-    """Working state that an integration saves about a run, such as the condenser's summary."""
+    """Working state that an integration saves about a run, such as a summary of its earlier messages."""
 
     kind_name = "state"
     cache = True
@@ -487,7 +483,7 @@ class StoredState(OfEpisode):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredManifest(Stored):
-    """Facts about the store itself, such as its format and embedder. It survives `clear`."""
+    """The store's own metadata, such as its format and embedder. Clearing the store does not remove it."""
 
     kind_name = "manifest"
     lists = mappings = ("values",)
@@ -500,9 +496,9 @@ class StoredManifest(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredSweep(Stored):
-    """A list of rows to delete.
+    """A to-do list of database rows to delete, which lets any process finish an interrupted removal.
 
-    It is itself deleted last, so any process can finish an interrupted removal.
+    The list itself is deleted last.
     """
 
     kind_name = "sweep"
@@ -581,9 +577,7 @@ class StoredStep(StoredItem):
         return {"pending": "1" * self.pending, "failed_in": failed_in, "commented": "1" * is_commented}
 
     def sharers(self) -> tuple[str, ...]:
-        """Return the record ids of the runs that took the step, or none if too many did for it to list them
-        all.
-        """
+        """Return the record ids of the runs that took this step, or () if there were too many to list."""
         names = (
             dict.fromkeys((self.episode_id, *self.episodes)) if len(self.episodes) < EPISODES_A_STEP else ()
         )
@@ -591,7 +585,7 @@ class StoredStep(StoredItem):
 
     @functools.cached_property
     def episode_rows(self) -> tuple[str, ...]:
-        """The record ids of all the runs that the step names."""
+        """The record ids of the runs that are known to have taken this step or to have judged it."""
         judges = (name for each in self.verdicts for name in each.episodes[-1:])
         names = dict.fromkeys((self.episode_id, *self.episodes, *judges))
         return tuple(episode_row(self.scope, name) for name in names)
@@ -693,13 +687,18 @@ class StoredRule(StoredItem):
         return {"rejected_in": self.reach, "first_in": first, "stale_in": stale, USES: self.source_ids}
 
     def own_keys(self) -> tuple[str, ...]:
-        """A reviewed rule has a second key, so that a distiller which drops the rule at the same time does
-        not remove the review.
+        """Return the keys that get a tombstone when this rule is deleted.
+
+        A rule that a person has reviewed has a second key, so that it survives if automatic learning deletes
+        the unreviewed rule at the same moment.
         """
         return (self.id, f"{self.id}.reviewed") if self.reviewed else (self.id,)
 
     def lead_over(self, before: Stored | None) -> int:
-        """A review raises the version far more than a distiller's edit, so it wins if both come at once."""
+        """Return how much to add to the rule's version: 1000 for a person's review, otherwise 1.
+
+        The review therefore wins over an automatic edit that is made at the same time.
+        """
         return 1000 if isinstance(before, StoredRule) and self.reviewed != before.reviewed else 1
 
     @property
@@ -713,7 +712,7 @@ class StoredRule(StoredItem):
 
 
 def week_of(scope_key: str, at: float) -> str:
-    """Return a tag for a scope and the week of the time `at`.
+    """Return a tag that names a user or project (`scope_key`) and the week of the time `at`.
 
     Failed steps carry it, so that recent errors are quick to find.
     """
@@ -726,7 +725,7 @@ def situation_of_text(text: str) -> Situation:
 
 @dataclass(frozen=True)
 class StoredEdit:
-    """One version's change to one rule.
+    """An entry in the history of the rules: how one rule changed, why, and what it was before.
 
     Its texts are blanked if they may reveal a run that has been forgotten.
     """

@@ -1,7 +1,7 @@
 """Finds records by id, tag or vector, and changes them. Changes wait in memory until `commit`.
 
-Vectors are stored in the records' rows, and copied to Chroma's index in batches. Until then a row is tagged
-as waiting. Waiting rows, and all of a small scope, are compared directly with the query.
+Vectors are stored with their records, and copied to Chroma's index in batches. A search compares the query
+directly with the vectors that are not indexed yet, and with all those of a user or project that has few.
 """
 
 import time
@@ -46,7 +46,10 @@ _SPARE = 8
 def nearest(
     view: View, kind: type[Stored], vector: Vector, keys: Sequence[str], limit: int
 ) -> dict[str, float]:
-    """The ids of the nearest records in these scopes, best first, with their inner products."""
+    """Return the ids and inner products of the `limit` records nearest to `vector`, best first.
+
+    `keys` name the scopes (users or projects) to search.
+    """
     if limit < 1 or not (index := view.manifest.get("index")):
         return {}
     vector = np.ascontiguousarray(vector, np.float32)
@@ -77,7 +80,7 @@ def index_entries(held: Iterable[Loaded]) -> dict[str, dict[str, Vector]]:
 
 
 def is_indexing_due(rows: Sequence[Row]) -> bool:
-    """Whether the write of these rows should also index the waiting vectors.
+    """Whether to copy all not yet indexed vectors into Chroma's index after writing these rows.
 
     It is True for about one new vector in 32, chosen by hash, so that short-lived processes need no shared
     counter.
@@ -87,7 +90,10 @@ def is_indexing_due(rows: Sequence[Row]) -> bool:
 
 
 def index_waiting(view: View) -> None:
-    """Put the waiting vectors into the index. Doing that twice, or by two writers at once, does no harm."""
+    """Copy the stored vectors that are not yet indexed into Chroma's index.
+
+    It is safe to repeat or to race.
+    """
     view.take(rows := view.store.find([kind.kind_name for kind in SEARCHED], {UNINDEXED: ["waiting"]}))
     held, manifest = view.held({record_of(row.id) for row in rows}), view.manifest
     for index, vectors in index_entries(held.values()).items():
@@ -102,10 +108,10 @@ def unpacked(halves: bytes) -> Vector:
 
 
 def _list_records(view: View, kind: type[Stored], scopes: Mapping[str, ScopeVectors]) -> None:
-    """List the records of these scopes whose vectors are to be loaded into memory.
+    """Find the records whose vectors to hold in memory, for each scope (user or project) to be searched.
 
-    At a scope's first search that is done only if the scope is small, since the process may never search
-    again.
+    A small scope gets all its records, and a large one only those missing from Chroma's index. The size limit
+    is lower at a scope's first search, since the process may never search again.
     """
     if not scopes:
         return
@@ -134,7 +140,7 @@ def _list_records(view: View, kind: type[Stored], scopes: Mapping[str, ScopeVect
 
 
 def _read(view: View, index: str, key: str, scope: ScopeVectors, names: Sequence[str]) -> None:
-    """Load the present vectors of the named records into the scope's matrix, and drop those that are gone."""
+    """Load the named records' vectors into the in-memory set `scope`, and drop those of deleted records."""
     try:
         found = view.held(names) if names else {}
     except BaseException:
@@ -148,9 +154,9 @@ def _read(view: View, index: str, key: str, scope: ScopeVectors, names: Sequence
 
 
 def _exact(view: View, scopes: Mapping[str, ScopeVectors], vector: Vector, limit: int) -> dict[str, float]:
-    """Search the vectors in memory.
+    """Search the vectors that are held in memory, and return the best record ids with their inner products.
 
-    A hit whose record has been deleted is dropped, and the search repeated.
+    If a hit's record has been deleted, its vector is dropped and the search repeated.
     """
     while True:
         hits = []
@@ -170,9 +176,9 @@ def _exact(view: View, scopes: Mapping[str, ScopeVectors], vector: Vector, limit
 def _approximate(
     view: View, index: str, kind: type[Stored], keys: Sequence[str], vector: Vector, limit: int
 ) -> dict[str, float]:
-    """Search Chroma's index.
+    """Search Chroma's index within the users or projects `keys`, and return record ids with inner products.
 
-    A search of all scopes is tried first, since one with a filter is much slower.
+    An unfiltered search is tried first, since one with a filter is much slower.
     """
     groups, wanted = [f"{kind.kind_name} {key}" for key in keys], limit + _SPARE
     searched = view.store.index(index)
@@ -206,7 +212,11 @@ stored.
 
 @dataclass(frozen=True)
 class Put:
-    """A record that a transaction will store. It is void if a key in `needs` is removed before it arrives."""
+    """A record that a transaction will store, with its new vectors.
+
+    `needs` names what it depends on, such as a run. If one of those is removed meanwhile, the write has no
+    effect.
+    """
 
     record: Stored
     vectors: Mapping[str, Vector | None] = field(default_factory=dict)
@@ -216,7 +226,7 @@ class Put:
 
 
 class Transaction:
-    """One piece of work on the store. Every read except `search` sees the changes made so far."""
+    """A set of reads and changes on the store. Every read except `search` sees the changes made so far."""
 
     def __init__(self, view: View, parent: "Transaction | None" = None) -> None:
         self.view, self._parent = view, parent
@@ -243,21 +253,24 @@ class Transaction:
         return record.values if record else {}
 
     def set_manifest(self, **values: Any) -> None:
-        """Change these values of the manifest. None removes one."""
+        """Set these entries of the store's own metadata, such as `format=3`.
+
+        A value of None removes the entry.
+        """
         merged = {name: value for name, value in {**self.manifest, **values}.items() if value is not None}
         if merged != self.manifest:
             self.put(StoredManifest(id=MANIFEST, values=merged))
 
     def get(self, kind: type[S], ids: Iterable[str]) -> dict[str, S]:
-        """Return those of these records that exist, by id, in the order given.
+        """Return the records of this kind with these ids, by id, in the order given.
 
-        A damaged one is warned of and skipped.
+        Missing records are left out. So are damaged ones, with a warning.
         """
         found = {name: record for name in self.held(ids) if isinstance(record := self._current(name), kind)}
         return self._with_runs(found) if kind is StoredStep else found
 
     def held(self, ids: Iterable[str]) -> dict[str, Loaded]:
-        """Return these records with their rows, as they were when this transaction first read them."""
+        """Return the records with these ids and their database rows, without this transaction's changes."""
         wanted = list(ids)
         if unread := [name for name in wanted if name not in self._read]:
             self._read |= self.view.held(unread)
@@ -299,8 +312,9 @@ class Transaction:
     def search(
         self, kind: type[S], vector: Vector, scopes: Sequence[str], limit: int
     ) -> list[tuple[S, float]]:
-        """Return the records of these scopes that are nearest to `vector`, best first, each with its inner
-        product.
+        """Return the `limit` records nearest to `vector`, best first, each with its inner product.
+
+        `scopes` are the keys of the users or projects to search.
         """
         hits = nearest(self.view, kind, vector, scopes, limit)
         found = self.get(kind, hits)
@@ -309,7 +323,8 @@ class Transaction:
     def put(self, record: Stored, vector: Vector | None = None, *, needs: Sequence[str] = ()) -> None:
         """Add or replace a record. A new step, note or rule needs its vector.
 
-        The change is void if something under one of the keys in `needs` is removed before it arrives.
+        `needs` names what the change depends on, such as a run's record id. If one of those is removed
+        meanwhile, the change has no effect.
         """
         before = self.one(type(record), record.id)
         if (
@@ -335,7 +350,7 @@ class Transaction:
         self.changed[record.id] = replace(earlier, vectors={**earlier.vectors, index: vector})
 
     def rewrite(self, record: Stored) -> None:
-        """Replace all of a record's rows with new ones, even if the record has not changed."""
+        """Save a record afresh in place of all its stored database rows, even if it has not changed."""
         self.put(record)
         self.changed[record.id] = replace(cast(Put, self.changed[record.id]), is_forced=True)
 
@@ -345,17 +360,16 @@ class Transaction:
         self.changed.update(dict.fromkeys(ids))
 
     def remove(self, keys: Iterable[str] = ()) -> None:
-        """Mark this transaction as a removal, so that the text it deletes or replaces is also wiped from the
-        files.
+        """Make this transaction an erasure: the text that it deletes or replaces is also wiped from the disk.
 
-        Each of `keys` names a record, run, scope or user. All rows under it become void, also those of writes
-        that began earlier and arrive later.
+        Each of `keys` names a record, run, project or user. Everything that belongs to it is removed,
+        including writes that began earlier and arrive later.
         """
         self.is_removal = True
         self.removed_keys += keys
 
     def removed_since(self, keys: Iterable[str], time: float) -> bool:
-        """Whether anything under one of these keys was removed after `time`, by the store's clock."""
+        """Whether any record, run, project or user in `keys` was removed after `time` (the store's clock)."""
         soon = self.view.store.clock() + 5  # A mark from a clock that is far ahead says nothing.
         return any(time < stamp / 1e6 < soon for stamp in self.view.marks(keys).values())
 

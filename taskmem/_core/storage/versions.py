@@ -1,4 +1,4 @@
-"""Records the versions of a playbook, works out its earlier states, and removes forgotten text from them."""
+"""Keeps the history of a playbook (a user's or project's rules), and removes forgotten text from it."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -26,9 +26,10 @@ def note_version(
     runs: Sequence[str] = (),
     taken_back: Sequence[str] = (),
 ) -> None:
-    """Record a new version of each playbook whose rules this transaction has changed.
+    """Add an entry to the history of each playbook (set of rules) that this transaction has changed.
 
-    `changes` give the reasons.
+    `changes` give the reason for each rule's change, `runs` the runs that were learned from, and `taken_back`
+    those that a rollback set aside.
     """
     names = [name for name in tx.changed if name[0] == "r"]
     old, new = tx.at_start().get(StoredRule, names), tx.get(StoredRule, names)
@@ -63,9 +64,9 @@ def note_version(
 
 
 def change_between(before: StoredRule | None, after: StoredRule | None) -> Change | None:
-    """Name the change between two states of a rule, such as "reworded".
+    """Name the change between two states of a rule, such as "added" or "reworded".
 
-    None if a reader would see no difference.
+    Return None if its text, status and tentativeness are the same.
     """
     if after is None:
         return "dropped" if before else None
@@ -77,9 +78,9 @@ def change_between(before: StoredRule | None, after: StoredRule | None) -> Chang
 
 
 def undone(versions: Iterable[StoredVersion]) -> dict[str, StoredRule | None]:
-    """Return, by id, each rule as it was before these versions, or None if they added it.
+    """Return, by id, each rule as it was before these entries of the history, or None if they added it.
 
-    A rule is left out if all its earlier wordings have been blanked.
+    A rule is left out if its earlier wordings were all erased when a run was forgotten.
     """
     rules: dict[str, StoredRule | None] = {}
     for version in sorted(versions, key=lambda each: -each.created):
@@ -103,9 +104,10 @@ def forget_in_versions(tx: Transaction, episodes: Collection[StoredEpisode]) -> 
 def _empty(
     tx: Transaction, scopes: Sequence[str], since: Mapping[str, float], runs: Collection[str] = ()
 ) -> None:
-    """Blank the wordings of some rules in the history of these scopes' playbooks.
+    """Erase some rules' wordings from the rule history of these users or projects (`scopes`).
 
-    `since` maps the id of a rule, or of a step behind one, to a time. Wordings from that time on are blanked.
+    `since` maps the id of a rule, or of a step it was learned from, to the time from which to erase. The
+    record ids in `runs` are dropped from the history too, with the reasons that were drawn from those runs.
     """
     since = dict(since)
     versions = [*tx.all(StoredVersion, {"scope": scopes})] if scopes else []

@@ -1,6 +1,7 @@
-"""This process's cache of the store: its records, their vectors, and how both are kept up to date.
+"""This process's cache of the store's records and vectors, and the code that keeps it up to date.
 
-Records are built from their rows and kept until another row arrives. One request asks which rows are new.
+A record is built from its database rows, and cached until it gets another. One request to the store finds all
+the rows that other processes have added.
 """
 
 import base64
@@ -49,7 +50,10 @@ _IDLE_SECONDS = 120
 
 
 class ScopeVectors:
-    """The vectors of one scope's records. For a large scope, only those that are not in Chroma's index."""
+    """The vectors of one user's or project's records, held in memory for exact search.
+
+    If there are very many, it holds only those that are missing from Chroma's index.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -81,7 +85,7 @@ class ScopeVectors:
                 self._order[at], self._places[last], self._matrix[at] = last, at, self._matrix[len(self)]
 
     def nearest(self, vector: Vector, limit: int) -> list[tuple[float, str]]:
-        """Return the `limit` nearest as pairs of negated inner product and id, best first."""
+        """Return the `limit` records nearest to `vector`, best first, as `(-inner_product, id)` pairs."""
         if not self._order:
             return []
         if (dimensions := self._matrix.shape[1]) != len(vector):
@@ -94,10 +98,10 @@ class ScopeVectors:
 
 
 class KeptScopes:
-    """A cache of the `ScopeVectors` that were searched last, limited in bytes.
+    """A size-limited cache of the vectors of the users and projects that were searched most recently.
 
-    A small scope is quick to load again, so it is dropped once idle. Otherwise the scopes of past users would
-    pile up.
+    A small set of vectors is quick to load again, so it is dropped once idle. Otherwise those of past users
+    would pile up.
     """
 
     def __init__(self) -> None:
@@ -124,7 +128,7 @@ class KeptScopes:
             return scope
 
     def note(self, kind: str, key: str, record_id: str) -> None:
-        """Tell a cached scope that a record has changed, so that its next search loads the new vector."""
+        """Note that a record of the user or project `key` changed, so the next search reloads its vector."""
         with self._mutex:
             if (scope := self._kept.get((kind, key))) is not None:
                 scope.unread.append(record_id)
@@ -166,9 +170,9 @@ ABSENT = Loaded()
 
 @dataclass(slots=True)
 class _Entry:
-    """The cached rows of one record.
+    """The cached database rows of one record.
 
-    It is made before they are fetched, so that a row which arrives meanwhile is kept.
+    The entry is created before they are fetched, so that a row which is written meanwhile is not missed.
     """
 
     rows: dict[str, Row] = field(default_factory=dict)
@@ -178,12 +182,12 @@ class _Entry:
 
     @property
     def size(self) -> int:
-        """About how many bytes it takes, with the record that its compressed rows unpack to."""
+        """An estimate of this cache entry's memory use in bytes, including the decompressed record."""
         return 300 + sum(1500 + 5 * len(row.data) for row in self.rows.values())
 
 
 class View:
-    """The cache, shared by all threads. Rows never change, so adding one to it is always safe."""
+    """A cache of the store's records and their immutable database rows, shared by all threads."""
 
     def __init__(self, store: Store, time: float = 0.0) -> None:
         self.store = store
@@ -214,7 +218,10 @@ class View:
 
     @property
     def marks_seen(self) -> int:
-        """How many new removal marks have come. A record that was built before the last is built again."""
+        """How many new removals this cache has learned of.
+
+        When the number rises, cached records are rebuilt.
+        """
         return len(self._replaced_marks)
 
     def take(self, rows: Iterable[Row]) -> None:
@@ -234,7 +241,7 @@ class View:
                 self.scopes.note(row.kind, str(row.tags.get("scope")), name)
 
     def refresh(self, row_ids: Sequence[str]) -> None:
-        """Fetch anew the records to which other processes have added these rows."""
+        """Reload the records that other processes have changed, given the ids of their new database rows."""
         entries = {record_of(name): _Entry() for name in row_ids if not is_mark(name)}
         with self._mutex:
             for name, entry in entries.items():
@@ -244,14 +251,14 @@ class View:
         self.take(self._fetch(entries))
 
     def drop_rows(self, ids: Iterable[str]) -> None:
-        """Forget rows that this process has deleted."""
+        """Remove from the cache the database rows with these ids, which this process has deleted."""
         with self._mutex:
             for row_id in ids:
                 if (entry := self._entries.get(record_of(row_id))) and entry.rows.pop(row_id, None):
                     entry.held = None
 
     def held(self, ids: Iterable[str]) -> dict[str, Loaded]:
-        """Return these records with their rows, by id. Only those that are not cached are fetched."""
+        """Return the records with these ids, each with its database rows. Only uncached ones are fetched."""
         with self._mutex:
             entries = {name: self._entry(name) for name in ids}
             seen = self.marks_seen
@@ -273,17 +280,15 @@ class View:
         return {name: known[name] for name in entries}
 
     def expect(self, ids: Iterable[str]) -> None:
-        """Fetch these records along with the next fetch, since they will be needed soon.
-
-        That saves a request.
-        """
+        """Note that the records with these ids will be needed soon, so the next fetch brings them too."""
         with self._mutex:
             self._expected.update(name for name in ids if not self._entry(name).is_whole)
 
     def marks(self, keys: Iterable[str], seen: int | None = None) -> dict[str, int]:
-        """Return for each key the time of its latest removal mark, or 0 if it has none.
+        """Return when each key (a record, run, user or project) was last removed, or 0 if it never was.
 
-        With `seen`, an earlier value of `marks_seen`, the marks that have come since are ignored.
+        Times are in microseconds. `seen` is an earlier value of `marks_seen`: removals that the cache learned
+        of after that are ignored.
         """
         keys = [*keys]
         if not self._has_all_marks and (unknown := [key for key in keys if key not in self._marks]):
@@ -299,16 +304,17 @@ class View:
             return {key: earlier.get(key, self._marks.get(key, 0)) for key in keys}
 
     def candidates(self, kind: type[Stored], where: Where) -> list[str]:
-        """Return the ids of the records with a row that matches `where`, oldest first.
+        """Return the ids of the records whose tags match `where`, or once did, oldest first.
 
-        The caller must check each, since a newer row may have changed its tags.
+        The caller must check each record's current tags.
         """
         return oldest_first(self.store.ids([kind.kind_name], where)) if all(where.values()) else []
 
     def watched(self, kind: type[Stored], tag: str, values: Sequence[str]) -> list[str]:
-        """Like `candidates`, for a filter on one tag that every recall uses.
+        """Return the ids of the records whose `tag` has, or once had, one of these values, oldest first.
 
-        The store is asked once, and the cached answer then follows new rows.
+        The store is asked only once, and the cached answer is updated as records are written. Use it for
+        filters that every request for advice needs.
         """
         with self._mutex:
             keys = {value: (kind.kind_name, tag, value) for value in values}
@@ -334,10 +340,7 @@ class View:
         return self._entries.get(name) or self._keep(name, _Entry())
 
     def _keep(self, name: str, entry: _Entry) -> _Entry:
-        """Cache an entry at its present size.
-
-        Call it whenever the entry gains rows, so that the size limit holds.
-        """
+        """Put a record's entry into the cache, or update its counted size after it has gained rows."""
         return self._entries.put(name, entry, entry.size)
 
     def _fetch(self, entries: Mapping[str, _Entry]) -> list[Row]:
@@ -391,7 +394,10 @@ class View:
 
 
 def vectors_in_rows(rows: Iterable[Row], index: str) -> dict[str, bytes]:
-    """Return, by record id, the vector bytes that these rows hold for an index. Removal marks are ignored."""
+    """Extract from database rows each record's vector for the named index, as bytes by record id.
+
+    Records that are marked as removed are included.
+    """
     parts: dict[str, list[Facts]] = {}
     for each in statements(rows):
         parts.setdefault(record_of(each.rows[0]), []).append(each.facts or {})
@@ -425,7 +431,7 @@ _MOST_NEW_ROWS = 3000
 
 
 class Reader:
-    """Owns the cache of one open store. Hold the store's lock to call any method."""
+    """Keeps the cache of one open store up to date. Hold the store's lock to call any method."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -437,14 +443,14 @@ class Reader:
 
     @property
     def time(self) -> float:
-        """The latest time in any fact that this process has read or written."""
+        """The latest timestamp, in seconds, of any stored write that this process has read or made."""
         self._time = max(self._time, self._view.time if self._view else 0.0)
         return self._time
 
     def view(self, *, fresh: bool = True) -> View:
-        """Return the cache, updated with every acknowledged write.
+        """Return the cache of the store's records, updated with every write that has completed.
 
-        Without `fresh`, a server is not asked for news.
+        If `fresh` is False, a server is not asked for other clients' latest writes.
         """
         state, view = self.store.state(), self._view
         if view and state == self._state and (state[1] is not None or not fresh):
@@ -465,7 +471,10 @@ class Reader:
         view.recent.update(row.id for row in rows)
 
     def announce_late_rows(self) -> None:
-        """If rows of a failed write have reached the server after all, make other clients notice them."""
+        """Check whether writes that raised an error reached the server after all, and if so date them to now.
+
+        Other clients poll only for recent writes, and would otherwise miss them.
+        """
         if arrived := [row.id for row in self.store.get([*self._unconfirmed])]:
             self.store.announce(arrived)
         for name in arrived:
@@ -498,10 +507,10 @@ class Reader:
 
 
 def _catch_up(view: View, ids: Sequence[str]) -> bool:
-    """Update the cache with these recently written rows, and return True.
+    """Update the cache with the recently written database rows that have these ids, and return True.
 
-    Return False if a write of several requests has just ended: its first rows may be older, so the cache must
-    be rebuilt.
+    Return False if the cache must be rebuilt instead. That happens when a write of several requests has just
+    ended, since its first rows may be too old to be among `ids`.
     """
     new = [name for name in ids if name not in view.recent]
     if any(read_mark(name)[0].startswith(BATCH) for name in filter(is_mark, new)):

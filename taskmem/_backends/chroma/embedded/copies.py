@@ -1,4 +1,4 @@
-"""Reads a folder through a private copy. Chroma writes even to read, and needs the folder to itself."""
+"""Reads a store's folder through a temporary copy, since Chroma writes to a folder even to read it."""
 
 import math
 import os
@@ -22,9 +22,10 @@ _COPY_SECONDS = 60
 
 
 class ReadOnlyStore(ChromaStore):
-    """Reads a copy of a folder, so the folder need not be writable and readers don't wait for each other.
+    """A store that reads a copy of its folder, so that it needs no write access and blocks no other reader.
 
-    A folder that has changed is copied again, once a minute at most. In between it is read in place.
+    When the original changes it is copied again. A writable original is copied once a minute at most, and is
+    read directly in between.
     """
 
     def __init__(self, store: FolderStore) -> None:
@@ -38,7 +39,7 @@ class ReadOnlyStore(ChromaStore):
 
     @contextmanager
     def session(self, *, write: bool) -> Iterator[Layout]:
-        """Only a migration sets `write`. It changes the copy, never the original."""
+        """Open the store for a `with` block. Only a migration sets `write`, and it changes only the copy."""
         if self._pid != os.getpid():
             self._reset()
         if write or not ((copy := self._copy) and copy.is_current()):
@@ -63,9 +64,9 @@ class ReadOnlyStore(ChromaStore):
 
 
 class _Copy(FolderStore):
-    """A copy of a store, in a temporary folder that only its user can open. Closing it deletes it.
+    """A copy of a store in a private temporary folder, which is deleted on `close`.
 
-    Its process locks that folder, so that the next reader can tell the copy of a killed process.
+    The folder is locked while in use, so a copy that is unlocked was left by a killed process.
     """
 
     def __init__(self, original: FolderStore) -> None:
@@ -114,7 +115,10 @@ def _lock(folder: Path, stack: ExitStack, deadline: float) -> bool:
 
 
 def _delete_abandoned(beside: Path) -> None:
-    """Delete this user's copies whose processes have ended. They may hold text that was erased since."""
+    """Delete the temporary copies of stores that this user's dead processes left next to `beside`.
+
+    They may hold text that has since been erased from the original.
+    """
     for home in beside.parent.glob(f"{_PREFIX}*"):
         with suppress(OSError, StoreError), ExitStack() as held:
             is_own = not home.is_symlink() and home.stat().st_uid == beside.stat().st_uid

@@ -38,7 +38,7 @@ _is_forked = False
 
 
 class LocalEngine(Engine):
-    """Chroma over a folder or, given None, over nothing but memory."""
+    """Chroma without a server. It keeps its data in `folder`, or only in memory if that is None."""
 
     page = 30_000
     # A write holds the GIL, and with it the caller's event loop, for about a millisecond a record.
@@ -127,7 +127,7 @@ class _Bindings:
 
 
 class _Subprocess:
-    """`_Bindings` in a process of its own, which ends when the pipe to it is closed."""
+    """Runs Chroma's engine in a child process, for use after a fork. The child ends when its pipe closes."""
 
     def __init__(self, locks: Sequence[int]) -> None:
         self._turn = threading.Lock()

@@ -1,4 +1,4 @@
-"""A folder as one process sees it: one engine, kept open until another process wants the folder."""
+"""Shares a store's folder between processes: each keeps Chroma open until another asks for the folder."""
 
 import atexit
 import math
@@ -55,10 +55,10 @@ class Gate:
 
 
 class FolderLock:
-    """The operating system's lock on a folder. It is released when its holder dies.
+    """A file lock that gives one process at a time a store's folder. It is released if that process dies.
 
-    A process locks `taskmem.queue` while it waits for `taskmem.lock`. So the holder can tell that somebody
-    is waiting, and after a handover it has to wait behind them.
+    A process locks `taskmem.queue` while it waits for `taskmem.lock`. The holder can thus tell that another
+    process is waiting, and cannot take the lock straight back after releasing it.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -69,7 +69,10 @@ class FolderLock:
         self._closing = threading.Lock()
 
     def acquire(self, deadline: float, url: str = "") -> None:
-        """Wait for the lock until `deadline`, by time.monotonic(). `url` is where this process serves it."""
+        """Take the folder's lock, or raise StoreError at `deadline`, a time.monotonic() value.
+
+        `taskmem serve` passes its `url`, so that other processes can be told to use the server instead.
+        """
         self._wait_for(self._queue.fileno(), deadline)
         try:
             self._wait_for(self.file.fileno(), deadline)
@@ -103,7 +106,7 @@ class FolderLock:
             self.abandon()
 
     def abandon(self) -> None:
-        """Close the files without unlocking them. In a forked child, that would unlock the parent's too."""
+        """Close the lock files in a forked child, without unlocking: the lock is also the parent's."""
         self.file.close()
         self._queue.close()
 
@@ -138,7 +141,7 @@ _registering = threading.Lock()
 
 
 def folder_at(path: Path) -> "Folder":
-    """Return this process's one Folder for a resolved path."""
+    """Return the `Folder` object for an absolute path. All stores in this process share one for each path."""
     with _registering:
         return _folders.setdefault(path, Folder(path))
 
@@ -159,7 +162,10 @@ class Folder:
 
     @contextmanager
     def session(self, user: object, name: str | None, *, write: bool, timeout: float) -> Iterator[Layout]:
-        """Give the collections of the store `name`. The folder stays open until every `user` has left."""
+        """Open the store `name` in this folder for a `with` block, and yield its Chroma collections.
+
+        `user` is the object that asks. The folder is closed once every such object has called `leave`.
+        """
         deadline = time.monotonic() + timeout
         self._users.add(user)
         with ExitStack() as turn:
@@ -180,7 +186,7 @@ class Folder:
                 self._last_used = time.monotonic()
 
     def leave(self, user: object) -> None:
-        """Let go of the folder, unless another store in this process still uses it."""
+        """Note that the store object `user` is done with the folder. The last one to leave closes it."""
         self._users.discard(user)
         if not self._users and self._lock:
             self.close()
@@ -197,7 +203,10 @@ class Folder:
                 self._release()
 
     def _wipe(self) -> None:
-        """Take deleted private text out of the files, if there is any. It needs a session that writes."""
+        """Erase the text of forgotten records from Chroma's files.
+
+        Call it with no other thread in the folder.
+        """
         if self._engine and (seal := self._engine.seal).is_wipe_due():
             self._stop_engine()
             seal.wipe()
@@ -227,7 +236,7 @@ class Folder:
             raise
 
     def _load(self, name: str | None, deadline: float) -> Layout:
-        """Take the lock, start Chroma and load a store, as far as that has not been done yet."""
+        """Lock the folder, start Chroma and load the store `name`, skipping whatever is already done."""
         if self._lock and not self._lock.is_in_place():
             self._fault = None
             self._release()
@@ -269,7 +278,7 @@ class Folder:
         return lock
 
     def _watch(self, lock: FolderLock) -> None:
-        """Hand the folder to a waiting process, once this one is idle or has held it long enough."""
+        """Release the folder to a waiting process, once this process is idle or has held it long enough."""
         while self._lock is lock:
             time.sleep(_POLL_SECONDS)
             now = time.monotonic()
@@ -294,7 +303,7 @@ class Folder:
 
 
 def _forget_parent() -> None:
-    """In a forked child, start every Folder afresh. The locks and engines are the parent's."""
+    """After a fork, reset the child's `Folder` objects, whose locks and engines belong to the parent."""
     global _registering
     _registering = threading.Lock()
     for folder in list(_folders.values()):

@@ -1,8 +1,8 @@
-"""Looks after Chroma's files in a folder: finds torn indexes, and wipes deleted text from the database.
+"""Looks after Chroma's files: finds half-written vector indexes, and erases deleted text from the database.
 
-Chroma rewrites its index files in place, and torn ones can lose vectors silently or crash the process. So
-after each complete flush, their sizes and times are noted in the file `taskmem.seal`. An index that differs
-from that note is discarded before Chroma loads it.
+Chroma rewrites its index files in place, and half-written ones can lose vectors silently or crash the
+process. So after each complete write, their sizes and times are noted in the file `taskmem.seal`. An index
+that differs from that note is discarded before Chroma loads it.
 """
 
 import json
@@ -63,7 +63,10 @@ DELETE {_WIPE_REQUESTS};
 
 
 class Seal:
-    """The files of one folder. Use it only while holding the folder's lock, and while Chroma is idle."""
+    """Checks and cleans Chroma's files in one folder.
+
+    Use it under the folder's lock, while Chroma is idle.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -77,7 +80,10 @@ class Seal:
             self._create_database()
 
     def admit(self, collection: str) -> bool:
-        """Check an index before Chroma first reads it. Return False if it was torn, and has been emptied."""
+        """Check a collection's index files against `taskmem.seal`, before Chroma first reads them.
+
+        Return False if they may be damaged. They are then deleted, and the caller must rebuild the index.
+        """
         with self._database() as database:
             segment, was_flushed = database.execute(
                 "SELECT id, seq_id FROM segments LEFT JOIN max_seq_id ON id = segment_id "
@@ -102,7 +108,10 @@ class Seal:
             return is_in_log
 
     def renew(self, collection: str, *, rebuilt: bool = False) -> None:
-        """Note the state of an index after a write, if Chroma has changed its files."""
+        """Record the sizes and times of a collection's index files in `taskmem.seal`, if they have changed.
+
+        An index that was marked as broken stays so, unless the caller has `rebuilt` it.
+        """
         index, sealed = self._indexes.get(collection), self._sealed.get(collection, {})
         if index is None or (not rebuilt and (sealed == _BROKEN or sealed.get("stamps") == _stamps(index))):
             return
@@ -116,19 +125,19 @@ class Seal:
             self._record(collection, self._sealed[collection])
 
     def add_checksums(self) -> None:
-        """Note the checksums of the indexes, so that a copy of the folder with new file times is trusted."""
+        """Record the index files' checksums, so that a copy with new file times needs no rebuild."""
         for collection, index in self._indexes.items():
             if all(stamps := _stamps(index)) and self._sealed.get(collection) == {"stamps": stamps}:
                 with suppress(OSError):
                     self._record(collection, {"stamps": stamps, "checksum": _checksum(index)})
 
     def distrust(self) -> None:
-        """Have every admitted index rebuilt at the next opening."""
+        """Mark every vector index in use as broken, so that it is rebuilt when the folder is next opened."""
         for collection in self._indexes:
             self._record(collection, _BROKEN)
 
     def distrust_sparse(self) -> bool:
-        """Have those indexes rebuilt that hold mostly deleted vectors. Return whether there are any."""
+        """Mark for rebuilding the indexes that hold mostly deleted vectors. Return whether there were any."""
         with self._database() as database:
             joined = "embeddings JOIN segments ON segments.id = segment_id"
             counts = dict(database.execute(f"SELECT collection, count(*) FROM {joined} GROUP BY collection"))
@@ -150,7 +159,7 @@ class Seal:
                 shutil.rmtree(file.parent, ignore_errors=True)
 
     def tune(self) -> None:
-        """Give SQLite statistics, so that a filter costs as much as its matches, not the whole collection."""
+        """Give statistics to the query planner of Chroma's SQLite file, so that filters avoid full scans."""
         with self._database() as database:
             if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'sqlite_stat1'").fetchone():
                 database.execute("BEGIN")
@@ -208,7 +217,7 @@ class Seal:
 
 
 def _slots(index: Path) -> tuple[int, int]:
-    """Return how many vectors an index's files hold, deleted ones included, and the bytes of each."""
+    """Return how many vectors an index's files hold, deleted ones included, and the bytes per vector."""
     return struct.unpack_from("=QQ", (index / "header.bin").read_bytes(), 20)
 
 
@@ -223,7 +232,7 @@ def _clear_spare_room(index: Path) -> None:
 
 
 def _make_durable(index: Path) -> bool:
-    """Sync an index's files, and return False if the disk had no room for them. Chroma does neither."""
+    """Flush an index's files to disk, and return False if a full disk may have truncated them."""
     for name in _FILES:
         with (index / name).open("r+b") as file:
             os.fsync(file.fileno())

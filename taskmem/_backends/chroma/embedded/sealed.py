@@ -1,4 +1,4 @@
-"""A folder's engine. It keeps the seal up to date, and rebuilds any index that does not match the seal."""
+"""Chroma over a folder, which detects damaged vector indexes and rebuilds them from the stored records."""
 
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ class SealedEngine(LocalEngine):
         super().__init__(str(folder), [lock])
 
     def admit(self, store: str) -> None:
-        """Load the collections of a store, or of EVERY_STORE, and rebuild the indexes that need it."""
+        """Load the named store's collections (EVERY_STORE for all), and rebuild any damaged vector index."""
         # By name, a store's rows come before its indexes, which are rebuilt from them.
         for found in sorted(self.collections(), key=lambda each: each.name):
             is_part = found.name.startswith(f"{store}.") and not is_store(found)
@@ -56,7 +56,10 @@ class SealedEngine(LocalEngine):
         return answer
 
     def _refill(self, collection: Collection) -> None:
-        """Fill an emptied index. Vectors that Chroma's log has brought back must not be indexed twice."""
+        """Rebuild a collection's vector index after its damaged files were deleted.
+
+        Vectors that Chroma has restored from its own write log are skipped, so that none is indexed twice.
+        """
         every = [*self.select_all(collection.id, None)]
         replayed: dict[str, float] | None = None
         for ids in batches(every, 128):
@@ -68,7 +71,10 @@ class SealedEngine(LocalEngine):
                 self.write("upsert", collection.id, missing, [vectors[id] for id in missing], None)
 
     def _vectors_for(self, collection: Collection, ids: list[str]) -> dict[str, Vector]:
-        """Return the vectors of these entries, from the copies in the rows. Deleted records have none."""
+        """Return the vector for each of these index ids, read from the backup that is stored with its record.
+
+        The ids of deleted records are left out.
+        """
         store, is_index, index = collection.name.rpartition(".index.")
         if not (is_index and (root := self.find(store))):
             return {id: nudged(id) for id in ids}

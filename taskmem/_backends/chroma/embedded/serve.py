@@ -1,6 +1,7 @@
-"""`taskmem serve`: the part of Chroma's HTTP API that a store uses, over a folder's own engine.
+"""`taskmem serve`: an HTTP server that shares a store's folder, through the part of Chroma's API that we use.
 
-Chroma's own server has no authentication. This one answers only its own user, and whoever has its token.
+Chroma's own server has no authentication. This one answers only programs of the operating-system user who
+started it, and callers who send its token.
 """
 
 import json
@@ -43,7 +44,7 @@ Answer = tuple[int, Any]
 
 
 def serve(path: Path, port: int, timeout: float, announce: Callable[[str], None]) -> None:
-    """Serve a folder until SIGINT or SIGTERM. `announce` is given the URL once requests are answered."""
+    """Serve the stores in a folder over HTTP until SIGINT or SIGTERM. Call `announce(url)` once ready."""
     try:
         server = _Server(("127.0.0.1", port), _Handler)
     except OSError as error:
@@ -106,7 +107,10 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _is_allowed(self) -> bool:
-        """A browser runs as the server's user, and a page can point its own host name at 127.0.0.1."""
+        """Whether the request has the server's token, or comes from the user who runs the server.
+
+        A request from a web page always needs the token, since the browser runs as that same user.
+        """
         headers, host = self.headers, urlsplit(f"//{self.headers.get('host', '')}").hostname
         is_web_page = (
             host not in ("localhost", "127.0.0.1") or "origin" in headers or "sec-fetch-site" in headers

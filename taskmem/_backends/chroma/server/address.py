@@ -12,7 +12,11 @@ _OPTIONS = ("token", "tenant", "database", "collection", "timeout")
 
 
 class Address:
-    """`given` options outrank the URL's query, which outranks the environment. No error quotes the URL."""
+    """A Chroma server's URL, with its options (such as the token and tenant) and its request headers.
+
+    Keyword arguments override the URL's query, which overrides the environment. Errors never quote the URL,
+    since it may hold credentials.
+    """
 
     def __init__(self, url: str, headers: Mapping[str, str], verify: bool | str, **given: str | None) -> None:
         try:

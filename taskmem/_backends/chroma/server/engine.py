@@ -52,7 +52,7 @@ class RemoteEngine(Engine):
         self._base += f"/tenants/{quote(self._tenant, safe='')}/databases/{quote(self._database, safe='')}"
 
     def now(self) -> float:
-        """Return our own time, shifted as little as is needed to agree with the server's."""
+        """Estimate the server's time: the local clock, corrected to agree with the server's Date headers."""
         return time.time_ns() / 1e9 + min(max(0.0, self._skew[0]), self._skew[1])
 
     def find(self, name: str) -> Collection | None:
@@ -87,7 +87,7 @@ class RemoteEngine(Engine):
         return found
 
     def _place(self) -> tuple[str, str]:
-        """Return the tenant and the database. A token, such as a key of Chroma Cloud, may imply both."""
+        """Return the Chroma tenant and database: as configured, else the token's, else the defaults."""
         tenant, database = self._address.options.get("tenant"), self._address.options.get("database")
         if "x-chroma-token" in self._address.headers and not (tenant and database):
             found = self._request("GET", "/auth/identity", unless=404)
@@ -102,7 +102,10 @@ class RemoteEngine(Engine):
         return tenant or "default_tenant", database or "default_database"
 
     def _request(self, method: str, path: str, body: Any = None, *, unless: int | None = None) -> Any:
-        """Return the answer, or None for the status `unless`. A busy or restarting server is asked again."""
+        """Send an HTTP request to Chroma and return its JSON, or None if the HTTP status equals `unless`.
+
+        The request is retried while the server is busy or restarting.
+        """
         content = None if body is None else json.dumps(body, default=np.ndarray.tolist, separators=(",", ":"))
         patience = min(self._timeout, _RESTART_SECONDS if self._was_up else 0.5)
         started, wait = time.monotonic(), 0.02
@@ -135,7 +138,10 @@ class RemoteEngine(Engine):
             wait = min(wait * 2, 1)
 
     def _note_date(self, response: httpx.Response, sent: float) -> None:
-        """Narrow `_skew` by the Date header, which has whole seconds. Start anew if a clock was reset."""
+        """Use a response's Date header to tighten the bounds on how far the server's clock is from ours.
+
+        `sent` is when the request left. Bounds that contradict the header are dropped, as a clock was reset.
+        """
         try:
             stated = parsedate_to_datetime(response.headers["date"]).timestamp()
         except (KeyError, ValueError):
