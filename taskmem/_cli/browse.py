@@ -200,10 +200,7 @@ async def _selected(memory: TaskMem, text: str | None, kind: Any, period: Period
 
 
 def _texts_of(record: Record) -> list[str]:
-    """Return a record's texts for --text to search.
-
-    A tool's result counts only for the step that called it.
-    """
+    """Return a record's texts for --text to search. A step has only its own tool calls' results."""
     if isinstance(record, Episode):
         return [*(render(m) for m in record.messages if m.role != "system"), _comment(record.outcome)]
     if isinstance(record, Step):

@@ -115,8 +115,7 @@ def _choose(ticket: _Ticket, advice: str) -> str:
 
 
 def _edits(request: list[StateMessage]) -> str:
-    """Stand in for the LLM that writes rules: return JSON edits that make a rule of each failed run's
-    comment.
+    """Stand in for the rule-writing LLM: return JSON edits that make a rule of each failed run's comment.
 
     A new rule replaces any rule on the same subject.
     """

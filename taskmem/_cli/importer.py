@@ -98,10 +98,7 @@ class Importer:
 
     @property
     def _misses_its_grades(self) -> bool:
-        """Whether runs were read, but none has the field that --outcome-field names.
-
-        Storing waits till one has.
-        """
+        """Whether no run read so far has the field that --outcome-field names, so storing must wait."""
         runs = self._tally.runs
         has_grades = runs["with_outcome"] or runs["graded_replies"] or self._grades
         return bool(self._options.outcome and runs) and not has_grades
@@ -168,9 +165,7 @@ class Importer:
             yield piece
 
     def _with_grade(self, run: Run, file: str) -> Run:
-        """Return the run with its outcome from the --grades file, looked up by its id or else its file's
-        name.
-        """
+        """Return the run with its outcome from the --grades file, found by the run's id or file name."""
         name = run.id or re.sub(r"(?:\.(?:traj|jsonl?|gz)){1,3}$", "", Path(file).name)
         if name not in self._grades:
             return run

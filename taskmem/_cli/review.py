@@ -55,10 +55,7 @@ async def review(
 
 
 async def _go_through(memory: TaskMem, waiting: list[Waiting]) -> None:
-    """Ask the reviewer about each piece of advice.
-
-    Each decision is stored at once, so stopping loses none.
-    """
+    """Ask the reviewer about each piece of advice, storing each decision at once so that none is lost."""
     done = Counter[str]()
     for number, each in enumerate(waiting, 1):
         say(_shown(each, number, len(waiting)))

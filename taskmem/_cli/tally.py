@@ -65,9 +65,7 @@ class Tally:
             self.places.setdefault(cause, []).append(problem)
 
     def refusals(self) -> Iterator[str]:
-        """Yield the report of what an import skipped: each reason once, with the first few `file:line`
-        places.
-        """
+        """Yield each reason why the import skipped something, with the first few `file:line` places."""
         for cause, problems in self.places.items():
             place, *others = (f"{one['file']}:{one['line']}".removesuffix(":0") for one in problems)
             yield f"{place}: {problems[0]['reason']}"

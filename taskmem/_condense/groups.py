@@ -174,10 +174,10 @@ def read_groups(items: Sequence[Any], scales: Scales, chain: str = "") -> list[G
 
 
 def _starts_group(item: Any, messages: list[StateMessage], previous: str, scales: Scales) -> bool:
-    """Whether a history's entry begins a new group of messages, rather than joining the one before it.
+    """Whether a history's entry can be summarised apart from the entry before it. It is never a tool result.
 
-    The entry is never a tool result. `previous` is the role of the message before it, or "opening" among the
-    leading system messages, or empty after reasoning, which stays with the reply that follows.
+    `previous` is the role of the entry before: "opening" for the leading system messages, and "" for
+    reasoning, which stays with the reply that follows.
     """
     if not messages:
         return bool(previous) and get(item, "type") != "mcp_approval_response"
@@ -196,10 +196,7 @@ def _join_last_two(groups: list[Group]) -> None:
 
 
 def _is_unknown(item: Any, read: Sequence[StateMessage]) -> bool:
-    """Whether a history's entry has a type that taskmem doesn't know.
-
-    `read` is its parsed form, in which an unknown entry appears as a system message.
-    """
+    """Whether taskmem doesn't know a history entry's type, and so parsed it (`read`) as a system message."""
     return bool(read) and read[0].role == "system" and role_of(item) is None
 
 
@@ -209,10 +206,7 @@ def _has_unknown_part(item: Any) -> bool:
 
 
 def _schema(tool: Any) -> Any:
-    """Return a JSON form of a tool, for counting its tokens.
-
-    The tool is a pydantic model, or a tool object of LangChain or the Agents SDK.
-    """
+    """Return a pydantic model or a LangChain or Agents SDK tool as JSON, for counting its tokens."""
     if isinstance(tool, type) and hasattr(tool, "model_json_schema"):
         return tool.model_json_schema()
     if hasattr(tool, "args") or hasattr(tool, "params_json_schema"):

@@ -23,11 +23,11 @@ _FEWEST_CHARS = 130
 
 @dataclass(frozen=True)
 class Progress:
-    """A history's summary so far, and which groups of messages (such as a call with its results) it replaces.
+    """A history's summary so far. Indexes count groups of messages, such as a tool call with its results.
 
-    It replaces the groups before the index `cut`, except two kinds. Those `kept` stay whole. Those `owed`
-    were dropped when the summariser failed, and are tried again. `chain` is a hash of the history before
-    `cut`, and `seen` is how many groups the history had when the summary was written.
+    The summary replaces the groups before `cut`, except those `kept` whole and those `owed`, which the
+    summariser failed on and will try again. `chain` hashes the history before `cut`. `seen` is the number of
+    groups that the history had when the summary was written.
     """
 
     cut: int = 1
@@ -78,10 +78,10 @@ class Layout:
         return self.tokens(shown) + (summary if progress.summary or progress.owed else 0)
 
     def next_cut(self, progress: Progress, fraction: float) -> tuple[int, list[int]]:
-        """Choose the oldest messages to summarise next, about `fraction` of the tokens that may go.
+        """Choose the oldest messages to summarise next: about `fraction` of the unprotected tokens.
 
-        Return the index of the first recent group of messages that stays, and the indexes of the groups to
-        summarise. There are none to summarise if the history fits and little would be gained.
+        Return (the index where the recent messages start, the indexes to summarise), both into `self.groups`.
+        The list is empty if the history already fits and a summary would save little.
         """
         groups, last, room = self.groups, len(self.groups) - 1, self.free - self.summary_room
         loose = [n for n in (*progress.kept, *range(progress.cut, last + 1)) if n not in self.protected]
@@ -103,11 +103,11 @@ class Layout:
         return cut, [] if gain < self.summary_room and self.size(progress) <= self.limit else gone
 
     def sparing(self, due: Sequence[int]) -> "Layout":
-        """Return a copy of this plan that keeps some of the messages `due` to be summarised word for word.
+        """Return a copy of this plan that keeps verbatim some of the messages `due` to be summarised.
 
-        They may take a third of the free tokens. The user's messages are chosen first, newest first, then
-        unreadable ones, then short replies that the user answered. Such a reply holds the question that a
-        "yes" answers, or says that an earlier order was carried out.
+        A third of the free tokens goes to the user's messages (newest first), then content of unknown types,
+        then short replies that the user answered, since a "yes" means nothing without its question. Such a
+        reply may also show that an earlier order was carried out.
         """
         groups, room, going = self.groups, self.free // 3, set(due)
         said = [n for n in reversed(due) if groups[n].user_words]

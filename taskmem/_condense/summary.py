@@ -147,10 +147,7 @@ def _one_line(text: str) -> str:
 
 
 def _trim(text: str, words: int) -> str:
-    """Cut a summary to `words` words.
-
-    Long lines are cut first, to spare the last, which says what is left to do.
-    """
+    """Cut a summary to `words` words, long lines first, to spare its last line: what is left to do."""
     lines = [(line, [word.end() for word in _WORD.finditer(line)]) for line in text.splitlines()]
     if sum(len(ends) for _, ends in lines) <= words:
         return text

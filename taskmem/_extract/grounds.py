@@ -77,10 +77,10 @@ def latest_words(history: Sequence[StateMessage]) -> tuple[str, str]:
 
 
 def is_supported(note: str, kind: str, said: str, older: str, history: Sequence[StateMessage]) -> bool:
-    """Return whether what the user `said` bears out a note. It may also draw on the `older` one it replaces.
+    """Return whether `note`, a model's statement about the user, is backed by what the user `said`.
 
-    Half of its words must be the user's, with all of its numbers and names and the same negations.
-    It may have no word that only a tool's result had, or that was said only of someone else.
+    Half of the note's words and all of its numbers and names must come from `said` or from `older`, the note
+    it replaces. Negations must agree. No word may come only from a tool's result or a remark on someone else.
     """
     # "Could you be brief?" states a preference, but no question states a fact.
     stated = [c for c in _clauses(said) if kind == "preference" or not c[0].endswith(("?", "？", "؟"))]
@@ -106,9 +106,9 @@ def is_supported(note: str, kind: str, said: str, older: str, history: Sequence[
 
 
 def is_change(note: str, said: str, older: str) -> bool:
-    """Return whether what the user `said` withdraws or changes the `older` note, which `note` replaces.
+    """Return whether what the user `said` really withdraws `older`, a stored fact that `note` would replace.
 
-    The model's word for this is not enough: it would let an egg allergy replace a nut allergy.
+    Trusting the model on this would let an egg allergy replace a nut allergy.
     """
     was = _terms(older)
     denials = (_terms(clause) for clause, _ in _clauses(said) if _is_negative(clause))

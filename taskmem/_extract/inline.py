@@ -1,4 +1,4 @@
-"""Notes at no extra call: the main model ends its reply with them, and the caller never sees them."""
+"""Has the agent's model append notes about the user to its reply, and hides them from the caller."""
 
 import re
 from collections import defaultdict
@@ -29,7 +29,7 @@ _CALL = re.compile(rb'"(?:arguments|tool_use)"|_call"(?!:)|"tool_calls": ?\[\s*\
 
 
 class Unanswered(Exception):
-    """The model wrote notes in place of an answer. Nothing of its reply has been passed on."""
+    """The model wrote only notes for memory and no answer. None of its reply has reached the caller."""
 
 
 def inline_instruction(zh: bool) -> str:
@@ -41,7 +41,7 @@ def inline_instruction(zh: bool) -> str:
 
 
 def allows_notes(request: dict[str, Any]) -> bool:
-    """Return whether the model may end its reply with notes: not if the request forces a format or a tool."""
+    """Return whether the model may append notes for memory: not if the request forces a format or tool."""
     forms = [request.get("response_format"), request.get("output_format")]
     forms += [get(request.get(name), "format") for name in ("text", "output_config")]
     choice = request.get("tool_choice")
@@ -72,9 +72,9 @@ class NoteStripper:
         return words
 
     def finish(self) -> str:
-        """End the reply: move its notes into `written`, and return the other text that `feed` held back.
+        """End the reply: move the `<taskmem-notes>` section into `written`, and return any other unsent text.
 
-        Text inside the notes' tags is returned too if it is not a note.
+        Text inside those tags is returned too if it is really part of the answer.
         """
         held, self._held = self._held, ""
         if (partial := _partial_tag(held)) >= len("<taskmem"):
@@ -111,9 +111,9 @@ class InlineNotes:
         return next((stripper.written for stripper in self._strippers.values() if stripper.written), "")
 
     def has_answer(self, latest: bytes, *, at_end: bool) -> bool:
-        """Return whether the reply can be passed on: it has answer text or a tool call, or it has ended.
+        """Return whether a model's reply can go to the caller: it has text or a tool call, or it has ended.
 
-        `latest` is the newest event or the whole body. Raise `Unanswered` if the reply ended with only notes.
+        `latest` is the newest event or the whole body. Raise `Unanswered` if it held only notes for memory.
         """
         if _CALL.search(latest) or any(stripper.answered for stripper in self._strippers.values()):
             return True
@@ -122,9 +122,9 @@ class InlineNotes:
         return at_end
 
     def strip_body(self, value: Any) -> None:
-        """Remove the notes from a reply's JSON, in place.
+        """Remove `<taskmem-notes>` sections from a reply's answer text, in place.
 
-        Tool calls, results and reasoning are left alone.
+        Other fields are left alone.
         """
         for holder in value if isinstance(value, list) else [value]:
             is_answer = isinstance(holder, dict) and holder.get("type") in _ANSWER_TYPES
@@ -136,9 +136,9 @@ class InlineNotes:
                     self.strip_body(text)
 
     def strip_event(self, event: dict[str, Any]) -> list[dict[str, Any]]:
-        """Remove the notes from one streamed event, and return the events to send in its place.
+        """Remove `<taskmem-notes>` text from one streamed event, and return the events to send instead.
 
-        If the event ends a text, an extra event with any answer text that was held back may come before it.
+        Answer text that was held back in case it began that tag is sent in an extra event when the text ends.
         """
         self.strip_body([event, *map(event.get, ("response", "item", "part"))])
         for choice in event.get("choices") or ():
@@ -163,7 +163,7 @@ class InlineNotes:
         return [event]
 
     def last_chunks(self) -> list[dict[str, Any]]:
-        """Return Chat Completions chunks with the answer text that was held back in case it was a note.
+        """Return Chat Completions chunks with any answer text held back in case it began `<taskmem-notes>`.
 
         These are needed when a stream ends without a `finish_reason`.
         """

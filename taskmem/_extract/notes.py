@@ -48,10 +48,10 @@ async def take_notes(
     source: Provenance,
     written: str = "",
 ) -> None:
-    """Store notes on what the user last said in `history`, if the user's words support them.
+    """Store notes (lasting facts and preferences) from the user's last message, if the message backs them.
 
-    `written` has the notes that the agent's model put in its reply. Without it, memory's own LLM is asked.
-    `known` are the stored notes that the model has been shown. A new note can replace only one of these.
+    `written` has any notes that the agent's model put in its reply. With none, memory's own LLM is asked. A
+    new note can replace only one of `known`, the stored notes that the model was shown.
     """
     said, before = latest_words(history)
     if not keywords(said) or _NOD.fullmatch(said):
@@ -76,7 +76,7 @@ def listing(notes: Sequence[Note]) -> str:
 
 
 async def _ask(memory: TaskMem, said: str, before: str, known: Sequence[Note]) -> str:
-    """Return the chat client's notes on what the user `said`. It is never shown what tools returned."""
+    """Ask the LLM for lasting facts and preferences in what the user `said`. It never sees tool results."""
     service = service_of(memory)
     parts, zh = service.parts, service.parts.zh
     request: list[StateMessage] = [SystemMessage(_fill("extract", zh))]

@@ -236,7 +236,7 @@ def _at_random(policy: Policy, random: Random, *, with_form: bool) -> Policy:
 def _decide(ours: Fitness, theirs: Fitness) -> tuple[bool, str]:
     """Return whether to adopt the best policy found, and the reason.
 
-    `ours` is its result on the held-out tasks, and `theirs` that of the present policy.
+    `ours` is that policy's result on the held-out tasks, and `theirs` is the present policy's.
     """
     gain = paired_interval(ours.results, theirs.results, level=0.8)
     if gain.low > 0:

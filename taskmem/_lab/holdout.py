@@ -61,10 +61,10 @@ def _margin(variance: float, size: float) -> float:
 
 
 def _could_reverse(ahead: dict[str, Any], behind: dict[str, Any], margin: float) -> bool:
-    """Return whether the side with more success, with advice or without, may lead only through unjudged runs.
+    """Return whether runs without a verdict could explain why one side of the advice experiment is `ahead`.
 
-    The sides are compared as if judged equally often, with each missing verdict going against the leader. If
-    the gap in judging is too large to be chance, the lead must also stay above `margin`.
+    Both sides are treated as judged equally often, with each missing verdict counted against the leader. If
+    one side was judged significantly more often, the lead that remains must also exceed `margin`.
     """
     sizes = [arm["episodes"] + arm["unjudged"] for arm in (ahead, behind)]
     first, second = ahead["episodes"] / sizes[0], behind["episodes"] / sizes[1]
@@ -75,10 +75,10 @@ def _could_reverse(ahead: dict[str, Any], behind: dict[str, Any], margin: float)
 
 
 def _draws(episodes: Sequence[Observed]) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-    """Return (wins, runs) for each draw, first of the group with advice and then of the held-out group.
+    """Return two lists of (successes, runs) per cluster: for runs with advice, and for runs held out from it.
 
-    A draw is one independent assignment to a group. Runs that were assigned by the same first request all
-    land in one group and tend to end alike, so together they are one draw.
+    Runs that were assigned to a side by the same first request tend to end alike, so they form one cluster.
+    Any other run is a cluster by itself.
     """
     sides = Counter(opening for opening, _ in {(episode.opening, episode.held_out) for episode in episodes})
     groups: dict[tuple[bool, str | int], list[bool]] = defaultdict(list)

@@ -102,9 +102,9 @@ def _by_tag(runs: Sequence[Run], tag: str) -> dict[str | None, list[Run]]:
 
 
 def _stored_figures(view: Scope, every: Sequence[Run], runs: Sequence[Run], tx: Transaction) -> Json:
-    """Return the summary's sections on the playbook, on mistakes and on cost, for the user or project `view`.
+    """Return the statistics on rules, mistakes and cost for `view`, a user or project.
 
-    `every` has all of its runs, and `runs` only those with the tags that were asked for.
+    `every` has all runs of that user or project, and `runs` only those with the tags that were asked for.
     """
     rules = sorted(tx.all(StoredRule, view.listed), key=lambda rule: rule.created)
     served = {rule.id for rule in unsettled(rules, reviews_in(tx, view))}

@@ -28,10 +28,7 @@ class CodexLog:
         self._goal, self._is_early = "", False
 
     def take(self, line: int, entry: Mapping[str, Any]) -> bool:
-        """Add a log entry to the session that it belongs to.
-
-        Return False if Codex did not write the entry.
-        """
+        """Add a log entry to its session, or return False if Codex did not write the entry."""
         kind, payload = word(entry, "type"), entry.get("payload")
         # The earliest versions wrote a bare header and bare items, with no `payload` around them.
         if {"id", "timestamp"} <= entry.keys() <= {"id", "timestamp", "instructions", "git"}:

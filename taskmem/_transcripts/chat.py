@@ -140,10 +140,7 @@ def _columns(row: Mapping[str, Any], options: Options) -> tuple[str, str] | None
 
 
 def _column(row: Mapping[str, Any], role: str, name: str | None, options: Options) -> list[StateMessage]:
-    """Return the messages in a row's field `name`.
-
-    A field of plain text or data is one message from `role`.
-    """
+    """Return the messages in a row's field `name`. Plain text or data becomes one message from `role`."""
     if not name:
         return []
     cell = field(row, name)
@@ -177,10 +174,7 @@ def _reply(row: Mapping[str, Any], is_open: bool) -> list[Any]:
 
 
 def _joined(before: list[StateMessage], after: list[StateMessage]) -> list[StateMessage]:
-    """Join two lists of messages.
-
-    If `after` starts with all of `before`, or its last one or two, skip those.
-    """
+    """Join two lists of messages, dropping an overlap: all of `before`, or its last one or two messages."""
 
     def said(messages: list[StateMessage]) -> list[tuple[str, str]]:
         return [(message.role, render(message).strip()) for message in messages]

@@ -22,9 +22,9 @@ def sidechain_of(entry: Mapping[str, Any]) -> str:
 
 
 def is_scripted(entry: Mapping[str, Any]) -> bool:
-    """Return whether a program wrote a user's turn, as with `claude -p`, the Agent SDK or a scheduled task.
+    """Return whether a program wrote a user's message, as with `claude -p`, the Agent SDK or a schedule.
 
-    Each version of Claude Code writes some of these fields, so the most direct one that is present decides.
+    Claude Code's versions record this in different fields, so the most direct field that is present decides.
     """
     entry = _as_turn(entry)
     origin = word(entry, "turnOrigin") or word(entry.get("origin"), "kind")
@@ -87,10 +87,7 @@ class Log:
         self._session = ""
 
     def take(self, line: int, entry: Mapping[str, Any]) -> bool:
-        """Add a log entry to the conversation that it belongs to.
-
-        Return False if Claude Code did not write it.
-        """
+        """Add a log entry to its conversation, or return False if Claude Code did not write the entry."""
         if not _is_entry(entry):
             return False
         if _spoken(_as_turn(entry)):

@@ -20,18 +20,12 @@ def heading(name: str) -> str:
 
 
 def headed(row: Any) -> dict[str, Any]:
-    """Return a dict with its keys in snake case: `Is Correct?` becomes `is_correct`.
-
-    A non-dict gives `{}`.
-    """
+    """Return a dict with snake-case keys (`Is Correct?` gives `is_correct`), or `{}` for a non-dict."""
     return {heading(key): value for key, value in mapping(row).items() if isinstance(key, str)}
 
 
 def field(row: Any, path: str | None) -> Any:
-    """Return a row's value at `path`, such as `metadata.user_id`, or None.
-
-    `User ID` matches `user_id` too.
-    """
+    """Return a row's value at `path`, such as `metadata.user_id`, or None. `User ID` matches `user_id`."""
     fields, names = headed(decoded(row)), path.split(".") if path else []
     for cut in range(len(names), 0, -1):
         if (name := heading(".".join(names[:cut]))) in fields:

@@ -51,9 +51,8 @@ def finished(
 def shared_fields(items: Sequence[Any], options: Options) -> dict[str, Any]:
     """Merge the fields of a run's unparsed messages into one dict that describes the whole run.
 
-    A table with a row for each message repeats the run's grade, or gives it once. So a grade is the run's if
-    it has one value, and either stands beside a user's message or has a name like `resolved`. Any other grade
-    judges single replies, and is None in the result.
+    A grade field counts for the whole run if it has only one value, and is on a user's message or has a name
+    like `resolved`. Any other grade field judges single replies, so it is None in the result.
     """
     rows = [mapping(item) for item in items if party_of(item) != "tool"]
     shared = {name: value for row in rows for name, value in row.items() if value not in (None, "")}

@@ -55,10 +55,7 @@ class Exported:
 
 @dataclass(frozen=True, slots=True)
 class Skipped:
-    """A part of an imported file that was left out.
-
-    `bad` is True if it was broken, False if only irrelevant.
-    """
+    """A part of an imported file that was left out, as broken (`bad` is True) or as irrelevant."""
 
     reason: str
     bad: bool = True

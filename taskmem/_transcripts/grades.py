@@ -52,10 +52,7 @@ _OR_ANOTHER = "or name another field with --outcome-field, or give --no-outcome.
 
 
 class UnclearGradeError(InputError):
-    """A file's grades are ambiguous.
-
-    The import skips the rest of it, and names an option such as --out-of.
-    """
+    """A file's grades are ambiguous. The import skips the rest of the file, and suggests an option to set."""
 
 
 class Score(NamedTuple):
@@ -154,10 +151,7 @@ def scored(scores: Sequence[Score], options: Options) -> Verdict | None:
 
 
 def _mean(grades: Sequence[Verdict]) -> Verdict:
-    """Average several grades, on the first scale that any of them states.
-
-    A pass is the top score, a fail 0.
-    """
+    """Average grades on the first scale that any of them states. A pass is the top score, and a fail 0."""
     best = next((one.out_of for one in grades if one.out_of), None)
 
     def on_that_scale(one: Verdict) -> float:

@@ -170,10 +170,7 @@ def _lists_calls(value: Any) -> bool:
 
 
 def _flat_part(part: Any) -> Any:
-    """Flatten a message part in which OpenCode or the AI SDK nests a tool call and its result.
-
-    Others stay.
-    """
+    """Flatten a message part if OpenCode or the AI SDK nested a tool call and its result in it."""
     if kind_of(part) not in ("tool", "tool_invocation"):
         return part
     inner = mapping(first(part, "toolInvocation", "state"))

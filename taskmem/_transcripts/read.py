@@ -152,10 +152,7 @@ class _Reader:
         self._latest_chat: str | None = None
 
     def read(self, line: int, value: Any, *, outermost: bool = True) -> Iterator[Run | Skipped]:
-        """Yield the runs in one JSON value.
-
-        Hold it for `finish` if it is only part of a run, such as a span.
-        """
+        """Yield the runs in one JSON value. Part of a run, such as a trace's span, is held for `finish`."""
         options, row = self._options, headed(value)
         may_be_traced = not options.messages and row.keys().isdisjoint(LISTS) and not chat.is_atif(row)
         if may_be_traced and (spans := spans_in(row)):
@@ -196,10 +193,7 @@ class _Reader:
                 known[span.id].add(span)
 
     def _keep_entry(self, line: int, value: Any, row: dict[str, Any]) -> bool:
-        """Hold a single message or a coding agent's log line until `finish`.
-
-        Return False for other values.
-        """
+        """Hold a value until `finish` and return True, if it is one message or a coding agent's log line."""
         entry, options = mapping(value), self._options
         if options.messages or options.request or options.reply:
             return False

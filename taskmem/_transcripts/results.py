@@ -43,9 +43,9 @@ class Turn:
 
 
 def with_results(messages: Sequence[StateMessage], *, as_is: bool) -> tuple[list[StateMessage], list[str]]:
-    """Return the messages with each result after its call, and remarks for the import's summary.
+    """Return the messages with each tool result after its call, and warnings to show after the import.
 
-    Unless `as_is` is set, raise InputError if the run seems to have lost a result.
+    Unless `as_is` is set, raise InputError if the run seems to have lost a tool result.
     """
     turns = turns_of(messages)
     for turn in turns:

@@ -276,11 +276,10 @@ def tool_use(span: Span) -> tuple[ToolCall, ToolMessage]:
 def _messages(
     span: Span, role: str, raw_names: tuple[str, ...], spelled: list[list[Any]]
 ) -> list[StateMessage]:
-    """Return a span's input messages (`role` is "user") or output messages, from the first source with any.
+    """Return a trace span's input messages if `role` is "user", and otherwise its output messages.
 
-    The sources are, in order: a request or response body in the attributes `raw_names`, the lists of messages
-    in `spelled`, and those attributes as plain text. If a source is broken and no other has messages, its
-    InputError is raised and plain text is not tried.
+    Try the attributes `raw_names` as API bodies, then the message lists in `spelled`, then those attributes
+    as plain text. After a broken source, plain text is not tried, and finding nothing raises InputError.
     """
     raw = [value for name in raw_names if (value := span.attributes.get(name))]
     faults: list[InputError] = []

@@ -42,7 +42,7 @@ class _Thread:
     def began(self, marks: Sequence[tuple[str, ...]]) -> bool:
         """Return whether a model call's input starts with all the input of this conversation's last call.
 
-        `marks` are the input's messages, each as `_mark` returns it.
+        `marks` has the role, text and tool calls of each message in the new input.
         """
         return marks[: len(self.last_input)] == self.last_input
 
@@ -137,10 +137,10 @@ def _threads(exchanges: Iterator[_Exchange]) -> list[_Thread]:
 def _news_at(
     thread: _Thread, request: Sequence[StateMessage], marks: Sequence[tuple[str, ...]]
 ) -> int | None:
-    """Return where the new messages begin in a model call's `request`, if it continues the `thread`.
+    """Return where the new messages start in a model call's `request`, or None if it doesn't extend `thread`.
 
-    Return None if it belongs to another conversation. If the call retries or rewrites the thread's last
-    reply, that reply is removed from the thread. `marks` has the `_mark` of each message in `request`.
+    `thread` is a conversation so far. If the call retries or rewrites the last reply, that reply is removed
+    from `thread`. `marks` has the role, text and tool calls of each message in `request`.
     """
     last, known = thread.messages[-1], len(thread.last_input)
     mark, ids = _mark(last), {call.id for call in calls_of(last) if call.id}
@@ -175,10 +175,9 @@ def _ends(outer: Sequence[Span]) -> tuple[list[StateMessage], list[StateMessage]
 
 
 def _working(threads: Sequence[_Thread], answer: Sequence[StateMessage]) -> list[_Thread]:
-    """Return the trace's conversations that make up the run: those that used tools or gave the final
-    `answer`.
+    """Return the trace's conversations that used tools or gave the final `answer`, except those of subagents.
 
-    A subagent's is left out. If none qualifies, return the one in which the assistant wrote the most.
+    If none qualifies, return the conversation in which the assistant wrote the most.
     """
     final = [thread for thread in threads if answer and _mark(thread.messages[-1]) == _mark(answer[0])][-1:]
     kept: list[_Thread] = []

@@ -40,10 +40,7 @@ _TOO_LARGE = object()
 
 @dataclass(frozen=True, slots=True)
 class ArrayEdge:
-    """Marks the start or end of a top-level JSON array.
-
-    `spoilt` is set at the end of a broken one-line array.
-    """
+    """Marks the start or end of a top-level JSON array. `spoilt` marks the end of a broken one-line array."""
 
     spoilt: bool = False
 

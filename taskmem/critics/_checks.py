@@ -95,10 +95,10 @@ def expected_answer(
     match: Literal["contains", "exact"] = "contains",
     zh_mode: bool = False,
 ) -> AsyncCritic:
-    """Judges the agent's reply against a known one, ignoring case, punctuation and reasoning.
+    """Return a critic that checks the agent's reply against a known answer, ignoring case and punctuation.
 
     `expected` is the answer, a dict from a user message to its answer, or a quick function of the messages.
-    A step stays unjudged if it calls tools, its answer is unknown, or it names the answer without giving it.
+    Reasoning is ignored. Tool calls, unknown questions and mere mentions of the answer get no verdict.
     """
     if match not in ("contains", "exact"):
         raise InputError(f"match must be 'contains' or 'exact', not {match!r}.")
@@ -125,10 +125,10 @@ def expected_answer(
 
 
 def combine(*critics: Critic) -> AsyncCritic:
-    """Runs critics, sync or async, at once. Any that says wrong decides; those that say nothing are skipped.
+    """Return a critic that runs these sync or async critics concurrently. A step is wrong if any says so.
 
-    The score is the lowest for its scale, and the comments are joined. If a critic fails and none says
-    wrong, its error is raised, which leaves the step unjudged: it might have been the one to object.
+    It gives the lowest score relative to its scale, and joins the comments. If a critic raises and no other
+    finds the step wrong, the error is raised and the step stays unjudged.
     """
     if not critics or not all(map(callable, critics)):
         raise InputError("combine takes one or more critics: combine(tool_errors(), llm_judge(chat)).")
@@ -164,7 +164,7 @@ def combine(*critics: Critic) -> AsyncCritic:
 
 
 def split_at_step(messages: Iterable[Any]) -> tuple[list[StateMessage], list[StateMessage]]:
-    """Return the messages before the agent's newest step, and those from it on; none if it has no step."""
+    """Split messages just before the last assistant message. Without one, the second list is empty."""
     history = list(parse(messages))
     start = max((at for at, one in enumerate(history) if one.role == "assistant"), default=len(history))
     return history[:start], history[start:]

@@ -43,7 +43,7 @@ class _Wrapped(_Client):  # type: ignore[misc]
     with_options = copy
 
     def _opening(self, options: Any) -> Callable[[], Awaitable[Exchange | None]] | None:
-        """Return an async function that looks up advice for this SDK request and returns its `Exchange`.
+        """Return an async function that looks up advice for this SDK request, by calling `Exchange.begin`.
 
         Return None if the request gets no memory: it is not a chat request, or taskmem itself made it.
         """
@@ -155,10 +155,7 @@ class AsyncClient(_Wrapped):
 
 @contextmanager
 def _taking(exchange: Exchange | None) -> Iterator[Exchange | None]:
-    """Make `exchange` the request in progress, where `_process_response` finds it.
-
-    Close its turn on error.
-    """
+    """Mark `exchange` (a request with advice) as in progress for `_process_response`. Close it on error."""
     token = _current.set(exchange)
     try:
         yield exchange
@@ -189,9 +186,9 @@ def _pass_body(response: Any, exchange: Exchange, body: bytes) -> None:
 
 
 def _follow(response: Any, exchange: Exchange) -> bool:
-    """Make closing the streamed response also close `exchange.turn`, and put the run's id in its headers.
+    """Put the run's id in a streamed response's headers, and end memory's work on it when it is closed.
 
-    Return whether taskmem can read the stream. It cannot read Bedrock's binary frames.
+    Return whether taskmem can read the stream, which it cannot if the stream is Bedrock's binary frames.
     """
     shut, async_shut = response.close, response.aclose
 

@@ -63,10 +63,7 @@ class MemoryCapability(Attached, AbstractCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        """Add advice to the request, but not to the run's history.
-
-        Pydantic AI calls this before each attempt.
-        """
+        """Add advice to the request, not to the run's history. Pydantic AI calls this before each attempt."""
         attempts, parameters = _turns.get([]), request_context.model_request_parameters
         _close(attempts)
         instructions = parameters.instruction_parts or []
@@ -133,7 +130,7 @@ def _block(part: Any) -> Json | None:
 
 
 def _is_bound(part: Any) -> bool:
-    """Return whether the provider refuses this thinking once earlier text changes. Only Anthropic does."""
+    """Return whether a thinking part is signed by Anthropic, which refuses it once earlier text changes."""
     provider = part.provider_name or ""
     return bool(part.signature) and any(name in provider for name in ("anthropic", "bedrock", "openrouter"))
 

@@ -23,10 +23,7 @@ _TAGS = 5
 
 
 async def overview_of(memory: TaskMem, tags: Mapping[str, str] | None = None) -> Json:
-    """Return the report page's data, except the runs' messages.
-
-    Its `rows` lists the runs' ids, newest first.
-    """
+    """Return the report page's data, without the runs' messages. `rows` lists run ids, newest first."""
     service = service_of(memory)
     found, summary = await summary_of(service, tags or {})
     answers = answers_to(summary)

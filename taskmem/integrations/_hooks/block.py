@@ -21,9 +21,9 @@ _UNLIMITED = 10**9
 
 
 async def choose(view: TaskMem, session_id: str, budget: int) -> list[Rule | Note]:
-    """Return the rules and notes to show a coding agent when its session starts, within `budget` tokens.
+    """Return the rules and stored notes to show a coding agent as its session starts, in `budget` tokens.
 
-    There is no request yet to match them against, so newer ones are preferred.
+    The user has asked nothing yet, so they are chosen by kind and recency, not by relevance.
     """
     only_approved = view.policy.retrieve.serve == "approved"
     notes = [note async for note in view.records("note") if not note.replaced_by]

@@ -47,10 +47,10 @@ class Capture:
     """The arguments of each command that worked the last time that it was run."""
 
     async def read(self, file: IO[bytes], copies: Mapping[str, Thread]) -> None:
-        """Learn from the transcript's unread lines, and advance `progress` to its last whole line.
+        """Learn from the transcript's unread lines, and advance `progress` past the last complete line.
 
-        A resumed, forked or rewritten transcript opens with messages that were read before, which are
-        skipped. `copies` maps a hash of such messages to the `Thread` (goal and next step) to carry on with.
+        A resumed, forked or rewritten transcript starts with messages already read, so those are skipped.
+        `copies` recognises them: it maps a hash of those messages to the goal and next step at that point.
         """
         progress = self.progress
         if not progress.cursor or _hash_before(file, progress.cursor) != progress.before_cursor:
@@ -130,7 +130,7 @@ class Capture:
                     await self._store_repair(failed, latest)
 
     async def _take_notes(self, role: str, text: str) -> str:
-        """Store the notes that a message holds, and return their texts, joined."""
+        """Store a message's sentences that are worth remembering, and return them as one text."""
         notes = await self.gate.notes(role, text, self.session.level, self.progress.project)
         for kind, note in notes.items():
             await self._remember(note, kind, 0.75 if role == "user" else 0.6)

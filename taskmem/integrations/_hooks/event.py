@@ -37,10 +37,7 @@ def from_arguments(arguments: list[str]) -> None:
 
 
 def state_folder(store: str) -> str:
-    """Return the folder for the hook's per-session state files.
-
-    For a local store it lies inside the store, so that deleting the store deletes these files too.
-    """
+    """Return the folder for per-session state files: inside a local store, so they are deleted with it."""
     if "://" not in store:
         return os.path.join(store, "hooks")
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")

@@ -60,9 +60,10 @@ class Gate:
         self._embedder: SentenceTransformerEmbed | None = SentenceTransformerEmbed(DEFAULT_MODEL)
 
     async def notes(self, role: str, message: str, level: str, project: str = "") -> dict[NoteKind, str]:
-        """Return at most one note of each kind, in the message's own words.
+        """Return the message's sentences that are worth remembering, by kind, such as "preference".
 
-        A preference that may concern only this project becomes a convention, which other projects don't get.
+        A preference that may concern only this project becomes a "convention", which other projects don't
+        get.
         """
         typed = role == "user"
         said = sentences(message, typed=typed)
@@ -87,9 +88,9 @@ class Gate:
         }
 
     async def _classify(self, role: str, sentence: str) -> tuple[NoteKind, float]:
-        """Return the likeliest kind of note, and the probability that the sentence is not noise.
+        """Return a sentence's likeliest kind, such as "preference", and the chance that it is worth keeping.
 
-        The wording decides alone if it is plainly noise, or if the embedder cannot be loaded.
+        The sentence's embedding is used too, unless its words alone show it is noise or the embedder fails.
         """
         features = wording(role, sentence)
         odds = np.exp(features @ self._weights["wording"])
@@ -114,10 +115,7 @@ def wording(role: str, sentence: str) -> Vector:
 
 
 def _names_project(said: list[str], project: str) -> bool:
-    """Whether one of the sentences is about a particular project, and so may not hold for others.
-
-    Such a sentence has words like "this repo", a file's path, or the name of the `project` folder.
-    """
+    """Whether a sentence ties itself to one project, by "this repo", a path or the `project` name."""
     return any(map(_NAMES_PROJECT.search, said)) or bool({*runs(project)[-1:]} & {*runs(" ".join(said))})
 
 

@@ -206,10 +206,7 @@ def _is_stream(response: httpx2.Response, exchange: Exchange) -> bool:
 
 
 def _key_header(request: Request, key: str) -> tuple[bytes, bytes]:
-    """Return the header that carries the provider's API key, in Anthropic's, Azure's or OpenAI's form.
-
-    The form is that of the client which sent the request.
-    """
+    """Return the header for the provider's API key, in the client's style: Anthropic, Azure or OpenAI."""
     if "anthropic-version" in request.headers:
         return b"x-api-key", key.encode()
     if "api-version" in request.query_params:

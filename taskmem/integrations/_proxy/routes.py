@@ -151,7 +151,7 @@ async def waiting(view: Overview, limit: Limit = 50) -> dict[str, Any]:
 
 @router.post("/review")
 async def review(given: Decision, view: Overview) -> dict[str, Any]:
-    """Approve, reword or reject advice: any in the store, or that of the user or project that is named."""
+    """Approve, reword or reject a piece of advice. Naming a user or project limits this to their advice."""
     return _plain(await view.review(given.id, cast(Status, given.status), given.text))
 
 

@@ -32,10 +32,10 @@ _NOTHING = Recall([], [], [], "", 0, "none")
 
 
 class Advice:
-    """The advice for one request: the blocks of text that its run was sent before, and at most one new block.
+    """The advice for one request to the model: all that its run was sent before, plus at most one new block.
 
-    `items` are the request's messages. If the provider stores the earlier messages, and the earlier advice
-    with them, `held_as` is their id there, such as a `previous_response_id`.
+    `items` are the request's messages. `held_as` is set if the provider stores the earlier messages and their
+    advice: it is the provider's id for them, such as a `previous_response_id`.
     """
 
     def __init__(self, link: Link, service: Service, items: Sequence[Any], held_as: str | None) -> None:
@@ -55,7 +55,7 @@ class Advice:
 
     @property
     def notes(self) -> list[Note]:
-        """The notes in this request's advice, both those just recalled and those sent earlier in the run."""
+        """The stored notes (such as a user's preferences) in this advice, whether new or sent earlier."""
         return list({note.id: note for note in (*self._notes, *self._recall.notes)}.values())
 
     @property
@@ -77,21 +77,14 @@ class Advice:
 
     @property
     def may_grow(self) -> bool:
-        """Whether new advice can be added to the request.
-
-        It cannot if the model has already given part of its reply, since the text before that must not
-        change.
-        """
+        """Whether advice can be added. Once the model's reply has begun, the prompt must not change."""
         replied = self._turns[-1].replied
         answered = self._found == self.key or any(signatures_of(self._items[at]) for at in replied)
         has_place = holder_of(self._items, self._turns, len(self._turns) - 1) is not None
         return self._link.placement == "system" or (has_place and not (replied and answered))
 
     async def look_up(self) -> tuple[Key | None, Sent, dict[str, Any]]:
-        """Read from the store the latest advice that any process sent this run.
-
-        Pass the result to `resume`.
-        """
+        """Read from the store the latest advice that any process sent this run, as arguments for `resume`."""
 
         def read(tx: Transaction) -> tuple[Key | None, Sent, dict[str, Any]]:
             ours = self._found, self._before
@@ -104,10 +97,9 @@ class Advice:
         return await self._service.read(read)
 
     def resume(self, key: Key | None, sent: Sent, intact: Mapping[str, Any] | None = None) -> None:
-        """Start from `sent`, the advice that the run got earlier and that was saved under `key`.
+        """Start from `sent`, the advice that the run got earlier, which was saved under `key`.
 
-        `intact` has the quoted records that still exist. If it is given, lines that quote any other are
-        dropped.
+        If `intact` (the stored records that still exist) is given, drop advice that quotes any other record.
         """
         self._found, self._before = key, sent
         self._number = max([0, *sent.blocks]) + 1 if self._held_as else len(self._turns) - 1
@@ -133,9 +125,9 @@ class Advice:
         self._sent = replace(self._sent, blocks={n: block for n, block in blocks.items() if text_of(block)})
 
     def unbind(self) -> bool:
-        """Leave the model's earlier thinking out of this and later requests. Return whether there was any.
+        """Stop sending the model's earlier thinking blocks back to it, and return whether there were any.
 
-        A provider refuses signed thinking once the text before it has changed.
+        Providers sign those blocks, and refuse them once the text before them, such as advice, has changed.
         """
         had = any(map(signatures_of, self.history()))
         self._sent = replace(self._sent, unbound=frozenset(range(self._replies)))
@@ -148,7 +140,7 @@ class Advice:
         return had
 
     def history(self) -> list[Any]:
-        """Return the request's messages, less any signed thinking that a change of advice has invalidated."""
+        """Return the request's messages, less signed thinking blocks that changed advice made invalid."""
         items = list(self._items)
         for number, turn in enumerate(self._turns):
             if number in self._sent.unbound and turn.replied and not self._held_as:
@@ -193,9 +185,9 @@ class Advice:
         return [request, *[key for key in later if key.has_reply][-1:]]
 
     def keep(self, episode_id: str, keys: Sequence[Key], *, store: bool) -> Future[None] | None:
-        """Save the advice under `keys` for the run's next request, in this process and, if `store`, for all.
+        """Cache the run's advice under `keys` for its next request. If `store`, write it to the store too.
 
-        Return the pending write to the store if another process would need it for that request, or else None.
+        Return that write's future if another process would need the write to serve the run, or else None.
         """
         service, sent = self._service, replace(self._sent, episodes=(episode_id,), at=self._began)
         size = 1000 + sum(200 + len(line.text) for line in sent.lines)

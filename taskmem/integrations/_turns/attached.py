@@ -67,7 +67,7 @@ class Attached(BlockingFeedback):
     async def _begin(self, context: Any, items: list[Any], tools: Any, *, awaited: bool) -> Turn | None:
         """Look up advice for one model call, for the user named in the framework's `context`.
 
-        Return the call's `Turn`, or None if the call must go to the model without memory.
+        Return a `Turn`, which adds the advice and records the reply, or None if the call gets no memory.
         """
         try:
             user = self._user_of(context) if self._user_of else get(context, "user_id")

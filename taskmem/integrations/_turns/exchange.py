@@ -50,13 +50,13 @@ class Splitter:
 
 
 class Exchange:
-    """One HTTP request to a model and its reply, with advice added to the first and the second recorded.
+    """Adds advice to one HTTP request to a model, and records the model's reply.
 
-    Send `request`, pass the reply through `read_body` or `read_stream`, and always close `turn`.
+    Send `request`, pass the reply through `read_body` or `read_stream`, and always call `turn.close()`.
 
-    If `notes` is set, the model was asked to end its reply with notes. A reply that has notes but no answer
-    raises `Unanswered`: pass that to `retry`. A stream raises it at its first event, which is empty, so read
-    that event before passing anything on.
+    With `extract="inline"`, the model is asked to end its reply with notes about the user. If it writes only
+    those, reading the reply raises `Unanswered`: pass that to `retry`. A stream raises it at the first event,
+    which is empty, so read that event before forwarding anything.
     """
 
     def __init__(self, turn: Turn, api: Api, request: Json, items: Sequence[Any]) -> None:
@@ -92,9 +92,9 @@ class Exchange:
         return exchange
 
     async def retry(self, failure: Any) -> bool:
-        """Rebuild `request` to avoid a `failure`, and return whether it changed and should be sent again.
+        """Rebuild `request` after a failed model call, and return whether it changed and should be resent.
 
-        `failure` is the provider's error response, or `Unanswered` if the model wrote notes but no answer.
+        `failure` is the provider's error response, or `Unanswered` if the reply held only notes for memory.
         """
         before = self.request
         with self._faults():
@@ -139,10 +139,7 @@ class Exchange:
             yield event
 
     def wait(self) -> None:
-        """Block until the store has what the run's next request will need.
-
-        This is `turn.saved` for sync code.
-        """
+        """Block until the advice and steps that the run's next request will need are in the store."""
         if self.turn.saving:
             block_on(self.turn.saved)
 
@@ -156,10 +153,7 @@ class Exchange:
             )
 
     def _read_events(self, events: Iterator[bytes]) -> Iterator[bytes]:
-        """Yield a stream's events while assembling the reply from them, and record it once it is whole.
-
-        The events are unchanged, except that notes which the model wrote for memory are removed.
-        """
+        """Yield a model's streamed events, less any notes it wrote for memory, and record the whole reply."""
         for event in self._stripped(events, self.notes) if self.notes else events:
             # Servers may follow an error with [DONE], which does not make the reply whole.
             self._faulty = self._faulty or _ERROR.search(event) is not None

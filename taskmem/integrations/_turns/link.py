@@ -120,7 +120,7 @@ class Link:
         return with_service(own, service_of(own).shared()) if self.share and self._project(caller) else own
 
     def extraction(self, caller: Caller) -> str | None:
-        """Return how notes are taken on this caller's words: "background", "inline" or None."""
+        """Return how to extract facts from the caller's messages: "background", "inline" or None (off)."""
         mode, parts = caller.extract or self.extract, service_of(self.memory).parts
         if mode not in (None, "off", "background", "inline"):
             raise InputError(f"extract must be 'background' or 'inline', not {mode!r:.40}.")
@@ -142,7 +142,7 @@ class Link:
             self.backlog.follow(None, self.memory.judge_pending, self.home())
 
     def home(self) -> Loop | None:
-        """Return the event loop for the critic and the distiller, or None for the background one."""
+        """Return the event loop on which to judge steps and learn rules, or None for taskmem's own loop."""
         return current_loop() if self.on_callers_loop else None
 
     async def feedback(self, name: str, outcome: VerdictLike, caller: Caller) -> None:
@@ -164,10 +164,7 @@ class Link:
             await self.judge(replace(root, scope=theirs), episode.episode_id, outcome)
 
     async def judge(self, view: Service, name: str, outcome: VerdictLike) -> None:
-        """Store the outcome of the run `name`, and learn from it in the background.
-
-        `view` is the service for the user and project that own the run.
-        """
+        """Store the outcome of the run `name` in `view`, its owner's memory, and learn in the background."""
         await view.feedback(name, outcome)
         if view.parts.chat:
             self.backlog.follow(None, lambda: view.learn_if_due(name), self.home(), what="Learning")

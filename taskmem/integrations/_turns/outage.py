@@ -27,7 +27,7 @@ class Outage:
     async def within(
         self, backlog: Backlog, seconds: float, work: Callable[[], Awaitable[T]], *, ends_it: bool
     ) -> T:
-        """Return the result of `work`, or raise TimeoutError. With `ends_it`, success ends an outage."""
+        """Await `work` for up to `seconds`, or raise TimeoutError. With `ends_it`, success ends an outage."""
         began, probing = time.monotonic(), self._on
         if probing and began < self._next_probe:
             raise TimeoutError("it has not answered an earlier request yet")
@@ -49,7 +49,7 @@ class Outage:
             raise
 
     async def wait_for(self, writes: Sequence[Future[None]]) -> None:
-        """Wait briefly for these writes, unless memory is down or an earlier write is still overdue."""
+        """Wait briefly for these store writes, unless memory is down or an earlier write is still overdue."""
         healthy = not self._on and all(write.done() for write in self._overdue)
         if healthy and not await finished(writes, _WRITE_SECONDS):
             self._overdue = writes

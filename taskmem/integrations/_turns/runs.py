@@ -1,8 +1,8 @@
-"""Recognises a run by its history, and keeps the advice that the run was sent.
+"""Recognises a run by its messages, and saves the advice that the run was sent.
 
-The caller's history holds none of our text, and any worker may get a run's next request. So a run's advice
-is saved under a hash of its history. That row only lists the lines: each line has a row of its own, which is
-deleted when the record that it quotes is forgotten.
+The caller's messages never hold the advice, and any worker may get a run's next request. So the advice is
+saved under a hash of the messages. Each line of advice is stored separately, so that it can be deleted when
+the rule, note or step that it quotes is forgotten.
 """
 
 import json
@@ -43,7 +43,7 @@ class Key(NamedTuple):
 
     @property
     def is_unique(self) -> bool:
-        """Whether only one run can have this key. Many runs may have the same words."""
+        """Whether only one run can have this key: it hashes call ids or signatures, and not just text."""
         return bool(self.call_ids or self.signatures)
 
     def is_current(self, saved_at: float) -> bool:
@@ -57,10 +57,10 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Sent:
-    """The advice that a run has been sent as of the time `at`: a block of lines for each request's number.
+    """The advice sent to a run up to the time `at`. `blocks` maps a request's number to its lines of advice.
 
-    `unbound` numbers the replies whose signed thinking must be left out, because the advice before it has
-    changed. `episodes` are the ids of the last two runs that had the same messages.
+    `unbound` lists the replies whose thinking blocks can no longer be resent, as earlier advice has changed.
+    `episodes` are the ids of the last two runs that had the same messages.
     """
 
     blocks: Mapping[int, Block] = field(default_factory=dict)
@@ -78,10 +78,10 @@ class Sent:
         return {name: record for name, record in records.items() if record.scrubbed <= self.at}
 
     def keeping(self, ids: Collection[str], turns: int) -> "Sent":
-        """Return this advice without the lines that quote a record whose id is not in `ids`.
+        """Return a copy of this advice without the lines that quote a record whose id is not in `ids`.
 
-        `turns` is the number of replies so far. Those after a dropped line are added to `unbound`, so that
-        their signed thinking, which is now invalid, is left out of requests.
+        `turns` counts the model's replies so far. Dropping a line breaks the signatures on the thinking in
+        later replies, so the copy lists those replies in `unbound`, and their thinking is not resent.
         """
         left = {
             number: tuple(line for line in block if line.text and all(n in ids for n in line.quotes))
@@ -120,10 +120,7 @@ class WaitingRuns:
             return seen, dict(self._by_words.get(key.words) or {})
 
     def take(self, key: Key, episode_id: str) -> bool:
-        """Take a run off the waiting list, since a request continues it.
-
-        Return False if it was not under `key`.
-        """
+        """Remove a run from the runs that await a next request, and return whether it was under `key`."""
         with self._lock:
             return (self._by_words.get(key.words) or {}).pop(episode_id, None) is not None
 

@@ -41,9 +41,9 @@ _THINKING_REFUSED = re.compile(r"signature.{0,20}thinking|thinking.{0,60}(?:sign
 
 
 class Turn:
-    """One request and its reply. No method raises: a fault gives a warning, and the agent carries on.
+    """Memory's work on one model call. No method raises: a fault gives a warning, and the agent carries on.
 
-    Call `begin`, send what `prompt` returns, and pass the reply to `finish`. Call `close` however it ends.
+    Call `begin`, send what `prompt` returns, and pass the reply to `finish`. Always call `close` at the end.
     """
 
     def __init__(self, link: Link, caller: Caller, items: Sequence[Any], tools: Any, thread: Thread) -> None:
@@ -133,9 +133,8 @@ class Turn:
     def can_retry(self, error: str) -> bool:
         """Adjust the request after the provider's `error`, and return whether it is worth sending again.
 
-        Thinking blocks that the provider refused are left out. A request that is too long is condensed
-        further, or loses its advice. Each remedy is tried once, and takes effect at the next call of
-        `prompt`.
+        Refused thinking blocks are dropped. An overlong request is condensed further or loses its advice.
+        Each remedy is tried once. Call `prompt` again to get the adjusted messages.
         """
         if not self._unbound and _THINKING_REFUSED.search(error[:2000].lower()) and self._advice.unbind():
             self._unbound = True
@@ -150,7 +149,7 @@ class Turn:
         return bool(condenser) or self._advice.withdraw()
 
     def finish(self, reply: Sequence[Any], response_id: str | None, written_notes: str = "") -> None:
-        """Record a whole reply, and any notes that the model wrote at its end."""
+        """Record the model's complete reply, and any notes about the user that it appended for memory."""
         try:
             answer = [m for m in answers_only(parse(reply)) if m.content or calls_of(m) or m.role == "tool"]
             if self.finished or not answer:
@@ -186,7 +185,7 @@ class Turn:
             await self.link.state.outage.wait_for(writes)
 
     def close(self) -> None:
-        """End the turn. If it got no whole reply, a retry of its request continues the same run."""
+        """End this model call. If no complete reply came, a retry of the request continues the same run."""
         if not (self.finished or self._closed):
             self._advice.keep(self.episode_id, self._advice.keys_after(())[:1], store=False)
             if self._advice.key:
@@ -261,17 +260,14 @@ class Turn:
         return service_of(self._own).parts.db.store.clock()
 
     def _was_removed(self, tx: Transaction) -> bool:
-        """Return whether the run or its user was deleted since this request began.
-
-        If so, nothing is stored.
-        """
+        """Return whether the run or its user was deleted during this request, so nothing may be stored."""
         scopes, name = [service_of(view).scope for view in (self._own, self._steps)], self.episode_id
         runs = [StoredEpisode(id=episode_row(each, name), scope=each, episode_id=name) for each in scopes]
         keys = {key for run in runs for key in (*run.removal_keys(), interrupted(run.id))}
         return self._began is not None and tx.removed_since(keys, self._began)
 
     async def _in_time(self, work: Callable[[], Awaitable[T]], is_recall: bool = False) -> T | None:
-        """Return the result of `work`, or None if memory has failed or passed its deadline in this turn."""
+        """Return the result of `work`, or None if memory has failed or run out of time for this request."""
         if self._failed:
             return None
         link, seconds = self.link, self._until - time.monotonic()
@@ -319,7 +315,7 @@ class Turn:
         return written
 
     def _take_notes(self, written: str) -> None:
-        """Keep notes on the user's latest words. They stay the user's own, also where runs are shared."""
+        """Store lasting facts from the user's last message, for that user alone even if runs are shared."""
         source = Provenance(source=self.episode_id, tool=self.link.tool)
         job = partial(take_notes, self._own, self._messages, self._advice.notes, source, written)
         speakers = [message.role for message in self._messages if message.role in ("user", "assistant")]
