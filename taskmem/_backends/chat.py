@@ -64,10 +64,7 @@ def text_with_calls(message: StateMessage) -> str:
 
 
 def response_of(model: str, text: str, finish_reason: str | None, *tokens: int | None) -> LLMChatResponse:
-    """Build an `LLMChatResponse` from a model's text, without the reasoning in its `<think>` tags.
-
-    Raise ModelError if no text is left.
-    """
+    """Build a response from a model's text, minus `<think>` blocks. Raise ModelError if nothing is left."""
     if content := without_reasoning(text):
         return LLMChatResponse(content, finish_reason, *tokens)
     if finish_reason == "length":

@@ -11,10 +11,10 @@ from taskmem._core.model.protocols import Embedder
 
 
 def embedder_for(model: str | None, zh: bool = False, settings: Mapping[str, Any] | None = None) -> Embedder:
-    """Create the embedder that a store has recorded as `model`, with its recorded `settings`.
+    """Create the embedder named `model` with these `settings`, both as recorded in a store.
 
-    If `model` is None the store is new, and gets the default embedder. With `zh` (Chinese) it gets a
-    multilingual one instead, if the extra `local` is installed.
+    A new store passes None and gets the default embedder. With `zh` (Chinese) it gets a multilingual one
+    instead, if `taskmem[local]` is installed.
     """
     if model is None:
         return SentenceTransformerEmbed(MULTILINGUAL_MODEL if zh and hub.has_local_extra() else DEFAULT_MODEL)

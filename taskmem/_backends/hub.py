@@ -33,8 +33,8 @@ def load(
 ) -> Any:
     """Load a Hugging Face model by calling `loader(source, offline)`, from disk if possible.
 
-    A cached copy is used only if it has the file `needed`, or the hub is known to lack that file. A copy that
-    another library fetched may lack it, and would then give other results without any error.
+    The cached model is used only if the file `needed` is cached too, or is known not to exist on the hub.
+    Another library may have skipped that file, and without it the model silently gives different results.
     """
     cache, commit = _folder(model), commit_of(model, revision)
     try:

@@ -66,10 +66,7 @@ class OpenAIEmbed:
         await self._clients.aclose()
 
     async def _ask(self, texts: list[str]) -> list[Any]:
-        """Request a vector for each text.
-
-        If the server refuses, split the batch, or halve a lone text, and retry.
-        """
+        """Request a vector for each text. If refused, retry with fewer texts, or half of a lone text."""
         client = await self._clients.current()
         try:
             reply = await client.embeddings.create(input=texts, encoding_format="float", **self._request)

@@ -33,10 +33,7 @@ class Clients:
         self._lock = threading.Lock()
 
     async def current(self) -> Any:
-        """Return the SDK client for the running event loop.
-
-        A new one is made in a thread, as imports are slow.
-        """
+        """Return the running event loop's SDK client. Imports are slow, so a thread creates it."""
         loop = current_token().native_token
         return self._by_loop.get(loop) or await anyio.to_thread.run_sync(self._connect, loop)
 

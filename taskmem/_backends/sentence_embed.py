@@ -196,7 +196,7 @@ def _threads() -> int:
 
 
 def _opening(text: str, limit: int) -> str:
-    """Return a text's first `limit` characters. In a longer text, a stretch of spaces counts as one."""
+    """Return a text's first `limit` characters, collapsing whitespace first if the text is longer."""
     if len(text) > limit:
         text = " ".join(text[: limit * 16].split())[:limit]
     return clean(text)

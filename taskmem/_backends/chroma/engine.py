@@ -42,10 +42,7 @@ class Engine(ABC):
 
     @abstractmethod
     def create(self, name: str, metadata: Metadata, hnsw: Metadata | None) -> Collection | None:
-        """Create a collection, with `hnsw` as its vector index's settings.
-
-        Return None if the name is taken.
-        """
+        """Create a collection with the index settings `hnsw`. Return None if the name is taken."""
 
     @abstractmethod
     def relabel(self, collection: str, metadata: Metadata) -> None: ...
@@ -55,10 +52,7 @@ class Engine(ABC):
 
     @abstractmethod
     def request(self, collection: str, verb: str, **body: Any) -> Any:
-        """Send Chroma the operation `verb`, such as "get" or "upsert".
-
-        Body and answer follow its HTTP API.
-        """
+        """Send Chroma an operation (`verb`) such as "get", with body and answer as in its HTTP API."""
 
     def get(self, collection: str, ids: Sequence[str]) -> dict[str, Metadata]:
         """Return the metadata of the Chroma records with these ids, by id. Unknown ids are left out."""
@@ -77,10 +71,10 @@ class Engine(ABC):
         )
 
     def select_all(self, collection: str, where: Filter, *, whole: bool = False) -> dict[str, Metadata]:
-        """Return every record that matches `where`, by id, with its metadata if `whole` is set.
+        """Return every Chroma record that matches `where`, by id, with its metadata if `whole` is set.
 
-        Some may be missed while another client deletes records. Distributed Chroma keeps no order between
-        requests, so the listing is repeated until it has as many distinct records as were counted.
+        Distributed Chroma can return the same record on two pages, so the listing is repeated until it is
+        complete. Records may still be missed while another client is deleting.
         """
         found: dict[str, Metadata] = {}
         offset = 0

@@ -80,7 +80,7 @@ class OldStore:
     def ids_in_root(self, kinds: Sequence[str]) -> list[str]:
         """Return the ids of the old-format records of these kinds in the store's main Chroma collection.
 
-        Migrated data shares that collection, and is recognised by the slash in its ids.
+        Records that are already migrated, whose ids contain a slash, are left out.
         """
         found = self._engine.select_all(self._root.id, {"kind": {"$in": list(kinds)}})
         return [id for id in found if "/" not in id]
@@ -96,7 +96,7 @@ class OldStore:
     def _journal(self) -> dict[str, dict[str, list[_Change]]]:
         """The changes in the old store's write-ahead journal, by kind of record and then by record id.
 
-        The journal has numbered batches. The current one is read and, if it was closed, the next one too.
+        They come from the journal's current batch of entries and, if that batch is finished, the next batch.
         """
         changes: dict[str, dict[str, list[_Change]]] = defaultdict(lambda: defaultdict(list))
         for number in (self._round, self._round + 1):
@@ -145,11 +145,11 @@ class OldStore:
 
 
 def _effective_changes(entries: Sequence[tuple[str, bytes]], round: int) -> Iterator[_Change]:
-    """Yield the changes that took effect in one batch (`round`) of an old store's write-ahead journal.
+    """Yield the changes that took effect in batch number `round` of an old store's write-ahead journal.
 
-    `entries` are (kind, payload) pairs in order of arrival. A write is skipped if it came after a "hold" or
-    "close" entry, or if it conflicts with an entry that its writer had not seen. The writer sent such a write
-    again later.
+    `entries` are (kind, payload) pairs in order of arrival. A write is skipped if it arrived after the batch
+    was frozen (by a "hold" or "close" entry), or if it conflicts with a concurrent write. Nothing is lost,
+    since clients sent such writes again.
     """
     read = [(kind, *_read_entry(payload, round)) for kind, payload in entries]
     if any(seen > place for place, (_, seen, _) in enumerate(read)):  # The server has not kept their order.

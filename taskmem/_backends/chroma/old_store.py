@@ -129,10 +129,7 @@ class _Copy:
         index_waiting(self._reader.view())
 
     def _embedded(self, records: Sequence[_Searched]) -> dict[str, Vector]:
-        """Embed these records again, and return the vectors by id.
-
-        Return {} if no local embedder can be used.
-        """
+        """Return new vectors for these records by id, or {} if no local embedder can be used."""
         if not (records and self._can_embed):
             return {}
         situations = [record.situation for record in records]

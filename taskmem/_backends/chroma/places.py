@@ -72,8 +72,5 @@ class ServerStore(ChromaStore):
         return engine.now() if engine else super().clock()
 
     def close(self) -> None:
-        """Drop the server's client.
-
-        Its connections close once the threads that are using it have finished.
-        """
+        """Drop the Chroma client, whose connections close once no thread is using them."""
         self._engines, self._layout = {}, None

@@ -57,10 +57,7 @@ class Layout:
 
     @property
     def root(self) -> Collection | None:
-        """The store's main Chroma collection, which holds its data.
-
-        None if it was absent at the last lookup.
-        """
+        """The Chroma collection that holds the store's data, or None if the last lookup found none."""
         return self._found.get("")
 
     def find(self, suffix: str, *, afresh: bool = False) -> Collection | None:
@@ -231,11 +228,11 @@ class ChromaStore(ABC):
         return [*self.layout.engine.select(root.id, {_AT: {"$gt": int(time * 1000)}}, most)] if root else []
 
     def put(self, rows: Sequence[Row]) -> None:
-        """Write these rows to Chroma in one request, each with its time of writing.
+        """Write these database rows to Chroma in one request, each with a timestamp.
 
-        Other clients of a server poll for recent writes by that time, so it is renewed if the request was
-        slow. A request that records a removal is dated in the future and corrected afterwards, so that no
-        client misses it even if this process dies.
+        Other clients find new rows by polling for recent timestamps, so after a slow request the timestamps
+        are renewed. A removal is first dated in the future and then corrected, so that no client misses the
+        removal even if this process dies.
         """
         layout, ids = self.layout, [row.id for row in rows]
         root, began = layout.make(""), self.clock()
@@ -360,10 +357,7 @@ def joined_base64(metadata: Metadata, prefix: str) -> str:
 
 
 def decoded(records: Mapping[str, Metadata]) -> list[Row]:
-    """Convert Chroma's metadata, by id, into `Row` objects.
-
-    Damaged data is left for the checksum to catch.
-    """
+    """Convert Chroma's metadata, by id, into `Row` objects. Damage is left for checksums to catch."""
     rows = []
     for id, metadata in records.items():
         kind, data = str(metadata.get(_KIND, "")), b""

@@ -44,9 +44,9 @@ class Scores:
 
     @cached_property
     def _scales(self) -> dict[_Group, tuple[float, bool]]:
-        """For each group of scores that share a scale, the scale's top, and whether that top is an outlier.
+        """The inferred top of the scale for each set of old scores, and whether that top is an outlier.
 
-        It is one if most of the group's scores are from 0 to 1, as in 0.2, 0.9, 7.
+        In 0.2, 0.9, 7 the 7 is an outlier, since most of the scores are from 0 to 1.
         """
         scales = {}
         for group, scores in self._groups.items():

@@ -61,10 +61,10 @@ class Backlog:
         return len(self._writes) + len(self._follow_ups)
 
     def write(self, names: Sequence[str], job: Job, *, delay: float = 0) -> Future[None] | None:
-        """Start a `job` that writes to the store. Return its future, or None if too many are pending.
+        """Start a background `job` that writes to the store. Return its future, or None if overloaded.
 
-        `names` are ids, such as the run's, by which `stored` can wait for the job. It starts after `delay`
-        seconds, and after the previous write that had `names[0]`.
+        `names` are ids, such as a run's id, by which callers of `stored` can wait for the job. The job starts
+        after `delay` seconds, and after the previous job that was given the id `names[0]`.
         """
         if len(self._writes) >= MOST_PENDING:
             report(f"{MOST_PENDING} steps await the store, so this one is left for its run's next turn.")
@@ -95,11 +95,10 @@ class Backlog:
     def follow(
         self, written: Future[None] | None, job: Job, home: Loop | None = None, what: str = "Judging"
     ) -> bool:
-        """Run `job`, such as judging a step, in the background once the write `written` is done.
+        """Run `job`, such as judging a step, in the background once the future `written` is done.
 
-        Return False if too many such jobs are pending. The job runs on the event loop `home`, and starts
-        again on a background loop if that one ends. `what` names it in warnings, and at most eight jobs of
-        one name run at once.
+        Return False if too many jobs are pending. The job runs on the event loop `home`, or restarts on a
+        background loop if `home` ends. `what` labels it in warnings, and at most eight per label run at once.
         """
         if len(self._follow_ups) >= MOST_PENDING:
             report(
@@ -137,8 +136,8 @@ class Backlog:
     ) -> T:
         """Return the result of `work`, or raise TimeoutError after `seconds`.
 
-        Work that times out keeps running, up to MOST_LATE jobs, so that it fills caches for the next call.
-        `ended` is called once the work is over, even if it was cancelled before it began.
+        Up to 16 timed-out jobs keep running, to fill caches for the next call. `ended` is called once the
+        work is over, even if the work was cancelled before it began.
         """
         result = spawn(current_loop(), work)
         result.add_done_callback(lambda _: ended())

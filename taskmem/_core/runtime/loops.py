@@ -114,10 +114,7 @@ def spawn(loop: Loop, work: Callable[[], Awaitable[T]], *, own: bool = True) -> 
 
 
 def block_on(work: Callable[[], Awaitable[T]]) -> T:
-    """Run async `work` on a background event loop, and block for its result.
-
-    It works inside another loop too.
-    """
+    """Run async `work` on a background event loop and block for its result, even inside another loop."""
     if threading.current_thread().name == "taskmem-memory":
         raise InputError("A blocking call cannot be made from within another. Await the TaskMem itself.")
     result = spawn(background(), work, own=False)

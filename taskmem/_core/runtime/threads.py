@@ -86,8 +86,7 @@ class Grouped(Generic[_Job]):
     def submit(self, job: _Job, run: Callable[[Sequence[tuple[_Job, Future[Any]]]], None]) -> Any:
         """Queue `job`, wait until some thread has done it as part of a batch, and return its result.
 
-        `run` is called with the batch as (job, future) pairs. It sets each future, or raises to fail them
-        all.
+        `run` gets the batch as (job, future) pairs, and must set each future or raise to fail them all.
         """
         result: Future[Any] = Future()
         self._waiting.append((job, result))

@@ -37,8 +37,7 @@ class Span:
     def recalled(self, query: Callable[[], str], items: Sequence[Any]) -> None:
         """Record on the span the ids of the rules and notes that were given as advice.
 
-        Their texts and the query are added only if the application has turned on OpenTelemetry's content
-        capture.
+        Their texts and the query are added only if OpenTelemetry's content capture is on.
         """
         self.note(records=len(items), ids=[item.id for item in items])
         if self._span and os.environ.get(_CAPTURE, "").lower() in ("true", "span_only", "span_and_event"):

@@ -81,8 +81,8 @@ class Planner:
     def _state(self, put: Put, held: Loaded) -> None:
         """Plan the database rows that save one changed record. `held` is the record as it was read.
 
-        Usually only the changed fields are written. Sometimes, as when its rows pile up, the whole record is
-        written again and its old rows are deleted.
+        Usually only the changed fields are written. Sometimes, as when a record has too many rows, the whole
+        record is written again and the old rows are deleted.
         """
         record, before, known = put.record, held.record, held.facts()
         if isinstance(record, StoredItem) and before is None and not put.vectors:
@@ -156,11 +156,11 @@ def original_rows(put: Put) -> list[Row]:
 def _groups(
     record: Stored, facts: Facts, sharers: Collection[str], *, apart: bool
 ) -> list[tuple[Facts, Collection[str]]]:
-    """Split a record's field values (`facts`) into the groups that are stored as separate rows.
+    """Split a record's field values (`facts`) into one dict per database row to write.
 
-    Each group comes with the keys of the runs that it belongs to, and is removed once all of those are. A
-    group holds at most one verdict, so that Chroma's client can filter by it. With `apart`, a verdict's group
-    holds nothing else.
+    Each dict is paired with keys for the runs that own it, and its row is removed once all those runs are. A
+    row holds at most one verdict, so that Chroma can filter by verdict. With `apart`, verdicts share no row
+    with other fields.
     """
     alone = _verdicts_in(record, facts)[0 if apart else 1 :]
     rest = {name: fact for name, fact in facts.items() if name not in alone}
@@ -190,7 +190,6 @@ def _all_keys(record: Stored) -> list[str]:
 
 
 def _verdict_keys(record: Stored, episodes: Sequence[str]) -> list[str]:
-    """Return a key for each of the runs that gave a verdict. Removing all these keys removes the verdict."""
     return [verdicts_key(episode_row(record.scope, name)) for name in episodes]
 
 
@@ -220,9 +219,9 @@ def _whose(tags: Tags) -> dict[str, str | Sequence[str]]:
 
 
 def _gained(name: str, tags: Tags, others: Tags) -> str | Sequence[str]:
-    """Return what is new in the tag `name` of `tags`, compared with `others`.
+    """Return the items of the list `tags[name]` that `others[name]` lacks.
 
-    That is a string's value if it differs (else ""), or a list's added items.
+    For a string tag, return the string if it differs from the one in `others`, or else "".
     """
     if isinstance(value := tags[name], str):
         return "" if value == others.get(name) else value
@@ -313,11 +312,10 @@ def _new_sweep(
 
 
 def _put_together(reader: Reader, view: View, rows: Sequence[Row]) -> None:
-    """Store rows so that readers see all of them or none, even if Chroma needs several requests for them.
+    """Store database rows so that readers see all of them or none, even if that takes several requests.
 
-    In that case each row carries a batch name, and readers ignore it until the last request stores a marker
-    for that batch. The first request stores a list of the rows, by which they are deleted if the last never
-    comes.
+    Readers ignore the rows until the last request stores a "complete" marker. The first request stores a list
+    of the rows, so that they can be deleted if the marker never arrives.
     """
     if len([*_calls(rows)]) < 2:
         return reader.put(view, rows) if rows else None

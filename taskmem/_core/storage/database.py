@@ -107,10 +107,7 @@ class Database:
         return self.embedding.checked or self.embedding.settle(await self.read(lambda tx: tx.manifest))
 
     async def vectors(self, situations: Sequence[Situation], *, query: bool = False) -> list[Vector]:
-        """Return a vector for each of an agent's situations: its task, request and latest observation.
-
-        The vectors are for storing or, with `query`, for searching.
-        """
+        """Embed an agent's situations (task, request, observation) to store or, with `query`, to search."""
         return await self.embedding.vectors(await self.embedder(), situations, query) if situations else []
 
     def _read(self, work: Work[T], fresh: bool) -> T:
@@ -179,10 +176,7 @@ class Database:
 
 
 def _attempt(whole: Transaction, work: Work[T]) -> tuple[T | None, BaseException | None]:
-    """Run one queued write, and return its result and its error.
-
-    If it fails, only its own changes are dropped.
-    """
+    """Run one queued write, and return (result, error). A failure drops only that write's changes."""
     try:
         value = work(part := whole.nested())
     except Exception as error:  # noqa: BLE001

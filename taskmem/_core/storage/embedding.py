@@ -83,9 +83,9 @@ class Gauge:
         return min(1.0, max(0.0, (_UNREADABLE - unread) / (_UNREADABLE - _READABLE)))
 
     def common(self, texts: Iterable[str]) -> Vector | None:
-        """Return the components that all of this model's embeddings share, for a search to subtract.
+        """Return the directions that all of this model's embeddings share, which a search subtracts as noise.
 
-        They are orthogonal unit vectors: one for English, and one for each other writing system in `texts`.
+        There is one orthogonal unit vector for English, and one for each other writing system in `texts`.
         Return None for the default model, which needs no correction.
         """
         if self._english is None:
@@ -122,10 +122,7 @@ class Gauge:
 
 
 def signature(signed: Vector) -> str:
-    """Return a short fingerprint of a model, made from its embeddings of `SIGNED`.
-
-    Similar models get similar ones.
-    """
+    """Fingerprint a model by its embeddings of sample texts. Similar models get similar ones."""
     own = (signed - signed.mean(axis=0)).ravel()
     sketch = signs(list(map(str, range(_SIGNATURE_BYTES))), len(own)) @ own
     scaled = 127 * sketch / max(float(np.abs(sketch).max()), 1e-12)
@@ -141,9 +138,7 @@ def same_model(one: str, other: str) -> bool:
 
 
 def signs(terms: Collection[str], dimension: int) -> Vector:
-    """Return for each term a row of `dimension` numbers, each 1 or -1, which look random but depend only on
-    the term.
-    """
+    """Return for each term `dimension` pseudo-random numbers, each 1 or -1, seeded by the term."""
     size = -(-dimension // 8)
     data = b"".join(hashlib.shake_128(term.encode("utf-8", "surrogatepass")).digest(size) for term in terms)
     bits = np.unpackbits(np.frombuffer(data, np.uint8)).reshape(len(terms), -1)[:, :dimension]
@@ -239,9 +234,9 @@ def weighted_texts(situation: Situation) -> dict[str, float]:
 
 
 def content_cosine(nearness: float, one: tuple[str, ...], other: tuple[str, ...]) -> float:
-    """Return how alike the texts of two situations are, from the inner product of their vectors.
+    """Return the text similarity of two agent states, given the inner product (`nearness`) of their vectors.
 
-    `one` and `other` are the tools that each had called. Their share of the inner product is taken out.
+    The vectors also encode the tools called so far (`one` and `other`), so that part is subtracted.
     """
     return (nearness - _TRAIL_SHARE * float(_trail_vector(one) @ _trail_vector(other))) / (1 - _TRAIL_SHARE)
 
@@ -256,7 +251,7 @@ def substance(text: str) -> float:
 def _content(rows: Vector, weights: Vector, common: Vector | None, query: bool) -> Vector:
     """Combine the embeddings in `rows` into one vector, by a weighted sum.
 
-    `common` holds the components that all of the model's embeddings share. A `query` leaves them out.
+    For a search (`query`), first subtract `common`: the directions that all the model's embeddings share.
     """
     if common is not None:
         shared = rows @ common.T @ common
@@ -334,7 +329,7 @@ class Embedding:
         return self._embedder if self._checked else None
 
     def settle(self, manifest: Mapping[str, Any]) -> Embedder:
-        """Return the caller's embedder, or else create the one that the store's metadata (`manifest`) names.
+        """Return the caller's embedder, or create the one named in the store's metadata (`manifest`).
 
         Call `check(manifest)` first.
         """
@@ -346,10 +341,7 @@ class Embedding:
         return self._embedder
 
     def local(self, manifest: Mapping[str, Any]) -> Embedder | None:
-        """Return the store's embedder if it runs in this process, and so costs no money.
-
-        Otherwise return None.
-        """
+        """Return the store's embedder if it runs in this process (and so is free), or else None."""
         if not self._given and manifest["embedder"].startswith("openai:"):
             return None
         embedder = self.settle(manifest)
@@ -369,10 +361,7 @@ class Embedding:
         return {"embedder": model.embedder.model, "dimension": model.dimension, **facts}
 
     async def vectors(self, embedder: Embedder, situations: Sequence[Situation], query: bool) -> list[Vector]:
-        """Return a vector for each of an agent's situations: its task, request and latest observation.
-
-        The vectors are for storing or, with `query`, for searching.
-        """
+        """Embed an agent's situations (task, request, observation) to store or, with `query`, to search."""
         model = self._model
         if model is None or model.embedder is not embedder or not await model.is_unchanged():
             held = self._manifest
@@ -419,15 +408,12 @@ class Embedding:
 
 
 def has_outdated_vectors(manifest: Mapping[str, Any]) -> bool:
-    """Whether the store's vectors need a reindex because release 0.1.0, which differed, built them."""
+    """Whether the store must be embedded again because taskmem 0.1.0 built its vectors, in another way."""
     return "embedder" in manifest and "prefix" not in manifest
 
 
 def index_name(manifest: Mapping[str, Any]) -> str:
-    """Return the name for a store's first vector index.
-
-    It depends only on the embedder, so two writers agree on it.
-    """
+    """Name a store's first vector index after its embedder, so that concurrent writers pick the same name."""
     return digest(manifest["embedder"], str(manifest["dimension"]))[:8]
 
 
@@ -497,10 +483,7 @@ class _Model:
         return None
 
     async def _ask(self, texts: Sequence[str]) -> Vector:
-        """Embed the texts as unit vectors.
-
-        Raises ModelError if the reply has the wrong shape or is not finite.
-        """
+        """Embed the texts as unit vectors. Raise ModelError for a misshapen or non-finite reply."""
         name, inputs = self.embedder.model, [self.prefix + text for text in texts]
         try:
             matrix = np.asarray(await self.embedder.embed(inputs), dtype=np.float32)

@@ -89,7 +89,7 @@ def _given_once(judgements: Iterable[Any]) -> list[Any]:
 def differences(record: Stored, before: Stored | None, known: Facts) -> dict[str, Any]:
     """Return the field values and list items that must be written to turn the record `before` into `record`.
 
-    `known` holds the stored values from which `before` was built. The result is keyed by the same names.
+    `known` maps storage names to the stored values of `before`. The result uses the same kind of names.
     """
     kind = type(record)
 
@@ -111,10 +111,10 @@ def differences(record: Stored, before: Stored | None, known: Facts) -> dict[str
 
 
 def _list_differences(field: str, items: Any, known: Facts) -> dict[str, Any]:
-    """Return what to write so that a record's list `field`, stored as in `known`, comes to hold `items`.
+    """Return the writes that change a record's list `field` from its stored value (in `known`) to `items`.
 
-    Each item is stored separately as `[position, item]`, and a removed one as None. Items keep their
-    positions up to the first that is new or out of order. From there on each gets a new position.
+    Each list item is stored separately as `[position, item]`, or as None once removed. The first new or moved
+    item, and every item after it, gets a new position.
     """
     was, now = _listed(field, known), dict(_named(field, items))
     changed: dict[str, Any] = {name: None for name in was if name not in now}
@@ -183,7 +183,7 @@ class Statement(NamedTuple):
     batch: str = ""
 
     def mark_keys(self) -> list[str]:
-        """Return the keys to look up to learn whether this write was since removed, or never completed."""
+        """Return the keys of the markers that tell whether this write was completed, or later removed."""
         return [key.removeprefix(JOINT) for key in (*self.seen, self.batch) if key]
 
     def is_removed(self, marks: Mapping[str, int]) -> bool:
@@ -200,9 +200,9 @@ class Statement(NamedTuple):
 def packed(record: Stored, facts: Facts, seen: Mapping[str, int]) -> dict[str, bytes]:
     """Compress a record's field values (`facts`) into one or more database rows. Return their bytes by id.
 
-    `seen` holds the removal times that the writer knew of. No two writes use the same id, so a request to
-    delete a row can arrive late without harm. The exception is a migration (version 0), which gets the same
-    ids each time, so that repeating it adds no rows.
+    `seen` is stored too: when the record, its run and its user were last removed, as far as the writer knew.
+    Every write gets fresh row ids, so a delayed delete request cannot hit newer data. Only a migration reuses
+    its ids, so that repeating the migration adds no rows.
     """
     by_stamp: dict[Stamp, dict[str, object]] = defaultdict(dict)
     for name, fact in sorted(facts.items()):

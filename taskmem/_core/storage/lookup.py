@@ -28,7 +28,7 @@ _BY_PREFIX: dict[str, type[StoredItem]] = {"s": StoredStep, "n": StoredNote, "r"
 
 
 def may_change(scope: Scope, item: StoredItem) -> bool:
-    """Whether a scope (a user or project) may edit an item: its own, or a note of its user's preference."""
+    """Whether a user or project (`scope`) may edit a record: its own, or that user's saved preference."""
     preference = isinstance(item, StoredNote) and item.kind == "preference"
     return scope.owns(item.scope) or (
         preference and scope.user is not None and item.scope == Scope(scope.user)
@@ -52,9 +52,7 @@ def records_of(tx: Transaction, ids: Iterable[str]) -> dict[str, StoredItem]:
 
 
 def commented_steps(tx: Transaction, where: Where) -> list[str]:
-    """Return the ids of the steps that have a comment, in a verdict or in the outcome of a run of that one
-    step.
-    """
+    """Return the ids of the steps that someone commented on, directly or through a one-step run's outcome."""
     asked = {**where, "commented": ["1"]}
     return [*dict.fromkeys((*tx.ids(StoredStep, asked), *(e.steps[0] for e in tx.all(StoredEpisode, asked))))]
 
@@ -110,10 +108,7 @@ class Counts:
     runs_against: Counter[str] = field(default_factory=Counter)
 
     def usefulness(self, item: StoredItem) -> float:
-        """Score a step, note or rule from -1 (runs that got it failed) to 1 (they succeeded).
-
-        Few runs give about 0.
-        """
+        """Score advice from -1 (the runs given it failed) to 1 (they succeeded). Few runs give about 0."""
         return (2 * self.wins[item.id] - self.trials[item.id]) / (self.trials[item.id] + 2)
 
 
@@ -129,7 +124,7 @@ def counts_of(tx: Transaction, items: Collection[StoredItem]) -> Counts:
 def counted(episodes: Iterable[StoredEpisode], items: Iterable[StoredItem]) -> Counts:
     """Count, for each step, rule or note, how many of these runs got it as advice, and how many succeeded.
 
-    A run's outcome counts only for items that its user or project may change.
+    A run counts only towards the records that the run's user or project is allowed to edit.
     """
     known = {name: i for i in items for name in (i.ids if isinstance(i, StoredRule) else [i.id])}
     counts = Counts()
@@ -150,9 +145,6 @@ def counted(episodes: Iterable[StoredEpisode], items: Iterable[StoredItem]) -> C
 
 
 def runs_behind(tx: Transaction, rule: StoredRule, most: int | None = None) -> list[StoredEpisode]:
-    """Return the runs that are recorded as evidence for or against a rule, oldest first.
-
-    `most` keeps only that many of the latest.
-    """
+    """Return the runs that are evidence for or against a rule, oldest first: all, or the latest `most`."""
     where = {USES: [about(name, read=True) for name in rule.ids]}
     return tx.latest(StoredEpisode, where, most) if most else [*tx.all(StoredEpisode, where)]

@@ -35,10 +35,10 @@ Mask = Callable[[str], str]
 
 
 class Masker:
-    """Hides other users' words and personal values, such as emails, in what is shown to `reader`.
+    """Hides other users' words and personal values, such as emails, from the user `reader`.
 
-    Call `load` with the steps and rules first. `mode` is the policy's `retrieve.mask`. `held` is the reader's
-    own conversation: with the mode "others", values that appear in it are not hidden.
+    Call `load` with the steps and rules first. `mode` is "never", "others" (other users' records) or
+    "always". With "others", values that appear in the reader's own messages (`held`) stay visible.
     """
 
     def __init__(self, mode: str, reader: Scope, held: Sequence[StateMessage] = ()) -> None:
@@ -53,10 +53,7 @@ class Masker:
         """For each reply, who got it (see `_asker`) and the request that it answered."""
 
     def is_foreign(self, scope: Scope) -> bool:
-        """Whether records in `scope` may be another user's than the reader's.
-
-        Always False if masking is off.
-        """
+        """Whether masking is on and records in `scope` may belong to someone other than the reader."""
         return self._mode != "never" and (self._user is None or scope.owner != self._user)
 
     def hides(self, scope: Scope) -> bool:
@@ -64,7 +61,7 @@ class Masker:
         return self._mode == "always" or self.is_foreign(scope)
 
     def note_replies(self, steps: Iterable[StoredStep]) -> None:
-        """Remember which user and request each step's text reply went to, to recognise stock replies."""
+        """Record who got each step's text reply, to spot generic replies that several users received."""
         for step in steps:
             if not calls_of(step.action):
                 self._requests[step.action.content].add((_asker(step), step.context.request))
@@ -91,9 +88,9 @@ class Masker:
         return masked(text, values, self._is_held)
 
     def step(self, step: StoredStep, *, with_reply: bool = False) -> StoredStep:
-        """Return a step with personal values masked. Another user's also loses its prompts and tool results.
+        """Mask a step's personal values. In another user's step, also drop the prompts and tool results.
 
-        Its text reply is dropped too, unless that is a stock reply or `with_reply` is set.
+        The agent's reply to that user is dropped too, unless `with_reply` is set or others got it as well.
         """
         if self.is_foreign(step.scope):
             calls, without_echo = self._without_prose(step)
@@ -106,9 +103,9 @@ class Masker:
         return replace(with_texts(step, mask), episode_id=mask(step.episode_id))
 
     def shows_reply(self, step: StoredStep) -> bool:
-        """Whether the reader may see a step's text reply: the step is their own, or the reply is a stock one.
+        """Whether the reader may see the agent's text reply in a step: it was sent to them, or is generic.
 
-        A stock reply is one that the agent also gave to a different user, for a different request.
+        A reply is generic if the agent also gave it to a different user, for a different request.
         """
         if calls_of(step.action) or not self.is_foreign(step.scope):
             return not calls_of(step.action)
@@ -152,10 +149,7 @@ class Masker:
         return calls, partial(prose.without_echo, errors=[error, *results])
 
     def _may_tell(self, rule: StoredRule) -> bool:
-        """Whether a rule may reveal personal values.
-
-        Not if a person wrote it, or it was learned from masked runs.
-        """
+        """Whether a rule needs masking: no person wrote it, and it was learned from unmasked runs."""
         return self._mode != "never" and not (rule.masked or rule.reworded)
 
 
@@ -251,8 +245,7 @@ def _episodes_of(step: StoredStep) -> list[str]:
 def _values_of_step(step: StoredStep, is_listed: bool) -> dict[str, str]:
     """Return the personal values, such as emails, in a step's texts, each with its kind.
 
-    `is_listed` says that the run has stored its values already. Then only what was added afterwards is
-    searched: comments and newer tool results.
+    If the step's run already lists its values (`is_listed`), search only comments and newer tool results.
     """
     verdicts = (*(one.verdict for one in step.verdicts), *step.outcomes.values())
     own = () if is_listed else (UserMessage(step.context.task), *step.lead, step.action, *step.results)

@@ -1,4 +1,4 @@
-"""Finds notes without a vector search: by an exact keyword such as an order number, or as always shown."""
+"""Finds notes (remembered facts) by an exact keyword such as an order number, or as always to be shown."""
 
 import re
 from collections import Counter
@@ -62,7 +62,7 @@ def exact_matches(tx: Transaction, scope: Scope, text: str) -> list[tuple[Stored
 
 
 def standing_notes(tx: Transaction, scope: Scope) -> list[StoredNote]:
-    """Return the notes that a user or project always gets: pinned ones, and recent unfinished business."""
+    """Return the notes (remembered facts) shown for every request: pinned ones, and recent open tasks."""
     return [note for note in _indexed(tx, scope, [_STANDING]) if not note.replaced_by]
 
 

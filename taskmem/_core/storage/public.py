@@ -127,10 +127,7 @@ def messages_through(tx: Transaction, step: StoredStep) -> list[StateMessage]:
 
 
 def results_in(tx: Transaction, episode: StoredEpisode, step: StoredStep) -> tuple[StateMessage, ...]:
-    """Return the tool results that a step got in this run.
-
-    Another run that shares the step may have got others.
-    """
+    """Return the tool results that a step got in this run, which may differ in other runs of that step."""
     at = episode.steps.index(step.id) + 1
     following = (*step.results[: episode.tail_results], *episode.tail)
     if at < len(episode.steps):
@@ -149,10 +146,7 @@ def _conversation(tx: Transaction, episode: StoredEpisode, steps: Sequence[Store
 
 
 def _result(step: StoredStep, following: Sequence[StateMessage]) -> str:
-    """Return a step's tool results as one text, in the order of the calls.
-
-    With several calls, each has its tool's name.
-    """
+    """Join a step's tool results in call order, each after its tool's name if there are several calls."""
     calls = calls_of(step.action)
     results = [message for message in following if isinstance(message, ToolMessage)]
     if len(calls) < 2:

@@ -122,22 +122,16 @@ class Store(Protocol):
         """Return the ids of up to `most` rows that were stored after `time`, in no particular order."""
 
     def put(self, rows: Sequence[Row]) -> None:
-        """Store up to ROWS_A_CALL rows durably, all or none. Storing a row again changes nothing."""
+        """Store up to 300 database rows durably, all or none. Storing a row again changes nothing."""
 
     def announce(self, ids: Sequence[str]) -> None:
         """Set these rows' time of writing to now, so that `written_since` shows them to other clients."""
 
     def retag(self, rows: Sequence[Row], tag: str, value: str | None) -> None:
-        """Set a tag on stored rows, or remove it with None.
-
-        It is for bookkeeping, such as "not indexed yet".
-        """
+        """Set a bookkeeping tag, such as "not indexed yet", on database rows. None removes the tag."""
 
     def delete(self, ids: Sequence[str], *, is_private: bool = False) -> None:
-        """Delete the rows with these ids.
-
-        `is_private` has the next `wipe` erase their text from the disk too.
-        """
+        """Delete these database rows. With `is_private`, the next `wipe` also erases them from disk."""
 
     def index(self, name: str) -> Index: ...
 

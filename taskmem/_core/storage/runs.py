@@ -40,9 +40,9 @@ def critics_verdict(step: StoredStep) -> Verdict | None:
 
 
 def outcome_of(step: StoredStep) -> Verdict | None:
-    """Return how the runs that took this step ended, or None if some succeeded and others failed.
+    """Return the outcome of the runs that took this step, or None if some succeeded and others failed.
 
-    If the step was the only one in each run, the newest outcome decides.
+    If all those runs consist of this step alone, return the newest outcome even when they disagree.
     """
     outcomes = list(step.outcomes.values())
     if step.concluded:
@@ -77,7 +77,7 @@ def is_admitted(step: StoredStep, policy: Policy) -> bool:
 
 @dataclass(frozen=True)
 class Call:
-    """One tool call of a run, with its result. `kind` says how it went, and is None if no result came."""
+    """One tool call of a run, with its result. `kind`, such as "worked", is None if no result came."""
 
     step: StoredStep
     call: ToolCall
@@ -118,7 +118,7 @@ class Run:
         return (call for at in range(start, len(self.steps)) for call in self.calls(at))
 
     def repair(self, at: int) -> tuple[Call, Call] | None:
-        """Return the call of step number `at` that was at fault, and the later call that repaired it."""
+        """Return a faulty tool call of step number `at` and the later call that fixed it, or None."""
         for failed in self.calls(at):
             if failed.result is None or failed.kind != "faulty":
                 continue
@@ -196,10 +196,7 @@ class Example:
 
     @cached_property
     def action_words(self) -> str:
-        """The words of the example's actions, for telling whether two did the same.
-
-        Ids and amounts from the request are left out.
-        """
+        """The words of the example's actions, without the request's ids and amounts, to compare examples."""
         situation = self.step.situation
         given = {w for w in words(f"{situation.request} {situation.observation}") if not w.isalpha()}
         done = (word for step in self.shown for word in words(action_of(step)[:_COMPARED_CHARS]))
@@ -207,9 +204,7 @@ class Example:
 
     @cached_property
     def advice(self) -> str:
-        """A hash that is equal for two examples with the same correction, the same repair or the same good
-        action.
-        """
+        """A hash shared by examples that give the same correction, repair or good action."""
         if self.kind == "repair":
             return advice_hash(f"{self.error} {' '.join(sorted(self.new_names))}")
         actions = " ".join(map(action_of, self.shown))
@@ -217,9 +212,7 @@ class Example:
 
     @cached_property
     def broken_names(self) -> frozenset[str]:
-        """For a repair, the names that the error mentions and the repaired call no longer uses, such as a
-        renamed column.
-        """
+        """The names, such as a renamed column, that a tool's error mentions and the fixed call dropped."""
         return (names_used(self.shown[0]) - names_used(self.shown[-1])).intersection(words(self.error))
 
     @cached_property
@@ -228,10 +221,10 @@ class Example:
 
 
 def judged_step(step: StoredStep, episode: StoredEpisode, read_result: ResultReader) -> Example | None:
-    """Return a step and its verdict as an example to quote, or None if it has no grade and no comment.
+    """Return a step and its verdict as an example for advice, or None if it has no grade or comment.
 
-    The outcome of a one-step run counts as the step's verdict. The exceptions are a success whose tool call
-    failed, and a failure without a comment whose tool was unavailable or refused.
+    A run's only step, if it has no verdict, takes the run's outcome. That outcome is ignored for a success
+    whose tool call failed, and for an uncommented failure whose tool was unavailable or refused.
     """
     if (verdict := judgement_of(step)) is None:
         return None
@@ -261,11 +254,11 @@ def repaired_error(run: Run, at: int) -> Example | None:
 
 
 def whole_run(run: Run, start: int) -> Example | None:
-    """Return a run that succeeded or failed as an example to quote, from step number `start` on.
+    """Return a run that succeeded or failed as an example to quote in advice, from step number `start` on.
 
-    It shows the run's tool calls or, if it made none, its replies. A successful run shows only the calls that
-    worked, and ends where a person refused a call, since what follows may be a way round the refusal. A run
-    that failed while a tool was unavailable gives None, unless someone commented on it.
+    The example shows the run's tool calls, or its replies if it called no tools. For a success it shows only
+    calls that worked, and stops at a call that a person refused, since later calls may evade the refusal.
+    Return None for an uncommented failure during which a tool was unavailable or refused.
     """
     outcome, calls = run.episode.outcome, list(run.calls_from(start))
     if outcome is None or (won := succeeded(outcome)) is None or len(run.steps) == 1:

@@ -111,10 +111,7 @@ EVERYTHING = "*"
 
 @dataclass(frozen=True, kw_only=True)
 class Stored:
-    """The base of all stored records.
-
-    Its class variables say which fields are written and merged together.
-    """
+    """The base of all stored records. Class variables say which fields are saved and merged together."""
 
     kind_name: ClassVar[str]
     cache: ClassVar[bool] = False
@@ -135,16 +132,13 @@ class Stored:
     created: float = 0.0
 
     def index_tags(self) -> Tags:
-        """Return the tags that queries can filter this record by, besides its user and project.
-
-        Empty values are not stored.
-        """
+        """Return the record's tags for query filters, besides user and project. Empty ones are not stored."""
         return {}
 
     def own_keys(self) -> tuple[str, ...]:
-        """Return the keys that get a tombstone when this record is deleted: usually just its id.
+        """Return the keys to mark as removed when this record is deleted: usually just the record's id.
 
-        A tombstone on the last of them is what voids a write of the record as it is now.
+        If the last key is marked as removed, a concurrent write of this record has no effect.
         """
         return (self.id,)
 
@@ -173,10 +167,7 @@ S = TypeVar("S", bound=Stored)
 
 
 def episode_row(scope: Scope, episode_id: str) -> str:
-    """Return the id of a run's stored record.
-
-    It includes the user and project, as run ids may repeat across them.
-    """
+    """Return the id of a run's stored record, which includes user and project as run ids may repeat."""
     return "e" + digest(scope.namespace, episode_id)
 
 
@@ -208,10 +199,7 @@ Purpose: TypeAlias = Literal["distiller", "check", "pick", "critic", "notes", "c
 
 @dataclass(frozen=True, kw_only=True)
 class StoredCost(Stored):
-    """The tokens that taskmem's own LLM calls used for one purpose, such as judging steps.
-
-    The record holds no text, and never changes.
-    """
+    """An immutable count, with no text, of the tokens that taskmem's own LLM calls used for one purpose."""
 
     kind_name = "cost"
 
@@ -244,7 +232,7 @@ class OfEpisode(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredEpisode(OfEpisode):
-    """One run: the ids of its steps, its outcomes, the advice it got, and the rules it is evidence on."""
+    """One run of an agent: its steps' ids, its outcomes, the advice it got, and the rules it bears on."""
 
     kind_name = "episode"
     groups = (
@@ -347,9 +335,9 @@ class StoredEpisode(OfEpisode):
         return self.is_unread and max(self.read, 0) < self.corrected
 
     def revised(self, verdict: Verdict | None = None) -> "StoredEpisode":
-        """Return a copy of the run that is marked as changed, so that rules are learned from it again.
+        """Return a copy of the run, marked as changed so that the rule learner reads the run again.
 
-        A `verdict` that is bad, or only a comment, also marks the run as urgent to learn from.
+        If `verdict` is bad, or is a comment without a grade, the run is also marked as urgent.
         """
         revision = self.revision + 1
         is_correction = verdict and (succeeded(verdict) is False or _is_remark(verdict))
@@ -401,10 +389,10 @@ class StoredPlaybook(Stored):
     """The rules that newer evidence has replaced. The runs behind them are no longer quoted."""
 
     def are_both_in_use(self, old: Iterable[str], new: Iterable[str]) -> bool:
-        """Whether the `old` and `new` system prompts belong to two agents that both still run.
+        """Whether the `old` and `new` system prompts belong to two live agents, not to one that was updated.
 
-        False means that one agent's prompt was replaced. Both prompts overlap during a rollout, so the old
-        one counts as gone only once it has been absent for twice as long as they overlapped.
+        During a rollout one agent uses both prompts. So the old prompt counts as retired only after going
+        unused for twice as long as the two overlapped.
         """
         olds, news = ([self.instructions[n] for n in names if n in self.instructions] for names in (old, new))
         if not (olds and news):
@@ -414,7 +402,7 @@ class StoredPlaybook(Stored):
         return overlap > 0 and max(last for _, last in news) - last_old < 2 * overlap
 
     def having_read(self, episodes: Iterable[StoredEpisode], tools: Iterable[str]) -> "StoredPlaybook":
-        """Return a copy that also lists the system prompts and `tools` of runs just learned from."""
+        """Return a copy of this record that also lists these runs' system prompts, and these `tools`."""
         used = dict(self.instructions)
         for episode in (each for each in episodes if each.instructions):
             first, last = used.get(episode.instructions, (episode.created, episode.created))
@@ -455,10 +443,7 @@ class StoredResponse(OfEpisode):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredKeyword(Stored):
-    """Lists the notes that contain one exact keyword, such as an order number.
-
-    Its id is the keyword's hash.
-    """
+    """Lists the notes that contain a keyword, such as an order number. The keyword's hash is the id."""
 
     kind_name = "keyword"
     lists = ("notes",)
@@ -531,10 +516,7 @@ class StoredItem(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class StoredStep(StoredItem):
-    """One action of an agent, with what led up to it and its tool results.
-
-    Runs that begin alike share steps.
-    """
+    """One action of an agent, with its context and tool results. Runs that begin alike share steps."""
 
     kind_name = "step"
     groups = (("results", "latest", "changed", "failed"), ("pending",))
@@ -687,10 +669,10 @@ class StoredRule(StoredItem):
         return {"rejected_in": self.reach, "first_in": first, "stale_in": stale, USES: self.source_ids}
 
     def own_keys(self) -> tuple[str, ...]:
-        """Return the keys that get a tombstone when this rule is deleted.
+        """Return the keys to mark as removed when this rule is deleted.
 
-        A rule that a person has reviewed has a second key, so that it survives if automatic learning deletes
-        the unreviewed rule at the same moment.
+        A rule that a person has reviewed has a second key. The review thus survives if automatic learning
+        deletes the unreviewed rule at the same moment.
         """
         return (self.id, f"{self.id}.reviewed") if self.reviewed else (self.id,)
 

@@ -82,18 +82,14 @@ def index_entries(held: Iterable[Loaded]) -> dict[str, dict[str, Vector]]:
 def is_indexing_due(rows: Sequence[Row]) -> bool:
     """Whether to copy all not yet indexed vectors into Chroma's index after writing these rows.
 
-    It is True for about one new vector in 32, chosen by hash, so that short-lived processes need no shared
-    counter.
+    True for about one new vector in 32, chosen by hash, so that processes need no shared counter.
     """
     new = [row.id for row in rows if UNINDEXED in row.tags]
     return len(new) >= _INDEXED_TOGETHER or any(zlib.crc32(n.encode()) % _INDEXED_TOGETHER == 0 for n in new)
 
 
 def index_waiting(view: View) -> None:
-    """Copy the stored vectors that are not yet indexed into Chroma's index.
-
-    It is safe to repeat or to race.
-    """
+    """Add the stored vectors that Chroma's index lacks to the index. Safe to repeat or run concurrently."""
     view.take(rows := view.store.find([kind.kind_name for kind in SEARCHED], {UNINDEXED: ["waiting"]}))
     held, manifest = view.held({record_of(row.id) for row in rows}), view.manifest
     for index, vectors in index_entries(held.values()).items():
@@ -108,10 +104,10 @@ def unpacked(halves: bytes) -> Vector:
 
 
 def _list_records(view: View, kind: type[Stored], scopes: Mapping[str, ScopeVectors]) -> None:
-    """Find the records whose vectors to hold in memory, for each scope (user or project) to be searched.
+    """List, for each user or project in `scopes`, the records whose vectors are to be searched in memory.
 
-    A small scope gets all its records, and a large one only those missing from Chroma's index. The size limit
-    is lower at a scope's first search, since the process may never search again.
+    That is all its records if they are few, or else only those missing from Chroma's index. "Few" is a lower
+    number on the first search, since the process may never search again.
     """
     if not scopes:
         return
@@ -214,8 +210,7 @@ stored.
 class Put:
     """A record that a transaction will store, with its new vectors.
 
-    `needs` names what it depends on, such as a run. If one of those is removed meanwhile, the write has no
-    effect.
+    The write has no effect if anything named in `needs`, such as the record's run, is removed meanwhile.
     """
 
     record: Stored
@@ -240,9 +235,7 @@ class Transaction:
         self.is_removal = False
 
     def now(self) -> float:
-        """Return the present time, made later than every write that was read, since a clock can lag or step
-        back.
-        """
+        """Return the present time, moved past every write that was read, since clocks can run behind."""
         self.view.time = now = max(time.time(), self.view.time + 1e-6)
         return now
 
@@ -253,10 +246,7 @@ class Transaction:
         return record.values if record else {}
 
     def set_manifest(self, **values: Any) -> None:
-        """Set these entries of the store's own metadata, such as `format=3`.
-
-        A value of None removes the entry.
-        """
+        """Set entries of the store's own metadata, such as `format=3`. None removes an entry."""
         merged = {name: value for name, value in {**self.manifest, **values}.items() if value is not None}
         if merged != self.manifest:
             self.put(StoredManifest(id=MANIFEST, values=merged))
@@ -290,10 +280,7 @@ class Transaction:
         return [name for name in names if name in fitting or name not in doubtful]
 
     def all(self, kind: type[S], where: Where) -> Iterator[S]:
-        """Yield every record of this kind whose tags match `where`, oldest first.
-
-        They are read a page at a time.
-        """
+        """Yield all records of this kind whose tags match `where`, oldest first, reading in batches."""
         return self._matching(kind, where, self._candidates(kind, where))
 
     def latest(self, kind: type[S], where: Where, count: int) -> list[S]:
@@ -301,10 +288,7 @@ class Transaction:
         return self._first(kind, where, self._candidates(kind, where)[::-1], count)[::-1]
 
     def some(self, kind: type[S], where: Where, count: int) -> list[S]:
-        """Return any `count` records that match `where`.
-
-        The cost does not grow with the number that match.
-        """
+        """Return any `count` records whose tags match `where`, at the same cost however many match."""
         rows = self.view.store.ids([kind.kind_name], where, PAGE)
         found = self._first(kind, where, [*dict.fromkeys((*oldest_first(rows), *self._changes()))], count)
         return self.latest(kind, where, count) if len(found) < count and len(rows) == PAGE else found
@@ -360,10 +344,10 @@ class Transaction:
         self.changed.update(dict.fromkeys(ids))
 
     def remove(self, keys: Iterable[str] = ()) -> None:
-        """Make this transaction an erasure: the text that it deletes or replaces is also wiped from the disk.
+        """Remove the records, runs, projects or users named by `keys`, with everything that belongs to them.
 
-        Each of `keys` names a record, run, project or user. Everything that belongs to it is removed,
-        including writes that began earlier and arrive later.
+        Writes to them that are still under way are cancelled too. Any text that this transaction deletes or
+        replaces is also wiped from the disk.
         """
         self.is_removal = True
         self.removed_keys += keys
@@ -425,10 +409,7 @@ class Transaction:
         return found[:count]
 
     def _with_runs(self, steps: Mapping[str, Any]) -> dict[str, Any]:
-        """Fill in each step's outcomes and tags from the runs that took it.
-
-        The result is cached until they change.
-        """
+        """Fill in each step's outcomes and tags from the runs that took the step, using a cache."""
         episodes = self.get(StoredEpisode, {row for step in steps.values() for row in step.episode_rows})
         found = {}
         for name, step in steps.items():

@@ -26,10 +26,10 @@ def note_version(
     runs: Sequence[str] = (),
     taken_back: Sequence[str] = (),
 ) -> None:
-    """Add an entry to the history of each playbook (set of rules) that this transaction has changed.
+    """Add the rule changes in this transaction to the rule history of each affected user or project.
 
-    `changes` give the reason for each rule's change, `runs` the runs that were learned from, and `taken_back`
-    those that a rollback set aside.
+    `changes` give the reason for each rule's change. `runs` are the ids of the runs that the rules were
+    learned from, and `taken_back` the ids of runs whose rules a rollback undid.
     """
     names = [name for name in tx.changed if name[0] == "r"]
     old, new = tx.at_start().get(StoredRule, names), tx.get(StoredRule, names)
@@ -78,9 +78,9 @@ def change_between(before: StoredRule | None, after: StoredRule | None) -> Chang
 
 
 def undone(versions: Iterable[StoredVersion]) -> dict[str, StoredRule | None]:
-    """Return, by id, each rule as it was before these entries of the history, or None if they added it.
+    """Return, by id, each rule as it was before these history entries, or None for a rule that they added.
 
-    A rule is left out if its earlier wordings were all erased when a run was forgotten.
+    A rule is left out if its earlier texts were erased for privacy.
     """
     rules: dict[str, StoredRule | None] = {}
     for version in sorted(versions, key=lambda each: -each.created):
@@ -91,9 +91,7 @@ def undone(versions: Iterable[StoredVersion]) -> dict[str, StoredRule | None]:
 
 
 def forget_in_versions(tx: Transaction, episodes: Collection[StoredEpisode]) -> None:
-    """Blank the old wordings of rules that may have been drawn from these runs, which are about to be
-    forgotten.
-    """
+    """Erase from the rule history any text that may come from these runs, which are being forgotten."""
     since: dict[str, float] = {}
     for episode in sorted(episodes, key=lambda each: -each.created):
         since |= dict.fromkeys((*episode.supports, *episode.contradicts, *episode.steps), episode.created)
@@ -104,10 +102,10 @@ def forget_in_versions(tx: Transaction, episodes: Collection[StoredEpisode]) -> 
 def _empty(
     tx: Transaction, scopes: Sequence[str], since: Mapping[str, float], runs: Collection[str] = ()
 ) -> None:
-    """Erase some rules' wordings from the rule history of these users or projects (`scopes`).
+    """Erase some rules' texts from the rule history of these users or projects (`scopes`).
 
-    `since` maps the id of a rule, or of a step it was learned from, to the time from which to erase. The
-    record ids in `runs` are dropped from the history too, with the reasons that were drawn from those runs.
+    `since` maps a rule's id, or the id of a step behind the rule, to the time from which to erase. The
+    history also loses the run ids in `runs`, and the reasons for changes learned from those runs.
     """
     since = dict(since)
     versions = [*tx.all(StoredVersion, {"scope": scopes})] if scopes else []

@@ -340,7 +340,6 @@ class View:
         return self._entries.get(name) or self._keep(name, _Entry())
 
     def _keep(self, name: str, entry: _Entry) -> _Entry:
-        """Put a record's entry into the cache, or update its counted size after it has gained rows."""
         return self._entries.put(name, entry, entry.size)
 
     def _fetch(self, entries: Mapping[str, _Entry]) -> list[Row]:
@@ -486,10 +485,7 @@ class Reader:
             self._state, self._looked = self.store.state(), self.store.clock()
 
     def distrust(self) -> None:
-        """Throw the cache away.
-
-        Call it when a write has raised an error, since its rows may be stored anyway.
-        """
+        """Throw the cache away. Call this after a failed write, whose rows may be stored anyway."""
         self._view = None
 
     def _look(self, asked: Sequence[tuple[None, "Future[Any]"]]) -> None:
@@ -509,8 +505,8 @@ class Reader:
 def _catch_up(view: View, ids: Sequence[str]) -> bool:
     """Update the cache with the recently written database rows that have these ids, and return True.
 
-    Return False if the cache must be rebuilt instead. That happens when a write of several requests has just
-    ended, since its first rows may be too old to be among `ids`.
+    Return False if a write that took several requests has just ended. The cache must then be rebuilt, since
+    that write's first rows may be too old to be among `ids`.
     """
     new = [name for name in ids if name not in view.recent]
     if any(read_mark(name)[0].startswith(BATCH) for name in filter(is_mark, new)):

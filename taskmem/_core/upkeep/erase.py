@@ -61,9 +61,9 @@ def forget(tx: Transaction, scope: Scope, name: str) -> None:
 
 
 def clear(tx: Transaction, scope: Scope) -> None:
-    """Remove the records that belong to a scope (a user or project), or all records for the root scope.
+    """Remove all records of the user or project `scope`, or every record if `scope` names neither.
 
-    For a user within a project, the runs that they shared with the project go too.
+    For a user within a project, also remove the runs that the user shared with the project.
     """
     if scope.is_root:
         for kind in KINDS.values():
@@ -160,7 +160,7 @@ def _forget_run(tx: Transaction, episode: StoredEpisode) -> None:
 
 
 def _without_run(step: StoredStep, episode: StoredEpisode, sharing: Sequence[StoredEpisode]) -> StoredStep:
-    """Return a step that several runs share, without the id of the run `episode` or its own verdicts.
+    """Return a step that several runs share, without the run `episode` and the verdicts only that run gave.
 
     `sharing` are the other runs that took the step.
     """
@@ -182,9 +182,9 @@ def _without_run(step: StoredStep, episode: StoredEpisode, sharing: Sequence[Sto
 
 
 def _as_seen_by(tx: Transaction, step: StoredStep, episodes: Sequence[StoredEpisode]) -> StoredStep:
-    """Return a step that several runs share, with only a tool result that one of the runs `episodes` got.
+    """Return a shared step, making sure that its tool results come from one of the runs `episodes`.
 
-    If the stored result came from another run it is replaced, and verdicts older than these runs are dropped.
+    Results from any other run are replaced, and then verdicts older than these runs are dropped.
     """
     seen = [results_in(tx, episode, step) for episode in episodes] if step.results else [()]
     # A run that ends here does not repeat the results that it shares with the step.
@@ -218,7 +218,7 @@ def _forget_step(tx: Transaction, step: StoredStep) -> None:
 def _cut_out(tx: Transaction, episode: StoredEpisode, gone: StoredStep) -> None:
     """Rewrite a run's other steps as if the step `gone` had never been taken.
 
-    Those steps hold copies of its task, request, action and results, and may repeat its personal values.
+    Other steps hold copies of the removed step's task, request, action, results and personal values.
     """
     steps = list(tx.get(StoredStep, episode.steps).values())
     at, before = [step.id for step in steps].index(gone.id), {step.id: step for step in steps}
@@ -273,10 +273,10 @@ def _remove_all(tx: Transaction, where: Where, *, keep_reviewed: bool) -> Erased
 def _keep_reviewed(
     tx: Transaction, runs: Sequence[StoredEpisode], steps: Collection[str], own: Collection[str]
 ) -> list[str]:
-    """Keep the approved and rejected rules that came from an erased user's runs, and return their ids.
+    """Keep the rules from an erased user's runs that a person approved or rejected, and return their ids.
 
-    The user's name and personal values are taken out of them. `own` are the ids of the user's rules. An
-    approved quote of a step is the user's own words, so it is deleted.
+    The user's name and personal values are masked in those rules. An approved rule that quotes the user's own
+    words is deleted instead. `own` are the ids of the rules that the user owns.
     """
     # A rule lists the steps of its latest runs only, but every run lists the rules that it supports.
     citing = (rule.id for rule in _using(tx, StoredRule, steps))
@@ -299,9 +299,9 @@ def _keep_reviewed(
 
 
 def _withdraw_evidence(tx: Transaction, episodes: Collection[StoredEpisode], *, reword: bool) -> None:
-    """Stop counting runs that are about to be removed as evidence, and delete learned rules left with none.
+    """Stop counting these runs as evidence for rules, and delete the learned rules left with no evidence.
 
-    With `reword`, a rule that stays loses these runs' personal values, and is marked to be worded anew.
+    With `reword`, mask these runs' personal values in the rules that stay, and flag them for rewriting.
     """
     forget_in_versions(tx, episodes)
     if not (taught := {name for each in episodes for name in (*each.supports, *each.contradicts)}):
@@ -326,7 +326,7 @@ def _withdraw_evidence(tx: Transaction, episodes: Collection[StoredEpisode], *, 
 
 
 def _blank_rejected_quotes(tx: Transaction, steps: Collection[str], since: float) -> None:
-    """Erase the text of rejected quotes of these steps, if the step is gone or lost text after `since`.
+    """Erase these steps' text from rejected advice, if the step is gone or was redacted after `since`.
 
     The record of the rejection stays, so the same advice is still withheld.
     """
@@ -337,11 +337,10 @@ def _blank_rejected_quotes(tx: Transaction, steps: Collection[str], since: float
 
 
 def _remove_extracts(tx: Transaction, episode: StoredEpisode, words: set[str] | None = None) -> None:
-    """Remove a run's summaries and the notes extracted from it. With `words`, a note is removed only if it
-    contains one of them.
+    """Remove a run's summaries, and the notes (remembered facts) that an LLM extracted from the run.
 
-    When a retry takes a run's id, the run becomes `id~1`. Its notes still name `id`, so they are told apart
-    from the retry's by when they were written.
+    With `words`, only notes that contain one of them are removed. If a retry has reused the run's id, the two
+    runs' notes are told apart by when they were written.
     """
 
     def later(name: str) -> StoredEpisode | None:
@@ -370,8 +369,8 @@ def _put_scrubbed(
 ) -> None:
     """Store steps from which text was removed, and delete saved copies of advice that may repeat the text.
 
-    `going` are the ids of a run's steps that are being deleted, and `staying` those of its other steps.
-    Advice about a step that stays can quote the rest of its run.
+    `going` are the ids of a run's deleted steps. `staying` are the ids of the run's other steps, whose saved
+    advice is checked because it can quote any step of the run.
     """
     for step in steps:
         tx.put(replace(step, scrubbed=tx.now()))
@@ -409,7 +408,7 @@ def _delete_damaged(tx: Transaction, kind: type[Stored], ids: Collection[str]) -
 
 
 def _using(tx: Transaction, kind: type[S], ids: Collection[str]) -> list[S]:
-    """Return the records that depend on any of `ids`. For very many, reading all is quicker than a filter."""
+    """Return the records of this kind that refer to any of `ids`. With many ids, a full scan is quicker."""
     wanted = set(ids)
     found = tx.all(kind, {USES: list(ids)} if len(ids) <= 4 * PAGE else {})
     return [record for record in found if not wanted.isdisjoint(record.index_tags()[USES])]

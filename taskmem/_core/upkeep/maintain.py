@@ -155,7 +155,7 @@ def _weigh(
 
 
 def _mark_duplicates(items: Sequence[_Item], taken: Mapping[str, Sequence[StoredEpisode]]) -> None:
-    """Mark steps as merged into their duplicate. Two steps of one run both stay, as part of what happened."""
+    """Plan to merge each set of duplicate steps into one. Two steps of the same run are never merged."""
     groups: dict[str, tuple[_Item, set[str]]] = {}
     for item in sorted(items, key=lambda each: each.judged, reverse=True):
         own = {run.id for run in taken.get(item.id, ())}
@@ -168,10 +168,9 @@ def _mark_duplicates(items: Sequence[_Item], taken: Mapping[str, Sequence[Stored
 
 
 def _remove(items: Mapping[str, _Item], doomed: Sequence[_Item], tx: Transaction) -> list[str]:
-    """Remove the steps and notes in `doomed`, and return the ids removed.
+    """Remove the steps and notes that a cleanup chose (`doomed`), and return the ids removed.
 
-    A record is spared if, since the cleanup was planned, it has changed or has been advice to another
-    successful run.
+    A record is spared if it has since changed, or has since been given as advice to a run that succeeded.
     """
     names = [name for item in doomed for name in (item.id, item.survivor) if name]
     steps, notes = tx.get(StoredStep, names), tx.get(StoredNote, names)

@@ -122,9 +122,9 @@ async def adopt(db: Database, choose: Callable[[], Embedder]) -> str:
 async def adopt_policy(
     db: Database, header: dict[str, Any], location: str | None, own: Policy
 ) -> dict[str, Any]:
-    """Save the policy in an export's `header` as the store's, if the store is a new folder, and return {}.
+    """Save the settings (policy) in an export's `header` if the store is a new folder, and return {}.
 
-    For any other store, save nothing and return the export's settings that differ from `own`.
+    For any other store, save nothing and return the export's settings that differ from the policy `own`.
     """
     if "policy" not in header:
         return {}
@@ -139,10 +139,10 @@ async def adopt_policy(
 
 
 def read_record(line: Any, upgrade: Upgrade | None) -> Stored | None:
-    """Return a line of an export as a record, or None for a kind of record that is no longer kept.
+    """Parse a line of an export into a record. Return None for a kind of record that is no longer kept.
 
-    The file may have been edited, so the record is checked and redacted. If the export has an earlier
-    format, `upgrade` is shown the record unredacted, to find the secrets that other records repeat.
+    The file may have been edited, so the record is validated and its secrets are redacted. For an old-format
+    export, `upgrade` first collects those secrets, to redact them from other records too.
     """
     label = line.get("record") if isinstance(line, dict) else None
     if label in GONE_KINDS:

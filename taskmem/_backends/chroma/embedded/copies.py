@@ -24,8 +24,8 @@ _COPY_SECONDS = 60
 class ReadOnlyStore(ChromaStore):
     """A store that reads a copy of its folder, so that it needs no write access and blocks no other reader.
 
-    When the original changes it is copied again. A writable original is copied once a minute at most, and is
-    read directly in between.
+    The folder is copied again when it changes. If the folder is writable, that happens once a minute at most,
+    and the folder itself is read in between.
     """
 
     def __init__(self, store: FolderStore) -> None:

@@ -164,7 +164,7 @@ class Folder:
     def session(self, user: object, name: str | None, *, write: bool, timeout: float) -> Iterator[Layout]:
         """Open the store `name` in this folder for a `with` block, and yield its Chroma collections.
 
-        `user` is the object that asks. The folder is closed once every such object has called `leave`.
+        `user` is the calling store object. The folder stays open until all such objects have called `leave`.
         """
         deadline = time.monotonic() + timeout
         self._users.add(user)
@@ -203,10 +203,7 @@ class Folder:
                 self._release()
 
     def _wipe(self) -> None:
-        """Erase the text of forgotten records from Chroma's files.
-
-        Call it with no other thread in the folder.
-        """
+        """Erase deleted records' text from Chroma's files. No other thread may be using the folder."""
         if self._engine and (seal := self._engine.seal).is_wipe_due():
             self._stop_engine()
             seal.wipe()

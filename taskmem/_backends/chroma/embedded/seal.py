@@ -63,9 +63,9 @@ DELETE {_WIPE_REQUESTS};
 
 
 class Seal:
-    """Checks and cleans Chroma's files in one folder.
+    """Detects half-written index files in a Chroma folder, and erases deleted text from its database.
 
-    Use it under the folder's lock, while Chroma is idle.
+    Use it only while holding the folder's lock, and while Chroma is idle.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -108,7 +108,7 @@ class Seal:
             return is_in_log
 
     def renew(self, collection: str, *, rebuilt: bool = False) -> None:
-        """Record the sizes and times of a collection's index files in `taskmem.seal`, if they have changed.
+        """Record the sizes and times of a collection's index files, so that later damage can be detected.
 
         An index that was marked as broken stays so, unless the caller has `rebuilt` it.
         """

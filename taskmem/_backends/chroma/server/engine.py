@@ -138,9 +138,9 @@ class RemoteEngine(Engine):
             wait = min(wait * 2, 1)
 
     def _note_date(self, response: httpx.Response, sent: float) -> None:
-        """Use a response's Date header to tighten the bounds on how far the server's clock is from ours.
+        """Refine the estimate of the server's clock offset from a response's Date header.
 
-        `sent` is when the request left. Bounds that contradict the header are dropped, as a clock was reset.
+        `sent` is when the request left. An estimate that the header contradicts is discarded.
         """
         try:
             stated = parsedate_to_datetime(response.headers["date"]).timestamp()
