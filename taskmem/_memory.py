@@ -188,9 +188,7 @@ class TaskMem:
         tools: Iterable[Any] | None = None,
         tags: Mapping[str, str] | None = None,
     ) -> list[Any]:
-        """Return a copy of `messages`, in the same format, with the advice of `recall` in the system prompt
-        or at the end.
-        """
+        """Return a copy of `messages`, in the same format, with advice in the system prompt or at the end."""
         return await with_advice(
             self._service, messages, placement, budget=budget, episode_id=episode_id, tools=tools, tags=tags
         )
@@ -241,10 +239,7 @@ class TaskMem:
         )
 
     async def judge_pending(self) -> int:
-        """Run the critic on the steps that a crash or a cancellation left unjudged.
-
-        Returns how many there were.
-        """
+        """Run the critic on the steps that a crash or cancellation left unjudged, and return how many."""
         judge, costs = self._parts.judge, self._parts.costs
         with costs.judging(self._scope):
             judged = await judge.resume(self._scope) if judge else 0
@@ -296,7 +291,7 @@ class TaskMem:
         await remove(self._parts, lambda tx: erase.forget(tx, self._scope, id))
 
     async def clear(self) -> None:
-        """Remove the records of this memory's user or project, and the runs that the user shared with it.
+        """Remove the records of this memory's user or project, and any runs that the user shared.
 
         On a memory that was not narrowed with `scoped`, remove everything.
         """

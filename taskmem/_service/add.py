@@ -53,8 +53,8 @@ def checked_add(
 ) -> Add:
     """Check the arguments of `add_messages`, and return them with the advice that the run was given.
 
-    `recalled` is the same history as parsed in the scope that asked for the advice. It differs from `history`
-    only when a user shares the run with their project.
+    That advice is looked up by `recalled`: the same messages as `history`, with the step ids they had at
+    recall. The ids differ only when a user shares the run with their project.
     """
     if response_id is not None:
         check_name("response_id", response_id)

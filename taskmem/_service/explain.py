@@ -16,7 +16,7 @@ _KINDS: dict[str, Literal["step", "rule", "note"]] = {"r": "rule", "s": "step", 
 
 
 def mask_candidates(tx: Transaction, why: Why, masker: Masker) -> None:
-    """Hide other users' personal values in every step and rule in `why`, which an explanation will show."""
+    """Hide other users' personal values in `why`, the steps and rules that a recall considered."""
     items = [entry.item for entry in why.values()]
     steps = [item for item in items if isinstance(item, StoredStep)]
     masker.load(tx, steps, [item for item in items if isinstance(item, StoredRule)])

@@ -29,10 +29,10 @@ _MOST_RETRIES = 5
 def due_scope(
     episodes: Sequence[StoredEpisode], read_scopes: Collection[str], stale_scopes: Collection[str]
 ) -> tuple[Scope, list[str]] | None:
-    """Return a scope (a user or project) whose rules an LLM should update now, or None.
+    """Return a user or project whose rules are due an update, and the record ids of its new runs; or None.
 
-    With it come the record ids of its runs in `episodes` that have not been learned from. `read_scopes` have
-    been learned from before, and `stale_scopes` have a rule that must be worded anew.
+    The runs come from `episodes`. `read_scopes` are the users and projects learned from before, and
+    `stale_scopes` those with a rule that must be reworded.
     """
     by_scope: dict[Scope, list[StoredEpisode]] = defaultdict(list)
     for episode in episodes:
@@ -47,9 +47,9 @@ def due_scope(
 async def learn_once(
     parts: Parts, scope: Scope, record_ids: Sequence[str], running: Collection[str] = ()
 ) -> Read:
-    """Learn rules in one LLM call from these runs, and from as many of the scope's other new runs as fit.
+    """Learn rules in one LLM call from these runs, and as many of the owner's other new runs as fit.
 
-    `running` are the step ids of the run that is asking for advice. It is unfinished, so it is left out.
+    The run that is asking for advice, whose step ids are `running`, is unfinished and so left out.
     """
     assert parts.chat
     latest = await parts.db.read(lambda tx: tx.latest(StoredEpisode, {"unread_in": [scope.key]}, MOST_RUNS))
@@ -83,9 +83,9 @@ async def learn(
     at_once: int = AT_ONCE,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Learned:
-    """Learn rules from up to `limit` runs not learned from yet, in the scope `view` and those within it.
+    """Learn rules from up to `limit` new runs of `view` (a user, a project or the whole store).
 
-    `at_once` scopes (users or projects) are handled in parallel. Each LLM call's edits are stored right away.
+    Up to `at_once` users or projects are handled in parallel. Each LLM call's edits are stored right away.
     """
     if limit is not None and (type(limit) is not int or limit < 0):
         raise InputError(f"limit must be a whole number of runs, 0 or more, not {limit!r}.")

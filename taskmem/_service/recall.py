@@ -49,10 +49,7 @@ _CHARS_A_TOKEN = 2.5
 
 @dataclass(frozen=True)
 class Quote:
-    """An example from a past run, worded as advice and with other users' personal values hidden.
-
-    `rule` holds its text, as `Recall.rules` lists it.
-    """
+    """A past example worded as advice (`rule.text`), with other users' personal values hidden."""
 
     rule: Rule
     step: Step
@@ -61,10 +58,7 @@ class Quote:
 
 @dataclass(frozen=True)
 class Offers:
-    """Everything that a recall found to serve, before the token budget is applied.
-
-    Each list has the best first.
-    """
+    """The rules, past examples and notes that a recall found, best first, before the token limit applies."""
 
     playbook: Sequence[Rule] = ()
     quotes: Sequence[Quote] = ()
@@ -167,9 +161,7 @@ async def steps_near(parts: Parts, query: Query, situation: Situation) -> tuple[
 async def notes_for(
     parts: Parts, scope: Scope, history: History, policy: Policy, why: Why | None, episode_id: str | None
 ) -> list[Note]:
-    """Return the notes that are like the user's request, or share an exact keyword with it or the latest tool
-    result.
-    """
+    """Return the remembered facts like the request, or sharing a keyword with it or the last tool result."""
     if not await parts.db.read(lambda tx: has_notes(tx, scope)):
         return []
     now, request = history.situation(history.upcoming), situation_of_text(_topic(history))
@@ -302,7 +294,7 @@ async def _learn(parts: Parts, query: Query, found: Found, playbook: Playbook, w
 async def _picked(
     parts: Parts, query: Query, history: History, examples: Sequence[Example], wait: float | None
 ) -> list[Example]:
-    """The examples that the LLM picks from the shortlist, or the best ones if it cannot be asked."""
+    """Have the LLM pick which past `examples` to give as advice. Without an LLM, return the first few."""
     seconds, now = min(wait or inf, query.policy.encode.distill_timeout), history.situation(history.upcoming)
     top_k = query.policy.retrieve.top_k
     picked = list(examples[:top_k])

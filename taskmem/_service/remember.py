@@ -1,4 +1,4 @@
-"""Carries out `remember`: checks, embeds and stores a note, and refuses pins that overflow the budget."""
+"""Carries out `remember`: stores a fact, but refuses a pinned one that the advice has no room for."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _LINE_TOKENS = 12
 
 
 async def remember(parts: Parts, scope: Scope, text: Any, replaces: Sequence[str], **given: Any) -> Note:
-    """Store a note, with the options of `new_note`."""
+    """Store a fact or preference as a note, replacing the notes whose ids are in `replaces`."""
     names = [name for name in replaces if name.startswith("n")]
     older = (await parts.db.read(lambda tx: tx.get(StoredNote, names))).values() if names else []
     given_note = new_note(scope, text, **given, older=[one for one in older if may_change(scope, one)])
@@ -40,9 +40,7 @@ async def remember(parts: Parts, scope: Scope, text: Any, replaces: Sequence[str
 
 
 def _fullest_view(parts: Parts, note: StoredNote, others: Sequence[StoredNote]) -> list[StoredNote]:
-    """Return the largest set of pinned notes, this one included, that any one user and project would be
-    served.
-    """
+    """Return the largest set of pinned facts, including `note`, that any one recall would have to serve."""
     sizes = Counter[Scope]()
     for one in (note, *others):
         sizes[one.scope] += parts.count_tokens(one.text) + _LINE_TOKENS

@@ -102,10 +102,9 @@ def reviewed(
 
 
 def keep(tx: Transaction, rule: StoredRule) -> None:
-    """Store a rule after a review.
+    """Store a reviewed rule.
 
-    If the review was undone, delete the rule instead when it only quotes a step, or when the steps that it
-    came from are gone.
+    If the review was undone, delete the rule instead if it only quotes a step or its source steps are gone.
     """
     has_lost_steps = rule.source_ids and not tx.get(StoredStep, rule.source_ids)
     if rule.status == "learned" and (rule.quoted or has_lost_steps):
@@ -119,9 +118,7 @@ def quote_id(step_id: str) -> str:
 
 
 def quoted(tx: Transaction, step: StoredStep, parts: Parts) -> StoredRule | None:
-    """Return the advice that quotes a step as an unsaved rule, masked as for a stranger; None if there is
-    none.
-    """
+    """Word a stored step as an unsaved rule, without personal values. None if the step gives no advice."""
     if (example := example_of(tx, step, parts.read_result)) is None:
         return None
     stranger = Masker("others", Scope())

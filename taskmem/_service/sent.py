@@ -23,10 +23,7 @@ _WORDINGS: "Memo[frozenset[Line], str]" = Memo(4_000_000)
 
 
 class Line(NamedTuple):
-    """One item of an advice block, with the ids of the records that it quotes.
-
-    Tags and headings have none.
-    """
+    """An item of an advice block and the ids of the records it quotes, or a tag or heading with no ids."""
 
     text: str
     quotes: tuple[str, ...] = ()
@@ -40,7 +37,7 @@ Block: TypeAlias = tuple[Line, ...]
 
 
 def lines_of(block: str, rules: Iterable[Rule] = ()) -> Block:
-    """Split an advice block into its items. `rules` give the ids of the other steps that an item quotes."""
+    """Split an advice block into items. An item's ids include the source steps of its match in `rules`."""
     others = {rule.id: rule.source_ids for rule in rules if rule.id[0] == "s"}
     lines: list[tuple[list[str], list[str]]] = []
     for text in block.split("\n"):
@@ -58,7 +55,7 @@ def text_of(block: Block) -> str:
 
 
 def steady(block: str, earlier: str = "") -> str:
-    """Return the advice block as first seen with these same lines, preferring `earlier` if it has them.
+    """Return an advice block in the line order already used for the same lines, as in the block `earlier`.
 
     A mere change of order would otherwise change the prompt, and miss the provider's prompt cache.
     """
@@ -77,10 +74,10 @@ async def more_advice(
     most: float = math.inf,
     **asked: Any,
 ) -> Recall:
-    """Recall the advice that is not in the `earlier` blocks sent to this run, keeping the total within a
-    limit.
+    """Recall advice for a run, leaving out what the `earlier` advice blocks already told it.
 
-    The limit is twice the budget, or `most` tokens if that is less. `asked` goes to `Service.recall`.
+    Old and new advice together get at most twice `budget` tokens, or `most` if that is less. `asked` are
+    further options for `Service.recall`.
     """
     sent = [line.id for block in earlier for line in block if line.id]
     recall = await service.recall(messages, budget=budget, sent=sent, **asked)

@@ -80,9 +80,9 @@ class Service:
     async def add(
         self, messages: Iterable[Any], judge_when: Literal["now", "later", "never"] = "now", **given: Any
     ) -> tuple[Recorded, Job | None]:
-        """Store a history, with the options of `checked_add`.
+        """Store a run's messages, and return the result with a job that runs the critic, or None.
 
-        With `judge_when="later"`, also return a job that runs the critic.
+        There is a job only with `judge_when="later"`. `given` are options such as `verdict` and `tags`.
         """
         if self.meter:
             given["episode_id"] = given.get("episode_id") or self.meter.episode_id
@@ -137,7 +137,7 @@ class Service:
         return await self.recall_parsed(parsed, **options)
 
     async def recall_parsed(self, parsed: Sequence[StateMessage], **options: Any) -> Recall:
-        """`recall`, for a caller that has already put the messages through `parse`."""
+        """Return the advice for messages that are already converted to taskmem's message classes."""
         asked = Asked(**options)
         if asked.budget is not None and (type(asked.budget) is not int or asked.budget < 0):
             raise InputError(f"budget must be a whole number of tokens, 0 or more, not {asked.budget!r}.")
@@ -183,10 +183,7 @@ class Service:
         return state.value if state else None
 
     async def save_state(self, key: str, value: str, episode_id: str = "") -> None:
-        """Store an integration's working state under `key`.
-
-        It is not exported, and is forgotten with its run.
-        """
+        """Store an integration's state under `key`. It is never exported, and is deleted with its run."""
         row, now = self._state_row(key), time.time()
         state = StoredState(id=row, scope=self.scope, created=now, episode_id=episode_id, value=safe(value))
         await self.parts.db.write(lambda tx: tx.put(state))

@@ -23,10 +23,7 @@ from taskmem._service.service import Service
 async def with_advice(
     service: Service, messages: Iterable[Any], placement: Placement, **asked: Any
 ) -> list[Any]:
-    """Return a copy of `messages`, in the same format, with the advice added.
-
-    `asked` goes to `Service.recall`.
-    """
+    """Return a copy of `messages` with advice added, in the same format. `asked` are recall's options."""
     check_placement(placement)
     items = as_list(messages)
     parsed = parse(items)  # Bad input is named by its place before anything is moved.

@@ -19,10 +19,7 @@ _STEPS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Waiting:
-    """One item to review.
-
-    `alike` has the ids of corrections that say the same, which its review settles too.
-    """
+    """Advice that awaits a person's review, which also settles the same-worded corrections in `alike`."""
 
     rule: Rule
     alike: tuple[str, ...]
@@ -30,9 +27,7 @@ class Waiting:
 
 
 async def awaiting_review(service: Service, limit: int | None = None) -> list[Waiting]:
-    """Return the items to review: flagged rules, then learned ones, then corrections, each kind by most
-    evidence.
-    """
+    """Return advice to review: contradicted rules, learned rules, then corrections; most evidence first."""
 
     parts, scope = service.parts, service.scope
     await parts.backlog.stored()
@@ -57,9 +52,7 @@ async def awaiting_review(service: Service, limit: int | None = None) -> list[Wa
 
 
 def reviews_in(tx: Transaction, view: Scope) -> list[StoredRule]:
-    """Return the rejected and approved rules that apply in a scope, including other users' that were rejected
-    for everyone.
-    """
+    """Return the approved and rejected rules that apply to a user or project, whoever reviewed them."""
     return [
         *tx.all(StoredRule, {"rejected_in": view.recalls}),
         *tx.all(StoredRule, {"first_in": view.recalls}),
@@ -67,9 +60,7 @@ def reviews_in(tx: Transaction, view: Scope) -> list[StoredRule]:
 
 
 def unsettled(rules: Sequence[StoredRule], others: Sequence[StoredRule] = ()) -> Iterator[StoredRule]:
-    """Yield the learned rules that still need a review: no reviewed rule, here or in `others`, has the same
-    words.
-    """
+    """Yield the learned `rules` not worded like any approved or rejected rule in `rules` or `others`."""
     settled = {
         (rule.reach or rule.scope.key, advice_hash(text))
         for rule in (*rules, *others)
@@ -82,9 +73,7 @@ def unsettled(rules: Sequence[StoredRule], others: Sequence[StoredRule] = ()) ->
 
 
 def _corrections(tx: Transaction, scope: Scope, rules: Sequence[StoredRule]) -> list[list[StoredStep]]:
-    """Return the failed steps with a comment that no rule covers yet, grouped by comment, largest group
-    first.
-    """
+    """Group the failed steps that no rule covers yet by their verdict's comment, largest group first."""
     covered = {name for rule in rules for name in rule.source_ids}
     names = {name for rule in rules for name in rule.ids}
     settled = {(rule.scope.key, rule.advice) for rule in rules if rule.quoted}

@@ -85,10 +85,9 @@ _RUN_CHARS = {"won": 1500, "lost": 600}
 
 
 def quote(example: Example, zh: bool, room: int = 2000, most_steps: int = 12) -> Rule | None:
-    """Word a past example as advice, and return it as a `Rule` with its step's id.
+    """Word a past example as advice, in a `Rule` with the step's id. Return None if nothing can be shown.
 
-    Return None if nothing of it can be shown. A correction, or an action that worked, gets up to `room`
-    characters. A successful run shows at most `most_steps` steps.
+    `room` limits the characters of a comment or action, and `most_steps` the steps of a successful run.
     """
     situation, comment = _situation(example, zh), shown_comment(example.comment, room)
     if example.kind == "repair":
@@ -190,7 +189,7 @@ _SAME_SUBJECT = 0.25
 
 
 def note_lines(notes: Sequence[Note], zh: bool) -> list[tuple[Note, str]]:
-    """Return each note with its line of advice: pinned ones, then unfinished work, then the rest as given."""
+    """Pair each remembered fact with its line of advice: pinned first, then unfinished work, then others."""
     ordered = sorted(notes, key=lambda note: (not note.pinned, note.kind != "open_thread"))
     first_pinned = min((_day(note) for note in notes if note.pinned), default="")
     lines = []
@@ -209,7 +208,7 @@ def note_lines(notes: Sequence[Note], zh: bool) -> list[tuple[Note, str]]:
 
 
 def _follows(later: Note, note: Note) -> bool:
-    """Whether `later` is a newer note on the same subject and of the same day, so dates don't order them."""
+    """Whether the remembered fact `later` is newer than `note`, but on the same subject and day."""
     return (
         later.updated > note.updated
         and "open_thread" not in (later.kind, note.kind)
@@ -254,12 +253,11 @@ def pack(
     whole: Collection[str] = (),
     playbook: Sequence[Rule] = (),
 ) -> Packed:
-    """Return an advice block of the items that fit in `budget` tokens. Give each list with its best item
-    first.
+    """Return the advice text with as many items as fit in `budget` tokens. Pass each list best first.
 
-    Pinned notes get room first, then the rules in `playbook`. The other notes and the `quotes` (past
-    examples) share the rest. Only those can be clipped, and not if they hold code or their id is in `whole`.
-    A playbook that fits is listed oldest rule first, so that it reads the same for any request.
+    Pinned `notes` (remembered facts) get room first, then the rules in `playbook`. Other notes and `quotes`
+    (past examples) share the rest, and may be clipped unless they hold code or their id is in `whole`. If all
+    the rules fit, they are listed oldest first, so that their order is the same for any request.
     """
     lead = [note for note in notes if note.pinned]
     if playbook and (alone := pack(playbook, lead, budget=_NO_LIMIT, count=count, zh=zh)).tokens <= budget:
@@ -326,9 +324,9 @@ class _Choice:
         return fits
 
     def fill(self, places: list[int], limit: int) -> None:
-        """Add each text at `places` that keeps the block within `limit` tokens.
+        """Add each piece of advice at the positions `places` that keeps the total within `limit` tokens.
 
-        If none fits whole, add the first one clipped, if it may be clipped.
+        If no piece fits whole, add the first piece clipped, where clipping is allowed.
         """
         if sum(self.take(place, self.texts[place], limit) for place in places):
             return

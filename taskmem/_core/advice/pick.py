@@ -29,7 +29,7 @@ async def pick(
     zh: bool,
     seconds: float,
 ) -> list[Example]:
-    """Have an LLM choose up to `top_k` examples from the shortlist. If it fails, return the first `top_k`."""
+    """Have an LLM choose up to `top_k` past examples from a shortlist. On failure, return the first ones."""
 
     def case(step: StoredStep) -> str:
         seen, done = (masker.text(t, [step.id]) for t in (step.situation.observation, action_of(step)))

@@ -1,1 +1,1 @@
-"""Reads the caller's messages into a history, and puts advice back into them."""
+"""Splits the caller's messages into a run's steps, and inserts advice into those messages."""

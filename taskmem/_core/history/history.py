@@ -90,10 +90,7 @@ class History:
 
     @property
     def upcoming(self) -> int:
-        """The number of the step (a reply of the agent) to give advice for.
-
-        That is the next step, or the last one if the history ends with it.
-        """
+        """The index of the agent's next reply, or of its last reply if no message has come since."""
         observed = any(message.role != "system" for message in self.tail)
         return len(self.actions) if observed or not self.actions else len(self.actions) - 1
 
@@ -122,7 +119,7 @@ class History:
         return "\n".join(message.content for message in self.prompt)
 
     def before(self, step: int) -> str:
-        """Return a hash of the messages before a step. The system prompt counts until a user speaks."""
+        """Return a hash of the messages before a step, with the system prompt only if no user spoke yet."""
         position = self.position(step)
         known = self.digests[position]
         return known if self.first_user < position else digest(known, self.task(position))
@@ -131,9 +128,7 @@ class History:
         return self.actions[step] if step < len(self.actions) else len(self.messages)
 
     def lead(self, step: int) -> tuple[StateMessage, ...]:
-        """Return the messages that the agent received between its previous reply and the reply numbered
-        `step`.
-        """
+        """Return the messages that the agent received between its reply `step` and the reply before."""
         return tuple(self.messages[self.actions[step - 1] + 1 if step else self.start : self.position(step)])
 
     def results(self, step: int) -> tuple[StateMessage, ...]:

@@ -111,10 +111,7 @@ def append_text(item: Any, text: str) -> Any:
 
 
 def content_of(item: Any) -> Any:
-    """Return a message's content, as text or a list of parts.
-
-    For a Responses API tool result, its `output`.
-    """
+    """Return a message's content, as text or a list of parts; for a Responses API tool result, `output`."""
     return get(unwrap(item)[0], _content_field(item))
 
 

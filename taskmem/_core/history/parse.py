@@ -157,9 +157,7 @@ def typed(part: Any) -> tuple[str, Any]:
 
 
 def is_part(value: Any) -> bool:
-    """Return whether a value is a content part of a message, such as text or an image, and not arbitrary
-    data.
-    """
+    """Whether a value is a content part of a message, such as text or an image, and not arbitrary data."""
     if isinstance(value, str) or kind_of(value):
         return True
     given = [snake(str(name)[:80]) for name, field in fields_of(value).items() if field is not None]
@@ -199,10 +197,7 @@ def words_in(kind: str, part: Any) -> str | None:
 
 
 def text_of(content: Any) -> str:
-    """Return a message's content as text.
-
-    Media becomes a placeholder such as `[image]`, and other data JSON.
-    """
+    """Return a message's content as text, with media as placeholders like `[image]` and data as JSON."""
     if isinstance(content, str):
         return sized(content)
     if content is None:
@@ -316,9 +311,7 @@ _REQUEST = re.compile(r"^## My request(?: for \w+)?:\s*", re.MULTILINE)
 
 
 def own_words(text: str) -> str:
-    """Return only what the user typed, without taskmem's advice or text that a program like Claude Code
-    added.
-    """
+    """Return only what the user typed, without text added by taskmem or a program such as Claude Code."""
     return without_harness(split_block(text)[0]).strip()
 
 
@@ -398,10 +391,7 @@ _SHAPES = "Pass taskmem's messages, or those of OpenAI, Anthropic, Gemini, Bedro
 
 
 class _UserActed(UserMessage):
-    """A message in which the user, not the agent, called tools.
-
-    `parse` makes the results user messages too.
-    """
+    """A message in which the user, not the agent, called tools. The results count as user messages too."""
 
 
 def parse(messages: Iterable[Any], *, verbatim: bool = False) -> list[StateMessage]:
@@ -506,7 +496,7 @@ def _public(message: StateMessage) -> StateMessage:
 
 
 def _count_parts(item: Any, room: int) -> int:
-    """Count a message's content parts and tool calls, and nested parts unless the count exceeds `room`."""
+    """Count a message's content parts and tool calls. Skip nested parts if already over `room`."""
     if type(item) is dict and type(item.get("content")) is str:
         return len(items_in(item.get("tool_calls")))
     body, _ = unwrap(item)
@@ -535,7 +525,7 @@ def _read(item: Any, verbatim: bool) -> list[StateMessage]:
 
 
 def _read_common(item: dict[str, Any]) -> StateMessage | None:
-    """Convert a simple Chat Completions message three times as fast as `_turn`. Return None for others."""
+    """Convert a simple Chat Completions message to taskmem's class by a fast path; None for any other."""
     role, calls, name = item.get("role"), item.get("tool_calls") or [], item.get("name") or ""
     text = "" if item.get("content") is None else item["content"]
     if type(text) is not str or type(calls) is not list or type(name) is not str:
@@ -549,10 +539,7 @@ def _read_common(item: dict[str, Any]) -> StateMessage | None:
 
 
 def _result(body: Any, content: Any) -> ToolMessage:
-    """Convert a message with the role "tool" to a `ToolMessage`.
-
-    `body` has its fields, `content` its output.
-    """
+    """Convert a message with the role "tool", given as its fields (`body`) and output, to a `ToolMessage`."""
     if content is not get(body, "content"):
         body = {**fields_of(body), "content": content}
     result = result_in(body)
@@ -670,9 +657,7 @@ def _tool_named(kind: str) -> str:
 
 
 def _hosted_result(item: Any, call: ToolCall) -> list[StateMessage]:
-    """Return a list of the result that a provider-run tool, such as web search, puts inside its call, or
-    `[]`.
-    """
+    """Return `[result]` for a call that holds its own result, as a provider's web search does, or `[]`."""
     result = result_in(item)
     if not result.content and not result.is_error:
         return []

@@ -20,8 +20,7 @@ _MIX_WITH_TEXT = ("text", "image", "document", "file", "audio", "video")
 class Round:
     """One turn of a conversation: the positions of the messages sent to the model, and of its replies.
 
-    A leading system prompt counts among those sent (`asked`), so that a run with no user has a place for
-    advice too.
+    The sent ones, `asked`, include a leading system prompt, so advice has a place even with no user.
     """
 
     start: int
@@ -30,10 +29,9 @@ class Round:
 
 
 def rounds_of(parsed: Sequence[Sequence[StateMessage]]) -> list[Round]:
-    """Split a conversation into turns, each being the input to the model and its reply. There is at least
-    one.
+    """Split a conversation into one or more turns, each being the input to the model and its reply.
 
-    `parsed` has the result of `parse_item` for each of the caller's messages.
+    `parsed` has each of the caller's messages converted to taskmem's message classes.
     """
     rounds = [Round(0)]
     for position, messages in enumerate(parsed):
@@ -52,9 +50,9 @@ def read_rounds(items: Sequence[Any]) -> list[Round]:
 
 
 def holder_of(items: Sequence[Any], rounds: Sequence[Round], number: int) -> int | None:
-    """Return the position of the last message that advice can be appended to in `rounds[number]`, or None.
+    """Return the position in `items` of the last message in turn `number` that can take advice, or None.
 
-    A round is one turn of the conversation `items`: the input to the model, and its reply.
+    `rounds` are the conversation's turns, each being the input to the model and the model's reply.
     """
     if number and any(_from_program(items[position]) for position in rounds[number - 1].replied):
         return None
@@ -64,10 +62,10 @@ def holder_of(items: Sequence[Any], rounds: Sequence[Round], number: int) -> int
 
 
 def attached(item: Any, block: str) -> Any:
-    """Return a copy of a message with the advice `block` at its end, or None if text cannot go there.
+    """Return a copy of a message with the advice text `block` appended, or None if it cannot take text.
 
-    If the message ends in a tool's result, the block goes inside that. A string and a list of one text part
-    get the same text, since clients that move a cache marker send first the one and then the other.
+    Advice goes inside a tool result that ends the message. Content gets the same text whether it is a string
+    or a single text part, since clients switch between the two when they move a prompt-cache marker.
     """
     role, content = role_of(item), content_of(item)
     if role is None and (_type(item) not in _TEXT_OUTPUTS or _from_program(item)):
@@ -138,10 +136,7 @@ def _changed_text(text: str, change: Callable[[str], str], result: bool) -> str:
 
 
 def _from_program(item: Any) -> bool:
-    """Return whether a tool call was made by code that the model wrote.
-
-    Advice in its result would break that.
-    """
+    """Whether a tool call came from code that the model wrote, which advice in the result would break."""
     parts = (item, *items_in(content_of(item)))
     return any((caller := get(part, "caller")) and get(caller, "type") != "direct" for part in parts)
 

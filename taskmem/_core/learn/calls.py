@@ -39,10 +39,9 @@ class Calls:
         return time.monotonic() < self._rests_until
 
     async def start(self, key: str, work: Callable[[], Awaitable[object]], *, wait: bool) -> bool:
-        """Start `work`, an LLM call, in the background, unless the scope `key` already has a call in
-        progress.
+        """Start `work`, an LLM call, in the background, unless user or project `key` has one running.
 
-        With `wait`, return True if the scope's call ends within the timeout. Otherwise return False.
+        With `wait`, return True if the running call ends within the timeout. Otherwise return False.
         """
         if self.is_resting or (not wait and len(self._running) >= _MOST_AT_ONCE):
             return False
@@ -72,9 +71,9 @@ class Calls:
         return True
 
     async def alone(self, key: str, work: Callable[[], Awaitable[T]]) -> T | None:
-        """Run `work`, an LLM call, and return its result.
+        """Run `work`, an LLM call that learns rules for user or project `key`, and return its result.
 
-        If the scope `key` already has a call in progress, wait for that call instead and return None.
+        If `key` already has such a call in progress, wait for that call instead and return None.
         """
         done: Future[None] = Future()
         if (running := self._claim(key, done)) is not done:
@@ -86,7 +85,7 @@ class Calls:
             self._end(key, done)
 
     async def watched(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Do `work`, which calls the LLM. After an error, `is_resting` is True for a while."""
+        """Return the result of `work`, an LLM call. If it fails, pause new LLM calls for a while."""
         try:
             with anyio.fail_after(max(self._timeout, GIVE_UP_SECONDS)):
                 result = await work()
@@ -100,10 +99,7 @@ class Calls:
         return result
 
     def _claim(self, key: str, done: Future[None]) -> Future[None]:
-        """Return the future of the LLM call in progress for `key`.
-
-        If there is none, register `done` as it.
-        """
+        """Return the future of user or project `key`'s running LLM call. If none, `done` becomes it."""
         for name, (loop, stranded) in self._running.copy().items():
             if is_stopped(loop):  # Its call will never end.
                 self._end(name, stranded)

@@ -1,4 +1,4 @@
-"""One call of the distiller: write the request, ask the model, read its reply, and edit the playbook."""
+"""Learns rules from runs in one LLM call: writes the request, reads the reply, and edits the rules."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -46,7 +46,7 @@ class Distiller:
         self._load = partial(Request, mask=policy.retrieve.mask, read_result=read_result)
 
     async def alike_together(self, record_ids: Sequence[str]) -> dict[str, Vector]:
-        """Return the vector of each run's task by record id, ordered so that alike runs stand together."""
+        """Return each run's task embedding by record id, with runs of similar tasks next to each other."""
         if not (tasks := await self._db.read(partial(_tasks, record_ids))):
             return {}
         names, vectors = [*tasks], np.array(await self._db.vectors([*map(situation_of_text, tasks.values())]))
@@ -59,10 +59,9 @@ class Distiller:
     async def distil(
         self, chat: ChatClient, scope: Scope, runs: dict[str, Vector], afresh: bool = False
     ) -> Read:
-        """Show the LLM as many of `runs` as fit in one request, and apply its edits to the scope's rules.
+        """Show the LLM as many of `runs` as fit in one request, and edit the stored rules as it replies.
 
-        `runs` maps each run's record id to its task's vector. With `afresh`, the new rules replace all
-        learned ones.
+        `runs` maps record ids to task embeddings. With `afresh`, the new rules replace all learned ones.
         """
         record_ids = [*runs][:MOST_RUNS]
         near = np.mean([runs[name] for name in record_ids[:10]], axis=0) if record_ids else None
@@ -110,17 +109,16 @@ class Distiller:
 
 
 def _tasks(record_ids: Sequence[str], tx: Transaction) -> dict[str, str]:
-    """Return each run's task by record id. The first step may be a greeting, so the second's is taken."""
+    """Return each run's task by record id, read from its second step since the first may be a greeting."""
     second = {run.id: run.steps[:2][-1] for run in tx.get(StoredEpisode, record_ids).values() if run.steps}
     steps = tx.get(StoredStep, second.values())
     return {run: steps[name].situation.task for run, name in second.items() if name in steps}
 
 
 def _is_current(tx: Transaction, request: Request) -> bool:
-    """Whether the LLM's reply to `request` still applies.
+    """Whether the LLM's reply to `request`, a prompt to learn rules, may still be applied.
 
-    It does not if the playbook has changed since, or a rule, run or step that the LLM was shown has been
-    removed or has lost text.
+    Not if the rules have changed since, or anything that the LLM was shown has been deleted or redacted.
     """
 
     def is_unchanged(shown: Sequence[Stored], field: str) -> bool:

@@ -163,10 +163,10 @@ class Editor:
         return None
 
     def _are_two_agents(self, support: Sequence[Voice], dissent: Sequence[Voice]) -> bool:
-        """Whether the runs for a rule and those against it come from two agents that are both still in use.
+        """Whether the runs for a rule (`support`) and against it (`dissent`) are from two active agents.
 
-        Agents are told apart by their system prompts. A prompt that no other user has had lately, such as
-        "You are helping Ann", is not a second agent.
+        Agents are told apart by their system prompts. A prompt that only one user has had lately, such as
+        "You are helping Ann", does not count as a separate agent.
         """
         ours, theirs = ({voice.instructions for voice in side} for side in (support, dissent))
         if ours & theirs or not self._book.are_both_in_use(ours, theirs):

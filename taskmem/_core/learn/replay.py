@@ -70,7 +70,7 @@ class Replay:
         return self._transcriber.run(case, self._tokens // 2)
 
     async def _ask(self, purpose: str, task: str, cases: Sequence[Sequence[str]]) -> list[Any]:
-        """Send the lines of each case under its number, and return the model's answer to each."""
+        """Send the LLM the instruction `task` and numbered runs (`cases`). Return its answer for each."""
         numbered = {str(number): lines for number, lines in enumerate(cases, 1)}
         texts = ("\n".join([phrase("heading_case", self._zh, number=n), *numbered[n]]) for n in numbered)
         with own_work(), traced(purpose, model=getattr(self._chat, "model", None)) as span:

@@ -1,4 +1,4 @@
-"""Writes the distiller's request: the agent's instructions, the playbook, and as many runs as fit."""
+"""Writes the LLM prompt for learning rules: the agent's system prompt, its rules, and the runs that fit."""
 
 import difflib
 import re
@@ -45,12 +45,10 @@ class Steering(NamedTuple):
 
 
 class Request:
-    """One prompt that asks an LLM to learn rules from runs. The constructor loads the rules and runs, and
-    `render` keeps those that fit.
+    """One prompt that asks an LLM to learn rules from runs.
 
-    `new` are the runs not learned from yet. `earlier` are runs for or against the rules that the new ones may
-    overturn. The reply numbers `rules` from 1, and likewise `cases`, which are the new runs and then the
-    earlier.
+    `new` are the runs not learned from yet, and `earlier` the older runs for or against rules now in doubt.
+    `cases` is `new` followed by `earlier`. The LLM refers to `rules` and `cases` by number, from 1.
     """
 
     def __init__(
@@ -63,7 +61,7 @@ class Request:
         read_result: ResultReader,
         afresh: bool,
     ) -> None:
-        """Load the runs not learned from yet among the record ids `rows`, and the rules nearest to `near`.
+        """Load the runs to learn from (record ids `rows`), and the rules nearest to the vector `near`.
 
         With `afresh`, only approved rules are loaded, so that the others are learned anew.
         """
@@ -147,15 +145,12 @@ class Request:
         return [SystemMessage(task), UserMessage("\n\n".join(parts))]
 
     def without_values(self, text: str) -> str:
-        """Return a text from the reply without secrets, or any personal value of the runs."""
+        """Return text that the LLM wrote, without secrets or the runs' personal data, such as emails."""
         values = {value: kind for case in self.cases for value, kind in case.values.items()}
         return self._transcriber.unnumbered(masked(safe(text.strip()), values))
 
     def _evidence(self, rule: StoredRule) -> list[StoredEpisode]:
-        """Return the runs that contradict the rule, then those that disobeyed it, then its other runs.
-
-        Each group has the newest first.
-        """
+        """Return a rule's runs: those against it, those that disobeyed it, the rest; each newest first."""
         lacks = set(rule.ids).isdisjoint
         return sorted(self._behind[rule.id], key=lambda e: (lacks(e.contradicts), lacks(e.broke), -e.created))
 
@@ -193,7 +188,7 @@ class Request:
             yield f"{heading}\n{self._transcriber.run(case, tokens - 60)}"
 
     def _instructions(self, book: StoredPlaybook, tokens: int) -> Iterator[str]:
-        """Yield the newest system prompt whole, and of each other one what differs from the newest."""
+        """Yield the runs' system prompts for the LLM: the newest in full, older ones as diffs from it."""
         oldest_first = sorted(self.cases, key=lambda case: case.run.episode.created)
         latest = {case.run.episode.instructions: case for case in oldest_first}
         newest: list[str] = []

@@ -75,8 +75,7 @@ class Transcriber:
         return numbered.sub(lambda found: f"<{found[1]}>" if found[1] in self._used else found[0], text)
 
     def run(self, case: Case, tokens: int, until: int | None = None) -> str:
-        """Return the run as text of about `tokens` tokens. To fit, tool results are clipped, and then lines
-        are left out.
+        """Return a run as text, clipping tool results and then dropping lines to fit about `tokens`.
 
         With `until`, the text ends before the step of that index, and shows no verdict.
         """
@@ -153,9 +152,9 @@ def _verdict_line(verdict: Verdict | None, of: str, step: int) -> _Line:
 
 
 def _compact(result: str, records: list[dict[str, Any]], zh: bool) -> str:
-    """Shorten a tool result that is JSON by removing its spaces.
+    """Shorten a JSON tool result by removing its spaces.
 
-    If it mostly repeats an earlier result in `records`, show only its first field and those that differ.
+    If it mostly repeats one of `records`, the earlier results, keep only its first and changed fields.
     """
     if not isinstance(data := _parsed(result), dict):
         return _minified(result)

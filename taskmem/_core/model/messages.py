@@ -160,9 +160,7 @@ class Situation:
 
 
 def context_before(messages: Sequence[StateMessage], position: int, task: str) -> Context:
-    """Return the task, latest request and recent actions before `messages[position]`, up to 400 messages
-    back.
-    """
+    """Return the task, latest request and recent actions before `position`, looking back 400 messages."""
     turns: list[AssistantMessage] = []
     request = None
     for index in range(position - 1, max(position - 400, -1), -1):

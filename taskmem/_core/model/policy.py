@@ -215,9 +215,9 @@ def write_json(target: Path, value: Any) -> None:
 
 
 def for_turn(policy: Policy, *, first: bool) -> Policy:
-    """Return the policy to recall with. If `first` (a run's first turn), `first_top_k` replaces `top_k`.
+    """Return the policy with its `first_*` settings applied if this is a run's `first` request for advice.
 
-    So do `first_floor` and `first_budget` for `floor` and `budget`. Each applies only if it is set.
+    `first_top_k`, `first_floor` and `first_budget`, where set, replace `top_k`, `floor` and `budget`.
     """
     settings = policy.retrieve
     own = {"top_k": settings.first_top_k, "floor": settings.first_floor, "budget": settings.first_budget}

@@ -40,9 +40,7 @@ def note_kind(given: object) -> NoteKind:
 
 
 def as_json(record: Any) -> dict[str, Any]:
-    """Return a dataclass as a dict for JSON, leaving out any verdict's `out_of` (its top score) that is
-    unset.
-    """
+    """Return a dataclass as a dict for JSON, omitting a verdict's `out_of` (its top score) where unset."""
     return asdict(record, dict_factory=lambda pairs: {k: v for k, v in pairs if k != "out_of" or v})
 
 
@@ -85,12 +83,12 @@ class Step(Item):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rule(Item):
-    """A piece of advice from the steps in `source_ids`: a rule of the playbook, or a quote of one step.
+    """A piece of advice: a learned or written rule, or a past step quoted under that step's id.
 
-    A quote has its step's id. `runs_for` and `runs_against` count the runs that the LLM found to support and
-    to contradict the rule. It is not `judged` if none of the supporting runs had a verdict, and `tentative`
-    if they only suggest it. An approved rule is `flagged` once runs contradict it. `check` is how this
-    wording did when stored runs were replayed with it.
+    `source_ids` are the steps that it came from. `runs_for` and `runs_against` count the runs that support
+    and contradict it. `judged` is False if no supporting run had a verdict, and `tentative` is True if the
+    runs only suggest the rule. `flagged` marks an approved rule that runs have contradicted. `check` is how
+    this wording did when stored runs were replayed with it.
     """
 
     text: str
@@ -159,10 +157,7 @@ class Checked:
 
 
 class Learned(int):
-    """The number of runs that `learn` read.
-
-    `changes` lists its edits to rules; `unread` counts the runs left.
-    """
+    """The number of runs that `learn` read, with its rule `changes` and the count of runs still `unread`."""
 
     changes: tuple[RuleChange, ...] = ()
     unread: int = 0
@@ -183,10 +178,7 @@ class Provenance:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Note(Item):
-    """A remembered fact, preference or the like.
-
-    It is no longer recalled once `replaced_by` has a newer id.
-    """
+    """A remembered fact, preference or the like. It is no longer recalled once `replaced_by` is set."""
 
     text: str
     kind: NoteKind = "fact"

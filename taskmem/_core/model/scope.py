@@ -19,10 +19,7 @@ ANONYMOUS = "(anonymous)"
 
 @dataclass(frozen=True)
 class Scope:
-    """Whose records these are: a user's, a project's, or a user's within a project.
-
-    Neither is the root scope.
-    """
+    """Who owns a record: a user, a project, a user within a project, or nobody (the root scope)."""
 
     user: str | None = None
     project: str | None = None
@@ -31,18 +28,14 @@ class Scope:
 
     @cached_property
     def key(self) -> str:
-        """A hash of the user and the project, or "root".
-
-        Stored records carry it, so that queries can filter.
-        """
+        """A hash of the user and project, or "root" for neither, which records carry for filtering."""
         return "root" if self.is_root else digest(json.dumps([self.user, self.project]))[:16]
 
     @cached_property
     def namespace(self) -> str:
-        """The text that is hashed into the ids of this scope's records, to keep them apart from other
-        scopes'.
+        """The text hashed into record ids so that they differ between users and between projects.
 
-        It covers `author` too, so two users who share the same run with a project get separate records.
+        It covers `author`, the user who shared a run, so two users who share one run get separate records.
         """
         return digest(self.key, self.author)[:16] if self.author else self.key
 
@@ -60,9 +53,7 @@ class Scope:
 
     @property
     def readers(self) -> "Scope":
-        """This user and project without `author`: where rules learned from several users' shared runs are
-        stored.
-        """
+        """This scope without `author` (who shared a run), so that all sharers' runs feed the same rules."""
         return Scope(self.user, self.project)
 
     @property
@@ -76,9 +67,7 @@ class Scope:
 
     @cached_property
     def recalls(self) -> tuple[str, ...]:
-        """The storage keys of the scopes that a recall draws on: this one, its user, its project, the global
-        one.
-        """
+        """The storage keys that a recall searches: this user in this project, each alone, and neither."""
         return tuple(scope.key for scope in self.wider)
 
     @property

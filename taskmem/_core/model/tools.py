@@ -61,10 +61,10 @@ def _names_in(tool: Any) -> list[Any]:
 
 
 def advised_tools(text: str, known: Collection[str]) -> tuple[str, ...]:
-    """Return the tools that the text tells the agent to call, but not those that it warns against.
+    """Return the tools that a piece of advice tells the agent to call, but not those it warns against.
 
-    A name that is not among the `known` tools counts where the text treats it as a tool. An agent that runs
-    code is also advised on functions and tables, so there the text has to say "tool".
+    A name outside `known` counts if the text uses it like a tool. If a known tool runs code, the text must
+    call the name a "tool", since it could be a function or a table.
     """
     advised = []
     runs_code = any(map(_RUNS_CODE.search, known))
@@ -225,9 +225,9 @@ def _last_command(call: ToolCall) -> list[str]:
 
 
 def _is_other_program(before: list[str], after: list[str], named: set[str]) -> bool:
-    """Whether the shell command `after` runs another program than the failed command `before` did.
+    """Whether the shell command `after` runs a different program from the failed command `before`.
 
-    It does not count as another if either program is among `named`, the words of the error.
+    False if the error message, whose words are `named`, mentions either program.
     """
     is_replaced = after[0] not in before and not any(word.startswith(before[0]) for word in after)
     return is_replaced and named.isdisjoint((before[0], after[0]))
@@ -268,7 +268,7 @@ def _end_lines(text: str) -> list[str]:
 def _number_in(
     body: dict[str, Any], fields: Iterable[str], pattern: re.Pattern[str], lines: Iterable[str]
 ) -> int | None:
-    """Return the number in one of the JSON `fields`, or else in the first line that `pattern` matches."""
+    """Return the integer in one of `body`'s `fields`, or in the first of `lines` that `pattern` matches."""
     given = (body[name] for name in fields if type(body.get(name)) is int)
     stated = (int(found[found.lastindex or 0]) for found in map(pattern.match, lines) if found)
     return next(given, next(stated, None))

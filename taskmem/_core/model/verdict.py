@@ -101,9 +101,7 @@ def succeeded(verdict: Verdict | None) -> bool | None:
 
 
 def ending_of(outcome: Verdict | None, last: Verdict | None) -> Verdict | None:
-    """Return the verdict on how a run ended: its `outcome`, or its `last` step's if only that is pass or
-    fail.
-    """
+    """Return a run's `outcome`, or its `last` step's verdict if only the latter is a clear pass or fail."""
     return last if succeeded(outcome) is None and succeeded(last) is not None else outcome
 
 

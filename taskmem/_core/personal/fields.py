@@ -125,10 +125,10 @@ def _walk(
 def _record(
     pairs: list[tuple[_Key, str]], parent: _Key, is_call: bool = False, inside: bool = False
 ) -> Iterator[Found]:
-    """Yield the personal values of one object.
+    """Yield the personal values among one JSON object's fields, given as (name, value) `pairs`.
 
-    Fields such as `dob` are known by their names. A name, id or old date in any other field is personal if
-    the object is about a person, or if the user said that value or one of the object's names.
+    Fields such as `dob` are known by name. In other fields, a name, id or old date is personal if the object
+    describes a person, or if the user said that value or a name found in the object.
     """
     pairs = [(key, value) for key, value in pairs if 1 < len(value) <= _LONGEST_VALUE]
     kinds = [_kind(key, value) for key, value in pairs]
@@ -168,9 +168,7 @@ def _record(
 
 
 def _kind(key: _Key, value: str) -> str:
-    """Return the kind of personal value, such as "email", that a field's name implies and its value fits, or
-    "".
-    """
+    """Return the kind of personal value, such as "email", that a field's name and value imply, or ""."""
     if value.lower() in NOT_NAMES or (key.kind != "phone" and _CODE_SIGN.search(value)):
         return ""
     if key.kind:

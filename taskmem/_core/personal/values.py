@@ -69,8 +69,8 @@ def masked(
 ) -> str:
     """Return the text with each personal value in `values` replaced by a placeholder such as `<email>`.
 
-    A value stays if `is_held` says that the conversation which will get the text already contains it. `label`
-    is given a value in lower case and its kind, and returns the name for its placeholder.
+    `is_held(value)` is True for a value that the text's reader already knows, which is left in place.
+    `label(value, kind)` returns the placeholder's name.
     """
     if not (values and text):
         return text
@@ -125,9 +125,7 @@ def _fields(said: Said) -> Iterator[Found]:
 
 
 def _forms(value: str, kind: str) -> Iterator[str]:
-    """Yield a personal value and the parts of it that may recur alone, such as a first name or an id's
-    digits.
-    """
+    """Yield a personal value and its parts that may recur alone, such as a first name or an id's digits."""
     yield value
     if kind == "name":
         yield from (word for word in value.replace(",", " ").split() if word not in NOT_NAMES)
@@ -141,9 +139,7 @@ def _forms(value: str, kind: str) -> Iterator[str]:
 
 
 def _places(lower: str, value: str) -> Iterator[int]:
-    """Yield each position of `value` in the text `lower`: as a whole word, or anywhere in Chinese and the
-    like.
-    """
+    """Yield each position of `value` in the text `lower`, as a whole word unless the script has no spaces."""
 
     def joins(one: str, other: str) -> bool:
         return one.isalnum() and other.isalnum() and max(one, other) < "\u0e00"
@@ -226,11 +222,10 @@ class ProseFilter:
         return arguments if kept == given else json.dumps(kept, ensure_ascii=False)
 
     def without_echo(self, text: str, errors: Iterable[str]) -> str:
-        """Return `text` with `<text>` wherever it quotes a tool error that repeats free text from a tool
-        call.
+        """Return `text` with `<text>` wherever it quotes private free text that a tool's error repeated.
 
-        Call `arguments` first, which finds that free text. An error may repeat only a part of it, so any
-        three of its words in a row count.
+        Call `arguments` first, to collect the free text from tool calls. Any three of its words in a row
+        count as a repeat, since `errors` may hold only a part.
         """
         quoted = " ".join(e for e in errors if e and " ".join(e.split())[:20] in " ".join(text.split()))
         if not (quoted and self._hidden):
@@ -271,9 +266,7 @@ class ProseFilter:
         return PLACEHOLDER
 
     def _repeats_user(self, code: str) -> bool:
-        """Whether `code` repeats three words in a row from the step's user, not all known to the advice's
-        reader.
-        """
+        """Whether `code` repeats three words in a row from a past user that the current run lacks."""
         plain = words(" ".join(piece if _PLAIN_WORD.fullmatch(piece) else "_" for piece in code.split()))
         repeated = self._said_in_a_row.intersection(_threes(plain))
         return not all(self._is_known(word) for three in repeated for word in three)

@@ -1,1 +1,1 @@
-"""Finds the stored rules, steps and notes that are relevant to an agent's current request."""
+"""Finds the stored rules, steps and notes (remembered facts) that bear on an agent's current request."""

@@ -1,6 +1,6 @@
-"""Chooses the rules and the few past examples to give as advice. No example is better than a doubtful one.
+"""Chooses the rules and the few past examples to give as advice, leaving out any doubtful example.
 
-If the current run is like those that a playbook was learned from, it gets all of that playbook's rules.
+A run like those that a playbook (a user's or project's rules) was learned from gets the whole playbook.
 """
 
 from collections import Counter
@@ -42,10 +42,7 @@ class Playbook:
     """The id of the version of each playbook that the rules come from."""
 
     def stop_example(self, example: Example) -> Stop | None:
-        """Return why an example must not be served beside these rules, such as that a rule says the same.
-
-        None if it may be.
-        """
+        """Return why a past example must be left out, such as that a rule says the same; or None."""
         if example.episode.is_taken_back:
             return Stop("outdated", "A rollback has undone what its run taught.")
         for rule in self.rejected:
@@ -75,9 +72,9 @@ class Playbook:
 def find_playbook(
     tx: Transaction, query: Query, vector: Vector | None, found: Found, called: Collection[str], whole: bool
 ) -> Playbook:
-    """Find the rules for a request with this `vector`, in a run that has `called` these tools.
+    """Find the rules for a request with the embedding `vector`, in a run that has `called` these tools.
 
-    With `whole`, the playbooks of all visible scopes are served, whatever the request.
+    With `whole`, serve the rules of every user or project visible to the caller, whatever the request.
     """
     scopes, floor = query.scope.recalls, query.policy.retrieve.floor
     near = _nearest(tx, scopes, vector)
@@ -140,9 +137,7 @@ def _nearest(tx: Transaction, scopes: Sequence[str], vector: Vector | None) -> l
 
 
 def _rejections(tx: Transaction, query: Query, found: Found) -> list[StoredRule]:
-    """Return the rejections that apply to this request: all rejected rules, and the quotes rejected for
-    similar requests.
-    """
+    """Return the advice that people rejected: all such rules, and past examples from similar requests."""
     rejected = list(tx.all(StoredRule, {"rejected_in": query.scope.recalls}))
     steps = tx.get(StoredStep, (rule.source_ids[0] for rule in rejected if rule.quoted))
     # The step of a quote that was rejected for everyone may be one user's own, which no other's search finds.
@@ -152,7 +147,7 @@ def _rejections(tx: Transaction, query: Query, found: Found) -> list[StoredRule]
 
 
 def _is_for(book: StoredPlaybook, instructions: str, tools: Collection[str]) -> bool:
-    """Whether a run has the same system prompt as the playbook's runs, or mostly the same tools."""
+    """Whether a run has the system prompt, or mostly the tools, of the runs that the rules came from."""
     shared = len(set(book.tools).intersection(tools))
     return instructions in book.instructions or (
         shared > 0 and 2 * shared >= min(len(book.tools), len(tools))
@@ -162,7 +157,7 @@ def _is_for(book: StoredPlaybook, instructions: str, tools: Collection[str]) -> 
 def _stop(rule: StoredRule, query: Query, settled: StoredRule | None) -> Stop | None:
     """Return why a rule must be left out of the advice, or None.
 
-    `settled` is an approved or rejected rule that has, or once had, the same words.
+    `settled` is any rule that a person approved or rejected and that has, or once had, the same words.
     """
     if rule.status == "rejected":
         return Stop("status", "It was rejected.")
@@ -236,7 +231,7 @@ def choose_examples(query: Query, found: Found, playbook: Playbook) -> list[Exam
 def _with_free_ids(examples: Sequence[Example], chosen: Sequence[Example]) -> Iterable[Example]:
     """Yield the examples, making sure that no whole-run example has the id of a single-step example.
 
-    An example goes by a step's id. On a clash the run takes another of its steps' ids, or is left out.
+    An example is named by a step's id. A clashing whole run takes another of its steps' ids, or is dropped.
     """
     used = {each.step.id for each in (*chosen, *examples) if not each.is_run}
     for example in examples:
@@ -248,9 +243,9 @@ def _with_free_ids(examples: Sequence[Example], chosen: Sequence[Example]) -> It
 
 
 def _missing_tools(example: Example, query: Query, known: set[str]) -> list[str]:
-    """Return the tools that an example advises and the request does not offer.
+    """Return the tools that a past example recommends but the agent does not have now.
 
-    A correction that says to use another tool needs only that one, not the tool that was wrong.
+    For a correction such as "use `refund`, not `cancel`", only `refund` is needed.
     """
     if query.tools is None:
         return []

@@ -250,18 +250,17 @@ class NearbyVerdicts:
         return any(self._is_overturned(example, action_words, worked=True) for action_words in named)
 
     def rename_in(self, example: Example) -> Example | None:
-        """Return the newest fix of a failed tool call that changed a name which this older example still
-        uses.
+        """Return the newest fix of a failed tool call that changed a name which `example` still uses.
 
-        For example, the example queries a column that has since been renamed. None if there is no such fix.
+        For instance, `example` queries a column that has since been renamed. None if there is no such fix.
         """
         newer = [each for each in self._renames if each.at > example.at and _uses(example, each)]
         return max((each for each in newer if not self.is_overruled(each)), key=lambda e: e.at, default=None)
 
     def with_record(self, example: Example) -> Example:
-        """Return the example, with a tally if its action worked for some users and failed for others.
+        """Return the past example, with `record` set if its action worked for some users but not all.
 
-        The tally, `record`, is (users it worked for, users who tried it).
+        `record` is the pair (users for whom the action worked, users who tried the action).
         """
         same = reversed(self._by_action_words.get(example.action_words, ()))
         newest = {voice.author: each.is_good for each in same if not (voice := _voice(each)).is_critic}
@@ -269,10 +268,10 @@ class NearbyVerdicts:
         return replace(example, record=(sum(newest.values()), len(newest))) if is_disputed else example
 
     def _is_overturned(self, old: Example, action_words: str, *, worked: bool) -> bool:
-        """Whether verdicts newer than `old` contradict that an action worked (or, if not `worked`, failed).
+        """Whether newer verdicts contradict the example `old`, in which an action `worked` or failed.
 
-        One such verdict on the very same case is enough, and on merely similar cases it takes two. A warning
-        is lifted only by the same case, since what works in a similar one may rightly fail in this.
+        A success is overturned by one failure in the very same case, or two in similar cases. A failure is
+        overturned only by success in the same case, since what works in one case may rightly fail in another.
         """
         trials = [
             each

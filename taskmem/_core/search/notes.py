@@ -1,4 +1,4 @@
-"""Finds the notes to serve for a request."""
+"""Finds the notes (remembered facts and preferences) to give as advice for a request."""
 
 import re
 from collections.abc import Callable
@@ -32,9 +32,9 @@ def find_notes(
     why: Why | None = None,
     episode_id: str | None = None,
 ) -> list[StoredNote]:
-    """Return the notes to give as advice: pinned ones, the newest on unfinished work, then the most relevant.
+    """Return the remembered facts to advise: pinned, the newest on unfinished work, then most relevant.
 
-    With no `vector` to search by, the most important ones take the place of the most relevant.
+    With no `vector` to search by, importance takes the place of relevance.
     """
 
     def is_theirs(note: StoredNote) -> bool:
@@ -70,10 +70,7 @@ def find_notes(
     ]
 
     def is_allowed(note: StoredNote) -> bool:
-        """Whether `retrieve.serve` lets the note through.
-
-        Under "approved", notes that an LLM extracted are left out.
-        """
+        """Whether the policy allows this remembered fact: `serve="approved"` bars auto-extracted ones."""
         return policy.retrieve.serve == "all" or not note.provenance.rules_version
 
     found = [
@@ -129,10 +126,7 @@ def _relevant(
 
 
 def _nearest(tx: Transaction, scope: Scope, vector: Vector, wanted: int) -> list[tuple[StoredNote, float]]:
-    """Return up to `wanted` notes nearest to `vector`, leaving out replaced notes and "open_thread" notes.
-
-    If those make up most of the hits, the search is repeated with a higher limit.
-    """
+    """Return up to `wanted` remembered facts nearest to `vector`, except replaced and "open_thread" ones."""
     for limit in (wanted, 4 * wanted, 16 * wanted):
         near = tx.search(StoredNote, vector, scope.recalls, limit)
         live = [pair for pair in near if not pair[0].replaced_by and pair[0].kind != "open_thread"]

@@ -72,7 +72,7 @@ def shared_by_all(query: Situation, stored: Sequence[Situation]) -> frozenset[st
 
 
 def without(situation: Situation, shared: frozenset[str]) -> Situation:
-    """Return the situation with the `shared` sentences taken out of its texts."""
+    """Return the agent's situation (the text to search by) without the boilerplate sentences `shared`."""
 
     def rest(text: str) -> str:
         lines = _sentences(text)
@@ -186,10 +186,10 @@ def nearest(tx: Transaction, query: Query, situation: Situation, vector: Vector)
 
 
 def rank(situation: Situation, near: Sequence[Near], settings: Retrieve) -> list[Ranked]:
-    """All the candidates, best first. Of two that tie, the one that was judged later comes first.
+    """Sort stored steps by similarity to the query, best first. In a tie, the later-judged step wins.
 
-    They are ordered by cosine plus BM25. BM25 grows with the number of shared terms, so meaning decides
-    between short texts, and wording between long ones, which an embedding blurs or cuts off.
+    The score is cosine plus BM25. BM25 grows with the number of shared terms, so meaning decides between
+    short texts, and wording between long ones, which an embedding blurs or cuts off.
     """
     points = _bm25(_terms(situation), [_terms(each.situation) for each in near])
     best = max(points, default=0.0)

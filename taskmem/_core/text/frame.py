@@ -39,9 +39,7 @@ def blocks_in(text: str) -> list[str]:
 
 
 def ids_at_end(text: str) -> list[str]:
-    """Return the ids that an advice block cites if it ends the text, as it does in a tool's result; else
-    `[]`.
-    """
+    """Return the record ids cited by an advice block at the very end of the text, or `[]`."""
     start = text.rfind(OPEN)
     ours = start >= 0 and text[start - 1 : start] in ("", "\n") and text.rstrip().endswith(CLOSE)
     return split_block(text[start:])[1] if ours else []

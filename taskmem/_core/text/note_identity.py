@@ -1,4 +1,4 @@
-"""Tells when two notes are rewordings of each other, so that they get the same id.
+"""Tells when two notes (remembered facts) are rewordings of each other, so that they get the same id.
 
 Embeddings cannot tell: "tabs over spaces" is nearer to "spaces over tabs" than to most true rewordings. So
 only changes that are known to keep the meaning are undone, and every other word and its place must agree.
@@ -59,9 +59,9 @@ def essential_words(text: str) -> list[str]:
 
 
 def note_id(scope_key: str, text: str, thread: str | None = None) -> str:
-    """Return a note's id: a hash of its owner's `scope_key` and its text, the same for simple rewordings.
+    """Return a remembered fact's id: a hash of its owner (`scope_key`) and text, ignoring small rewordings.
 
-    For a note on unfinished work, `thread` names the conversation, and is hashed in place of the text.
+    For unfinished work, `thread` names the conversation, and is hashed in place of the text.
     """
     return make_id("n", scope_key, *(("thread", thread) if thread else ("words", statement(text))))
 

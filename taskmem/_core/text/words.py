@@ -51,10 +51,7 @@ NEGATION = re.compile(
 
 
 def runs(text: str, *, letters_only: bool = False) -> list[str]:
-    """Split a text into lower-case words, numbers and identifiers.
-
-    Chinese or Thai between spaces stays whole.
-    """
+    """Split a text into lower-case words, numbers and identifiers. Unspaced Chinese or Thai stays whole."""
     if text.isascii():
         return text.encode().translate(_ASCII_LETTERS if letters_only else _ASCII).decode().split()
     text = _OPTIONAL.sub("", unicodedata.normalize("NFKC", text).casefold())
@@ -62,9 +59,7 @@ def runs(text: str, *, letters_only: bool = False) -> list[str]:
 
 
 def words(text: str) -> list[str]:
-    """Split a text into lower-case words, numbers and identifiers, and Chinese or Thai into single
-    characters.
-    """
+    """Split a text into lower-case words, numbers and identifiers, and Chinese or Thai into characters."""
     found = runs(text)
     return found if text.isascii() else list(chain.from_iterable(map(_CHARACTER.findall, found)))
 

@@ -1,1 +1,1 @@
-"""Stores runs with their steps and verdicts, which advice each run was given, and notes."""
+"""Stores runs with their steps, verdicts and the advice they were given, and notes (remembered facts)."""

@@ -1,7 +1,4 @@
-"""Stores many finished runs in one write, for an import.
-
-They keep their order, so the same files give the same store.
-"""
+"""Imports many finished runs in one write, in order, so that the same files give the same store."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,10 +23,7 @@ _EMBEDDED_AT_ONCE = 256
 
 @dataclass(frozen=True, slots=True)
 class Finished:
-    """A complete run to import.
-
-    Without an id it is named after its content, so a second import adds no copy.
-    """
+    """A complete run to import. Its id defaults to a hash of its content, so a re-import adds no copy."""
 
     history: History
     episode_id: str | None

@@ -1,7 +1,4 @@
-"""Counts the tokens of memory's own LLM calls.
-
-Counts wait in the process until `save`, so that a recall need not write.
-"""
+"""Counts the tokens of taskmem's own LLM calls, in RAM until `save`, so that a recall need not write."""
 
 import secrets
 import threading
@@ -32,12 +29,12 @@ class Costs:
         self._lock = threading.Lock()
 
     def metered(self, chat: ChatClient, purpose: Purpose, scope: Scope) -> ChatClient:
-        """Wrap a chat client so that the tokens of its calls are counted under this purpose and scope."""
+        """Wrap a chat client to count its tokens under `purpose` and `scope` (a user or project)."""
         return _Metered(chat, self, purpose, scope)
 
     @contextmanager
     def judging(self, scope: Scope) -> Iterator[None]:
-        """Within this block, count for this scope the LLM calls that a critic makes through `as_critic`."""
+        """Inside this `with` block, charge the critic's LLM tokens to `scope` (a user or project)."""
         token = _judging.set((self, scope))
         try:
             yield
@@ -51,7 +48,7 @@ class Costs:
                 self._unsaved[key] = _joined(earlier, cost) if earlier else cost
 
     async def save(self) -> None:
-        """Store the costs so far. If the store fails, they wait for the next time."""
+        """Write the LLM token counts to the store. If that fails, keep them for the next `save`."""
         if self._db.read_only or not self._unsaved:
             return
         with self._lock:
@@ -70,9 +67,7 @@ class Costs:
 
 
 def as_critic(chat: ChatClient) -> ChatClient:
-    """Wrap a critic's chat client so that its calls count as costs of the memory that is running the critic,
-    if any.
-    """
+    """Wrap a critic's chat client so that its tokens are charged to whichever memory runs the critic."""
     caller = _judging.get()
     return caller[0].metered(chat, "critic", caller[1]) if caller else chat
 

@@ -19,9 +19,7 @@ MAX_SERVED = 10_000
 
 
 class Served(NamedTuple):
-    """The advice that a run was given: the `ids` shown to it, and the steps (`sources`) behind those that are
-    rules.
-    """
+    """The advice that a run was given: the `ids` shown, and the steps (`sources`) its rules came from."""
 
     ids: Sequence[str] = ()
     sources: Sequence[str] = ()
@@ -42,7 +40,7 @@ class RecentRecalls:
         self._served.put(key, served_of(recall)._replace(held_out=held_out, at=time.monotonic()))
 
     def served_to(self, history: History, episode_id: str | None) -> Served:
-        """Return all the advice that this process recalled in the last hour for any step of this history."""
+        """Return all the advice that this process gave the run `history` in the last hour."""
         oldest = time.monotonic() - _RECENT_SECONDS
         before = map(history.before, range(len(history.actions)))
         found = (self._served.get((key, episode_id)) or self._served.get((key, None)) for key in before)
@@ -94,10 +92,7 @@ OWN_ID = re.compile(r"e([a-z2-7]{6})[a-z2-7]{12}")
 
 
 def is_held_out(share: float, history: History, episode_id: str | None) -> bool | None:
-    """Whether the run is in the control group, the `share` of runs that get no advice.
-
-    None if `share` is 0.
-    """
+    """Whether the run is in the control group, the `share` of runs given no advice. None if `share` is 0."""
     if not share:
         return None
     own = OWN_ID.fullmatch(episode_id or "")

@@ -1,7 +1,4 @@
-"""Asks the critic, the user's judging function, for verdicts on steps.
-
-If it fails, the step stays unjudged.
-"""
+"""Asks the critic, the user's judging function, for verdicts. A step stays unjudged if the critic fails."""
 
 import functools
 import inspect
@@ -43,10 +40,7 @@ _counting = threading.Lock()
 
 
 async def call_critic(critic: Critic, messages: list[StateMessage]) -> Verdict | None:
-    """Call the critic and return its answer as a verdict.
-
-    A plain function runs in a thread, off the event loop.
-    """
+    """Return the critic's verdict on a step. A critic that is not async runs in a thread."""
     if inspect.iscoroutinefunction(critic) or inspect.iscoroutinefunction(type(critic).__call__):
         answer = critic(messages)
     else:
@@ -79,10 +73,7 @@ async def _call_in_thread(critic: Critic, messages: list[StateMessage]) -> Any:
 
 
 class Judge:
-    """Runs a memory's critic.
-
-    A step is stored at once, and stays marked as pending until the critic answers.
-    """
+    """Runs the critic, the user's judging function, on steps, which are stored as pending meanwhile."""
 
     def __init__(self, db: Database, critic: Critic, timeout: float) -> None:
         self._db = db
@@ -92,9 +83,7 @@ class Judge:
         self._claiming = threading.Lock()
 
     async def judge(self, history: History, added: Added) -> None:
-        """Ask the critic about the just-stored steps that await a verdict (`added.due`), and store its
-        verdicts.
-        """
+        """Ask the critic about the new steps that await a verdict (`added.due`), and store its verdicts."""
         await self._judge_all({name: history.through(n) for name, n in added.due.items()}, added.episode_id)
 
     async def judge_while_storing(
@@ -146,7 +135,7 @@ class Judge:
 
     @contextmanager
     def _unclaimed(self, histories: _Histories) -> Iterator[_Histories]:
-        """Reserve and yield the steps' histories that no other task is judging, so none is judged twice."""
+        """Reserve and yield the `histories` (messages by step id) that no other task is judging."""
         with self._claiming:
             claimed = {(name, len(messages)) for name, messages in histories.items()} - self._busy
             self._busy |= claimed
@@ -178,7 +167,7 @@ class Judge:
     async def _store(
         self, verdicts: _Verdicts, faults: list[Exception], asked: float, episode_id: str | None
     ) -> None:
-        """Store the critic's verdicts as given at the time `asked`, and warn of its faults."""
+        """Store the critic's verdicts, dated `asked`, and warn of the errors (`faults`) it raised."""
 
         def store(tx: Transaction) -> None:
             for step in tx.get(StoredStep, verdicts).values():

@@ -1,4 +1,4 @@
-"""Finds the stored run that a history continues, or starts a new one."""
+"""Finds the stored run that a list of messages continues, or starts a new run."""
 
 import secrets
 from collections.abc import Iterable, Sequence
@@ -22,10 +22,10 @@ from taskmem._core.write.credit import OWN_ID
 def episode_for(
     tx: Transaction, scope: Scope, history: History, episode_id: str | None, now: float, *, tidy: bool = False
 ) -> StoredEpisode:
-    """Return the run that a message history belongs to: a stored one, or a new one that is not stored yet.
+    """Return the run that a message history belongs to: a stored one, or a new one not stored yet.
 
-    Sending an old conversation again, one message at a time, creates a temporary run until it matches the
-    stored one. With `tidy`, the temporary run is then deleted.
+    Resending an old conversation message by message makes a temporary run, until the messages match the
+    stored run. With `tidy`, the temporary run is then deleted.
     """
     if episode_id is None:
         if continued := _continued(tx, scope, history, tidy):
@@ -41,9 +41,7 @@ def episode_for(
 
 
 def is_new_attempt(episode: StoredEpisode, history: History, outcome: Verdict | None) -> bool:
-    """Whether the history is a retry: it uses the id of a run that has an outcome, but does not continue that
-    run.
-    """
+    """Whether the messages are a retry: they reuse a finished run's id, but do not continue that run."""
     if (
         not episode.outcome
         or not episode.steps
@@ -64,18 +62,16 @@ def is_same_run(stored: Sequence[str], given: Sequence[str]) -> bool:
 
 
 def next_attempt(tx: Transaction, episode: StoredEpisode) -> StoredEpisode:
-    """Rename a finished run to `id~1`, `id~2` and so on, and return an empty run under its old id for the
-    retry.
-    """
+    """Rename a finished run to `id~1`, `id~2`, ..., and return an empty run with its old id for a retry."""
     names = (f"{episode.episode_id[:500]}~{number}" for number in count(1))
     _rename(tx, episode, next(n for n in names if not tx.one(StoredEpisode, episode_row(episode.scope, n))))
     return StoredEpisode(id=episode.id, scope=episode.scope, episode_id=episode.episode_id, created=tx.now())
 
 
 def note_overlap(before: StoredEpisode, after: StoredEpisode) -> StoredEpisode:
-    """Return the run `after`, flagged if the same messages as `before` were just added again without an id.
+    """Return the updated run `after`, flagged as repeated if its messages are the same as `before`.
 
-    They may be from a second, identical run, which now shares this run's id.
+    Messages added twice without a run id may be from two identical runs, which now share one id.
     """
     repeats = before.updated and before.digest == after.digest and not before.outcomes
     return replace(after, repeated=after.digest) if repeats else after
@@ -103,8 +99,7 @@ def aligned(tx: Transaction, episode: StoredEpisode, history: History) -> Histor
 
 
 def _separate(tx: Transaction, scope: Scope, history: History) -> None:
-    """Split two runs that were given one id because they began alike, once this history shows that they
-    differ.
+    """Split two runs that got one id because they began alike, once `history` shows that they differ.
 
     The stored run gets a new id, and the old id refuses outcomes from then on.
     """

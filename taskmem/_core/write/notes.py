@@ -1,4 +1,4 @@
-"""Checks and stores notes."""
+"""Checks and stores notes: the facts and preferences that `remember` is given."""
 
 import time
 from collections.abc import Sequence
@@ -30,9 +30,9 @@ def new_note(
     provenance: Provenance | None = None,
     older: Sequence[StoredNote] = (),
 ) -> StoredNote:
-    """Check a caller's arguments, and return the note to store.
+    """Check the arguments of `remember`, and return a note (a fact or preference) ready to store.
 
-    Options left as None come from the `older` notes that it replaces.
+    `kind`, `pinned` and `importance` default to those of `older`, the notes being replaced.
     """
     if not isinstance(text, str) or not text.strip() or len(text) > MAX_NOTE_CHARS:
         raise InputError(f"A note must be text of 1 to {MAX_NOTE_CHARS:,} characters. Split a longer one.")
@@ -67,9 +67,9 @@ def new_note(
 
 
 def as_repeat(tx: Transaction, note: StoredNote, vector: Vector) -> StoredNote:
-    """Give a new note the id of a stored note that says the same, so that the two are merged.
+    """Return a new note (a remembered fact) with the id of any stored note that says the same.
 
-    If its own id is taken by a note that says something else, it gets another.
+    The two then merge. If a note that says something else has the new note's id, a fresh id is made.
     """
     known, stated = tx.one(StoredNote, note.id), statement(note.text)
     if note.kind == "open_thread" or (known and statement(known.text) == stated):

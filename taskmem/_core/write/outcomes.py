@@ -24,10 +24,7 @@ _COMMENT_CHARS = 20_000
 
 
 def with_verdict(step: StoredStep, verdict: Verdict | None, now: float, episode_id: str) -> StoredStep:
-    """Return the step with a new verdict from this run, and no longer pending.
-
-    `verdict` is None if the critic gave none.
-    """
+    """Return the step, no longer awaiting the critic, with this run's `verdict` added if it is not None."""
     now = max(now, step.changed, *(judgement.at for judgement in step.verdicts[-1:]))
     return with_late_verdict(step, verdict, now, episode_id)
 
@@ -52,10 +49,7 @@ def with_late_verdict(step: StoredStep, verdict: Verdict | None, asked: float, e
 def with_outcome(
     tx: Transaction, episode: StoredEpisode, outcome: Verdict | None, now: float
 ) -> StoredEpisode:
-    """Return the run with `outcome`, a verdict on the whole run, added.
-
-    Its stored steps are updated to list the run's id.
-    """
+    """Return the run with `outcome`, its overall verdict, added. Also record the run's id on its steps."""
     before = episode.outcome
     episode = replace(episode, outcomes=_appended(episode.outcomes, outcome, now))
     if before != (newest := episode.outcome):
@@ -68,7 +62,7 @@ def with_outcome(
 
 
 def taken_by(step: StoredStep, *names: str) -> StoredStep:
-    """Return the step with the run ids `names` added to its list of the runs that took it.
+    """Return the step with the run ids `names` added to the list of runs that contain the step.
 
     The list is capped: it keeps the latest runs with an outcome, and the latest without.
     """
@@ -106,10 +100,7 @@ def _appended(known: tuple[Judgement, ...], verdict: Verdict | None, now: float)
 def redact_run(
     tx: Transaction, episode: StoredEpisode, secrets: frozenset[str], *verdicts: Verdict | None
 ) -> StoredEpisode:
-    """Return the run without these secrets, or any in the verdicts' comments.
-
-    Its steps are stored again without them.
-    """
+    """Return the run without `secrets` or any secret in the verdicts' comments. Redact its steps too."""
     secrets = secrets.union(*(redacted(each.comment)[1] for each in verdicts if each and each.comment))
     if not secrets:
         return episode

@@ -28,10 +28,7 @@ from taskmem._core.write.outcomes import is_news, redact_run, taken_by, with_out
 
 @dataclass(frozen=True, kw_only=True)
 class Add:
-    """The checked arguments of `add_messages`.
-
-    `judge_steps` says which steps go to the critic: "none", "last" or "each".
-    """
+    """The checked arguments of `add_messages`. The critic judges `judge_steps`: "none", "last" or "each"."""
 
     scope: Scope
     history: History
@@ -167,7 +164,7 @@ def attach_outcome(tx: Transaction, scope: Scope, name: str, outcome: Verdict) -
 
 
 def _joining(episode: StoredEpisode, history: History) -> dict[int, str]:
-    """Return, by their numbers, the ids of the history's steps that the stored run does not list yet."""
+    """Return the ids of the steps in `history` that the stored run lacks, keyed by their index."""
     listed = set(episode.steps)
     # The id of a greeting depends on the system prompt, whose clock may have moved since it was listed.
     first = history.greetings if listed else 0

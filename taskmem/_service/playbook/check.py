@@ -39,8 +39,8 @@ async def check(
 ) -> Checked:
     """Test a rule by having an LLM redo stored runs with and without it.
 
-    `text` alone tests a new rule, `name` alone the stored rule with that id, and both a new wording of it.
-    With `accept`, the rule is stored as approved unless it does worse.
+    Pass `text` to test a new rule, the id `name` to test a stored rule, or both to test a rewording. With
+    `accept`, the rule is stored as approved unless the LLM does worse with it.
     """
     if text is None and name is None:
         raise InputError("Name the change: a new rule's text, a stored rule's id, or both to reword it.")

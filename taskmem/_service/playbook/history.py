@@ -26,7 +26,7 @@ When: TypeAlias = str | date
 
 
 def versions_in(tx: Transaction, view: Scope, limit: int | None) -> list[Version]:
-    """Return the playbook versions listed for the scope `view`, or the latest `limit`, newest first."""
+    """Return the last `limit` (or all) versions of the rules of `view`, a user or project, newest first."""
     if limit is not None and (type(limit) is not int or limit < 0):
         raise InputError(f"limit must be a whole number of versions, 0 or more, not {limit!r}.")
     where = view.listed
@@ -77,7 +77,7 @@ def roll_back(tx: Transaction, view: Scope, when: When) -> list[RuleChange]:
 
 
 def _restore(tx: Transaction, scope: Scope, later: Sequence[StoredVersion], at: float) -> list[RuleChange]:
-    """Undo the versions `later` of one scope's playbook.
+    """Undo the changes that the versions in `later` made to one user's or project's rules.
 
     A rule that a person has reviewed since the time `at` stays as it is.
     """
@@ -120,7 +120,7 @@ def _change(before: StoredRule | None, after: StoredRule | None) -> RuleChange |
 
 
 def _past(tx: Transaction, view: Scope, when: When) -> tuple[float, list[StoredVersion], Scope | None]:
-    """Return the timestamp of `when`, the playbook versions after it, and for a version's id its scope."""
+    """Return the time of `when` (a date or version id), the rule versions since, and the id's owner."""
     if isinstance(when, str) and re.fullmatch(r"v[a-z2-7]{12}", name := when.strip()):
         if (version := tx.one(StoredVersion, name)) is None or not view.sees(version.scope):
             raise NotFoundError(f"This view has no version {name}. See: taskmem playbook log")

@@ -96,10 +96,9 @@ async def import_playbook(
 def _differences(
     tx: Transaction, view: Scope, book: Playbook
 ) -> Iterator[tuple[str, StoredRule, Line, bool]]:
-    """Yield each difference between a playbook file and the stored rules.
+    """Yield each difference between a file of rules and the stored rules.
 
-    Each is the kind of change (such as "added"), the rule, the file's entry, and whether the entry's text is
-    new.
+    Each is a tuple: (kind of change such as "added", rule, the file's entry, whether its text is new).
     """
     stored = {rule.id: rule for rule in _rules(tx, view)}
     texts = mask_all(tx, [rule.text for rule in stored.values()], view)
