@@ -3,11 +3,13 @@
 python benchmarks/interfaces.py DATA
 
 Small is a store of 10 retail runs and a history of one message. Large is a store of all the retail and
-AgentDojo runs, and a history of 20 runs joined into one. The LLM answers at once. Times are medians.
+AgentDojo runs, and a history of 20 runs joined into one. Each repeat is the next turn of that conversation.
+The LLM answers at once. Times are medians.
 """
 
 import argparse
 import asyncio
+import compileall
 import gzip
 import json
 import shutil
@@ -28,6 +30,7 @@ from mcp import Client, StdioServerParameters
 from openai import AsyncOpenAI
 from servers import Server
 
+import taskmem
 from taskmem import Condenser, TaskMem, Verdict, with_memory
 from taskmem.testing import ScriptedChat
 
@@ -47,7 +50,10 @@ class Trial:
         return next(self._requests)
 
     def history(self) -> list[Row]:
-        return [*self._past, {"role": "user", "content": self.request()}]
+        """The conversation with one more request. The small one starts anew each time."""
+        history = [*self._past, {"role": "user", "content": self.request()}]
+        self._past = self._past and [*history, REPLY]
+        return history
 
     async def time(self, way: str, feature: str, call: Callable[[], Awaitable[Any]]) -> list[Any]:
         """Note the median time of a call, after one to warm up, and return the calls' results."""
@@ -60,6 +66,15 @@ class Trial:
         self.times[way, feature] = 1000 * median(seconds[1:])
         return results
 
+    async def warm_up(self, way: str, recall: Callable[[], Awaitable[Any]]) -> None:
+        """A process's early recalls also load the store's vectors. Note the slowest after the first."""
+        seconds = []
+        for _ in range(12):
+            start = time.perf_counter()
+            await recall()
+            seconds.append(time.perf_counter() - start)
+        self.times[way, "slowest early recall"] = 1000 * max(seconds[1:])
+
     async def chat(self, client: AsyncOpenAI) -> str:
         body = {"messages": self.history(), "answer": REPLY, "linger": 0}
         stream = await client.chat.completions.create(
@@ -71,12 +86,14 @@ class Trial:
 async def library(trial: Trial) -> None:
     async with TaskMem(trial.store) as root:
         memory = root.scoped(USER)
+        await trial.warm_up("Library", lambda: memory.recall(trial.request()))
         await trial.time("Library", "recall", lambda: memory.recall(trial.history()))
         await trial.time("Library", "retrieval_update", lambda: memory.retrieval_update(trial.history()))
         await trial.time("Library", "explain", lambda: memory.recall(trial.history(), explain=True))
         added = await trial.time("Library", "add", lambda: memory.add_messages([*trial.history(), REPLY]))
-        judged, forgotten = (iter([each.episode_id for each in added]) for _ in range(2))
-        await trial.time("Library", "feedback", lambda: memory.feedback(next(judged), Verdict(**WRONG)))
+        judged = iter([(each.episode_id, Verdict(False, comment=trial.request())) for each in added])
+        await trial.time("Library", "feedback", lambda: memory.feedback(*next(judged)))
+        forgotten = iter([episode.id async for episode in memory.records("episode", limit=len(added))])
         await trial.time("Library", "forget a run", lambda: memory.forget(next(forgotten)))
         await trial.time("Library", "remember", lambda: memory.remember(trial.request()))
         condenser = Condenser(ScriptedChat("The customer has asked about orders."), max_tokens=16_000)
@@ -88,6 +105,7 @@ async def library(trial: Trial) -> None:
 async def wrapper(trial: Trial, upstream: str) -> None:
     async with AsyncOpenAI(base_url=upstream, api_key="none") as direct, TaskMem(trial.store) as memory:
         await trial.time("No memory", "a turn", lambda: trial.chat(direct))
+        await trial.warm_up("Wrapper", lambda: memory.scoped(USER).recall(trial.request()))
         client = with_memory(direct, memory)
         replies = iter(await trial.time("Wrapper", "a turn", lambda: trial.chat(client)))
         await client.flush()
@@ -106,6 +124,7 @@ async def proxy(trial: Trial, upstream: str) -> None:
             (await http.request(method, path, **options)).raise_for_status()
 
         async with AsyncOpenAI(base_url=server.url, api_key="none") as client, http:
+            await trial.warm_up("Proxy", lambda: send("GET", "search", params={"q": trial.request()}))
             replies = iter(await trial.time("Proxy", "a turn", lambda: trial.chat(client)))
             await trial.time(
                 "Proxy",
@@ -120,6 +139,7 @@ async def proxy(trial: Trial, upstream: str) -> None:
 async def mcp(trial: Trial) -> None:
     arguments = ["-m", "taskmem", "mcp", "--store", str(trial.store), "--user", USER]
     async with Client(StdioServerParameters(command=sys.executable, args=arguments)) as client:
+        await trial.warm_up("MCP", lambda: client.call_tool("recall", {"query": trial.request()}))
         for tool, text, fixed in (
             ("recall", "query", {}),
             ("record_attempt", "task", {"action": "Refused.", "result": "The customer left.", **WRONG}),
@@ -171,7 +191,11 @@ async def measure(runs: list[Row], past: list[Row], requests: list[str], repeats
         for run in runs:
             print(json.dumps({"messages": run["messages"], "success": run["success"]}), file=file)
     start, place = time.perf_counter(), ["--store", trial.store, "--user", USER]
-    subprocess.run([sys.executable, "-m", "taskmem", "import", "--as-is", file.name, *place], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "taskmem", "import", "--as-is", file.name, *place],
+        check=True,
+        capture_output=True,
+    )
     trial.times["Command line", "import, for each run"] = 1000 * (time.perf_counter() - start) / len(runs)
     with Server(proxy_benchmark.__file__, "--upstream") as provider:
         await library(trial)
@@ -188,13 +212,14 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of the benchmarks' data")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    compileall.compile_dir(Path(taskmem.__file__).parent, quiet=1)  # As an installed package is.
     retail, others = read(options.data, "tau_retail"), read(options.data, "agentdojo")
     said = (message for run in retail for message in run["messages"][:2] if message["role"] == "user")
     requests = [*dict.fromkeys(message["content"] for message in said)]
     joined = [message for run in retail[:20] for message in run["messages"] if message["role"] != "system"]
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     for runs, past in (retail[:10], []), ([*retail, *others], joined):
-        asked = [f"Good morning. {request}" for request in requests]
+        asked = [f"Good {hour} to you. {request}" for hour in ("morning", "evening") for request in requests]
         for name, value in asyncio.run(measure(runs, past, asked, options.repeats)).times.items():
             times[name].append(value)
     print(f"Large: {len(retail) + len(others):,} runs stored, and a history of {len(joined)} messages.\n")
