@@ -76,9 +76,9 @@ class Trial:
         self.times[way, "slowest early recall"] = 1000 * max(seconds[1:])
 
     async def chat(self, client: AsyncOpenAI) -> str:
-        body = {"messages": self.history(), "answer": REPLY, "linger": 0}
+        messages: Any = self.history()
         stream = await client.chat.completions.create(
-            model="m", messages=body["messages"], stream=True, user=USER, extra_body=body
+            model="m", messages=messages, stream=True, user=USER, extra_body={"answer": REPLY, "linger": 0}
         )
         return [chunk.id async for chunk in stream][-1]
 
@@ -107,6 +107,8 @@ async def wrapper(trial: Trial, upstream: str) -> None:
         await trial.time("No memory", "a turn", lambda: trial.chat(direct))
         await trial.warm_up("Wrapper", lambda: memory.scoped(USER).recall(trial.request()))
         client = with_memory(direct, memory)
+        await trial.chat(client)  # The conversation so far is stored with its first turn.
+        await client.flush()
         replies = iter(await trial.time("Wrapper", "a turn", lambda: trial.chat(client)))
         await client.flush()
         await trial.time("Wrapper", "feedback", lambda: client.feedback(next(replies), Verdict(**WRONG)))
@@ -125,6 +127,8 @@ async def proxy(trial: Trial, upstream: str) -> None:
 
         async with AsyncOpenAI(base_url=server.url, api_key="none") as client, http:
             await trial.warm_up("Proxy", lambda: send("GET", "search", params={"q": trial.request()}))
+            await trial.chat(client)
+            await send("GET", "records")  # It waits until the conversation so far is stored.
             replies = iter(await trial.time("Proxy", "a turn", lambda: trial.chat(client)))
             await trial.time(
                 "Proxy",

@@ -150,7 +150,7 @@ def _is_negative(clause: str) -> bool:
 
 
 def _terms(text: str) -> set[str]:
-    """Return a text's word stems, ids and numbers, without negations and filler such as "prefers"."""
+    """Return the word stems, ids and numbers that say what a text is about: "prefers no tea" gives "tea"."""
     return (_stems(_DENIAL.sub(" ", NEGATION.sub(" ", text))) - _stems(_FRAMING)) | _literals(text)
 
 

@@ -27,7 +27,10 @@ _VERSIONS = 50
 
 
 class Run(NamedTuple):
-    """A stored run with how it was judged. None stands for not judged."""
+    """One stored run, and whether it succeeded.
+
+    `success` and `steps_right` are None if nobody judged them.
+    """
 
     episode: StoredEpisode
     success: bool | None

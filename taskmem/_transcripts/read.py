@@ -126,9 +126,10 @@ def _with_scale(found: Iterable[Found]) -> Iterator[Found]:
 def _guarded(
     line: int, items: Iterator[Run | Skipped], place: str = ""
 ) -> Iterator[tuple[int, Run | Skipped]]:
-    """Yield each of `items` paired with `line`. If they raise InputError, yield a `Skipped` with its message.
+    """Yield each of `items` with the number `line`. If the iterator raises InputError, end with a `Skipped`.
 
-    `place` goes before the message, as in "item 3: ". An UnclearGradeError is not caught.
+    Its reason is `place`, such as "item 3: ", and the error. An error about an unclear grade stops the whole
+    file.
     """
     try:
         yield from ((line, item) for item in items)

@@ -24,7 +24,10 @@ _COMMENT_CHARS = 20_000
 
 
 def with_verdict(step: StoredStep, verdict: Verdict | None, now: float, episode_id: str) -> StoredStep:
-    """Return the step, no longer awaiting the critic, with this run's `verdict` added if it is not None."""
+    """Return the step with one more verdict, given in the run `episode_id`, and no longer marked as pending.
+
+    `verdict` is None if the function that judges steps had nothing to say.
+    """
     now = max(now, step.changed, *(judgement.at for judgement in step.verdicts[-1:]))
     return with_late_verdict(step, verdict, now, episode_id)
 

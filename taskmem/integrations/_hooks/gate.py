@@ -104,7 +104,10 @@ class Gate:
 
 
 def wording(role: str, sentence: str) -> Vector:
-    """Return a unit vector of the sentence's hashed words, word pairs, stems and opening."""
+    """Return a unit vector of a sentence's hashed words, word pairs, stems and first two words.
+
+    Each is hashed once alone and once with `role`, which says whether the user or the assistant spoke.
+    """
     said = ["^", *words(sentence), "?" if sentence.endswith(("?", "？")) else "$"]
     stems = (*(f"{word[:4]}-" for word in said), *(f"-{word[-2:]}" for word in said[1:3] if len(word) > 3))
     names = {*said, *map(" ".join, pairwise(said)), " ".join(said[:3]), *stems}

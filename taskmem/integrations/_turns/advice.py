@@ -13,7 +13,8 @@ from typing import Any
 
 from taskmem._core.errors import TaskMemError
 from taskmem._core.history.inject import in_system_prompt, signatures_of, without_thinking
-from taskmem._core.history.rounds import attached, holder_of, read_rounds
+from taskmem._core.history.parse import parse_item
+from taskmem._core.history.rounds import attached, holder_of, read_rounds, rounds_of
 from taskmem._core.model.messages import StateMessage
 from taskmem._core.model.records import Note, Recall
 from taskmem._core.storage.public import public_note
@@ -40,11 +41,12 @@ class Advice:
 
     def __init__(self, link: Link, service: Service, items: Sequence[Any], held_as: str | None) -> None:
         self._link, self._service, self._items, self._held_as = link, service, items, held_as
-        self._turns, self._began = read_rounds(items), time.time()
+        parsed = [*map(parse_item, items)]
+        self._turns, self._began = rounds_of(parsed), time.time()
         self._replies = sum(bool(turn.replied) for turn in self._turns)
         self._recall, self._notes = _NOTHING, list[Note]()
         # The keys under which earlier turns may have left the run's advice, the latest first.
-        self._keys = [held_key(held_as)] if held_as else keys_of(items)[::-1]
+        self._keys = [held_key(held_as)] if held_as else keys_of(items, parsed)[::-1]
         if not held_as:
             del self._keys[1 if self._turns[-1].replied else 0]
         self.key = self._keys[0] if self._keys else None
@@ -181,7 +183,8 @@ class Advice:
             return []
         last = self._turns[-1]
         earlier = self._keys[1:] if last.replied else self._keys
-        request, *later = keys_of([*self._items[last.start :], *reply], earlier[0] if earlier else None)
+        items = [*self._items[last.start :], *reply]
+        request, *later = keys_of(items, [*map(parse_item, items)], earlier[0] if earlier else None)
         return [request, *[key for key in later if key.has_reply][-1:]]
 
     def keep(self, episode_id: str, keys: Sequence[Key], *, store: bool) -> Future[None] | None:

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from taskmem._core.history.inject import signatures_of
-from taskmem._core.history.parse import parse_item
 from taskmem._core.history.rounds import rounds_of
 from taskmem._core.model.messages import StateMessage, calls_of
 from taskmem._core.model.scope import Scope
@@ -135,12 +134,14 @@ def answers_only(messages: Sequence[StateMessage]) -> list[StateMessage]:
     ]
 
 
-def keys_of(items: Sequence[Any], before: Key | None = None) -> list[Key]:
+def keys_of(
+    items: Sequence[Any], parsed: Sequence[Sequence[StateMessage]], before: Key | None = None
+) -> list[Key]:
     """Return a `Key` (hashes of the conversation so far) after each request and each reply in `items`.
 
-    If `items` continue a conversation, `before` is the key of its earlier part.
+    `parsed` has each item in taskmem's classes. If they continue a conversation, `before` is its last key.
     """
-    parsed = [answers_only(parse_item(item)) for item in items]
+    parsed = [*map(answers_only, parsed)]
 
     def said(positions: Sequence[int]) -> Iterator[str]:
         for message in (message for at in positions for message in parsed[at]):
