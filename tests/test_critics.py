@@ -16,7 +16,6 @@ from taskmem import (
     UserMessage,
     Verdict,
 )
-from taskmem._core.text.frame import CLOSE, OPEN
 from taskmem.critics import combine, expected_answer, llm_judge, repeated_calls, tool_errors
 from taskmem.testing import ScriptedChat
 
@@ -104,7 +103,8 @@ async def test_judged_text_cannot_forge_a_verdict_even_if_the_model_repeats_it(f
 
 async def test_the_judges_prompt_is_bounded_and_keeps_the_task_and_the_step():
     chat, key = ScriptedChat(WRONG), "sk-" + "a1" * 12
-    history = [SystemMessage(f"{OPEN}old advice{CLOSE}" + "rule " * 9000), ASK, *call("log " * 30_000) * 250]
+    block = '<experience source="taskmem">old advice</experience>'
+    history = [SystemMessage(block + "rule " * 9000), ASK, *call("log " * 30_000) * 250]
     history.append(AssistantMessage(f"<think>a private doubt</think>It ships today, {key}"))
     await llm_judge(chat, "Be {strict} about $dates, 100%s.", max_chars=3000)(history)
     prompt = "\n".join(message.content for message in chat.calls[0])

@@ -3,11 +3,11 @@
 import ast
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-
-from taskmem._cli.app import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,4 +47,6 @@ def test_relative_links_lead_to_files_and_their_headings(page):
 def test_every_page_and_command_is_listed():
     readme, commands = ((ROOT / name).read_text(encoding="utf-8") for name in ("README.md", "docs/cli.md"))
     assert [page.name for page in PAGES[1:] if page.name not in readme] == []
-    assert [name for name in app.list_commands(None) if f"`{name}" not in commands] == []
+    usage = subprocess.check_output([sys.executable, "-m", "taskmem", "--help"], encoding="utf-8")
+    names = re.findall(r"^  (\S+)", usage.partition("\nCommands:\n")[2], re.MULTILINE)
+    assert names and [name for name in names if f"`{name}" not in commands] == []

@@ -2,15 +2,16 @@
 
 import json
 import re
+import runpy
 
 import anyio
+import click
 import pytest
 from click.testing import CliRunner
 from distilling import NEW, OLD, Distiller, edit
 from fixtures import exchange, system
 
 from taskmem import ChromaDB, InputError, ModelError, TaskMem, Verdict
-from taskmem._cli.app import app
 from taskmem.testing import InstantEmbed, ScriptedChat
 
 
@@ -83,6 +84,12 @@ async def test_a_failed_check_accepts_nothing(make_memory, reply):
         await make_memory().playbook.check(NEW)
 
 
+@click.command()
+def program():
+    """Runs `python -m taskmem` in this process, with the arguments in `sys.argv`."""
+    runpy.run_module("taskmem", run_name="__main__")
+
+
 def test_the_commands_check_show_and_roll_back(tmp_path, llm, monkeypatch):
     async def fill():
         store = ChromaDB(persist_directory=tmp_path, embedding=InstantEmbed())
@@ -91,7 +98,8 @@ def test_the_commands_check_show_and_roll_back(tmp_path, llm, monkeypatch):
             await shop.learn()
 
     def cli(*words):
-        return CliRunner().invoke(app, ["playbook", *words, "--store", str(tmp_path)])
+        monkeypatch.setattr("sys.argv", ["taskmem", "playbook", *words, "--store", str(tmp_path)])
+        return CliRunner().invoke(program)
 
     anyio.run(fill)
     monkeypatch.setenv("OPENAI_BASE_URL", llm.url)

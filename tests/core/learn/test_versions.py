@@ -1,17 +1,16 @@
 """A playbook's history: versions, rollback, and what a removal takes out of them."""
 
+import asyncio
 import json
 import random
 from datetime import date, datetime, timedelta
 
+import formats
 import pytest
 from distilling import ASK, NEW, OLD, Distiller, edit, store_run
 from fixtures import assistant, exchange, user
 
 from taskmem import ChromaDB, InputError, NotFoundError, TaskMem, Verdict, blocking
-from taskmem._core.model.scope import ALL_TIME
-from taskmem._core.upkeep.transfer import export
-from taskmem._memory import service_of
 from taskmem.testing import InstantEmbed
 
 YESTERDAY = date.today() - timedelta(days=1)
@@ -38,11 +37,9 @@ async def texts(view, version=None):
     return [rule.text for rule in await view.playbook.show(version)]
 
 
-async def exported(memory):
-    lines = []
-    service = service_of(memory)
-    await export(service.parts.db, service.scope, lines.append, service.parts.location, ALL_TIME)
-    return "".join(lines)
+async def exported(place):
+    where = place.get("persist_directory") or f"{place['url']}?collection={place['collection_name']}"
+    return await asyncio.to_thread(formats.run, "export", "--store", where)
 
 
 async def test_each_change_is_a_version_with_its_cause_and_runs(memory, chat):
@@ -137,7 +134,7 @@ async def test_a_run_records_the_version_that_it_was_served(memory, chat):
 
 
 @pytest.mark.parametrize("removal", ["erase", "forget run", "forget rule", "clear"])
-async def test_a_removal_reaches_old_versions(memory, chat, removal):
+async def test_a_removal_reaches_old_versions(place, memory, chat, removal):
     shop = memory.scoped(project="shop")
 
     async def shared(name, *changes):
@@ -149,23 +146,23 @@ async def test_a_removal_reaches_old_versions(memory, chat, removal):
     run = await shared("ann", edit("add", "Mind the zebra.", why="She has a zebra."))
     await shared("bob", edit("reword", OLD, rules=["Mind the zebra."]))
     first = (await shop.playbook.log())[-1]
-    assert "zebra" in await exported(memory)
+    assert "zebra" in await exported(place)
     if removal == "erase":
         await memory.erase("ann")
     elif removal == "clear":
         await shop.clear()
     else:
         await shop.forget(run if removal == "forget run" else first.changes[0].id)
-    assert "zebra" not in await exported(memory)
+    assert "zebra" not in await exported(place)
     if removal != "clear":
         await shop.playbook.rollback(first.id)
     assert await texts(shop) == [OLD] * (removal in ("erase", "forget run"))
 
 
-async def test_erasing_a_user_leaves_no_version_in_their_name(memory, chat):
+async def test_erasing_a_user_leaves_no_version_in_their_name(place, memory, chat):
     await teach(memory.scoped("annabel"), chat, edit("add", OLD))
     await memory.erase("annabel")
-    assert "annabel" not in await exported(memory)
+    assert "annabel" not in await exported(place)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -10,9 +10,10 @@ from fixtures import assistant, call, exchange, result, shell, user
 from paths import ROOT
 
 from taskmem import ChromaDB, InputError, Policy, TaskMem, TaskMemWarning, Verdict
-from taskmem._core.model.policy import FORMS, PRESETS
 from taskmem.testing import InstantEmbed, ScriptedChat
 
+FORMS = ["lessons", "skills", "tools", "abstractions", "skills_and_abstractions"]
+PRESETS = ["agentkb", "lightweight", "riva", "cerebra"]
 ASKED = "refund my broken kettle order"
 MID_TASK = [user(ASKED), call("find_order"), result("kettle order found, delivered")]
 RULE = "- For a broken kettle order: use find_order. [1]"
@@ -178,6 +179,8 @@ async def test_the_same_policy_behaves_the_same(store, observe):
 
 def test_every_field_is_tested_and_documented():
     assert {name for name, *_ in CHANGES} == FIELDS
+    with pytest.raises(InputError, match=f"one of {', '.join(FORMS)}, not "):
+        Policy(encode={"form": "poems"})
     page = (ROOT / "docs" / "policy.md").read_text(encoding="utf-8")
     assert [name for name in (*FIELDS, *PRESETS) if f"`{name.split('.')[-1]}`" not in page] == []
 
@@ -212,7 +215,6 @@ async def test_a_failed_choice_leaves_the_ranking(store, reply):
 
 
 async def test_the_presets_differ_and_go_by_name(store):
-    assert list(PRESETS) == ["agentkb", "lightweight", "riva", "cerebra"]
     assert all(TaskMem(vectorstore=store, policy=name).policy == Policy.preset(name) for name in PRESETS)
     assert (
         len(
@@ -224,7 +226,7 @@ async def test_the_presets_differ_and_go_by_name(store):
         == 5
     )
     for wrong in (lambda: Policy.preset("rivah"), lambda: TaskMem(policy="rivah")):
-        with pytest.raises(InputError, match="cerebra"):
+        with pytest.raises(InputError, match=rf"(one of|are) {', '.join(PRESETS)}\.$"):
             wrong()
 
 

@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import json
+import runpy
 from dataclasses import replace
+from unittest.mock import patch
 
+import click
 import pytest
 from click.testing import CliRunner
 from formats import exported
 from stores import memory_at, step, store_at, unrecalled
 
 from taskmem import ChromaDB, ModelError, StoreError, TaskMem
-from taskmem._cli.app import app
 from taskmem.testing import InstantEmbed
 
 NAMES = [f"step {n}" for n in range(5)]
@@ -27,8 +29,15 @@ async def where(place, memory):
     return str(place.get("persist_directory") or f"{place['url']}?collection={place['collection_name']}")
 
 
+@click.command()
+def program():
+    """Runs `python -m taskmem` in this process, with the arguments in `sys.argv`."""
+    runpy.run_module("taskmem", run_name="__main__")
+
+
 async def run(*arguments):
-    return await asyncio.to_thread(CliRunner().invoke, app, arguments)
+    with patch("sys.argv", ["taskmem", *arguments]):
+        return await asyncio.to_thread(CliRunner().invoke, program)
 
 
 def damage(place, record, *, lose=False):

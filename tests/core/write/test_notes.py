@@ -5,7 +5,6 @@ import pytest
 from fixtures import assistant, call, result, user
 
 from taskmem import InputError, NotFoundError, Policy, Provenance
-from taskmem._core.text.note_identity import statement
 
 KNOWN = [
     "The integration tests need the Postgres container running.",
@@ -157,8 +156,9 @@ async def test_a_reworded_repeat_is_merged(memory, wordings):
         ("Run git add .", "Run git add"),
     ],
 )
-def test_notes_that_differ_in_meaning_stay_apart(one, other):
-    assert statement(one) != statement(other)
+async def test_notes_that_differ_in_meaning_stay_apart(memory, one, other):
+    first, second = await memory.remember(one), await memory.remember(other)
+    assert first.id != second.id and await memory.count("note") == 2
 
 
 async def test_a_replaced_note_is_kept_but_not_served(memory):
