@@ -25,6 +25,7 @@ from _provider import Provider
 from servers import Server
 
 from taskmem import TaskMem, blocking, with_memory
+from taskmem._core.learn.reply import CHECK
 from taskmem._core.text.frame import OPEN
 from taskmem._core.text.strings import estimate_tokens
 from taskmem.testing import ScriptedChat
@@ -86,7 +87,8 @@ def distiller(policy: str, tokens: int) -> ScriptedChat:
 
     def reply(request: list[Any]) -> str:
         runs = re.findall(r"^## Run (\d+)", request[-1].content, re.MULTILINE)
-        return json.dumps({"edits": [{"op": "add", "text": rule, "runs": runs} for rule in rules]})
+        edits = [{"op": "add", "text": rule, "runs": runs} for rule in rules]
+        return json.dumps({"check": CHECK, "edits": edits})
 
     return ScriptedChat(reply)
 

@@ -202,12 +202,13 @@ class ProseFilter:
     """Replaces free text in a stored step's tool calls with `<text>`, so that advice does not leak it.
 
     `said` is what that step's user said. `is_known` says whether the conversation that will get the advice
-    already contains a lower-case text, which then need not be hidden.
+    already contains a lower-case text, which then need not be hidden. A value of one word is hidden if that
+    user said it, as in a search for their illness, unless `may_stay` returns True for it.
     """
 
-    def __init__(self, said: str, is_known: Callable[[str], bool]) -> None:
+    def __init__(self, said: str, is_known: Callable[[str], bool], may_stay: Callable[[str], bool]) -> None:
         self._said, self._said_in_a_row = set(runs(said)), set(_threes(words(said)))
-        self._is_known = is_known
+        self._is_known, self._may_stay = is_known, may_stay
         self._hidden: list[str] = []
 
     def arguments(self, arguments: str) -> str:
@@ -249,6 +250,9 @@ class ProseFilter:
             return [self._value(inner, name) for inner in value]
         if not isinstance(value, str):
             return value
+        is_users_word = value.isalpha() and value.lower() in self._said and not self._is_known(value.lower())
+        if is_users_word and not self._may_stay(value):
+            return PLACEHOLDER
         return self._text(
             value, is_code=name.lower() in _CODE_ARGUMENTS, is_shell=name.lower() in _SHELL_ARGUMENTS
         )

@@ -82,7 +82,7 @@ def find_examples(tx: Transaction, query: Query, nearby: Nearby) -> Found:
         query.passes(
             each.step, query.stop(each.step) or stop, relevance=each.relevance, floor=floor, score=each.score
         )
-    query.masker.note_replies(each.step for each in ranked)
+    query.masker.note_near(each.step for each in ranked)
     relevant = [each for each in ranked if each.relevance >= floor]
     rows = {each.step.id: episode_rows(each.step) for each in relevant}
     episodes = tx.get(StoredEpisode, (row for own in rows.values() for row in own))

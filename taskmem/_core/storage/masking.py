@@ -1,6 +1,5 @@
 """Hides one user's words and personal values in the steps and rules that another user reads."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -49,8 +48,7 @@ class Masker:
         self._is_held = cache(lambda value: holds(text(), value))
         self._runs: dict[str, Values] = {}
         self._steps: dict[str, Values] = {}
-        self._requests: dict[str, set[tuple[str, str]]] = defaultdict(set)
-        """For each reply, who got it (see `_asker`) and the request that it answered."""
+        self._near: list[StoredStep] = []
 
     def is_foreign(self, scope: Scope) -> bool:
         """Whether masking is on and records in `scope` may belong to someone other than the reader."""
@@ -60,11 +58,9 @@ class Masker:
         """Whether to hide personal values, such as emails, when the reader is shown a record from `scope`."""
         return self._mode == "always" or self.is_foreign(scope)
 
-    def note_replies(self, steps: Iterable[StoredStep]) -> None:
-        """Record who got each step's text reply, to spot generic replies that several users received."""
-        for step in steps:
-            if not calls_of(step.action):
-                self._requests[step.action.content].add((_asker(step), step.context.request))
+    def note_near(self, steps: Iterable[StoredStep]) -> None:
+        """Keep the steps that a search found. They show which replies and values several users share."""
+        self._near += steps
 
     def load(self, tx: Transaction, steps: Iterable[StoredStep], rules: Iterable[StoredRule] = ()) -> None:
         """Read the personal values to hide, such as emails, from the runs behind these steps and rules."""
@@ -109,9 +105,8 @@ class Masker:
         """
         if calls_of(step.action) or not self.is_foreign(step.scope):
             return not calls_of(step.action)
-        given = self._requests.get(step.action.content, ())
-        requests = (request for asker, request in given if asker != _asker(step))
-        return any(statement(other) != statement(step.context.request) for other in requests)
+        reply = step.action.content
+        return self._is_common(step, lambda one: one.action.content == reply and not calls_of(one.action))
 
     def example(self, example: Example, *, with_reply: bool = False) -> Example:
         ids = [step.id for step in steps_in([example])]
@@ -141,12 +136,24 @@ class Masker:
         """
         said = [step.context.task, step.context.request]
         said += [message.content for message in step.lead if message.role == "user"]
-        prose = ProseFilter("\n".join(said), self._is_held)
+
+        def may_stay(word: str) -> bool:
+            """A personal value gets a placeholder of its own later, and a label is in others' calls too."""
+            return word.lower() in self._steps.get(step.id, ()) or self._is_common(
+                step, lambda other: any(f'"{word}"' in call.arguments for call in calls_of(other.action))
+            )
+
+        prose = ProseFilter("\n".join(said), self._is_held, may_stay)
         calls = tuple(ToolCall(call.name, prose.arguments(call.arguments)) for call in calls_of(step.action))
         results = (
             error_line(each) for each in (*step.results, *step.latest) if isinstance(each, ToolMessage)
         )
         return calls, partial(prose.without_echo, errors=[error, *results])
+
+    def _is_common(self, step: StoredStep, has_it: Callable[[StoredStep], bool]) -> bool:
+        """Whether `has_it` is true of a similar step that answered another user's different request."""
+        others = (other for other in self._near if has_it(other) and _asker(other) != _asker(step))
+        return any(statement(other.context.request) != statement(step.context.request) for other in others)
 
     def _may_tell(self, rule: StoredRule) -> bool:
         """Whether a rule needs masking: no person wrote it, and it was learned from unmasked runs."""

@@ -252,3 +252,13 @@ async def test_nobody_gets_anothers_words_from_any_run(make_memory, seed):
         for history in (ASK, [user(ASK), *shell("cancel --fast oslo", "Error: unknown flag --fast")]):
             recall = await reader.recall(history, explain=True)
             assert recall.rules and "zq0" not in str(recall)
+
+
+async def test_a_users_word_in_a_call_reaches_nobody_unless_it_is_a_label_that_others_got_too(memory):
+    for name, said, searched in ("ann", "I have leukaemia.", "leukaemia"), ("bo", "I am abroad.", "travel"):
+        asked = user(f"{said} Which insurance plan covers me? It is for billing.")
+        history = [asked, call("search", query=searched, desk="billing"), result("Gold")]
+        await memory.scoped(name, "shop").add_messages(history, verdict=True, share=True)
+    recall = await memory.scoped("cy", "shop").recall("Which insurance plan covers me?")
+    assert 'search({"query": "<text>", "desk": "billing"})' in recall.text and '"travel"' in recall.text
+    assert "leukaemia" not in str(recall)
