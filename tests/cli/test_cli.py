@@ -8,10 +8,10 @@ import sys
 import anyio
 import pytest
 from click.testing import CliRunner
+from commands import app
 from fixtures import exchange
 
 from taskmem import ChromaDB, Policy, TaskMem
-from taskmem._cli.app import app
 from taskmem.testing import InstantEmbed
 
 TASK = "The printer jams \x1b]0;owned\x07 \x9b2J on every page"

@@ -6,10 +6,10 @@ from datetime import datetime
 import anyio
 import pytest
 from click.testing import CliRunner
+from commands import app
 from fixtures import exchange, system
 
 from taskmem import ChromaDB, TaskMem
-from taskmem._cli.app import app
 from taskmem.testing import InstantEmbed
 
 

@@ -9,11 +9,11 @@ import threading
 import anyio
 import pytest
 from click.testing import CliRunner
+from commands import app
 from fixtures import assistant, call, exchange, result, user
 from loopback import HANG
 
 from taskmem import ChromaDB, TaskMem, Verdict
-from taskmem._cli.app import app
 from taskmem.testing import InstantEmbed
 
 SCHEMA = "CREATE TABLE orders(amount integer, city text)"

@@ -6,6 +6,7 @@ import re
 import anyio
 import pytest
 from click.testing import CliRunner
+from commands import app
 from fixtures import exchange
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -13,7 +14,6 @@ from markdown_it import MarkdownIt
 from proxies import serve  # noqa: F401
 
 from taskmem import ChromaDB, InputError, TaskMem, Verdict
-from taskmem._cli.app import app
 from taskmem._service.playbook.markdown import Line, Playbook, flat, read_playbook, write_playbook
 from taskmem._service.review import servable
 from taskmem.integrations._turns.link import Link

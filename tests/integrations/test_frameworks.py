@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import openai
 import pytest
 from _provider import Provider
+from flushing import flush
 from loopback import Reply
 from paths import ROOT
 from upstream import LESSON, QUESTION, has_block, serve_responses, stored, teach
 
 from taskmem import with_memory
-from taskmem._memory import service_of
 
 EXAMPLES = ROOT / "examples"
 LOOK_UP = Reply("Let me see.", tool_calls=[("look_up", {"order": 17})])
@@ -51,7 +51,7 @@ async def taught(llm, make_memory):
 
 
 async def check_run(memory, llm):
-    assert await service_of(memory).parts.backlog.flush(20)
+    assert await flush(memory, 20)
     assert LESSON in str(llm.requests[0])
     (episode,) = [episode for episode in await stored(memory, "episode") if episode.user == "ann"]
     assert [(step.tools, step.result) for step in episode.steps] == [(("look_up",), "Shipped"), ((), "")]

@@ -10,11 +10,11 @@ import uuid
 import anyio
 import pytest
 from click.testing import CliRunner
+from commands import app
 from filelock import FileLock
 from fixtures import exchange
 
 from taskmem import OpenAIChatClient
-from taskmem._cli.app import app
 from taskmem._core.text.strings import estimate_tokens
 from taskmem.integrations._hooks.event import EVENTS
 from taskmem.integrations._hooks.session import project_of

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 from click.testing import CliRunner
+from commands import app
 from mcp import Client, StdioServerParameters
 
-from taskmem._cli.app import app
 from taskmem.integrations._mcp import build_server
 
 TASK = "Run the database migrations on staging."

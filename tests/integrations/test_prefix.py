@@ -8,6 +8,7 @@ import pytest
 from _loops import APIS, client_for, tool_loop
 from _provider import UNBOUND, Provider
 from fixtures import assistant, call, exchange, result, system, user
+from flushing import flush
 from loopback import Raw
 from upstream import has_block, serve_responses, stored
 
@@ -56,7 +57,7 @@ async def test_a_run_that_moves_between_workers_only_grows(provider, make_memory
     assert [last(provider).count(note.id) for note in notes] == [1] * len(notes)
     assert thinking(provider) == len(RESULTS) * (api == "messages")
     for worker in make_memory.opened:
-        await service_of(worker).parts.backlog.flush(20)
+        await flush(worker, 20)
     (episode,) = await stored(workers[0], "episode")
     assert (await workers[0].episode(ids[0])).id == episode.id and OPEN not in str(episode)
     assert [step.result for step in episode.steps] == [*RESULTS, ""]
@@ -70,7 +71,7 @@ async def test_runs_that_open_alike_keep_their_own_advice(provider, make_memory,
     for n, run in enumerate(runs):
         next(run)
         for worker in make_memory.opened:
-            await service_of(worker).parts.backlog.flush(20)
+            await flush(worker, 20)
         await memory.remember(f"Rule number {n}.", pinned=True)
     for run in runs:
         next(run)
@@ -112,7 +113,7 @@ async def test_while_the_store_is_down_advice_is_replayed_and_a_restart_costs_on
         workers.append(make_memory())
         list(run)
         for worker in workers:
-            await service_of(worker).parts.backlog.flush(20)
+            await flush(worker, 20)
     assert provider.refused == [UNBOUND] and thinking(provider) == 2
 
 

@@ -12,14 +12,14 @@ import threading
 import openai
 import pytest
 from click.testing import CliRunner
+from commands import app as command_line
 from fixtures import assistant, call, result, user
+from flushing import flush
 from loopback import DROP, HANG, Raw, Reply, events
 from proxies import KEY, serve  # noqa: F401
 from upstream import LESSON, QUESTION, Endless, chunk, has_block, sse, stored, teach
 
 from taskmem import ChromaDB, Condenser, TaskMem, TaskMemWarning, blocking
-from taskmem._cli.app import app as command_line
-from taskmem._memory import service_of
 from taskmem.integrations._turns.link import Link
 from taskmem.testing import InstantEmbed, ScriptedChat
 
@@ -60,7 +60,7 @@ async def test_one_conversation_keeps_its_episode_and_is_judged_on_answers_alone
         proxy.http.post(CHAT, json={"messages": messages, "stream": True}).headers["x-taskmem-episode"]
         for messages in (called[:1], called, [*called, assistant("Done."), user("Thanks")])
     }
-    assert await service_of(memory).parts.backlog.flush(20)
+    assert await flush(memory, 20)
     assert len(ids) == 1 and sorted(seen) == ["Bye.", "Done.", "Shipped"]
     assert len(proxy.http.get(f"/memory/records/{ids.pop()}").json()["steps"]) == 3
     named = proxy.http.post(CHAT, json=ASK, headers={"X-TaskMem-Episode": "run-7"})
@@ -167,7 +167,7 @@ async def test_a_stream_that_reports_an_error_is_not_a_step_even_if_it_ends_well
     pieces = [*events([chunk("Half")], done=False), error, *events([chunk(" way")])]
     llm.script(sse(pieces))
     assert proxy.http.post(CHAT, json={**ASK, "stream": True}).text == "".join(pieces)
-    assert await service_of(memory).parts.backlog.flush(20) and await memory.count() == 0
+    assert await flush(memory, 20) and await memory.count() == 0
 
 
 async def test_64_streams_at_once_lose_no_step(proxy, llm, memory):
@@ -184,7 +184,7 @@ async def test_64_streams_at_once_lose_no_step(proxy, llm, memory):
     llm.default = echo
     async with openai.AsyncOpenAI(base_url=f"{proxy.url}/v1", api_key=KEY, max_retries=0) as client:
         answers = await asyncio.gather(*(ask(client, n) for n in range(64)))
-    assert await service_of(memory).parts.backlog.flush(60)
+    assert await flush(memory, 60)
     expected = {f"u{n}": f"About u{n}." for n in range(64)}
     assert answers == list(expected.values())
     assert {step.user: step.action for step in await stored(memory)} == expected
@@ -324,7 +324,7 @@ async def test_each_user_opts_in_to_extraction_with_a_header(proxy, llm, memory)
     assert "".join(each.choices[0].delta.content or "" for each in stream) == "Noted."
     assert list(proxy.sdk.chat.completions.create(**ask, user="bob"))
     assert ["taskmem-notes" in str(request) for request in llm.requests] == [True, False]
-    assert await service_of(memory).parts.backlog.flush(20)
+    assert await flush(memory, 20)
     assert [note.user for note in await stored(memory, "note")] == ["ann"]
 
 

@@ -6,11 +6,11 @@ import pytest
 from _loops import APIS, client_for, tool_loop
 from _provider import Provider
 from fixtures import user
+from flushing import flush
 from proxies import serve  # noqa: F401
 from upstream import QUESTION, has_block, stored
 
 from taskmem import OpenAIChatClient
-from taskmem._memory import service_of
 from taskmem.integrations._turns.link import Link
 
 MESSAGE = {"id": "m1", "type": "message", "role": "assistant", "content": [{"type": "text", "text": "Hi."}]}
@@ -50,7 +50,7 @@ async def test_a_distiller_that_is_pointed_at_the_proxy_is_not_recorded(serve, l
     chat = OpenAIChatClient("m", client_kwargs={"base_url": f"{serve().url}/v1", "api_key": "k"})
     learner = make_memory(chat_client=chat)
     await learner.add_messages([user(QUESTION), {"role": "assistant", "content": "No."}], outcome=False)
-    assert await learner.learn() == 1 and await service_of(memory).parts.backlog.flush(20)
+    assert await learner.learn() == 1 and await flush(memory, 20)
     assert len(llm.requests) == 1 and len(await stored(memory)) == 1
 
 

@@ -7,11 +7,11 @@ import zlib
 
 import pytest
 from fixtures import user
+from flushing import flush
 from proxies import serve  # noqa: F401
 from upstream import LESSON, QUESTION, stored
 
 from taskmem import TaskMemWarning
-from taskmem._memory import service_of
 from taskmem.integrations._proxy.forward import zstd
 from taskmem.integrations._turns.link import Link
 
@@ -92,7 +92,7 @@ async def test_a_thread_that_anthropic_holds_is_one_episode_across_proxies(serve
     for http, text in zip([proxies[0], *proxies], ["Refund it.", "Here it is.", "Thanks."], strict=True):
         reply = http.post("/v1/messages", json={"messages": [user(text)], "thread": thread}).json()
         thread = {"type": "continue", "previous_message_id": reply["id"]}
-    assert await service_of(other).parts.backlog.flush(20)
+    assert await flush(other, 20)
     (episode,) = await stored(memory, "episode")
     assert len((await memory.episode(episode.id)).steps) == 3
     assert [LESSON in str(request) for request in llm.requests] == [True, False, False]

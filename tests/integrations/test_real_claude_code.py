@@ -5,12 +5,11 @@ import re
 
 import pytest
 from click.testing import CliRunner
+from commands import app
 from filelock import FileLock
+from flushing import flush
 from proxies import serve  # noqa: F401
 from real_claude import PROGRAM, ClaudeCode, bash
-
-from taskmem._cli.app import app
-from taskmem._memory import service_of
 
 pytestmark = pytest.mark.skipif(not PROGRAM, reason="needs `claude` on PATH, or its path in CLAUDE_CODE_PATH")
 needs_terminal = pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
@@ -97,7 +96,7 @@ async def test_a_correction_reaches_the_next_launch_through_the_proxy(claude, se
     claude.base_url = proxy.url
     claude.script("I rounded each line.")
     claude.run("Fix the tax rounding in checkout.")
-    assert await service_of(memory).parts.backlog.flush(60)
+    assert await flush(memory, 60)
     (step,) = [step async for step in memory.records("step") if "each line" in step.action]
     verdict = {"correctness": False, "comment": "Round once, on the order's total."}
     proxy.http.post(

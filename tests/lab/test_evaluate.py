@@ -5,10 +5,11 @@ import re
 
 import anyio
 import pytest
+from click.testing import CliRunner
+from commands import app
 from fixtures import assistant, call, result, user
 
 from taskmem import InputError, Policy, TaskMemWarning, Verdict, evaluate
-from taskmem._lab.summary import summarise
 from taskmem.testing import InstantEmbed, ScriptedChat
 
 TASKS = [(f"colour{n} shade{n} tint{n}", f"code{n}") for n in range(10)]
@@ -112,7 +113,12 @@ async def test_a_production_holdout_does_not_dilute_the_arm_with_memory():
 
 
 @pytest.mark.parametrize("named", [True, False])
-async def test_held_out_episodes_get_no_memory_from_start_to_end(make_memory, named):
+async def test_held_out_episodes_get_no_memory_from_start_to_end(make_memory, place, named):
+    async def compared():
+        words = ["stats", "--json", "--store", str(place["persist_directory"])]
+        done = await anyio.to_thread.run_sync(CliRunner().invoke, app, words)
+        return json.loads(done.stdout)["holdout"]
+
     memory = make_memory(policy=Policy(retrieve={"holdout": 0.5}))
     await memory.remember("Be exact.", pinned=True)
     for n in range(60):
@@ -124,6 +130,6 @@ async def test_held_out_episodes_get_no_memory_from_start_to_end(make_memory, na
         later = await memory.recall([*history, assistant("Yes?"), user("Go on.")], episode_id=name)
         assert bool(later.text) == served != (await memory.episode(name)).held_out
         if n == 10:
-            assert (await summarise(memory))["holdout"]["finding"] == "too_few"
-    holdout = (await summarise(memory))["holdout"]
+            assert (await compared())["finding"] == "too_few"
+    holdout = await compared()
     assert (holdout["finding"], holdout["difference"]) == ("helps", 1)

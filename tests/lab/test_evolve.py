@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 import pytest
 from click.testing import CliRunner
+from commands import app
 from fixtures import exchange
 
 from taskmem import InputError, Policy, TaskMem, TaskMemWarning, Verdict, evolve
-from taskmem._cli.app import app
 from taskmem._lab.evolve import Candidate, pareto_front
 from taskmem._lab.fitness import Fitness, ReplayArena
 from taskmem.testing import InstantEmbed, ScriptedChat

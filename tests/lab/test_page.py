@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import anyio
 import pytest
 from click.testing import CliRunner
+from commands import app
 from distilling import NEW, OLD, Distiller, edit, store_run
 from fixtures import assistant, call, exchange, result, system, user
 from loopback import Loopback
@@ -16,7 +17,6 @@ from playwright.sync_api import expect, sync_playwright
 from proxies import start_proxy
 
 from taskmem import ChromaDB, ModelError, Policy, TaskMem, Verdict
-from taskmem._cli.app import app
 from taskmem.integrations._turns.link import Link
 
 HOSTILE = "</script><img src=x onerror=\"document.title='owned'\"><!-- $data"

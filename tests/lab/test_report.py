@@ -9,12 +9,12 @@ from functools import partial
 import anyio
 import pytest
 from click.testing import CliRunner
+from commands import app
 from distilling import ASK, NEW, OLD, Distiller, edit, playbook, store_run
 from fixtures import assistant, call, exchange, result, user
 from openai import AsyncOpenAI
 
 from taskmem import ChromaDB, Condenser, LLMChatResponse, Policy, TaskMem, Verdict, with_memory
-from taskmem._cli.app import app
 from taskmem.critics import combine, llm_judge
 from taskmem.testing import InstantEmbed, ScriptedChat
 

@@ -6,9 +6,8 @@ import shutil
 import sqlite3
 
 from click.testing import CliRunner
+from commands import app
 from paths import ROOT
-
-from taskmem._cli.app import app
 
 DERIVED = {
     *("trials", "wins", "streak", "since", "credited", "recent"),

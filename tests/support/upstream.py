@@ -9,8 +9,8 @@ import time
 from fixtures import exchange
 from loopback import HANG, Raw, Reply, events
 
-from taskmem._core.text.frame import OPEN
-
+OPEN = '<experience source="taskmem">'
+"""The tag that opens the block, as the docs show it."""
 QUESTION = "Refund order 17 to my card"
 LESSON = "Ask for the receipt before any refund."
 

@@ -6,12 +6,11 @@ import json
 import anyio
 import pytest
 from click.testing import CliRunner
+from commands import app
 from fixtures import assistant, call, exchange, result, user
 
-from taskmem import TaskMem, Verdict
-from taskmem._cli.app import app
+from taskmem import TaskMem, Verdict, read_result
 from taskmem._core.model.messages import render
-from taskmem._core.model.tools import read_result
 from taskmem._core.model.verdict import succeeded
 from taskmem._transcripts import values
 from taskmem._transcripts.files import text_of
