@@ -52,8 +52,8 @@ async def recall(
 ) -> None:
     """Print the advice that an agent would get for TEXT.
 
-    What the nearest successful run did next goes to standard error. Stored rules need no model. With --model,
-    a recall may make one LLM call to learn from new runs.
+    If a successful run had a similar request, the steps that it took are listed on standard error. Rules that
+    are already stored are served without an LLM. With --model, one LLM call may first learn from new runs.
     """
     # A query that fell into the holdout would look as if nothing were stored.
     async with open_memory(changes={"retrieve": {"holdout": 0.0}}, **where) as memory:
@@ -200,7 +200,7 @@ async def _selected(memory: TaskMem, text: str | None, kind: Any, period: Period
 
 
 def _texts_of(record: Record) -> list[str]:
-    """Return a record's texts for --text to search. A step has only its own tool calls' results."""
+    """Return the texts of a record that `--text` searches, such as a step's request, action and result."""
     if isinstance(record, Episode):
         return [*(render(m) for m in record.messages if m.role != "system"), _comment(record.outcome)]
     if isinstance(record, Step):

@@ -37,7 +37,7 @@ _LEAST_SAVING, _HARMLESS_LOSS = 0.1, 0.02
 
 @dataclass(frozen=True)
 class Candidate:
-    """A policy that was tried, with its share of successes, and its tokens and seconds for one case.
+    """A policy that was tried, with its share of successes, and its mean tokens and seconds for a task.
 
     `change` names the settings in which it differs from the incumbent, the policy that the search started
     from. `diagnosis` is the LLM's reason for trying it.

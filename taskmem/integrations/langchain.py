@@ -31,7 +31,7 @@ class MemoryMiddleware(Attached, AgentMiddleware):
     """
 
     def wrap_model_call(self, request: ModelRequest, handler: Callable[..., ModelResponse]) -> ModelResponse:
-        """Called by LangChain around each model call of `invoke` and `stream`."""
+        """Add advice to a model call of LangChain's `invoke` or `stream`, and record the reply."""
         if (turn := block_on(lambda: self._turn(request, awaited=False))) is None:
             return handler(request)
         with closing(turn):
@@ -46,7 +46,7 @@ class MemoryMiddleware(Attached, AgentMiddleware):
     async def awrap_model_call(
         self, request: ModelRequest, handler: Callable[..., Awaitable[ModelResponse]]
     ) -> ModelResponse:
-        """Called by LangChain around each model call of `ainvoke` and `astream`."""
+        """Add advice to a model call of LangChain's `ainvoke` or `astream`, and record the reply."""
         if (turn := await self._turn(request, awaited=True)) is None:
             return await handler(request)
         with closing(turn):

@@ -252,7 +252,8 @@ def _episodes_of(step: StoredStep) -> list[str]:
 def _values_of_step(step: StoredStep, is_listed: bool) -> dict[str, str]:
     """Return the personal values, such as emails, in a step's texts, each with its kind.
 
-    If the step's run already lists its values (`is_listed`), search only comments and newer tool results.
+    With `is_listed`, the run's record already has the values found when the step was added. Then only later
+    text is searched: verdicts' comments, and the result of a repeated call.
     """
     verdicts = (*(one.verdict for one in step.verdicts), *step.outcomes.values())
     own = () if is_listed else (UserMessage(step.context.task), *step.lead, step.action, *step.results)

@@ -397,7 +397,7 @@ def _delete_episodes(tx: Transaction, episodes: Collection[StoredEpisode]) -> No
 
 
 def _delete_attached(tx: Transaction, rows: Sequence[str]) -> None:
-    """Delete the response ids and the integrations' saved state of the runs with the record ids `rows`."""
+    """Delete what is stored beside the runs in `rows`: providers' response ids, and integrations' state."""
     for page, kind in product(batches(rows, PAGE), (StoredResponse, StoredState)):
         tx.delete(kind, tx.ids(kind, {"episode": page}))
 

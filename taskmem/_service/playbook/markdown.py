@@ -1,4 +1,4 @@
-"""A playbook as Markdown: a heading for each status and project, and a list item for each rule."""
+"""Writes a playbook as a Markdown file with a list item for each rule, and reads such a file back."""
 
 import html
 import json
