@@ -5,6 +5,8 @@ may be added if no harm comes of an older release dropping it when it rewrites t
 needs a new FORMAT and a migration.
 """
 
+# This is a package, since the `build` folder of a clone that installed 0.2.0 has one that hides a module.
+
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
