@@ -73,7 +73,7 @@ class Model:
         async def operation(memory):
             parts = service_of(memory).parts
             runs = await parts.distiller.alike_together([episode_row(Scope(), name)])
-            await parts.distiller.read(ScriptedChat(f"- Mind {name}. [1]"), Scope(), runs)
+            await parts.distiller.distil(ScriptedChat(f"- Mind {name}. [1]"), Scope(), runs)
 
         return operation
 
