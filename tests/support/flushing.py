@@ -1,15 +1,11 @@
 """Waiting for the work that a proxy or an adapter does in the background."""
 
-import httpx2
 import openai
 
 from taskmem import with_memory
 
-# Only `flush` is called on it, and its transport reaches no network.
-_IDLE = openai.AsyncOpenAI(
-    api_key="unused",
-    http_client=httpx2.AsyncClient(transport=httpx2.MockTransport(lambda _: httpx2.Response(400))),
-)
+# Only `flush` is called on it, so it sends no request.
+_IDLE = openai.AsyncOpenAI(api_key="unused")
 
 
 async def flush(memory, seconds):
